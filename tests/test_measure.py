@@ -30,7 +30,9 @@ QUICKLY = {"rounds": 2, "block_s": 0.001}
 
 def test_phases_add_up_on_a_scripted_clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: now[0], process_time=lambda: now[0] / 2))
+    scripted = SimpleNamespace(perf_counter=lambda: now[0], process_time=lambda: now[0] / 2)
+    monkeypatch.setattr(timer, "time", scripted)
+    monkeypatch.setattr("scalelab.measure.clock.time", scripted)
     clock = timer.Timer([CPU], phases=True)
 
     def loading():

@@ -81,4 +81,4 @@ def test_format_1_opens_whole(tmp_path):
     "elapsed_s": 0.5, "phases_s": {"load": 0.1}, "cpu_cores": 1.5, "gpu_utilization_pct": 50, "trace": [[0.4, 50]],
     "reached": true, "accuracy": 0.8, "noise_scale": 100}]}]}}}"""
     (tmp_path / "old.json").write_text(text)
-    assert load_result(tmp_path / "old.json").model_dump(mode="json") == json.loads(text)
+    assert load_result(tmp_path / "old.json").model_dump(mode="json", exclude_unset=True) == json.loads(text)

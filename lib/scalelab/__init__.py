@@ -13,11 +13,13 @@ _HOMES = {
     "BadInput": "errors",
     "RunFailed": "errors",
     "compare_strategies": "comparison",
+    "diagnose_script": "diagnosis",
+    "load_diagnosis": "diagnosis",
     "load_result": "results",
     "open_study": "notebook",
     "train_many": "many",
 }
-__all__ = ["BadInput", "RunFailed", "compare_strategies", "load_result", "open_study", "train_many"]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

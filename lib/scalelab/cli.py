@@ -1,10 +1,11 @@
 """The command line. Heavy modules are imported inside the commands, so that --help answers at once."""
 
+import json
 import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ import click
 
 from scalelab import __version__
 from scalelab.errors import BadInput, RunFailed
+from scalelab.report import NoJupyter, needs_jupyter
 from scalelab.studies import PROFILES, QUESTIONS, check_name
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EPILOG = (
     f"\b\nStudies: {', '.join(QUESTIONS)}. Without one, all of them.\nEach notebook's first cell lists its parameters."
 )
+JSON_OPTION = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 Pairs = tuple[tuple[str, str], ...]
 
 
@@ -67,13 +70,19 @@ def report(
     studies: tuple[str, ...], profile: str | None, pairs: Pairs, fresh: bool, source: Path | None, out: Path
 ) -> None:
     """Measure studies and render their notebooks into HTML."""
-    try:
-        from scalelab.report.pages import publish, write_index
-    except ModuleNotFoundError as error:
-        raise RunFailed(f"report needs {error.name}: install scalelab's `report` extra, or use `measure`.") from None
+    needs_jupyter()
+    from scalelab.report.pages import publish, write_index
 
     if source and (profile or pairs or fresh):
         raise BadInput("--from measures nothing, so it does not go with --profile, -p or --fresh.")
+    if source and not studies and (source / "diagnosis.json").exists():
+        from scalelab.diagnosis import load_diagnosis
+
+        diagnosis = load_diagnosis(source / "diagnosis.json")
+        with _output_folder(out):
+            click.echo(f"{diagnosis}\n\nReport: {diagnosis.report(out)}")
+        if not any((source / f"{study}.json").exists() for study in QUESTIONS):
+            return
     stored = _stored(studies, source) if source else []
     sessions = [] if source else _sessions(studies, profile, pairs)
     failures: dict[str, str] = {}
@@ -91,6 +100,47 @@ def report(
         write_index(out, failures)
     click.echo(f"Report: {out / 'index.html'}")
     _finish(failures)
+
+
+def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list of counts, such as 1,2,4.") from None
+
+
+@cli.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--workers", callback=_counts, metavar="1,2", help="Worker counts.  [default: 1 and all GPUs, or 1,2 on a CPU]"
+)
+@click.option("--budget", default=120.0, show_default=True, metavar="SECONDS", help="Time to take, start-up aside.")
+@click.option("--startup", type=float, metavar="SECONDS", help="Time for a first step.  [default: the budget, or 60]")
+@click.option("--writable", type=FOLDER, multiple=True, help="A folder that the script may really change.")
+@click.option("--out", type=FOLDER, default="results/diagnosis", show_default=True, help="Where the report goes.")
+@JSON_OPTION
+@click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def diagnose(
+    script: str, args: tuple[str, ...], budget: float, startup: float | None, out: Path, as_json: bool, **more: Any
+) -> None:
+    """Say why an unmodified training script does not scale. Options go before SCRIPT."""
+    from scalelab.diagnose.cluster import torchrun_rank
+    from scalelab.diagnosis import diagnose_script
+
+    with nullcontext() if torchrun_rank()[0] else _output_folder(out):
+        if diagnosis := diagnose_script(script, args, budget_s=budget, startup_s=startup, **more):
+            _answer(diagnosis, as_json, out, f"`scalelab report --from {out}` renders the result elsewhere.")
+
+
+def _answer(found: Any, as_json: bool, out: Path | None, otherwise: str = "") -> None:
+    """Print an answer, and then write its page, so that a page that fails loses nothing."""
+    click.echo(json.dumps(found.as_dict(), indent=2) if as_json else str(found))
+    try:
+        if out:
+            click.echo(f"\nReport: {found.report(out)}", err=as_json)
+    except NoJupyter as reason:
+        click.echo(f"\n{reason} {otherwise}", err=True)
 
 
 def _chosen(studies: tuple[str, ...]) -> list[str]:
@@ -176,7 +226,8 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except click.Abort:
-        click.echo("Interrupted. The same command resumes from the last finished experiment.", err=True)
+        resumes = sys.argv[1:2] in (["report"], ["measure"])
+        click.echo("Interrupted." + " The same command resumes from the last finished experiment." * resumes, err=True)
         sys.exit(130)
     except (BadInput, RunFailed) as error:
         click.echo(f"Error: {error}", err=True)

@@ -1,6 +1,5 @@
 """Puts the reader's own model and data through the comparison of the threads-processes study."""
 
-import base64
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,11 +22,10 @@ from scalelab.measure.rounds import BLOCK_S, ROUNDS, TIMEOUT_S, run_rounds
 from scalelab.measure.setting import Setting
 from scalelab.report import display
 from scalelab.report.figures import lineup
-from scalelab.results import Result, save_result
+from scalelab.results import Result, new_result, save_result
 from scalelab.strategies.parallel import single
 from scalelab.studies import parameters as types
 from scalelab.studies.lineup import PARALLEL, spread
-from scalelab.studies.session import new_result
 from scalelab.workloads.models import classifier
 from scalelab.workloads.own import own_workload
 from scalelab.workloads.workload import Workload
@@ -117,7 +115,6 @@ class Comparison:
 
     def save(self, path: str | Path) -> None:
         """Write the raw samples as a result file."""
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
         save_result(self.result, Path(path))
 
     def _overview(self) -> pd.DataFrame:
@@ -149,7 +146,7 @@ class Comparison:
             for draw in (lineup.speedups, lineup.phases)
         ]
         pictures = "".join(
-            f'<img src="data:image/png;base64,{base64.b64encode(panel.png).decode()}" alt="{escape(panel.title)}" '
+            f'<img src="data:image/png;base64,{panel.base64}" alt="{escape(panel.title)}" '
             'width="500" style="vertical-align:top">'
             for panel in panels
         )

@@ -133,7 +133,6 @@ class Study:
     def save(self, path: str | Path) -> None:
         """Write the result file, which `scalelab report --from` renders. Measures any experiment that was skipped."""
         self._finish()
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
         save_result(self.result, Path(path))
 
     def _repr_html_(self) -> str:

@@ -2,16 +2,20 @@
 
 import json
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
+from scalelab import __version__
 from scalelab.errors import BadInput
+from scalelab.privacy import scrub
 
 FORMAT = 1
 
 WorkerKind = Literal["gpus", "partitions", "shared-gpu", "cores", "shared-cores"]
+CPU_KINDS = ("cores", "shared-cores")
 Status = Literal["ok", "out-of-memory", "timeout", "skipped"]
 Tag = str | int | float | bool
 
@@ -49,6 +53,7 @@ class Sample(Record):
     reached: bool | None = None
     accuracy: float | None = None
     noise_scale: float | None = None
+    rank_step_s: list[PositiveFloat] = []  # each rank's own step, where the ranks did not wait for each other
 
 
 class Point(Record):
@@ -69,6 +74,7 @@ class Point(Record):
     samples: list[Sample] = []
     log: list[str] = []  # lines that show what happened, such as NCCL's choice of transport
     kernels: list[tuple[int, float, float]] = []  # a short timeline of (stream, start_us, duration_us)
+    spans: list[tuple[int, str, float, float]] = []  # a short timeline of (rank, phase, start_s, duration_s)
 
 
 class Experiment(Record):
@@ -76,6 +82,7 @@ class Experiment(Record):
     other_cpu_cores: float | None = None
     other_gpu_pct: float | None = None
     facts: dict[str, float] = {}
+    notes: dict[str, str] = {}  # by topic: what a diagnosis saw, or why it could not measure something
 
 
 class Result(Record):
@@ -87,6 +94,18 @@ class Result(Record):
     machine: Machine
     measured_at: str
     experiments: dict[str, Experiment] = Field(default_factory=dict)
+
+
+def new_result(study: str, profile: str, parameters: dict[str, Any], machine: Machine) -> Result:
+    return Result(
+        scalelab=__version__,
+        study=study,
+        profile=profile,
+        # Only a path can say whose machine this is.
+        parameters={k: scrub(v) if isinstance(v, str) and {"/", "\\"} & set(v) else v for k, v in parameters.items()},
+        machine=machine,
+        measured_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+    )
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
@@ -110,6 +129,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
 
 
 def save_result(result: Result, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     stored = {"format": result.format} | result.model_dump(mode="json", exclude_defaults=True)
     write_atomically(path, json.dumps(_rounded(stored), ensure_ascii=False, separators=(",", ":")) + "\n")
 

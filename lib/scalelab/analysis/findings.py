@@ -1,21 +1,30 @@
 """The one kind of finding, and the finding that any run can raise."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, get_args
 
 from scalelab.results import Experiment, Machine
 
 BUSY_CORE_SHARE = 0.1  # of the usable cores; an idle system's own work stays far below it
 BUSY_GPU_PCT = 10  # a desktop drawn on the same card stays below it
+Severity = Literal["problem", "warning", "info"]
 
 
 @dataclass(frozen=True)
 class Finding:
     id: str
-    severity: Literal["info", "warning", "problem"]
+    severity: Severity
     message: str
     remedy: str
     step_s_after: float | None = None  # measured with the remedy applied
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def by_severity(findings: list[Finding]) -> list[Finding]:
+    """Problems first. Within a severity, the order stays."""
+    return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
 
 
 def busy_machine(experiments: dict[str, Experiment], machine: Machine) -> list[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scalelab.analysis.stats import Estimate, NotMeasured, geometric, mean, ratio
-from scalelab.results import Experiment, Point
+from scalelab.results import CPU_KINDS, Experiment, Point
 
 MATERIAL = 1.1  # a ratio below this explains no slowdown that anyone would ask about
 SLOW_SYNC_PCT = 20  # of a step; beyond it, efficiency falls below 80%
@@ -95,7 +95,7 @@ def fact(point: Point, name: str) -> float:
 
 
 def on_gpu(point: Point) -> bool:
-    return point.worker_kind not in ("cores", "shared-cores")
+    return point.worker_kind not in CPU_KINDS
 
 
 def adds_compute(point: Point) -> bool:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 from scalelab.analysis.stats import Estimate, NotMeasured
-from scalelab.results import Experiment, Machine, Point
+from scalelab.results import CPU_KINDS, Experiment, Machine, Point
 
 Outcome = Literal["held", "partly held", "did not hold", "cannot tell", "not tested"]
 Sentence = Callable[[], str]
@@ -51,6 +51,24 @@ def interval(estimate: Estimate, unit: str = "") -> str:
     """Such as "1.83× (1.70 to 1.96)". A unit that is a word brings its own space."""
     value, low, high = rounded(estimate, unit)
     return f"{value}{unit} ({low} to {high})"
+
+
+def _time_unit(whole_s: float) -> tuple[float, int, str]:
+    """The scale, decimal places and name that give a time of `whole_s` three digits."""
+    scale, unit = (1, "s") if whole_s >= 1 else (1000, "ms")
+    return scale, max(0, 2 - math.floor(math.log10(max(whole_s * scale, 1e-3)))), unit
+
+
+def duration(seconds: float, whole_s: float = 0) -> str:
+    """Such as "52.3 ms". As a part of `whole_s`, it gets the unit and the last digit of that."""
+    scale, places, unit = _time_unit(whole_s or abs(seconds))
+    return f"{seconds * scale:z,.{places}f} {unit}"
+
+
+def durations(estimate: Estimate, whole_s: float = 0) -> str:
+    """Such as "52.3 ms (49.0 to 55.6)"."""
+    value, low, high = (duration(each, whole_s or abs(estimate.value)) for each in astuple(estimate))
+    return f"{value} ({low.split()[0]} to {high.split()[0]})"
 
 
 def size(count_bytes: float) -> str:
@@ -130,7 +148,7 @@ def workers_were(points: list[Point], experiment: Experiment, machine: Machine) 
     """What stood behind the word "worker", for the foot of a figure."""
     widest = max(points, key=lambda point: point.workers)
     gpu = machine.gpus[0] if machine.gpus else None
-    if gpu is None or widest.worker_kind in ("cores", "shared-cores"):
+    if gpu is None or widest.worker_kind in CPU_KINDS:
         shared = "processes or threads sharing " if widest.worker_kind == "shared-cores" else ""
         return f"Workers: {shared}CPU cores ({machine.cpu.replace('(R)', '').replace('(TM)', '')})"
     if widest.worker_kind == "partitions":

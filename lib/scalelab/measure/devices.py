@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from scalelab.results import WorkerKind
+from scalelab.results import CPU_KINDS, WorkerKind
 from scalelab.strategies.job import Worker
 
 PARTITIONS = 2
@@ -14,7 +14,7 @@ SM_GRANULE = 8  # Hopper hands out multiprocessors in eights, and that suits ear
 
 @cache
 def worker_at(kind: WorkerKind, index: int) -> Worker:
-    if kind in ("cores", "shared-cores"):
+    if kind in CPU_KINDS:
         return Worker(torch.device("cpu"))
     device = torch.device("cuda", index if kind == "gpus" else 0)
     if kind == "partitions":

@@ -19,13 +19,11 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import psutil
 
 from scalelab.errors import BadInput, RunFailed
+from scalelab.measure.processes import ON_LOOPBACK, how_it_ended, kill, start, tail
 
 STARTUP_LIMIT_S = 300  # importing torch from a cold network file system can take minutes
-LOG_TAIL_BYTES = 4000
-LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 
 
 class OutOfMemory(RunFailed):
@@ -106,19 +104,15 @@ class Pool:
             "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
             "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
         }
-        if LOOPBACK:
-            environment |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
         for rank in new:
             prefix, additions = self._place(rank)
-            with self.log(rank).open("wb") as log:
-                process = subprocess.Popen(
-                    [*prefix, sys.executable, "-u", "-P", "-m", "scalelab.measure.serve", str(rank), str(self.folder)],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    env=environment | additions,
-                    start_new_session=True,  # one signal then reaches its loader workers too
-                )
+            process = start(
+                [*prefix, sys.executable, "-u", "-P", "-m", "scalelab.measure.serve", str(rank), str(self.folder)],
+                environment | ON_LOOPBACK | additions,
+                self.log(rank),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
             self.processes.append(process)
             threading.Thread(target=_read_replies, args=(rank, process, self._replies), daemon=True).start()
         self._collect(new, STARTUP_LIMIT_S)
@@ -151,33 +145,24 @@ class Pool:
             if (status := process.poll()) == -9:
                 raise OutOfMemory("The system killed the worker, as it does when memory runs out.")
             if status is not None:
-                how = f"of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
-                raise RunFailed(f"Worker {rank} died {how}. Its last output:\n{self._log_tail(rank)}")
+                raise RunFailed(f"Worker {rank} died {how_it_ended(status)}. Its last output:\n{tail(self.log(rank))}")
 
     def _timed_out(self, late: list[int], timeout_s: float) -> TimedOut:
         if hasattr(signal, "SIGUSR1"):  # makes a worker print where each of its threads is
             for rank in late:
                 self.processes[rank].send_signal(signal.SIGUSR1)
             time.sleep(0.5)
-        stacks = "\n".join(f"Worker {rank}:\n{self._log_tail(rank)}" for rank in late)
+        stacks = "\n".join(f"Worker {rank}:\n{tail(self.log(rank))}" for rank in late)
         return TimedOut(f"Timed out: no answer within {timeout_s:.3g} s (timeout_s sets the limit).\n{stacks}")
 
     def log(self, rank: int) -> Path:
         """What a worker has printed."""
         return self.folder / f"{rank}.log"
 
-    def _log_tail(self, rank: int) -> str:
-        return self.log(rank).read_bytes()[-LOG_TAIL_BYTES:].decode(errors="replace").strip()
-
     def close(self) -> None:
         """Kill the workers. Their results are already here, and a Gloo process sometimes aborts on a normal exit."""
         for process in self.processes:
-            with suppress(OSError, psutil.Error):
-                if hasattr(os, "killpg"):
-                    os.killpg(process.pid, signal.SIGKILL)
-                else:
-                    for member in [*(worker := psutil.Process(process.pid)).children(recursive=True), worker]:
-                        member.kill()
+            kill(process.pid)
         for process in self.processes:
             process.wait()
             with suppress(OSError):

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
 
 from scalelab.errors import BadInput
 from scalelab.results import Gpu, Machine, WorkerKind
@@ -42,6 +41,8 @@ def usable_cores() -> int:
 
 def describe_machine(device: str = "auto") -> Machine:
     """The machine as a run on `device` ("auto", "cpu" or "cuda") may use it."""
+    import torch  # here, because a diagnosis counts cores in a process that has no use for torch
+
     count = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
     if device == "cuda" and not count:
         raise BadInput("device is cuda, but torch sees no CUDA GPU on this machine.")

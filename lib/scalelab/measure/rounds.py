@@ -32,7 +32,7 @@ def run_rounds(
     gpus = max((s.workers if s.kind == "gpus" else 1 for s in settings if s.on_gpu), default=0)
     with (
         worker_pool() as pool,
-        telemetry.watch_gpus(gpus) as gpu_watch,
+        telemetry.watch_gpus(telemetry.gpu_uuids(gpus)) as gpu_watch,
         progress(title, len(settings) * (rounds + 1)) as bar,
     ):
         bench = _Bench(pool, settings, gpu_watch, block_s, timeout_s)

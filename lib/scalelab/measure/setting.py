@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from scalelab.errors import BadInput
 from scalelab.measure.launch import Site
-from scalelab.results import Point, Tag, WorkerKind
+from scalelab.results import CPU_KINDS, Point, Tag, WorkerKind
 from scalelab.strategies.job import Strategy
 from scalelab.workloads.workload import Workload
 
@@ -54,7 +54,7 @@ class Setting:
 
     @property
     def on_gpu(self) -> bool:
-        return self.kind not in ("cores", "shared-cores")
+        return self.kind not in CPU_KINDS
 
     @property
     def backend(self) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 
 import psutil
 import pynvml
-import torch
 
 from scalelab.measure.machine import allowed_cpus
 
@@ -50,14 +49,28 @@ class GpuWatch:
         return max(values, default=None)
 
 
+def gpu_uuids(count: int) -> list[str]:
+    """Of the first GPUs. NVML is asked by UUID, because its numbering ignores CUDA_VISIBLE_DEVICES."""
+    import torch
+
+    return [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(count)]
+
+
+def installed_gpus() -> int:
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        count = int(pynvml.nvmlDeviceGetCount())
+        pynvml.nvmlShutdown()
+        return count
+    return 0
+
+
 @contextmanager
-def watch_gpus(count: int) -> Iterator[GpuWatch]:
+def watch_gpus(uuids: list[str]) -> Iterator[GpuWatch]:
     handles = []
-    if count:
+    if uuids:
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
-            # By UUID, because NVML's numbering ignores CUDA_VISIBLE_DEVICES.
-            uuids = [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(count)]
             handles = [pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids]
     watch, done = GpuWatch(handles), threading.Event()
 
@@ -77,21 +90,31 @@ def watch_gpus(count: int) -> Iterator[GpuWatch]:
 
 def mig_enabled() -> bool | None:
     """Whether the first GPU is divided into MIG instances. None where it has no MIG, or NVML does not say."""
-    with watch_gpus(1) as watch, suppress(pynvml.NVMLError):
+    import torch
+
+    with watch_gpus(gpu_uuids(1)) as watch, suppress(pynvml.NVMLError):
         for handle in watch.handles:
             return bool(pynvml.nvmlDeviceGetMigMode(handle)[0])
     # NVML does not know an instance's UUID as that of a GPU, but the instance's name gives it away.
     return True if "MIG" in torch.cuda.get_device_name(0) else None
 
 
-def others_cpu_s(worker_pids: list[int]) -> float:
-    """A counter of the time that our cores gave to anyone but us, a hypervisor's other guests included."""
-    cores = psutil.cpu_times(percpu=True)
-    ours = [cores[index] for index in allowed_cpus() if index < len(cores)]
-    busy_s = sum(getattr(core, use, 0.0) for core in ours for use in ("user", "nice", "system", "steal"))
-    own_s = sum(psutil.Process().cpu_times()[:4])  # with the children that have ended
+def busy_cpu_s() -> dict[int, float]:
+    """For each of our cores, a counter of the time that it gave to anyone, a hypervisor's other guests included."""
+    cores, uses = psutil.cpu_times(percpu=True), ("user", "nice", "system", "steal")
+    return {at: sum(getattr(cores[at], use, 0.0) for use in uses) for at in allowed_cpus() if at < len(cores)}
+
+
+def own_cpu_s(worker_pids: list[int]) -> float:
+    """A counter of the time that this process, its workers and their children have had."""
+    own_s = float(sum(psutil.Process().cpu_times()[:4]))  # with the children that have ended
     for pid in worker_pids:
         with suppress(psutil.Error):
             for process in [worker := psutil.Process(pid), *worker.children(recursive=True)]:
-                own_s += sum(process.cpu_times()[:4])
-    return busy_s - own_s
+                with suppress(psutil.Error):
+                    own_s += sum(process.cpu_times()[:4])
+    return own_s
+
+
+def others_cpu_s(worker_pids: list[int]) -> float:
+    return sum(busy_cpu_s().values()) - own_cpu_s(worker_pids)

@@ -1,7 +1,6 @@
 """Shows figures, sentences and tables in a notebook. Everything that came from a result file is escaped."""
 
-import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
@@ -26,8 +25,25 @@ def show_html(html: str, text: str) -> None:
 def show_panel(panel: Panel, key: bool = False) -> None:
     from IPython.display import display
 
-    picture = {"image/png": base64.b64encode(panel.png).decode(), "text/plain": f"Figure: {panel.title}"}
+    picture = {"image/png": panel.base64, "text/plain": f"Figure: {panel.title}"}
     display(picture, metadata={"image/png": {"width": 500, "alt": panel.title}, "key_figure": key}, raw=True)
+
+
+def show_panels(panels: list[Panel], otherwise: str = "") -> None:
+    for panel in panels:
+        show_panel(panel)
+    if otherwise and not panels:
+        show_html(box(otherwise), otherwise)
+
+
+def show_findings(findings: list[Finding]) -> None:
+    html = "".join(finding_html(finding, after=False) for finding in findings) or box("There is nothing to mend.")
+    show_html(html, "\n".join(finding.message for finding in findings))
+
+
+def show_table(rows: Sequence[Sequence[Any]], columns: list[str]) -> None:
+    table = pd.DataFrame(rows, columns=columns)
+    show_html(f'<div style="overflow-x:auto">{table_html(table)}</div>', table.to_string(index=False))
 
 
 def box(text: str, colour: str = BLUE, lead: str = "") -> str:
@@ -55,10 +71,11 @@ def table_html(table: pd.DataFrame) -> str:
     return table.map(cell).to_html(index=False, border=0)
 
 
-def finding_html(finding: Finding) -> str:
-    after = f" The step then took {number(1000 * finding.step_s_after)} ms." if finding.step_s_after else ""
+def finding_html(finding: Finding, after: bool = True) -> str:
+    """Without `after`, the remedy's own text is trusted to give the step time."""
+    then = f" The step then took {number(1000 * finding.step_s_after)} ms." if after and finding.step_s_after else ""
     colour = BLUE if finding.severity == "info" else AMBER
-    return box(f"{finding.message} {finding.remedy}{after}", colour, f"{finding.id}:")
+    return box(f"{finding.message} {finding.remedy}{then}", colour, f"{finding.id}:")
 
 
 def verdict_html(verdict: Verdict) -> str:

@@ -22,27 +22,33 @@ TEMPLATES = jinja2.Environment(
 TEMPLATES.filters["markdown"] = lambda text: Markup(markdown2html(text))
 
 
+def write_page(stored: Path, title: str, kind: str, summary: dict[str, Any]) -> Path:
+    """Run the notebook that has a stored file's name over that file, and write it and its page beside the file."""
+    notebook = execute(stored.stem, stored.resolve().parent)
+    notebook.metadata["scalelab"] = summary
+    page = TEMPLATES.get_template("page.html").render(title=title, kind=kind, cells=notebook.cells, **summary)
+    write_atomically(stored.with_suffix(".ipynb"), nbformat.writes(notebook) + "\n")
+    write_atomically(stored.with_suffix(".html"), page)
+    return stored.with_suffix(".html")
+
+
 def publish(result: Result, out: Path) -> str:
     """Render a result into `out`, and return its answer. Earlier files are replaced only once all new ones exist."""
     study = result.study
     with tempfile.TemporaryDirectory(prefix=".rendering-", dir=out) as name:
-        draft = Path(name).resolve()
-        save_result(result, draft / f"{study}.json")
-        result = load_result(draft / f"{study}.json")  # so that the answer rests on the very digits that are stored
-        found, notebook = verdict(result), execute(study, draft)
+        save_result(result, stored := Path(name, f"{study}.json"))
+        found = verdict(result := load_result(stored))  # so that the answer rests on the very digits that are stored
         # The index is built from these, so it always agrees with the page that it links to.
-        notebook.metadata["scalelab"] = summary = {
+        summary = {
             "answer": found.answer,
             "cautions": found.cautions,
             "machine": machine_line(result.machine),
             "measured_at": result.measured_at,
             "profile": result.profile,
         }
-        page = TEMPLATES.get_template("study.html").render(question=QUESTIONS[study], cells=notebook.cells, **summary)
-        write_atomically(draft / f"{study}.ipynb", nbformat.writes(notebook) + "\n")
-        write_atomically(draft / f"{study}.html", page)
-        for suffix in ("json", "ipynb", "html"):
-            (draft / f"{study}.{suffix}").replace(out / f"{study}.{suffix}")
+        write_page(stored, QUESTIONS[study], "A scalelab study", summary)
+        for suffix in (".json", ".ipynb", ".html"):
+            stored.with_suffix(suffix).replace(out / f"{study}{suffix}")
     return " ".join([found.answer, *found.cautions])
 
 

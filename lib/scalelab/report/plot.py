@@ -6,6 +6,7 @@ A panel is a picture of its own, narrow enough to read on a phone. A page puts p
 import io
 import math
 import textwrap
+from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ STYLE: Any = seaborn.axes_style("whitegrid", {"grid.color": "#e6e6e6"}) | {
     "axes.spines.right": False,
     "text.parse_math": False,
 }
+LABEL_BOX = {"facecolor": "white", "linewidth": 0, "pad": 1}
 INTERVALS = "Whiskers: 95% intervals over rounds."
 PHASES = ["load", "copy", "frozen", "forward", "backward", "sync", "update"]
 PHASE_COLOURS = dict(zip(PHASES, [COLOURS[i] for i in (4, 6, 2, 5, 0, 1, 3)], strict=True))
@@ -47,10 +49,19 @@ class Panel:
     png: bytes = b""
     axes: Any = None  # while it is being drawn
 
+    @property
+    def base64(self) -> str:
+        return b64encode(self.png).decode()
+
 
 @contextmanager
 def panel(
-    title: str, result: Result, experiment: str, points: Sequence[Point] | str, note: str = INTERVALS, rows: int = 0
+    title: str,
+    result: Result | None,
+    experiment: str,
+    points: Sequence[Point] | str,
+    note: str = INTERVALS,
+    rows: int = 0,
 ) -> Iterator[Panel]:
     """Draw on the panel's axes inside the block. `points` say what the workers were; `rows` sizes a bar chart."""
     with matplotlib.rc_context(STYLE):
@@ -61,8 +72,8 @@ def panel(
         axes, drawn.axes = drawn.axes, None
         entries = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
         workers = (
-            points
-            if isinstance(points, str)
+            str(points)
+            if isinstance(points, str) or result is None
             else workers_were(list(points), result.experiments[experiment], result.machine)
         )
         columns = 4 if max(map(len, entries), default=0) < 10 else 2 if max(map(len, entries)) < 27 else 1
@@ -159,7 +170,7 @@ def upright(axes: Any, estimate: Estimate, label: str, colour: str = GREY, band:
         axes.axvspan(estimate.low, estimate.high, color=colour, alpha=0.12, linewidth=0)
 
 
-def _rows(axes: Any, labels: Sequence[str], label: str) -> None:
+def name_rows(axes: Any, labels: Sequence[str], label: str) -> None:
     axes.set_yticks(range(len(labels)), [textwrap.fill(text, 20) for text in labels], fontsize=9.5)
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.grid(axis="y", visible=False)
@@ -174,18 +185,17 @@ def bars(
     axes: Any, rows: Sequence[tuple[str, Estimate | str]], label: str, unit: str = "", mark: float | None = None
 ) -> None:
     """Horizontal bars with intervals. A string in place of an estimate says why there is none."""
-    _rows(axes, [name for name, _ in rows], label)
+    name_rows(axes, [name for name, _ in rows], label)
     known = [estimate for _, estimate in rows if isinstance(estimate, Estimate)]
     reach = max([min(each.high, 1.6 * each.value) for each in known] + [mark or 0]) or 1
-    box = {"facecolor": "white", "linewidth": 0, "pad": 1}
     for row, (_, each) in enumerate(rows):
         if isinstance(each, str):
-            axes.text(0.02 * reach, row, each, va="center", color=GREY, style="italic", fontsize=9.5, bbox=box)
+            axes.text(0.02 * reach, row, each, va="center", color=GREY, style="italic", fontsize=9.5, bbox=LABEL_BOX)
             continue
         spans = [[each.value - each.low], [min(each.high, reach) - each.value]]
         axes.barh(row, each.value, 0.62, xerr=spans if each.low < each.high else None, color=COLOURS[5], capsize=2.5)
         text = rounded(each, unit)[0] + unit
-        axes.text(min(each.high, reach) + 0.025 * reach, row, text, va="center", fontsize=9.5, bbox=box)
+        axes.text(min(each.high, reach) + 0.025 * reach, row, text, va="center", fontsize=9.5, bbox=LABEL_BOX)
     if mark is not None:
         axes.axvline(mark, color=GREY, linewidth=1, linestyle=":")
     axes.set_xlim(0, 1.3 * reach)
@@ -195,7 +205,7 @@ def bars(
 
 def phase_bars(axes: Any, rows: Sequence[tuple[str, Point]]) -> None:
     """A step's time as a stack of its phases, with the interval of the whole."""
-    _rows(axes, [name for name, _ in rows], "step time (ms)")
+    name_rows(axes, [name for name, _ in rows], "step time (ms)")
     totals = [maybe(step_ms, point) for _, point in rows]
     for row, ((_, point), total) in enumerate(zip(rows, totals, strict=True)):
         if not total:

@@ -1,35 +1,21 @@
 """One run of one study: its checked parameters, its machine, and the result that its experiments fill."""
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from typing import Any
 
-from scalelab import __version__
 from scalelab.errors import BadInput
 from scalelab.measure.launch import Site, Unavailable, worker_pool
 from scalelab.measure.machine import describe_machine
 from scalelab.measure.rounds import run_rounds
 from scalelab.measure.setting import Setting
 from scalelab.privacy import scrub
-from scalelab.results import Experiment, Machine, Result
+from scalelab.results import Experiment, new_result
 from scalelab.studies import PROFILES, module_of
 from scalelab.studies.parameters import refuse_unknown, validated
 
 
 def parameter_names(study: str) -> list[str]:
     return list(module_of(study, "studies").Parameters.model_fields)
-
-
-def new_result(study: str, profile: str, parameters: dict[str, Any], machine: Machine) -> Result:
-    return Result(
-        scalelab=__version__,
-        study=study,
-        profile=profile,
-        # Only a path can say whose machine this is.
-        parameters={k: scrub(v) if isinstance(v, str) and {"/", "\\"} & set(v) else v for k, v in parameters.items()},
-        machine=machine,
-        measured_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
-    )
 
 
 class Session:

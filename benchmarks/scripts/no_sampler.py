@@ -1,0 +1,10 @@
+"""There is no DistributedSampler."""
+
+import torch
+from common import Net, Rows, batches, cured, distributed, sharded, step
+from torch.utils.data import DataLoader
+
+torch.manual_seed(0)
+model, optimizer = distributed(Net(depth=100))
+for _, batch in batches(sharded(Rows()) if cured("sampler") else DataLoader(Rows(), 64, shuffle=True)):
+    step(model, optimizer, batch)

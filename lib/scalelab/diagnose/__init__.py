@@ -1,0 +1,1 @@
+"""Experiments on a user's unmodified script."""

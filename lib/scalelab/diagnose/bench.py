@@ -1,0 +1,187 @@
+"""Runs a trial's block and keeps its sample. Starts the script again when it ends, or when a trial breaks it."""
+
+import statistics
+import time
+from collections import defaultdict
+
+from scalelab.diagnose import steps, survey
+from scalelab.diagnose.launch import Crashed, Ended, Hung
+from scalelab.diagnose.lineup import last_line
+from scalelab.diagnose.plan import Run, Trial, worker_kind
+from scalelab.diagnose.wire import Message
+from scalelab.privacy import scrub
+from scalelab.results import Point, Sample
+
+MOST_RESTARTS, FEWEST_STEPS = 6, 12
+TIMELINE_RANKS, TIMELINE_TICKS = 16, 24
+UNEVEN = "some of the script's collectives involve only some of the ranks"
+UNSEEN = "compiled or native code starts collectives that cannot be timed"
+Key = tuple[str, int]
+
+
+class Unsuited(Exception):
+    """A trial does not apply to this script. The message is a clause that says why."""
+
+
+class Bench:
+    def __init__(self) -> None:
+        self.trials: dict[Key, Trial] = {}
+        self.samples: dict[Key, list[Sample]] = defaultdict(list)
+        self.ruled_out: dict[Key, str] = {}
+        self.cost_s: dict[Key, float] = {}
+        self.timeline: list[tuple[int, str, float, float]] = []
+        self.starts = 0
+        self._own_s: dict[int, list[list[float]]] = defaultdict(list)  # by run, each unsynced block's time by rank
+        self._broken = False
+
+    def cost(self, trial: Trial) -> float:
+        """Of a block of its present length."""
+        return self.cost_s.get(trial.key, 1) * trial.usual_s()
+
+    def measure(self, trial: Trial, number: int) -> None:
+        if trial.needs and (reason := self.ruled_out.get((trial.needs, trial.workers))):
+            self.ruled_out[trial.key] = reason
+        if trial.key in self.ruled_out:
+            return
+        self.trials[trial.key] = trial
+        for _ in range(3):  # an evaluation may take up a whole block
+            self._revive(trial.run)
+            try:
+                began = time.monotonic()
+                sample = self._block(trial, number)
+                took = (time.monotonic() - began) / trial.usual_s()
+                self.cost_s[trial.key] = took if trial.key in self.cost_s else min(took, 1.5)
+            except Unsuited as reason:
+                self.ruled_out[trial.key] = str(reason)
+                return
+            except Ended as ending:
+                check_life(trial.run, ending)
+                continue
+            except (Crashed, Hung) as failure:
+                if not trial.switches or self._broken:  # so it is the script's own doing
+                    raise
+                self._broken = True
+                self.ruled_out[trial.key] = f"the script failed during that experiment ({last_line(failure)})"
+                return
+            if sample:
+                self.samples[trial.key].append(sample)
+                return
+
+    def _revive(self, run: Run) -> None:
+        if run.launch.number is None:
+            run.restarts, self.starts = run.restarts + 1, self.starts + 1
+            run.launch.start()
+            with run.launch.budget.aside():
+                survey.warm_up(run.launch, run.base)
+
+    def _run(self, run: Run, switches: Message, lead: int, timed: int) -> list[Message]:
+        ticks = run.shape.ticks_per_step
+        order = run.base | switches | {"lead": lead * ticks, "ticks": timed * ticks}
+        replies = run.launch.run(order, (lead + timed) * run.shape.step_s)
+        if obstacles := [text for reply in replies for text in reply["obstacles"]]:
+            raise Unsuited(scrub(obstacles[0]))
+        if any(reply.get("uneven") for reply in replies):
+            raise Unsuited(UNEVEN)
+        return replies
+
+    def _unsynced(self, run: Run, replies: list[Message], kept: list[int]) -> list[float]:
+        if any(reply["unseen"] for reply in replies):
+            raise Unsuited(UNSEEN)
+        own_s = [steps.own_s(steps.split(reply, run.shape.ticks_per_step), kept) for reply in replies]
+        self._own_s[id(run)].append(own_s)
+        return own_s
+
+    def _typical_rank(self, trial: Trial) -> int:
+        """The rank to run alone. Finding it also shows that no hidden collective would wait for the others."""
+        if not self._own_s[id(trial.run)]:
+            switches = {name: value for name, value in trial.switches.items() if name != "alone"}
+            self._unsynced(trial.run, self._run(trial.run, switches, *trial.steps()), list(range(trial.steps()[1])))
+        totals = [sum(each) for each in zip(*self._own_s[id(trial.run)], strict=True)]
+        return totals.index(statistics.median_low(totals))
+
+    def _block(self, trial: Trial, number: int) -> Sample | None:
+        run, switches = trial.run, trial.switches
+        if "alone" in switches:
+            switches = switches | {"alone": self._typical_rank(trial)}
+        replies = self._run(run, switches, *trial.steps())
+        ranks = [steps.split(reply, run.shape.ticks_per_step) for reply in replies]
+        if not (kept := run.shape.kept(ranks, untouched=not switches)):
+            return None
+        own_s = []
+        if "alone" in switches:
+            ranks = [ranks[switches["alone"]]]
+            step_s = steps.own_s(ranks[0], kept)
+        elif switches.get("exchange") == "dropped":
+            step_s = max(own_s := self._unsynced(run, replies, kept))
+        else:
+            step_s = steps.joint_s(ranks, kept)
+        if (remedy := switches.get("loader")) and "{}" in run.starts_s and str(remedy) not in run.starts_s:
+            time_epoch_start(run, remedy)
+        phases_s = {"load": max(statistics.fmean(rank[n].load_s for n in kept) for rank in ranks)}
+        phases_s |= {part: seconds / sum(trial.steps()) for part, seconds in replies[0].get("parts", {}).items()}
+        return Sample(round=number, steps=len(kept), elapsed_s=step_s * len(kept), phases_s=phases_s, rank_step_s=own_s)
+
+    def draw_timeline(self, run: Run) -> None:
+        """A few steps as they are, but for a mark at each all-reduce's start, which sets the wait for it apart."""
+        shape = run.shape
+        switches = {"exchange": "marked"} if run.launch.hellos[0]["ddp"] else {}
+        count = min(max(3, shape.period), max(1, TIMELINE_TICKS // shape.ticks_per_step), 3 * shape.block_steps)
+        replies = self._run(run, switches, int(shape.loader.get("workers", 0) > 0 or shape.block_steps > 1), count)
+        for rank, reply in enumerate(replies[:TIMELINE_RANKS]):
+            at_s, before = 0.0, ""
+            for mark, seconds in reply["spans"]:
+                phase = {"tick": "sync" if before == "backward" else "backward", "new-epoch": "load"}.get(mark, mark)
+                if self.timeline and self.timeline[-1][:2] == (rank, phase):
+                    self.timeline[-1] = (*self.timeline[-1][:3], self.timeline[-1][3] + seconds)
+                else:
+                    self.timeline.append((rank, phase, at_s, seconds))
+                at_s, before = at_s + seconds, mark
+
+    def points(self) -> list[Point]:
+        return [self.point(trial) for trial in self.trials.values()]
+
+    def point(self, trial: Trial, reason: str = "") -> Point:
+        run, reason = trial.run, self.ruled_out.get(trial.key, reason)
+        share = trial.workers / run.launch.workers
+        return Point(
+            name=trial.name,
+            workload="script",
+            strategy="alone" if share < 1 else "script",
+            workers=trial.workers,
+            worker_kind=worker_kind(run.launch),
+            global_batch=max(1, round(run.shape.global_batch * share)),
+            threads=(run.launch.hellos[0] | run.base | trial.switches)["threads"],
+            loader_workers=trial.loader_workers if trial.loads else None,
+            status="skipped" if reason else "ok",
+            note=reason,
+            samples=[] if reason else [_with_epoch_start(sample, trial) for sample in self.samples[trial.key]],
+        )
+
+
+def check_life(run: Run, ending: Ended) -> None:
+    """A script that ends is started again, unless it is too short for that to lead anywhere."""
+    if run.launch.ticks < FEWEST_STEPS * run.shape.ticks_per_step or run.restarts >= MOST_RESTARTS:
+        raise ending
+
+
+def time_epoch_start(run: Run, remedy: Message) -> None:
+    usual_s = run.shape.loader["first_wait_s"] + run.shape.step_s
+    tries = 2 if usual_s < 0.02 * run.launch.budget.seconds else 1
+    times_s = [max(run.launch.ask("restart", usual_s, loader=remedy)) for _ in range(tries)]
+    run.starts_s[str(remedy)] = statistics.fmean(times_s)
+
+
+def _with_epoch_start(sample: Sample, trial: Trial) -> Sample:
+    """Adds each step's share of what the start of a long epoch costs."""
+    shape, remedy = trial.run.shape, trial.switches.get("loader", {})
+    if not shape.long_epochs or not shape.epoch_steps:
+        return sample
+    epoch_steps = shape.epoch_steps / (trial.workers if remedy.get("shard") else 1)
+    loading_s = max(0, trial.run.starts_s.get(str(remedy), 0) - sample.phases_s["load"]) * trial.loads / epoch_steps
+    extra_s = loading_s + max(0, statistics.fmean(shape.epoch_stalls_s or [0])) / epoch_steps
+    update = {
+        "elapsed_s": sample.elapsed_s + extra_s * sample.steps,
+        "phases_s": sample.phases_s | {"epoch-start": loading_s},
+        "rank_step_s": [each + extra_s for each in sample.rank_step_s],
+    }
+    return sample.model_copy(update=update)

@@ -1,0 +1,266 @@
+"""A whole diagnosis: starts the launches, fits the trials to the budget, and measures them in rounds."""
+
+import itertools
+import random
+import statistics
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from scalelab.analysis import causes
+from scalelab.analysis.points import maybe
+from scalelab.diagnose import plan, survey
+from scalelab.diagnose.bench import Bench, check_life, time_epoch_start
+from scalelab.diagnose.cluster import Cluster
+from scalelab.diagnose.launch import Budget, Crashed, Ended, Launch, OutOfTime
+from scalelab.diagnose.lineup import Lineup, last_line, line_up
+from scalelab.diagnose.plan import Run, Trial
+from scalelab.errors import RunFailed
+from scalelab.evidence.nccl_log import transports
+from scalelab.results import Experiment, Machine, Result, new_result
+
+FEWEST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 5, 24
+# It stops early once the verdict stands and these are the intervals' half-widths: at once, or after PATIENCE_S.
+NARROW, TOLERABLE, PATIENCE_S = 0.04, 0.10, 28
+TOP_SHARE = 0.7  # of the budget, where the launches cannot take turns
+MATERIAL_SHARE = 0.05
+NO_TIME = "the budget was too small"
+
+
+def diagnose(
+    cluster: Cluster, budget: Budget, counts: list[int] | None, parameters: dict[str, Any], say: Callable[[str], None]
+) -> Result:
+    with budget.aside():
+        lineup = line_up(cluster, budget, counts, say)
+        machine = Machine(**lineup.top.ask("machine")[0]["machine"])
+    diagnosis = _Diagnosis(lineup, new_result(causes.STUDY, "custom", parameters, machine), say)
+    try:
+        diagnosis.measure()
+    except OutOfTime:
+        diagnosis.notes["unfinished"] = NO_TIME
+        if not diagnosis.top:
+            advice = f"Try --budget {5 * parameters['budget_s']:.0f}."
+            raise RunFailed(f"The budget ran out before the script had made three steps. {advice}") from None
+    except Ended as ending:
+        if not any(len(samples) >= 2 for samples in diagnosis.bench.samples.values()):
+            raise RunFailed(f"{ending}\nA diagnosis needs about 30 steps or more: give it more epochs.") from None
+        diagnosis.notes["unfinished"] = "the script ended again and again"
+    return diagnosis.result()
+
+
+class _Diagnosis:
+    def __init__(self, lineup: Lineup, blank: Result, say: Callable[[str], None]) -> None:
+        self.lineup, self.blank, self.say, self.notes = lineup, blank, say, dict(lineup.notes)
+        self.cluster, self.budget = lineup.top.cluster, lineup.top.budget
+        self.bench = Bench()
+        self.top: Run | None = None
+        self.smaller: list[Run] = []
+        self.wanted: list[Trial] = []
+        self.log: list[str] = []
+        self.others_cpu: list[tuple[float, float, int]] = []  # each round's others' seconds, own length and cores
+        self.others_gpu_pct: list[float] = []
+
+    def measure(self) -> None:
+        lineup = self.lineup
+        self.say("Watching its first steps")
+        top = self._survey(lineup.top, {})
+        self.log = [line for lines in self.cluster.call_all("nccl_lines", top.launch.number) for line in lines][:12]
+        same_threads = {"threads": top.launch.hellos[0]["threads"]}
+        if lineup.together:
+            self.smaller = [run for launch in lineup.smaller if (run := self._join(launch, same_threads))]
+            self._rounds([*self.smaller, top], top, not self.smaller and top.launch.workers > 1, 0)
+            return
+        self.notes["apart"] = "they do not fit in memory together"
+        rounds = self._rounds(
+            [top], top, not lineup.smaller, (1 - TOP_SHARE) * self.budget.left() * bool(lineup.smaller)
+        )
+        top.launch.stop()
+        for done, launch in enumerate(lineup.smaller, 1):
+            if run := self._join(launch, same_threads):
+                self.smaller.append(run)
+                self._rounds(
+                    [run], None, False, self.budget.left() * (1 - 1 / (len(lineup.smaller) - done + 1)), rounds
+                )
+                launch.stop()
+
+    def _join(self, launch: Launch, base: dict[str, Any]) -> Run | None:
+        wanted = launch.ranks or launch.limit
+        try:
+            if launch.number is None:
+                self.say(f"Starting the script with {wanted}")
+                launch.start()
+            if launch.workers == wanted:
+                return self._survey(launch, base)
+            self.notes[f"{wanted} workers"] = "It fixes its own worker count."
+        except Crashed as failure:
+            self.notes[f"{wanted} workers"] = last_line(failure)
+        launch.stop()
+        return None
+
+    def _survey(self, launch: Launch, base: dict[str, Any]) -> Run:
+        run = Run(launch, base, survey.first_look(launch, base))
+        if launch is self.lineup.top:
+            self.top = run
+        shape = run.shape
+        try:
+            survey.observe(launch, shape, base)
+            if shape.epoch_steps and shape.loader["first_wait_s"] > 0.01 * shape.step_s * shape.epoch_steps:
+                time_epoch_start(run, {})
+        except Ended as ending:
+            check_life(run, ending)
+        return run
+
+    def _choose(self, runs: list[Run], top: Run | None, lone: bool, reserve_s: float) -> list[list[Trial]]:
+        replay = all(run.shape.loader for run in runs)
+        groups = plan.wish_list(runs, top, lone, replay)
+        if top and self.lineup.together and (cure := self._without_sockets(top)):
+            groups.append([cure])
+        self.wanted += itertools.chain(*groups)
+        self._shrink(groups, FEWEST_ROUNDS + 1, reserve_s, lambda shape: shape.period)
+        unlikely = all(run.shape.load_share < plan.NOTICEABLE_LOAD_SHARE for run in runs)
+        if replay and unlikely and len(groups) > 2 and top and not self._fits(groups, FEWEST_ROUNDS, reserve_s):
+            return plan.wish_list(runs, top, lone, replay=False)
+        return groups
+
+    def _without_sockets(self, top: Run) -> Trial | None:
+        if "NET/Socket" not in transports(self.log) or len(plan.ranks_per_machine(top.launch)) > 1:
+            return None
+        if not (switches := plan.socket_switches()):
+            return None
+        self.notes["socket-switches"] = ", ".join(switches)
+        launch = replace(top.launch, environment=dict.fromkeys(switches), number=None, notes=set())
+        run = self._join(launch, {})
+        return Trial(run, "transport", {}, launch.workers) if run else None
+
+    def _fits(self, groups: list[list[Trial]], rounds: int, reserve_s: float) -> bool:
+        trials = [trial for trial in itertools.chain(*groups) if trial.key not in self.bench.ruled_out]
+        return 1.1 * rounds * sum(map(self.bench.cost, trials)) <= self.budget.left() - reserve_s
+
+    def _shrink(self, groups: list[list[Trial]], rounds: int, reserve_s: float, least: Callable[[Any], int]) -> None:
+        for trial in groups[0] * 8:
+            if not self._fits(groups, rounds, reserve_s):
+                shape = trial.run.shape
+                shape.block_steps = least(shape) * max(1, shape.block_steps // least(shape) // 2)
+
+    def _rounds(self, runs: list[Run], top: Run | None, lone: bool, reserve_s: float, most: int = MOST_ROUNDS) -> int:
+        groups = self._choose(runs, top, lone, reserve_s)
+        self._watch_gpus()
+        done = 0
+        while done < most:
+            owed = max(1, FEWEST_ROUNDS - done)
+            while done < FEWEST_ROUNDS and len(groups) > 1 and not self._fits(groups, owed, reserve_s):
+                groups.pop()
+            if done == 0:
+                self._shrink(groups, 2, reserve_s, lambda _: 1)
+            if done >= 2 and not self._fits(groups, 1, reserve_s):
+                break
+            self.say(f"Measuring round {done + 1}")
+            self._round([trial for group in groups for trial in group], done)
+            done += 1
+            if top and done == 2:
+                groups += [[trial] for trial in self._with_live_input(top, groups)]
+            if top and done == FEWEST_ROUNDS and self.budget.left() - reserve_s > 6 * top.shape.step_s:
+                self._timeline(top)
+            if top and done >= ENOUGH_ROUNDS and self._is_settled():
+                break
+        self._watch_gpus()
+        return done
+
+    def _round(self, trials: list[Trial], number: int) -> None:
+        before, starts, began = self.cluster.others_cpu_s(), self.bench.starts, self.budget.spent()
+        for trial in random.sample(trials, len(trials)):
+            self.bench.measure(trial, number)
+        if starts == self.bench.starts and all(trial.run.launch.number is not None for trial in trials):
+            after = self.cluster.others_cpu_s()  # a process that was killed takes its own count with it
+            others_s, cores = max((after[each][0] - before[each][0], after[each][1]) for each in after)
+            self.others_cpu.append((others_s, self.budget.spent() - began, cores))
+
+    def _timeline(self, top: Run) -> None:
+        if top.launch.number is not None:
+            with suppress(Ended):
+                self.bench.draw_timeline(top)
+
+    def _watch_gpus(self) -> None:
+        for node in range(self.cluster.size):
+            if cards := {card for hello in self.lineup.top.hellos for card in hello["cards"] if hello["node"] == node}:
+                self.others_gpu_pct += filter(None, [self.cluster.call(node, "others_gpu_pct", sorted(cards))])
+
+    def _with_live_input(self, top: Run, groups: list[list[Trial]]) -> list[Trial]:
+        """Where input and another cost overlap, taking that other one alone away may gain less than it costs."""
+        costs = causes.costs(self.result().experiments[causes.EXPERIMENT], top.launch.workers)
+        large = {
+            name for name, cost in costs.items() if statistics.fmean(cost.values()) > MATERIAL_SHARE * top.shape.step_s
+        }
+        stages = {
+            causes.STAGES[trial.name]: trial for group in groups for trial in group if trial.run is top and trial.needs
+        }
+        return [
+            Trial(top, f"{stages[name].name}, loading", stages[name].switches | {"replay": False}, top.launch.workers)
+            for name in ("communication", "imbalance", "dataparallel")
+            if {"input", name} <= large and name in stages
+        ]
+
+    def _is_settled(self) -> bool:
+        found = causes.breakdown(self.result())
+        if found.busy:
+            return True
+        decided = found.verdict != "cannot-tell" or found.speedup is None
+        points = [point for point in self.bench.points() if len(point.samples) >= 2]
+        widths = [(each.high - each.value) / each.value for p in points if (each := maybe(causes.mean_step, p))]
+        width = statistics.median(widths) if self.budget.spent() > PATIENCE_S else max(widths)
+        return decided and width <= (TOLERABLE if self.budget.spent() > PATIENCE_S else NARROW)
+
+    def result(self) -> Result:
+        assert self.top
+        top, bench = self.top, self.bench
+        shape, first, report = top.shape, top.launch.hellos[0], top.shape.reports[0]
+        late = [t for t in self.wanted if t.key not in bench.ruled_out and len(bench.samples[t.key]) < 2]
+        points = {(point.name, point.workers): point for point in bench.points()}
+        points |= {trial.key: bench.point(trial, self.notes.get("unfinished", NO_TIME)) for trial in late}
+        plain = points.setdefault(
+            ("as is", top.launch.workers), bench.point(Trial(top, "as is", {}, top.launch.workers), NO_TIME)
+        )
+        plain.spans, plain.log = bench.timeline, self.log
+        threads = first["threads"] if first["device"] == "cpu" else 1
+        facts = {
+            "surveyed_step_s": shape.step_s,
+            "batch_known": all(run.shape.global_batch for run in [top, *self.smaller]),
+            "ranks": len(top.launch.hellos),
+            "machines": len({self.cluster.descriptions[hello["node"]]["group"] for hello in top.launch.hellos}),
+            "one_machine": len(plan.ranks_per_machine(top.launch)) == 1,
+            "passes_per_step": shape.ticks_per_step,
+            "syncs_per_step": plan.syncs_per_step(top),
+            "grad_bytes": report["grad_bytes"],
+            "cores_per_rank": plan.cores_per_rank(top.launch),
+            "wanted_cores": max(plan.ranks_per_machine(top.launch).values())
+            * (threads + shape.loader.get("workers", 0)),
+            "allowed_cores": max((cores for *_, cores in self.others_cpu), default=self.blank.machine.cores),
+            "replicas_per_card": plan.replicas_per_card(top.launch),
+            "forced_sockets": bool(top.launch.shares_gpus),
+            "data_parallel": first["data_parallel"],
+            "persistent_workers": shape.loader.get("persistent", False),
+            "streams": shape.loader.get("streams", False),
+            "epoch_steps": shape.epoch_steps or 0,
+            "evaluation_s": statistics.fmean(shape.evaluations_s or [0]),
+            "restarts": bench.starts,
+            "spent_s": self.budget.spent(),
+            "needed_s": self._needed_s() if late or "unfinished" in self.notes else 0,
+        }
+        notes = {"repetition": shape.repetition, "sharding": report["sharding"], "backend": first["backend"]}
+        if not shape.loader:
+            notes["no-loader"] = "another thread reads its DataLoader" if report["loader"] else "it has no DataLoader"
+        length_s = sum(each[1] for each in self.others_cpu)
+        experiment = Experiment(
+            points=list(points.values()),
+            other_cpu_cores=max(0, sum(each[0] for each in self.others_cpu) / length_s) if length_s > 0.5 else None,
+            other_gpu_pct=max(self.others_gpu_pct, default=None),
+            facts={name: float(value) for name, value in facts.items()},
+            notes={topic: text for topic, text in (self.notes | notes).items() if text},
+        )
+        return self.blank.model_copy(update={"experiments": {causes.EXPERIMENT: experiment}})
+
+    def _needed_s(self) -> float:
+        assert self.top
+        round_s = sum(map(self.bench.cost, self.wanted)) or 10 * self.top.shape.step_s
+        return (1.1 * ENOUGH_ROUNDS * round_s + 8 * self.top.shape.step_s) / (1 - 4 * survey.SURVEY_SHARE)

@@ -1,0 +1,56 @@
+"""Looks into a batch, whatever its structure."""
+
+import copy
+import zlib
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+WEIGHED = 4096  # of a sample's elements are told apart by their place; the rest only by their sum
+
+
+def tensors(batch: Any, depth: int = 6) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        if batch.dim() and not batch.is_nested and batch.layout == torch.strided:
+            yield batch
+    elif isinstance(batch, np.ndarray):
+        if batch.ndim and batch.dtype.kind in "fiub":
+            yield torch.tensor(np.ascontiguousarray(batch))
+    elif depth and not isinstance(batch, str | bytes | torch.nn.Module):
+        if isinstance(batch, Mapping):
+            batch = list(batch.values())
+        for part in batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values():
+            yield from tensors(part, depth - 1)
+
+
+def rebuilt(batch: Any, change: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor) -> Any:
+    """New containers around the same tensors, or changed ones, since scripts pop keys and replace items."""
+    if isinstance(batch, torch.Tensor):
+        return change(batch)
+    if isinstance(batch, MutableMapping):
+        (mapping := copy.copy(batch)).update({key: rebuilt(value, change) for key, value in batch.items()})
+        return mapping
+    if type(batch) in (list, tuple):
+        return type(batch)(rebuilt(part, change) for part in batch)
+    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+        return type(batch)(*(rebuilt(part, change) for part in batch))
+    return copy.copy(batch)
+
+
+def duplicate(tensor: torch.Tensor) -> torch.Tensor:
+    """In private memory, or pinned if the original is."""
+    pinned = torch.cuda.is_initialized() and tensor.is_pinned()
+    return torch.empty_like(tensor, pin_memory=pinned).copy_(tensor.detach())
+
+
+def fingerprints(batch: Any, rows: int) -> list[int]:
+    """A number for each of a batch's `rows` samples, equal for equal samples. Empty if they cannot be told apart."""
+    columns = []
+    for tensor in tensors(batch):
+        if (len(tensor) == rows or rows == 1) and tensor.numel() and not tensor.is_complex():
+            flat = tensor.detach().cpu().reshape(rows, -1)
+            head = flat[:, :WEIGHED].double()
+            columns += [flat.sum(1, dtype=torch.float64), (head * torch.arange(1, head.shape[1] + 1).sqrt()).sum(1)]
+    return [zlib.crc32(row.tobytes()) for row in torch.stack(columns, 1).float().numpy()] if columns else []

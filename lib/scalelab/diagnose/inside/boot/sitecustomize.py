@@ -1,0 +1,26 @@
+"""Python imports this before anything else in every process of a script, because its folder leads PYTHONPATH."""
+
+import os
+import sys
+from importlib import machinery, util
+from pathlib import Path
+
+
+def _boot() -> None:
+    here = Path(__file__).parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry) != here]
+    if sys.version_info[:2] >= (3, 11):  # noqa: UP036  A script may run another Python, for some tool
+        sys.path.insert(0, str(here.parents[3]))
+        try:
+            from scalelab.diagnose.inside.hooks import install
+
+            install()
+        except BaseException:  # Python would carry on, and the script would run with its checkpoints unguarded
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+        sys.path.pop(0)
+    if (own := machinery.PathFinder.find_spec("sitecustomize")) and own.loader:  # the one that this file hides
+        own.loader.exec_module(util.module_from_spec(own))
+
+
+_boot()

@@ -1,0 +1,70 @@
+"""A DataLoader's real iterator, which can rest between blocks and go on as if it had not."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+start_epoch = DataLoader.__iter__  # torch's own, taken before the probe replaces it
+
+
+def changed(loader: Any, workers: int | None = None, shard: bool = False) -> Any:
+    """A copy of a loader with a remedy applied."""
+    twin = DataLoader.__new__(DataLoader)
+    vars(twin).update(vars(loader), _iterator=None)
+    if workers:
+        vars(twin).update(num_workers=workers, persistent_workers=True, prefetch_factor=loader.prefetch_factor or 2)
+    if shard:
+        sampler: Any = DistributedSampler(loader.dataset)
+        vars(twin).update(sampler=sampler, batch_sampler=BatchSampler(sampler, loader.batch_size, loader.drop_last))
+    return twin
+
+
+class Feed:
+    """Workers that kept loading through a pause would slow the next block, and fill a queue that hides their cost."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader, self.streams = loader, isinstance(loader.dataset, IterableDataset)
+        self.iterator: Any = None
+        self.indices: Iterator[Any] = iter(())
+        self.resting = False
+
+    def open(self) -> None:
+        self.iterator = None  # the old workers end first, as they do at the end of an epoch
+        self.iterator, self.resting = start_epoch(self.loader), False
+        self.indices = self.iterator._sampler_iter
+
+    def _in_flight(self) -> int:
+        return len(getattr(self.iterator, "_task_info", ()))
+
+    def rest(self) -> None:
+        """Stop handing out work, and throw away what is under way."""
+        if self.iterator is not None and not self.resting:
+            self.iterator._sampler_iter, self.resting = iter(()), True
+            with suppress(StopIteration):
+                while self._in_flight():
+                    next(self.iterator)
+
+    def resume(self, left: int | None) -> None:
+        """Hand out work again, so that the loader runs dry after `left` batches, just when the script's epoch ends."""
+        if self.iterator is None:
+            self.open()
+        if left is None or self.streams:
+            self.iterator._sampler_iter = self.indices
+        else:
+            self.iterator._sampler_iter = islice(self._endless(), max(0, left - self._in_flight()))
+        if self.resting and self.loader.num_workers:
+            for _ in range(self.loader.num_workers * self.loader.prefetch_factor - self._in_flight()):
+                self.iterator._try_put_index()
+        self.resting = False
+
+    def _endless(self) -> Iterator[Any]:
+        while True:
+            for indices in self.indices:  # noqa: UP028  `yield from` would close the sampler along with this generator
+                yield indices
+            fresh = iter(self.loader._index_sampler)
+            if not (first := list(islice(fresh, 1))):
+                return
+            self.indices = chain(first, fresh)

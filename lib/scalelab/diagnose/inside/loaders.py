@@ -1,0 +1,191 @@
+"""Stands between the script and its DataLoaders: tells training from evaluation, and replays or replaces loading."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from scalelab.diagnose.inside.batches import duplicate, rebuilt, tensors
+from scalelab.diagnose.inside.feeds import Feed, changed
+
+KEPT_BATCHES, KEPT_BYTES = 16, 256 * 2**20
+
+
+def length_of(sized: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError, ValueError, OverflowError):
+        return len(sized)
+    return None
+
+
+class Source:
+    """One of the script's loaders, or the like loaders that it makes anew for each epoch."""
+
+    def __init__(self) -> None:
+        self.trains = False
+        self.threads: set[int] = set()
+        self.epoch: Epoch | None = None
+        self.batches_in_epoch: int | None = None
+        self.first_wait_s = 0.0
+        self.kept: deque[Any] = deque(maxlen=KEPT_BATCHES)
+        self.shapes: set[Any] = set()
+        self.is_changed_in_place = False
+        self.remedied: dict[str, Feed] = {}
+        self._last: list[tuple[torch.Tensor, int]] = []
+        self._opened_at: deque[int] = deque(maxlen=3)
+        self._turn = count()
+
+    def opened(self, tick: int) -> None:
+        """A loader that is opened anew for every step trains, too."""
+        if torch.is_grad_enabled():
+            self._opened_at.append(tick)
+        self.trains |= list(self._opened_at) == [tick - 2, tick - 1, tick]
+
+    def keep(self, batch: Any) -> None:
+        self.is_changed_in_place |= any(tensor._version != version for tensor, version in self._last)
+        self._last = [(tensor, tensor._version) for tensor in tensors(batch) if not tensor.is_inference()]
+        self.shapes.add(tuple(tensor.shape[1:] for tensor, _ in self._last))
+        if len(self.kept) < 2 or (len(self.kept) + 1) * sum(tensor.nbytes for tensor, _ in self._last) < KEPT_BYTES:
+            self.kept.append(rebuilt(batch, duplicate))
+
+    def refresh(self, batch: Any) -> None:
+        """Where batches differ in size, a fixed few would cost more or less to compute than the average one."""
+        if len(self.shapes) > 1 and not self.is_changed_in_place:
+            self.kept.popleft()
+            self.kept.append(rebuilt(batch))
+
+    def replay(self) -> Any:
+        batch = self.kept[next(self._turn) % len(self.kept)]
+        return rebuilt(batch, duplicate) if self.is_changed_in_place else rebuilt(batch)
+
+
+class Loaders:
+    def __init__(self, mark: Callable[[str], None]) -> None:
+        self.mark = mark
+        self.tick = 0
+        self.sources: dict[Any, Source] = {}
+        self.replaying = False
+        self.remedy: dict[str, Any] = {}
+        self.remedy_error = ""
+        self.watcher: Callable[[Epoch, Any], None] | None = None
+
+    def open(self, loader: Any) -> "Epoch":
+        sized = not isinstance(loader.dataset, IterableDataset)
+        kind = type(loader.dataset), sized and length_of(loader.dataset), loader.batch_size, type(loader._index_sampler)
+        return Epoch(self, self.sources.setdefault(kind, Source()), loader)
+
+    def training(self) -> list[Source]:
+        """The sources that we can steer. One that another thread reads would be read while we changed it."""
+        here = {threading.get_ident()}
+        return [each for each in self.sources.values() if each.trains and each.kept and each.threads == here]
+
+    def rest(self) -> None:
+        for source in self.training():
+            if source.epoch and source.epoch.feed:
+                source.epoch.feed.rest()
+                source.epoch.feed, source.epoch.steered = None, True
+
+    def restart_s(self) -> float:
+        """How long the first batch of a new epoch takes."""
+        start, epochs = time.perf_counter(), [source.epoch for source in self.training() if source.epoch]
+        for epoch in epochs:
+            epoch.feed, epoch.steered = epoch.wanted_feed(), True
+            epoch.feed.open()
+            next(epoch.feed.iterator, None)
+        return time.perf_counter() - start
+
+
+class Epoch:
+    """What iter(loader) returns. It gives as many batches as the loader would, wherever they come from."""
+
+    def __init__(self, loaders: Loaders, source: Source, loader: Any) -> None:
+        self.loaders, self.source, self.loader, self.own = loaders, source, loader, Feed(loader)
+        self.served, self.first_tick, self.steered = 0, loaders.tick, False
+        self.length = None if self.own.streams else length_of(loader)
+        self.feed: Feed | None = None
+        self._started = time.perf_counter()
+        source.opened(loaders.tick)
+        self._begin()
+        source.epoch = self
+        for feed in source.remedied.values():
+            feed.iterator = None
+        if not self._steerable() or not (loaders.replaying or loaders.remedy):
+            self.feed = self.own
+            self.own.open()
+        self._end("new-epoch")
+
+    def _steerable(self) -> bool:
+        return self.source.trains and bool(self.source.kept) and len(self.source.threads) == 1
+
+    def _begin(self) -> None:
+        self.source.threads.add(threading.get_ident())
+        if self.source.trains:
+            self.loaders.mark("update")
+
+    def _end(self, phase: str) -> None:
+        self.loaders.mark(phase if self.source.trains else "evaluate")
+
+    def wanted_feed(self) -> Feed:
+        if not (remedy := self.loaders.remedy) or self.loaders.remedy_error:
+            return self.own
+        if (key := str(remedy)) not in self.source.remedied:
+            self.source.remedied[key] = Feed(changed(self.loader, **remedy))
+        return self.source.remedied[key]
+
+    def __iter__(self) -> "Epoch":
+        return self
+
+    def __len__(self) -> int:
+        return len(self.loader._index_sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        if (iterator := vars(self).get("own") and self.own.iterator) is None:
+            raise AttributeError(name)
+        return getattr(iterator, name)
+
+    def __next__(self) -> Any:
+        loaders, source = self.loaders, self.source
+        source.trains |= self.served > 0 and loaders.tick > self.first_tick  # an evaluation ends before the next step
+        self._begin()
+        try:
+            batch = self._next()
+        except StopIteration:
+            if not self.steered:
+                source.batches_in_epoch = self.served
+            self.feed = self.own.iterator = None
+            self.length, self.steered = self.served, True
+            self._end("load")
+            raise
+        self.served += 1
+        if loaders.watcher:
+            source.first_wait_s = source.first_wait_s or time.perf_counter() - self._started
+            loaders.watcher(self, batch)
+        self._end("load")
+        return batch
+
+    def _next(self) -> Any:
+        if self.steered and self.served == self.length:
+            raise StopIteration
+        if not self._steerable():
+            return next(self.own.iterator)
+        if self.loaders.replaying:
+            self.steered = True
+            return self.source.replay()
+        feed = self.wanted_feed()
+        try:
+            if feed is not self.feed:
+                self.feed, self.steered = feed, True
+                feed.resume(None if self.length is None else self.length - self.served)
+            batch = next(feed.iterator)
+        except Exception as error:
+            if feed is self.own or isinstance(error, StopIteration):
+                raise
+            self.loaders.remedy_error = f"{type(error).__name__}: {str(error).strip().splitlines()[-1:]}"
+            return self._next()
+        self.source.refresh(batch)
+        return batch

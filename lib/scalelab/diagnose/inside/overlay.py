@@ -1,0 +1,290 @@
+"""Copy-on-write for Python's file functions: the script sees its own changes, and the user's files never change.
+
+A changed or new file lives under `changed`, at its own absolute path. A deleted one leaves a marker under `deleted`.
+All ranks of a launch share the two folders.
+"""
+
+import builtins
+import errno
+import hashlib
+import io
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+from scalelab.diagnose.inside.patching import wrap
+
+LARGEST_COPY_BYTES = 2**30
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+READERS = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr", "statvfs")
+CHANGERS = ("chmod", "chown", "lchown", "utime", "truncate", "setxattr")
+real = SimpleNamespace(**vars(os))
+
+
+def _error(number: int, path: str) -> OSError:
+    return OSError(number, os.strerror(number), path)
+
+
+def _exists(path: str) -> bool:
+    try:
+        real.lstat(path)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _is_folder(path: str) -> bool:
+    return _exists(path) and stat.S_ISDIR(real.lstat(path).st_mode)
+
+
+def _within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+class Overlay:
+    def __init__(self, folder: str, writable: list[str]) -> None:
+        self.changed, self.deleted, self.temporary = (os.path.join(folder, n) for n in ("changed", "deleted", "tmp"))
+        self.writable = [folder, "/proc", "/sys", *writable]
+        self.writable += [os.path.realpath(path) for path in self.writable]
+        for path in (self.changed, self.deleted, self.temporary):
+            os.makedirs(path, exist_ok=True)
+
+    def _name(self, path: Any, dir_fd: int | None = None) -> str:
+        """The absolute path that the script means."""
+        name = os.fsdecode(path)
+        if dir_fd is not None and not os.path.isabs(name):
+            name = os.path.join(real.readlink(f"/proc/self/fd/{dir_fd}"), name)
+        name = os.path.abspath(name)
+        return name[len(self.changed) :] or os.sep if _within(name, self.changed) else name
+
+    def _copy(self, name: str) -> str:
+        return self.changed + os.path.splitdrive(name)[1]
+
+    def _marker(self, name: str) -> str:
+        return os.path.join(self.deleted, hashlib.sha256(os.fsencode(name)).hexdigest())
+
+    def _untouched(self, name: str) -> bool:
+        """Whether the user's own file or folder shows through."""
+        return _exists(name) and not _exists(self._marker(name))
+
+    def _there(self, name: str) -> bool:
+        return _exists(self._copy(name)) or self._untouched(name)
+
+    def _free(self, name: str) -> bool:
+        """Whether writing here harms nothing: our own folder, a cache, a device or a pipe."""
+        with suppress(OSError):
+            mode = real.stat(name).st_mode
+            if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)) or name.startswith(("/dev/std", "/dev/fd/")):
+                return True
+        return any(_within(name, folder) for folder in self.writable)
+
+    def for_reading(self, path: Any, dir_fd: int | None = None) -> Any:
+        if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+            return path
+        copy = self._copy(name := self._name(path, dir_fd))
+        if _exists(copy):
+            return name if _is_folder(copy) and self._untouched(name) else copy
+        if _exists(self._marker(name)):
+            raise _error(errno.ENOENT, os.fsdecode(path))
+        return name if _within(real.getcwd(), self.changed) else path
+
+    def for_writing(self, path: Any, dir_fd: int | None = None, keep: bool = False) -> Any:
+        """Where to write instead. With `keep`, the file's present content is there."""
+        if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+            return path
+        if self._free(name := self._name(path, dir_fd)):
+            return path
+        if not self._there(os.path.dirname(name)):
+            raise _error(errno.ENOENT, os.fsdecode(path))
+        self._make_folders(os.path.dirname(copy := self._copy(name)))
+        if keep and not _exists(copy) and self._untouched(name):
+            if os.path.isdir(name):
+                self._make_folders(copy)
+            else:
+                self._duplicate(name, copy)
+        return copy
+
+    def _make_folders(self, path: str) -> None:
+        if not _exists(path):
+            self._make_folders(os.path.dirname(path))
+            with suppress(FileExistsError):
+                real.mkdir(path)
+
+    def _duplicate(self, source: str, copy: str) -> None:
+        with io.FileIO(source) as reader, io.FileIO(copy, "w") as writer:
+            shutil.copyfileobj(reader, writer, 2**20)
+
+    def _before_writing(self, path: Any, dir_fd: int | None, keep: bool, exclusive: bool) -> Any:
+        if isinstance(path, str | bytes | os.PathLike) and not self._free(name := self._name(path, dir_fd)):
+            # Through a link, a write changes the file that it points to.
+            path = name = self._name(os.path.realpath(name))
+            if exclusive and self._there(name):
+                raise _error(errno.EEXIST, name)
+            if keep and self._untouched(name) and real.stat(name).st_size > LARGEST_COPY_BYTES:
+                advice = "scalelab guards this file, which is too large to copy. Open it read-only, or give --writable"
+                raise PermissionError(errno.EACCES, advice, name)
+        return self.for_writing(path, dir_fd, keep)
+
+    def open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("opener"):  # it calls os.open
+            return original(file, mode, *args, **kwargs)
+        if set(mode) & set("wax+"):
+            return original(self._before_writing(file, None, "w" not in mode, "x" in mode), mode, *args, **kwargs)
+        return original(self.for_reading(file), mode, *args, **kwargs)
+
+    def os_open(self, original: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> Any:
+        if flags & WRITING:
+            path = self._before_writing(path, dir_fd, not flags & os.O_TRUNC, bool(flags & os.O_EXCL))
+        else:
+            path = self.for_reading(path, dir_fd)
+        return original(path, flags, mode, dir_fd=dir_fd)
+
+    def read(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self.for_reading(path, kwargs.get("dir_fd")), *args, **kwargs)
+
+    def change(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self._before_writing(path, kwargs.get("dir_fd"), True, False), *args, **kwargs)
+
+    def make(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._there(name := self._name(path, kwargs.get("dir_fd"))):
+            raise _error(errno.EEXIST, name)
+        return original(self.for_writing(path, kwargs.get("dir_fd")), *args, **kwargs)
+
+    def symlink(self, original: Any, src: Any, dst: Any, *_: Any, dir_fd: int | None = None, **__: Any) -> None:
+        name = self._name(dst, dir_fd)
+        if not self._free(name):  # a link that led out of the overlay would let writes out too
+            src = self.for_writing(os.path.join(os.path.dirname(name), os.fsdecode(src)), keep=True)
+        self.make(lambda where: original(src, where), name)
+
+    def link(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+        source = self.for_writing(self._name(src, kwargs.get("src_dir_fd")), keep=True)
+        self.make(lambda where: original(source, where), self._name(dst, kwargs.get("dst_dir_fd")))
+
+    def remove(self, original: Any, path: Any, *, dir_fd: int | None = None) -> None:
+        if self._free(name := self._name(path, dir_fd)):
+            original(path, dir_fd=dir_fd)
+            return
+        if not self._there(name):
+            raise _error(errno.ENOENT, name)
+        if original is real.rmdir and os.listdir(name):
+            raise _error(errno.ENOTEMPTY, name)
+        if _exists(copy := self._copy(name)):
+            original(copy)
+        if _exists(name):
+            real.close(real.open(self._marker(name), os.O_CREAT | os.O_WRONLY))
+
+    def rename(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+        source, target = self._name(src, kwargs.get("src_dir_fd")), self._name(dst, kwargs.get("dst_dir_fd"))
+        if self._free(source) and self._free(target):
+            original(src, dst, **kwargs)
+        elif not self._there(source):
+            raise _error(errno.ENOENT, source)
+        elif source == target:
+            return
+        elif os.path.isdir(source) and not os.path.islink(source):
+            os.makedirs(target, exist_ok=True)
+            for entry in os.listdir(source):
+                self.rename(original, os.path.join(source, entry), os.path.join(target, entry))
+            os.rmdir(source)
+        else:
+            moved, destination = self.for_writing(source, keep=True), self.for_writing(target)
+            try:
+                original(moved, destination)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                self._duplicate(moved, destination)
+            if self._there(source):
+                os.remove(source)
+
+    def _listing(self, path: Any) -> list[str] | None:
+        """The names in a folder, or None where the user's folder says it all."""
+        name = self._name(".", path) if isinstance(path, int) else self._name(path or ".")
+        copy, gone = self._copy(name), set(real.listdir(self.deleted))
+        if not _exists(copy) and not gone and not _within(real.getcwd(), self.changed):
+            return None
+        if not self._there(name):
+            raise _error(errno.ENOENT, name)
+        own = real.listdir(name) if self._untouched(name) else []
+        kept = [entry for entry in own if os.path.basename(self._marker(os.path.join(name, entry))) not in gone]
+        return list(dict.fromkeys(kept + (real.listdir(copy) if _exists(copy) else [])))
+
+    def listdir(self, original: Any, path: Any = None) -> Any:
+        if (names := self._listing(path)) is None:
+            return original(path)
+        return [os.fsencode(name) for name in names] if isinstance(path, bytes) else names
+
+    def scandir(self, original: Any, path: Any = None) -> Any:
+        if (names := self._listing(path)) is None:
+            return original(path)
+        folder = self._name(".", path) if isinstance(path, int) else os.fsdecode(path or ".")
+        return _Entries(_Entry(folder, name) for name in names)
+
+    def temporary_files(self, original: Callable[..., Any], prefix: Any, suffix: Any, folder: Any) -> Any:
+        """Compilers and sockets need temporary files that are really where they are said to be."""
+        prefix, suffix, folder, kind = original(prefix, suffix, folder)
+        return prefix, suffix, self.temporary if folder == tempfile.gettempdir() else folder, kind
+
+    def install(self) -> None:
+        tempfile.gettempdir()  # it tries a write, which must be a real one
+        arounds: dict[str, Any] = dict.fromkeys(READERS, self.read) | dict.fromkeys(CHANGERS, self.change)
+        arounds |= {"open": self.os_open, "chdir": self.read, "mkdir": self.make, "mkfifo": self.make}
+        arounds |= dict.fromkeys(("remove", "unlink", "rmdir"), self.remove)
+        arounds |= {"rename": self.rename, "replace": self.rename, "symlink": self.symlink, "link": self.link}
+        arounds |= {"listdir": self.listdir, "scandir": self.scandir}
+        for name in arounds.keys() & vars(os).keys():
+            original = wrap(os, name, arounds[name])
+            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+                if original in able:
+                    able.add(getattr(os, name))
+        wrap(builtins, "open", self.open)
+        io.open = builtins.open
+        wrap(tempfile, "_sanitize_params", self.temporary_files)
+
+
+class _Entry:
+    """Stands in for os.DirEntry."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self.name, self.path = name, os.path.join(folder, name)
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self.path)
+
+    def is_junction(self) -> bool:
+        return False
+
+
+class _Entries:
+    """Stands in for what os.scandir returns."""
+
+    def __init__(self, entries: Iterator[_Entry]) -> None:
+        self._entries = entries
+
+    def __iter__(self) -> "_Entries":
+        return self
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def close(self, *_: Any) -> None:
+        self._entries = iter(())
+
+    __enter__, __exit__ = __iter__, close

@@ -1,0 +1,276 @@
+"""Stops a rank after a given number of backward passes, and carries out the coordinator's orders.
+
+Backward passes are counted, not optimizer steps: DDP makes all ranks share that count, whereas AMP may skip a step on
+one rank alone. The end of a backward pass is called a tick.
+"""
+
+import os
+import sys
+import threading
+import time
+import weakref
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
+
+from scalelab.diagnose.inside import replicas
+from scalelab.diagnose.inside.loaders import Loaders
+from scalelab.diagnose.inside.patching import untraced, wrap
+from scalelab.diagnose.inside.watch import Watch
+from scalelab.diagnose.wire import Message, Wire, connect
+from scalelab.measure.clock import Clock
+
+HEARTBEAT_S = 1.0
+
+
+class Probe:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
+        self.loaders = Loaders(self.mark)
+        self.watch = Watch(self.loaders)
+        self.wire: Wire | None = None
+        self.device, self.clock = torch.device("cpu"), Clock(None)
+        self.ddp: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.data_parallel: list[list[int]] = []
+        self.order: Message = {}
+        self.reply: Message = {}
+        self.timing = False
+        self.timed_from = self.until = 1  # ticks
+        self._switches, self._meetings = ExitStack(), count()
+        self._nccl: Any = None
+        self._depth, self._seen_backward, self._heard_at, self._thread = 0, False, 0.0, 0
+
+    def attach(self) -> None:
+        wrap(torch.autograd, "backward", untraced(self._backward))
+        self._update_hook = register_optimizer_step_post_hook(untraced(self._update))
+        wrap(DataLoader, "__iter__", lambda _, loader: self.loaders.open(loader))
+        wrap(nn.Module, "eval", self._eval)
+        wrap(nn.DataParallel, "__init__", self._new_data_parallel)
+        wrap(nn.parallel.DistributedDataParallel, "__init__", self._new_ddp)
+        wrap(torch, "compile", self._compile)
+        if dist.is_available() and self.settings["one_machine"]:
+            wrap(dist.distributed_c10d, "rendezvous", self._rendezvous)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forked)
+        self.watch.start()
+
+    def _forked(self) -> None:
+        self.timing, self.wire = False, None
+
+    def _note(self, what: str) -> None:
+        """For the coordinator, to which there is no connection before the first step."""
+        Path(self.settings["folder"], f"{what}.note").touch()
+
+    def _rendezvous(self, _: Any, url: str, rank: int = -1, world: int = -1, **__: Any) -> Any:
+        """Ranks meet through a private file, so that launches do not fight over a port that the script has fixed."""
+        rank = rank if rank >= 0 else int(os.environ["RANK"])
+        world = world if world >= 0 else int(os.environ["WORLD_SIZE"])
+        ours, started = os.getppid() == self.settings["parent"], self.settings["ranks"]
+        self._note("joins" if ours else "starts-workers")
+        if url.startswith("env:"):
+            self._note("asks-for-rank")
+        if started and (world != started or (world > 1 and not ours)):  # it would wait for ever, or meet its twin
+            raise RuntimeError(f"scalelab started {started} worker(s), and the script wants {world} of its own.")
+        yield dist.FileStore(f"{self.settings['folder']}/meeting-{next(self._meetings)}", world), rank, world
+
+    def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] != "torch":
+            self._note("compiles")
+        return original(*args, **kwargs)
+
+    def _new_ddp(self, original: Any, ddp: Any, *args: Any, **kwargs: Any) -> None:
+        original(ddp, *args, **kwargs)
+        self.ddp.add(ddp)
+
+    def _new_data_parallel(
+        self, original: Any, parallel: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        original(parallel, module, device_ids and list(device_ids)[: self.settings["most_replicas"]], *args, **kwargs)
+        self.data_parallel.append(parallel.device_ids)
+
+    def _eval(self, original: Any, module: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self.mark("evaluate")
+        return original(module)
+
+    def mark(self, phase: str) -> None:
+        if self.timing and (threading.get_ident() == self._thread or self._depth):
+            self.clock.mark(phase)
+        if phase == "evaluate" and self.wire and time.monotonic() > self._heard_at + HEARTBEAT_S:
+            self._heard_at = time.monotonic()
+            self.wire.send({"event": "evaluating"})
+
+    def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        # Activation checkpointing runs backward passes inside one, and a CUDA graph records one without running it.
+        if self._depth or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            original(tensors, *args, **kwargs)
+            return
+        if not self._seen_backward:
+            self._seen_backward = True
+            self._update_hook.remove()
+            self.device = getattr(tensors[0] if isinstance(tensors, list | tuple) else tensors, "device", self.device)
+        self.mark("forward")
+        self._depth += 1
+        try:
+            original(tensors, *args, **kwargs)
+        finally:
+            self._depth -= 1
+        self._tick()
+
+    def _update(self, optimizer: Any, *_: Any) -> None:
+        """Only a script that takes its gradients without backward() gets here."""
+        self.device = optimizer.param_groups[0]["params"][0].device
+        self._tick()
+
+    def _tick(self) -> None:
+        self.mark("tick")
+        self.loaders.tick = tick = self.loaders.tick + 1
+        if self.loaders.watcher:
+            self.watch.at_tick(list(self.ddp))
+        if tick == self.until:
+            self._finish()
+            self._obey()
+        if tick == self.timed_from:
+            self._synchronize()
+            self.clock.marks.clear()
+            self.clock.mark("start")
+            self.timing = True
+        if every := self.order.get("sync_every"):
+            for ddp in self.ddp:
+                ddp.require_backward_grad_sync = (self.until - tick - 1) % every == 0
+
+    def _synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def _receive(self) -> Message:
+        if not self.wire or (message := self.wire.receive()) is None:
+            os._exit(1)  # the coordinator has gone; leave before the script can save anything in a `finally`
+        return message
+
+    def _finish(self) -> None:
+        if not self.wire:
+            self._hello()
+            return
+        self._synchronize()
+        spans, self.timing = self.clock.spans(), False
+        self._switches.close()
+        if not self.order.get("goes_on"):
+            self.loaders.rest()
+        if self.loaders.watcher:
+            self.reply["updates"] = self.watch.progress()
+        source = self.watch.main_source()
+        self.reply |= {"spans": spans, "batches_in_epoch": source and source.batches_in_epoch}
+        self.wire.send(self.reply)
+
+    def _hello(self) -> None:
+        joined = dist.is_available() and dist.is_initialized()
+        on_gpu, self._thread = self.device.type == "cuda", threading.get_ident()
+        self.clock = Clock(torch.cuda.current_stream(self.device) if on_gpu else None)
+        self.ddp = weakref.WeakSet(ddp for ddp in self.ddp if ddp.process_group.size() > 1)
+        cards = max(self.data_parallel, key=len, default=[]) or [self.device.index] * on_gpu
+        hello = {
+            "token": self.settings["token"],
+            "launch": self.settings["launch"],
+            "node": self.settings["node"],
+            "rank": dist.get_rank() if joined else 0,
+            "world": dist.get_world_size() if joined else 1,
+            "backend": str(dist.get_backend()) if joined else "",
+            "device": self.device.type,
+            "cards": [f"GPU-{torch.cuda.get_device_properties(card).uuid}" for card in cards],
+            "data_parallel": bool(self.data_parallel),
+            "ddp": bool(self.ddp),
+            "threads": torch.get_num_threads(),
+        }
+        self.wire = connect(self.settings["host"], self.settings["port"], hello)
+
+    def _obey(self) -> None:
+        """Answer questions until the order comes to run on."""
+        while question := (order := self._receive()).get("ask"):
+            assert self.wire
+            self.wire.send({"answer": getattr(self, f"_answer_{question}")(order)})
+        self.order, self.reply = order, {"obstacles": []}
+        self.timed_from = self.loaders.tick + order.get("lead", 0)
+        self.until = self.timed_from + order["ticks"]
+        self._switch(order)
+
+    def _answer_watch(self, _: Message) -> Any:
+        self.watch.stop()
+        return self.watch.report()
+
+    def _answer_dataset(self, _: Message) -> Any:
+        return self.watch.dataset_fingerprints()
+
+    def _answer_machine(self, _: Message) -> Any:
+        from scalelab.measure.machine import describe_machine
+
+        free, total = torch.cuda.mem_get_info(self.device) if self.device.type == "cuda" else (1, 1)
+        machine = describe_machine("cuda" if self.device.type == "cuda" else "cpu")
+        return {"machine": machine.model_dump(), "free_share": free / total}
+
+    def _answer_rest(self, _: Message) -> None:
+        self.loaders.rest()
+
+    def _answer_restart(self, order: Message) -> Any:
+        self.loaders.remedy = order.get("loader", {})
+        seconds = self.loaders.restart_s()
+        self.loaders.rest()
+        return seconds
+
+    def _switch(self, order: Message) -> None:
+        switches, reply = self._switches, self.reply
+        self.loaders.replaying, self.loaders.remedy = order.get("replay", False), order.get("loader", {})
+        if self.loaders.remedy:
+            switches.callback(lambda: reply["obstacles"].extend(filter(None, [self.loaders.remedy_error])))
+        if (threads := order.get("threads")) and threads != torch.get_num_threads():
+            switches.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        if order.get("sync_every"):
+            for ddp in self.ddp:
+                switches.callback(setattr, ddp, "require_backward_grad_sync", ddp.require_backward_grad_sync)
+        if shards := order.get("shards"):
+            switches.enter_context(replicas.bare(shards, reply["obstacles"]))
+        if order.get("parts"):
+            switches.enter_context(replicas.timed_parts(reply.setdefault("parts", {})))
+        if exchange := order.get("exchange"):
+            self._switch_exchange(exchange, order.get("alone"))
+
+    def _switch_exchange(self, exchange: str, alone: int | None) -> None:
+        """With `alone`, one rank computes at a time. The others catch up whenever it needs them for a collective."""
+        from scalelab.diagnose.inside.collectives import Gradients, Others, gradients_through
+
+        switches, reply = self._switches, self.reply
+        if exchange == "nccl":
+            self._nccl = self._nccl or dist.new_group(backend="nccl")
+            switches.enter_context(gradients_through(list(self.ddp), lambda _: self._nccl))
+            return
+        switches.enter_context(gradients_through(list(self.ddp), lambda own: Gradients(own, exchange, self.mark)))
+        if exchange == "marked":
+            return
+        leads, follows = alone == dist.get_rank(), alone not in (None, dist.get_rank())
+
+        def before() -> None:
+            self.mark("compute")
+            if leads and self.wire:
+                self._synchronize()
+                self.wire.send({"event": "turn"})
+
+        def after() -> None:
+            if alone is not None:
+                self._synchronize()
+            if follows:
+                self._receive()
+            self.mark("collective")
+
+        others = Others(list({dist.group.WORLD, *(ddp.process_group for ddp in self.ddp)}), before, after)
+        switches.callback(lambda: reply.update(uneven=others.uneven, unseen=others.unseen))
+        switches.enter_context(others.timed())
+        if follows:
+            self._receive()

@@ -1,0 +1,170 @@
+"""Looks closely at a script's first steps, which are not timed: what a step is, and which samples go into it."""
+
+import random
+import zlib
+from collections import Counter, defaultdict
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from scalelab.diagnose.inside.batches import fingerprints, tensors
+from scalelab.diagnose.inside.loaders import Epoch, Loaders, Source, length_of
+from scalelab.diagnose.inside.patching import untraced, wrapped
+
+MOST_ROWS = 512  # of a batch are compared between ranks
+
+
+class Watch:
+    """A tick is the end of a backward pass. Everything here is kept by the tick that it leads up to or follows."""
+
+    def __init__(self, loaders: Loaders) -> None:
+        self.loaders = loaders
+        self.updates: dict[int, set[int]] = defaultdict(set)
+        self.synced: list[int] = []
+        self.inputs: list[tuple[int, list[int], list[int]]] = []
+        self.batches: dict[Source, list[tuple[int, int, list[int]]]] = defaultdict(list)
+        self.indices: dict[int, list[list[int]]] = defaultdict(list)
+        self.models: dict[int, nn.Module] = {}
+        self.weights_moved: list[int] = []
+        self._weight_sum: float | None = None
+        self._patches = ExitStack()
+
+    def start(self) -> None:
+        self.loaders.watcher = self._batch
+        self._patches.callback(setattr, self.loaders, "watcher", None)
+        hook = register_optimizer_step_post_hook(untraced(lambda optimizer, *_: self._update(optimizer)))
+        self._patches.callback(hook.remove)
+        self._patches.enter_context(wrapped(torch.amp.GradScaler, "step", untraced(self._scaled_update)))
+        self._patches.enter_context(wrapped(_BaseDataLoaderIter, "_next_index", self._index))
+        own_call, note = nn.Module.__call__, untraced(self._input)
+
+        # Not a global hook: torch.compile would build that into the model, and run slower for good.
+        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return own_call(module, *args, **kwargs)
+            nn.Module.__call__ = own_call  # type: ignore[method-assign]
+            try:
+                note(module, (args, kwargs))
+                return own_call(module, *args, **kwargs)
+            finally:
+                if self.loaders.watcher:
+                    nn.Module.__call__ = call  # type: ignore[method-assign]
+
+        nn.Module.__call__ = call  # type: ignore[method-assign]
+        self._patches.callback(setattr, nn.Module, "__call__", own_call)
+
+    def stop(self) -> None:
+        self._patches.close()
+
+    def _update(self, optimizer: Any) -> None:
+        self.updates[id(optimizer)].add(self.loaders.tick)
+
+    def _scaled_update(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        self._update(optimizer)  # a step that overflowed never reaches the optimizer, and is a step all the same
+        return original(scaler, optimizer, *args, **kwargs)
+
+    def _index(self, original: Any, iterator: Any) -> Any:
+        indices = original(iterator)
+        if isinstance(indices, list) and None not in indices[:1] and len(self.indices[id(iterator._dataset)]) < 256:
+            self.indices[id(iterator._dataset)].append([zlib.crc32(repr(i).encode()) for i in indices[:MOST_ROWS]])
+        return indices
+
+    def _batch(self, epoch: Epoch, batch: Any) -> None:
+        source = epoch.source
+        if not source.trains and (len(source.kept) >= 2 or not torch.is_grad_enabled()):
+            self.batches[source].append((self.loaders.tick, self._rows(epoch, batch), []))
+            return
+        if not source.kept or epoch.served != epoch.length:  # an epoch's last batch may be short
+            source.keep(batch)
+        rows = self._rows(epoch, batch)
+        self.batches[source].append((self.loaders.tick, rows, fingerprints(batch, rows)[:MOST_ROWS] if rows else []))
+
+    @staticmethod
+    def _rows(epoch: Epoch, batch: Any) -> int:
+        sizes = [len(tensor) for tensor in tensors(batch)]
+        return int(epoch.loader.batch_size or getattr(epoch.loader.batch_sampler, "batch_size", 0) or [*sizes, 0][0])
+
+    def _input(self, module: nn.Module, arguments: Any) -> None:
+        if not torch.is_grad_enabled() or not any(weight.requires_grad for weight in module.parameters()):
+            return
+        self.models[id(module)] = module
+        if (first := next(tensors(arguments), None)) is not None and len(first):
+            self.inputs.append((self.loaders.tick, list(first.shape), fingerprints(first, len(first))[:MOST_ROWS]))
+
+    def at_tick(self, replicas: list[Any]) -> None:
+        if any(ddp.require_forward_param_sync for ddp in replicas):
+            self.synced.append(self.loaders.tick)
+        if not self.updates and self.models:  # the script may update its weights without an optimizer
+            total = sum(float(weight.detach().sum()) for weight in self._weights()[-2:])
+            if self._weight_sum not in (None, total):
+                self.weights_moved.append(self.loaders.tick - 1)
+            self._weight_sum = total
+
+    def _weights(self) -> list[Any]:
+        return list({id(w): w for m in self.models.values() for w in m.parameters() if w.requires_grad}.values())
+
+    def progress(self) -> list[list[int]]:
+        """For each optimizer, the ticks after which it stepped."""
+        return [sorted(ticks) for ticks in self.updates.values()] or [self.weights_moved]
+
+    def _sharding(self) -> str:
+        parts = {type(part).__name__ for model in self.models.values() for part in model.modules()}
+        if any(name.startswith(("FullySharded", "FSDP")) for name in parts):
+            return "FSDP"
+        if any("DeepSpeed" in name or "PipelineEngine" in name for name in parts):
+            return "DeepSpeed"
+        return "tensor parallelism" if any(type(weight).__name__ == "DTensor" for weight in self._weights()) else ""
+
+    def main_source(self) -> Source | None:
+        counts = Counter({source: len(seen) for source, seen in self.batches.items() if source.trains})
+        return counts.most_common(1)[0][0] if counts else None
+
+    def report(self) -> dict[str, Any]:
+        found: dict[str, Any] = {
+            "ticks": self.loaders.tick,
+            "updates": self.progress(),
+            "synced": self.synced,
+            "inputs": self.inputs,
+            "sharding": self._sharding(),
+            "grad_bytes": sum(weight.numel() * weight.element_size() for weight in self._weights()),
+            "loader": None,
+        }
+        if (source := self.main_source()) and source.epoch:
+            loader = source.epoch.loader
+            samplers = [loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
+            found["loader"] = {
+                "batches": self.batches[source],
+                "indices": self.indices.get(id(loader.dataset), []),
+                "steerable": source in self.loaders.training(),
+                "streams": source.epoch.own.streams,
+                "workers": loader.num_workers,
+                "persistent": loader.persistent_workers,
+                "batch_size": loader.batch_size,
+                "samples": None if source.epoch.own.streams else length_of(loader.dataset),
+                "length": length_of(loader),
+                "draws_at_random": any(getattr(sampler, "replacement", False) for sampler in samplers),
+                "first_wait_s": source.first_wait_s,
+            }
+        return found
+
+    def dataset_fingerprints(self) -> list[int]:
+        """A few samples, each read under the same seeds, so that augmentation cannot hide that two ranks have them."""
+        source, found = self.main_source(), []
+        assert source and source.epoch
+        dataset, states = source.epoch.loader.dataset, (random.getstate(), np.random.get_state(), torch.get_rng_state())
+        with suppress(Exception):  # it may have keys of its own
+            for index in sorted({(len(dataset) - 1) * part // 4 for part in range(5)}):
+                random.seed(0)
+                np.random.seed(0)
+                torch.default_generator.manual_seed(0)
+                sample = dataset[index]
+                found += fingerprints(sample, 1) or [zlib.crc32(repr(sample).encode())]
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+        return found

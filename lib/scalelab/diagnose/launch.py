@@ -1,0 +1,234 @@
+"""One way of starting the script, and its ranks while they run: gives orders, and says what went wrong."""
+
+import os
+import queue
+import re
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from scalelab.diagnose.cluster import Cluster
+from scalelab.diagnose.wire import Message, Wire
+from scalelab.errors import RunFailed
+from scalelab.measure.processes import how_it_ended
+
+POLL_S, LEAST_PATIENCE_S, SLOWEST = 0.25, 20, 10  # a block counts as hung after 20 s and ten times its usual time
+COMPILING_PATIENCE = 5
+PEER_DIED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
+NO_MEMORY = re.compile("out of memory|OutOfMemory|_ALLOC_FAILED|MemoryError|of signal 9", re.IGNORECASE)
+_numbers = count()
+
+
+class Crashed(RunFailed):
+    pass
+
+
+class Hung(RunFailed):
+    pass
+
+
+class Ended(RunFailed):
+    """The script came to its end."""
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Budget:
+    def __init__(self, seconds: float, startup_s: float) -> None:
+        self.seconds, self.startup_s, self._began = seconds, startup_s, time.monotonic()
+
+    def spent(self) -> float:
+        return time.monotonic() - self._began
+
+    def left(self) -> float:
+        return self.seconds - self.spent()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._began += time.monotonic() - start
+
+
+@dataclass(eq=False)
+class Launch:
+    cluster: Cluster
+    budget: Budget
+    ranks: int  # started as torchrun would, or 0 for plain `python script`
+    limit: int | None = None  # of the GPUs that it sees, and of nn.DataParallel's replicas
+    environment: dict[str, str | None] = field(default_factory=dict)
+    shares_gpus: int = 0  # this many, among more ranks
+
+    number: int | None = None
+    hellos: list[Message] = field(default_factory=list)
+    notes: set[str] = field(default_factory=set)
+    ticks: int = 0
+    _wires: list[Wire] = field(default_factory=list)
+
+    @property
+    def workers(self) -> int:
+        return max(len(self.hellos), len(self.hellos[0]["cards"]))
+
+    def _environment(self, rank: int, port: int) -> dict[str, str | None]:
+        groups = [node["group"] for node in self.cluster.descriptions[: self.ranks]] * (self.cluster.size > 1)
+        values: dict[str, Any] = {
+            "WORLD_SIZE": self.ranks,
+            "ROLE_WORLD_SIZE": self.ranks,
+            "LOCAL_WORLD_SIZE": groups.count(groups[rank]) if groups else self.ranks,
+            "GROUP_WORLD_SIZE": len(set(groups)) or 1,
+            "MASTER_ADDR": self.cluster.host,
+            "MASTER_PORT": port,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+        }
+        if not groups:  # else the real torchrun has set these
+            values |= {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0}
+            values |= {"TORCHELASTIC_RUN_ID": "scalelab", "TORCHELASTIC_RESTART_COUNT": 0}
+            values["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", 1)
+        if self.shares_gpus:  # NCCL refuses two ranks on a card, unless it takes them for two machines
+            values |= {"LOCAL_RANK": rank % self.shares_gpus, "NCCL_HOSTID": f"scalelab-{rank}", "NCCL_MNNVL_ENABLE": 0}
+        return {name: str(value) for name, value in values.items()} | self.environment
+
+    def start(self) -> None:
+        """Run the script up to the end of its first backward pass."""
+        cluster, self.number = self.cluster, next(_numbers)
+        cluster.inboxes[self.number] = queue.Queue()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        environments = [self._environment(rank, port) for rank in range(self.ranks)] or [self.environment]
+        settings = {"host": cluster.host, "port": cluster.port, "token": cluster.token, "launch": self.number}
+        settings |= {"ranks": self.ranks, "most_replicas": self.limit, "one_machine": cluster.size == 1}
+        self.ticks = 0
+        with self.budget.aside(), self._stopped_on_failure():
+            for node, own in enumerate([environments] if cluster.size == 1 else [[each] for each in environments]):
+                cluster.call(node, "start", settings, own, self.limit)
+            self._greet()
+        self.ticks = 1
+
+    def _greet(self) -> None:
+        greeted: dict[int, tuple[Wire, Message]] = {}
+        began = time.monotonic()
+        while not greeted or len(greeted) < next(iter(greeted.values()))[1]["world"]:
+            if found := self._next():
+                if found[1]["rank"] in greeted:
+                    raise Crashed("Several of the script's processes train without a common process group.")
+                greeted[found[1]["rank"]] = found
+            elif (waited_s := time.monotonic() - began) > self.budget.startup_s and waited_s > self.startup_limit_s():
+                raise self._hung(
+                    f"The script made no training step in {waited_s:.0f} s: it hangs, or never calls backward(). "
+                    "If it only starts slowly, raise --startup."
+                )
+        self._wires, self.hellos = (list(each) for each in zip(*(greeted[r] for r in sorted(greeted)), strict=True))
+        self._read_notes()
+
+    def startup_limit_s(self) -> float:
+        self._read_notes()
+        return self.budget.startup_s * (COMPILING_PATIENCE if "compiles" in self.notes else 1)
+
+    def _read_notes(self) -> None:
+        self.notes.update(*self.cluster.call_all("notes", self.number))
+
+    def run(self, order: Message, usual_s: float | None) -> list[Message]:
+        """Let every rank run a block, and return their replies. Without `usual_s`, the block is part of start-up."""
+        replies = self._exchange(order, usual_s)
+        self.ticks += order.get("lead", 0) + order["ticks"]
+        return replies
+
+    def ask(self, question: str, usual_s: float | None = None, **details: Any) -> list[Any]:
+        return [reply["answer"] for reply in self._exchange({"ask": question} | details, usual_s)]
+
+    def _exchange(self, order: Message, usual_s: float | None) -> list[Message]:
+        patience_s = self.startup_limit_s() if usual_s is None else max(LEAST_PATIENCE_S, SLOWEST * usual_s)
+        replies: dict[Wire, Message] = {}
+        lone = self._wires[order["alone"]] if "alone" in order else None
+        heard_at = time.monotonic()
+        with self._stopped_on_failure():
+            for wire in self._wires:
+                wire.send(order)
+            while len(replies) < len(self._wires):
+                if found := self._next():
+                    wire, message = found
+                    if wire not in self._wires:
+                        raise Crashed("Several of the script's processes train without a common process group.")
+                    if wire is lone and message.get("event") != "evaluating":
+                        for other in set(self._wires) - {lone}:
+                            other.send({"event": "go"})
+                    if "event" not in message:
+                        replies[wire] = message
+                    heard_at = time.monotonic()
+                silent_s, late = time.monotonic() - heard_at, usual_s is not None and self.budget.left() < 0
+                if silent_s > patience_s or (late and silent_s > max(5, SLOWEST * (usual_s or 0))):
+                    raise self._hung(f"The script hangs after {self._progress()}: nothing came for {silent_s:.0f} s.")
+                if late:
+                    raise OutOfTime
+        return [replies[wire] for wire in self._wires]
+
+    def _next(self) -> tuple[Wire, Message] | None:
+        """The next message, if one comes soon. Raises if the script has ended."""
+        assert self.number is not None
+        try:
+            wire, message = self.cluster.inboxes[self.number].get(timeout=POLL_S)
+        except queue.Empty:
+            if any(status is not None for status in self._statuses()):
+                raise self._died() from None
+            return None
+        if message is None:
+            raise self._died()
+        return wire, message
+
+    def _statuses(self) -> list[int | None]:
+        return [status for node in self.cluster.call_all("statuses", self.number) for status in node]
+
+    def _outputs(self) -> list[str]:
+        return [output for node in self.cluster.call_all("outputs", self.number) for output in node]
+
+    def _progress(self) -> str:
+        return f"{self.ticks} or more backward passes"
+
+    def _died(self) -> RunFailed:
+        for waited in range(100):  # for the rank that was first to fail, or for a parent to report on its workers
+            statuses = self._statuses()
+            if None not in statuses or (any(statuses) and waited >= 5):
+                break
+            time.sleep(0.1)
+        outputs, when = self._outputs(), f"after {self._progress()}" if self.ticks else "before its first training step"
+        if not (failed := [rank for rank, status in enumerate(statuses) if status]):
+            return Ended(f"The script ended {when}.{quoted(outputs[0])}")
+        rank = min(failed, key=lambda each: bool(PEER_DIED.search(outputs[each])))
+        who = f"Rank {rank} of {len(statuses)} of the script" if len(statuses) > 1 else "The script"
+        return Crashed(f"{who} crashed {when}: it died {how_it_ended(statuses[rank] or 0)}.{quoted(outputs[rank])}")
+
+    def _hung(self, what: str) -> Hung:
+        self.cluster.call_all("show_stacks", self.number)
+        time.sleep(0.3)
+        outputs = self._outputs()[:4]
+        return Hung(
+            what + "".join(quoted(o, f"Rank {n}'s" if len(outputs) > 1 else "Its") for n, o in enumerate(outputs))
+        )
+
+    @contextmanager
+    def _stopped_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (RunFailed, OutOfTime):
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        if self.number is not None:
+            self._read_notes()
+            self.cluster.call_all("stop", self.number)
+            del self.cluster.inboxes[self.number]
+        self.number = None
+
+
+def quoted(output: str, whose: str = "Its") -> str:
+    lines = [line for line in output.splitlines() if not re.search(r"diagnose.inside.*line \d+ in", line)][-40:]
+    return f"\n{whose} output:\n" + "\n".join(f"  | {line}" for line in lines) if lines else "\nIt printed nothing."

@@ -1,0 +1,155 @@
+"""Which experiments suit a script, in the order in which they are given up when time is short."""
+
+import math
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+
+from scalelab.diagnose.launch import Launch
+from scalelab.diagnose.survey import Shape
+from scalelab.diagnose.wire import Message
+from scalelab.results import WorkerKind
+
+SLOW_STEP_S = 0.25  # an untimed step before each block costs too much from here on, and cold caches matter no more
+NOTICEABLE_LOAD_SHARE = 0.05
+MOST_LOADER_WORKERS = 16
+SOCKET_SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_P2P_LEVEL", "NCCL_HOSTID", "NCCL_NET")
+
+
+@dataclass
+class Run:
+    """A launch with what is known of it."""
+
+    launch: Launch
+    base: Message  # part of each of its orders
+    shape: Shape
+    restarts: int = 0
+    starts_s: dict[str, float] = field(default_factory=dict)  # an epoch's first batch, by remedy
+
+
+@dataclass
+class Trial:
+    """One setting: a run with some switches thrown."""
+
+    run: Run
+    name: str
+    switches: Message
+    workers: int
+    needs: str = ""  # the trial before it in the chain
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.name, self.workers
+
+    @property
+    def loads(self) -> bool:
+        return bool(self.run.shape.loader) and not self.switches.get("replay")
+
+    @property
+    def loader_workers(self) -> int:
+        return self.switches.get("loader", {}).get("workers", self.run.shape.loader.get("workers", 0)) * self.loads
+
+    def steps(self) -> tuple[int, int]:
+        """Untimed and timed ones. After a rest, loader workers need a step to get ahead again."""
+        shape = self.run.shape
+        burst = self.switches.get("loader", {}).get("workers", 1)
+        timed = shape.block_steps if shape.block_steps >= burst else shape.block_steps * -(-burst // shape.block_steps)
+        return int(shape.step_s < SLOW_STEP_S or self.loader_workers > 0), timed
+
+    def usual_s(self) -> float:
+        shape = self.run.shape
+        turns = 2 if "alone" in self.switches else 1
+        return turns * (sum(self.steps()) + 2 * shape.load_share * bool(self.loader_workers)) * shape.step_s
+
+
+def ranks_per_machine(launch: Launch) -> Counter[int]:
+    return Counter(launch.cluster.descriptions[hello["node"]]["machine"] for hello in launch.hellos)
+
+
+def cores_per_rank(launch: Launch) -> float:
+    cores = {node["machine"]: node["cores"] for node in launch.cluster.descriptions}
+    return float(min(cores[machine] / ranks for machine, ranks in ranks_per_machine(launch).items()))
+
+
+def replicas_per_card(launch: Launch) -> int:
+    return max(Counter(card for hello in launch.hellos for card in hello["cards"]).values(), default=0)
+
+
+def worker_kind(launch: Launch) -> WorkerKind:
+    if launch.hellos[0]["cards"]:
+        return "shared-gpu" if replicas_per_card(launch) > 1 else "gpus"
+    return "cores" if cores_per_rank(launch) >= 1 else "shared-cores"
+
+
+def syncs_per_step(run: Run) -> float:
+    """How often DDP all-reduces for one update. Only accumulation counts: a GAN's passes each have an update."""
+    report, ticks = run.shape.reports[0], run.shape.ticks_per_step
+    if not report["synced"] or len({each[-1] % ticks for each in report["updates"] if each}) > 1:
+        return 1
+    return float(sum(tick > report["ticks"] - ticks for tick in report["synced"]))
+
+
+def chain(run: Run, replay: bool) -> list[Trial]:
+    """The costs beyond input, switched off one more each time."""
+    launch, kept = run.launch, {"replay": True} if replay else {}
+    if launch.workers == 1 or run.shape.reports[0]["sharding"]:
+        return []
+    stages: dict[str, Message]
+    if len(launch.hellos) == 1:
+        stages = {"in turn": {"shards": replicas_per_card(launch)}, "one shard": {"shards": 1}}
+        if replicas_per_card(launch) == 1:
+            del stages["one shard"]
+    else:
+        stages = {
+            "shrunk": {"exchange": "shrunk"},
+            "unsynced": {"exchange": "dropped"},
+            "alone": {"exchange": "dropped", "alone": None},
+        }
+    before = ["replayed" if replay else "", *stages]
+    return [Trial(run, name, kept | stages[name], launch.workers, before[at]) for at, name in enumerate(stages)]
+
+
+def remedies(run: Run) -> list[Trial]:
+    launch, shape, first = run.launch, run.shape, run.launch.hellos[0]
+    found: dict[str, Message] = {}
+    if shape.repetition in ("samples", "epochs") and shape.loader.get("batch_size") and not shape.loader["streams"]:
+        found["sampler"] = {"loader": {"shard": True}}
+    if first["threads"] > max(1, cores_per_rank(launch)):
+        found["threads"] = {"threads": max(1, int(cores_per_rank(launch)))}
+    if syncs_per_step(run) > 1:
+        found["no_sync"] = {"sync_every": shape.ticks_per_step}
+    if shape.loader:
+        workers, restart_share = shape.loader["workers"], run.starts_s.get("{}", 0) / (shape.epoch_steps or math.inf)
+        if shape.load_share > NOTICEABLE_LOAD_SHARE:  # enough of them to load a batch in the time of the rest of a step
+            enough = math.ceil(1.25 * max(1, workers) / max(0.05, 1 - shape.load_share) - (workers == 0))
+            most = min(MOST_LOADER_WORKERS, max(8, int(cores_per_rank(launch))))
+            workers = max(workers, min(most, max(2, enough)))
+        if workers > shape.loader["workers"] or (
+            workers and not shape.loader["persistent"] and restart_share > NOTICEABLE_LOAD_SHARE * shape.step_s
+        ):
+            found["loader"] = {"loader": {"workers": workers}}
+    can_meet = replicas_per_card(launch) == 1 or launch.shares_gpus
+    if first["ddp"] and first["device"] == "cuda" and first["backend"] == "gloo" and can_meet:
+        found["nccl"] = {"exchange": "nccl"}
+    return [Trial(run, name, switches, launch.workers) for name, switches in found.items()]
+
+
+def wish_list(runs: list[Run], top: Run | None, lone_baseline: bool, replay: bool) -> list[list[Trial]]:
+    """Groups of trials, the most needed first. `runs` go by worker count, and the first is the baseline."""
+    ends = [run for run in runs if run is top or (run is runs[0] and not lone_baseline)]
+    plain = [Trial(run, "as is", {}, run.launch.workers) for run in runs]
+    replayed = [Trial(run, "replayed", {"replay": True}, run.launch.workers) for run in ends] if replay else []
+    chains = [chain(run, replay) for run in ends]
+    if top and lone_baseline and (last := chain(top, replay=False)[-1:]):
+        plain.append(Trial(top, "as is", last[0].switches, 1))
+    stages = [[each[at] for each in chains if at < len(each)] for at in range(3)]
+    cures = [[trial] for trial in remedies(top)] if top else []
+    parts = []
+    if top and len(top.launch.hellos) == 1 and top.launch.workers > 1:
+        parts = [[Trial(top, "parts", {"parts": True}, top.launch.workers)]]
+    return [group for group in [plain, replayed, *stages, *cures, *parts] if group]
+
+
+def socket_switches() -> list[str]:
+    """The user's own settings that can send NCCL to sockets."""
+    return [name for name in SOCKET_SWITCHES if os.environ.get(name, "0") != "0"]

@@ -1,0 +1,73 @@
+"""Turns the ranks' marks into step times."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from scalelab.diagnose.wire import Message
+
+LOADING = ("load", "new-epoch")
+
+
+@dataclass
+class Step:
+    """One step of one rank."""
+
+    total_s: float = 0
+    load_s: float = 0
+    collectives_s: list[float] = field(default_factory=list)
+    evaluates: bool = False
+    opens_epoch: bool = False
+
+
+def split(reply: Message, ticks_per_step: int) -> list[Step]:
+    steps, ticks = [Step()], 0
+    for phase, seconds in reply["spans"]:
+        step = steps[-1]
+        step.total_s += seconds
+        step.load_s += seconds * (phase in LOADING)
+        step.evaluates |= phase == "evaluate"
+        step.opens_epoch |= phase == "new-epoch"
+        if phase == "collective":
+            step.collectives_s.append(seconds)
+        if phase == "tick" and (ticks := ticks + 1) % ticks_per_step == 0:
+            steps.append(Step())
+    return steps[:-1]
+
+
+def evaluations(ranks: list[list[Step]], ticks_per_step: int) -> set[int]:
+    """The steps that an evaluation on any rank held up."""
+    found = {number for rank in ranks for number, step in enumerate(rank) if step.evaluates}
+    if ticks_per_step > 1:  # the other ranks may notice only at the next all-reduce
+        found |= {number + 1 for number in found if number + 1 < len(ranks[0])}
+    return found
+
+
+def own_s(rank: list[Step], kept: list[int]) -> float:
+    """A rank's mean step without its time in collectives."""
+    return statistics.fmean(rank[number].total_s - sum(rank[number].collectives_s) for number in kept)
+
+
+def joint_s(ranks: list[list[Step]], kept: list[int]) -> float:
+    """The job's mean step. Of a timed collective, the waiting stays in and the exchange itself is taken out.
+
+    The last rank to arrive does not wait, so the shortest stay among the ranks is the exchange.
+    """
+    exchange_s = sum(
+        min(stays) for n in kept for stays in zip(*(rank[n].collectives_s for rank in ranks), strict=False)
+    )
+    return (max(sum(rank[number].total_s for number in kept) for rank in ranks) - exchange_s) / len(kept)
+
+
+def block_length(times_s: list[float], least: int) -> int:
+    """The shortest block from `least` steps up that holds the same share of stalls wherever it starts."""
+
+    def spread(length: int) -> float:
+        means = [statistics.fmean(times_s[at : at + length]) for at in range(len(times_s) - length + 1)]
+        return statistics.pstdev(means) / statistics.fmean(times_s)
+
+    if len(times_s) < 2 * least or spread(least) < 0.06:
+        return least
+    # Longer blocks average out any noise, at a cost in time. Only a period does much better than that.
+    scores = {length: spread(length) * length**0.5 for length in range(least, min(len(times_s) // 2, 200) + 1)}
+    best = min(scores.values())
+    return next(n for n in scores if scores[n] <= 1.5 * best) if best < scores[least] / 2.5 else least

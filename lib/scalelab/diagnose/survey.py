@@ -1,0 +1,152 @@
+"""Watches a launch's first steps, untouched, to learn what a step is and how long a block must be."""
+
+import itertools
+import math
+import statistics
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from scalelab.diagnose import samples, steps
+from scalelab.diagnose.launch import Launch, quoted
+from scalelab.diagnose.wire import Message
+from scalelab.errors import RunFailed
+
+BLOCK_STEPS, LEAST_BLOCK_S, MOST_BLOCK_S = 6, 0.1, 0.6
+SURVEY_STEPS, SURVEY_SHARE = 40, 0.05  # of the budget; three times as much of both where there are stalls
+WATCHED_STEPS, WATCH_S = 8, 0.5
+SHORT_EPOCH_STEPS = 12  # a block holds whole epochs up to here; the start of a longer one is timed apart
+
+
+@dataclass
+class Shape:
+    """What a launch of the script is like."""
+
+    ticks_per_step: int
+    step_s: float
+    reports: list[Message]  # each rank's, from inside/watch.py
+    global_batch: int
+    repetition: str
+    load_share: float = 0
+    block_steps: int = 1
+    period: int = 1  # of its stalls; a block holds whole ones
+    epoch_steps: float | None = None
+    always_evaluates: bool = False  # it calls eval() in most steps, so that is no sign of an evaluation
+    evaluations_s: list[float] = field(default_factory=list)
+    epoch_stalls_s: list[float] = field(default_factory=list)  # at an epoch's start, beside loading
+
+    @property
+    def loader(self) -> dict[str, Any]:
+        """The training loader, if every rank has one that can be steered."""
+        loaders = [report["loader"] for report in self.reports]
+        return loaders[0] if all(each and each["steerable"] for each in loaders) else {}
+
+    @property
+    def long_epochs(self) -> bool:
+        return bool(self.loader) and (self.epoch_steps or 0) > SHORT_EPOCH_STEPS
+
+    def kept(self, ranks: list[list[steps.Step]], untouched: bool) -> list[int]:
+        """The steps that count. An evaluation is no part of a step, and a long epoch's start is spread over it."""
+        held_up = set() if self.always_evaluates else steps.evaluations(ranks, self.ticks_per_step)
+        starts = {n for rank in ranks for n, step in enumerate(rank) if step.opens_epoch and self.long_epochs}
+        kept = [number for number in range(len(ranks[0])) if number not in held_up | starts]
+        if kept and untouched:
+
+            def beyond_usual(number: int) -> float:
+                beside_loading = [min(rank[n].total_s - rank[n].load_s for rank in ranks) for n in [number, *kept]]
+                return beside_loading[0] - statistics.fmean(beside_loading[1:])
+
+            self.evaluations_s += [beyond_usual(n) for n in held_up if any(rank[n].evaluates for rank in ranks)]
+            self.epoch_stalls_s += map(beyond_usual, starts - held_up)
+        return kept
+
+
+def warm_up(launch: Launch, base: Message) -> tuple[int, float, list[Message]]:
+    """Run a started launch through its watched steps. Returns ticks per step, a step's time and the ranks' reports."""
+    began, tick_s, updates = time.monotonic(), 0.0, list[list[int]]()
+
+    def advance(ticks: int, usual_s: float | None) -> None:
+        nonlocal tick_s, updates
+        replies = launch.run(base | {"ticks": ticks, "goes_on": True}, usual_s)
+        tick_s = max(sum(seconds for _, seconds in reply["spans"]) for reply in replies) / ticks
+        updates = [each for reply in replies for each in reply.get("updates", [])] or updates
+
+    def stepped() -> int:
+        return max(map(len, updates), default=0)
+
+    with launch.budget.aside():  # the first update belongs to start-up, and so does compiling
+        while stepped() < (3 if "compiles" in launch.notes else 1):
+            if time.monotonic() - began > launch.startup_limit_s():
+                output = quoted(launch.cluster.call(0, "outputs", launch.number)[0])
+                raise RunFailed(
+                    f"The script made {launch.ticks} backward passes, but never updated its weights.{output}"
+                )
+            advance(1 + launch.ticks // 8, None)
+    began = time.monotonic()
+    while stepped() < 2 or (stepped() < WATCHED_STEPS and time.monotonic() - began < WATCH_S):
+        advance(1 + launch.ticks // 16, tick_s)
+    gaps = [statistics.multimode(b - a for a, b in itertools.pairwise(each)) for each in updates if len(each) > 1]
+    ticks_per_step = min(map(min, gaps))
+    if behind := (max(updates, key=len)[-1] - launch.ticks) % ticks_per_step:  # so that blocks end where steps do
+        advance(behind, behind * tick_s)
+    reports = launch.ask("watch")
+    if "compiles" in launch.notes:  # it may compile once more, now that the watch has gone
+        with launch.budget.aside():
+            advance(2 * ticks_per_step, None)
+    return ticks_per_step, tick_s * ticks_per_step, reports
+
+
+def first_look(launch: Launch, base: Message) -> Shape:
+    ticks, step_s, reports = warm_up(launch, base)
+    repetition = samples.repetition(reports, ticks, lambda: launch.ask("dataset"))
+    return Shape(ticks, step_s, reports, samples.global_batch(reports, ticks), repetition)
+
+
+def observe(launch: Launch, shape: Shape, base: Message) -> None:
+    """Fill in the rest of `shape`. It is usable even if the script ends or the time runs out on the way."""
+    ranks: list[list[steps.Step]] = [[] for _ in launch.hellos]
+    length = shape.loader.get("length")
+    began, allowed_s = time.monotonic(), SURVEY_SHARE * launch.budget.seconds
+
+    def times_s() -> list[float]:
+        return [steps.joint_s(ranks, [number]) for number in shape.kept(ranks, untouched=False)]
+
+    def wanted() -> int:
+        seen = times_s()
+        more = 3 if seen and max(seen) > 1.5 * statistics.median(seen) + 0.01 and _stalls(seen) < 3 else 1
+        by_time = (more * allowed_s - (time.monotonic() - began)) / shape.step_s
+        return int(min(by_time, more * max(SURVEY_STEPS, 0.5 / shape.step_s) - len(ranks[0]), 4 + len(ranks[0])))
+
+    try:
+        while (count := wanted()) > 0:
+            order = base | {"ticks": count * shape.ticks_per_step, "goes_on": True}
+            replies = launch.run(order, count * shape.step_s)
+            for rank, reply in zip(ranks, replies, strict=True):
+                rank += steps.split(reply, shape.ticks_per_step)
+            shape.always_evaluates = len(steps.evaluations(ranks, 1)) > 0.9 * len(ranks[0])
+            length = replies[0]["batches_in_epoch"] or length
+            shape.step_s = statistics.fmean(times_s() or [shape.step_s])
+        launch.ask("rest", shape.step_s)
+    finally:
+        _conclude(shape, ranks, length)
+
+
+def _stalls(times_s: list[float]) -> int:
+    return sum(each > (max(times_s) + statistics.median(times_s)) / 2 for each in times_s)
+
+
+def _conclude(shape: Shape, ranks: list[list[steps.Step]], length: int | None) -> None:
+    if length and shape.loader:
+        shape.epoch_steps = length / samples.batches_per_step(shape.reports[0], shape.ticks_per_step)
+    usual = max(math.ceil(LEAST_BLOCK_S / shape.step_s), min(BLOCK_STEPS, round(MOST_BLOCK_S / shape.step_s)), 1)
+    kept = shape.kept(ranks, untouched=True)
+    shape.block_steps = steps.block_length([steps.joint_s(ranks, [number]) for number in kept], usual)
+    if kept:
+        shape.load_share = max(sum(rank[n].load_s for n in kept) / sum(rank[n].total_s for n in kept) for rank in ranks)
+    if shape.epoch_steps and not shape.long_epochs:
+        shape.period = math.ceil(shape.epoch_steps)
+    elif shape.block_steps > usual:
+        shape.period = shape.block_steps
+    elif shape.load_share > 0.02:  # loader workers deliver in bursts, one batch each
+        shape.period = shape.loader.get("workers") or 1
+    shape.block_steps = shape.period * max(1, round(shape.block_steps / shape.period))

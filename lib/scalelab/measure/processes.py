@@ -1,0 +1,43 @@
+"""Starts a process with all that it may start in turn, and ends them together."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+LOG_TAIL_BYTES = 4000
+LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK} if LOOPBACK else {}
+
+
+def start(command: list[str], environment: Mapping[str, str], log: Path, **pipes: Any) -> "subprocess.Popen[bytes]":
+    """In a session of its own, so that one signal reaches its loader workers too. What is not piped goes to `log`."""
+    with log.open("wb") as file:
+        streams: Any = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file} | pipes
+        return subprocess.Popen(command, env=environment, start_new_session=True, **streams)
+
+
+def kill(pid: int) -> None:
+    """End a process that `start` started, and its descendants."""
+    with suppress(OSError, psutil.Error):
+        if hasattr(os, "killpg"):
+            os.killpg(pid, signal.SIGKILL)
+        else:
+            for member in [*(leader := psutil.Process(pid)).children(recursive=True), leader]:
+                member.kill()
+
+
+def how_it_ended(status: int) -> str:
+    return f"of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+
+
+def tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - LOG_TAIL_BYTES))
+        return file.read().decode(errors="replace").strip()
