@@ -1,5 +1,6 @@
 # Every target sets up .venv first. Pass options on with ARGS, as in: make report ARGS="raft-split --profile full"
 PYTHON ?= python3
+BENCH ?= method diagnose
 BIN := .venv/bin
 READY := .venv/.ready
 
@@ -20,7 +21,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python benchmarks/method.py $(ARGS)
+	for each in $(BENCH); do $(BIN)/python benchmarks/$$each.py $(ARGS) || missed=1; done; test -z "$$missed"
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "scalelab needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -188,7 +188,7 @@ class Diagnosis:
         rows = [
             (cause.id, durations(cause.seconds, found.step_s), duration(cause.step_s_without))
             for cause in found.causes
-            if found.baseline and abs(cause.seconds.value) >= 0.02 * found.step_s
+            if found.baseline and abs(cause.seconds.value) >= (0.02 if cause.seconds.side_of(0) else 0.1) * found.step_s
         ]
         if abs(found.unexplained_s or 0) >= 0.02 * found.step_s:
             rows.append(("unexplained", duration(found.unexplained_s or 0, found.step_s), ""))

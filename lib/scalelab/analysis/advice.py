@@ -184,7 +184,7 @@ def _causes(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     for cause in found.causes:
         if cause.id != "input" and cause.seconds.low > 0 and cause.seconds.value > NOTICEABLE * found.step_s:
             severity: Severity = "info" if found.verdict == "scales-well" else "warning"
-            message = f"{durations(cause.seconds)} of a step are lost because {MEANINGS[cause.id]}."
+            message = f"{durations(cause.seconds, found.step_s)} of a step are lost because {MEANINGS[cause.id]}."
             message += _detail(cause, found, experiment)
             yield Finding(cause.id, "problem" if cause.id == found.verdict else severity, message, REMEDIES[cause.id])
 
@@ -193,7 +193,7 @@ def _detail(cause: Cause, found: Breakdown, experiment: Experiment) -> str:
     top = found.top
     if cause.id == "imbalance" and (point := measured(experiment, "unsynced", top.workers)):
         late = sorted(late_ranks(point).items(), key=lambda each: -each[1].value)[:4]
-        return "".join(f" Rank {rank} is late, by {durations(seconds)}." for rank, seconds in late) or (
+        return "".join(f" Rank {rank} is late, by {durations(seconds, found.step_s)}." for rank, seconds in late) or (
             " No rank is late throughout: they take turns, or the wait is the latency of the smallest exchange."
         )
     if cause.id == "communication" and experiment.facts["grad_bytes"]:

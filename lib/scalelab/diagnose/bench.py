@@ -9,6 +9,7 @@ from scalelab.diagnose.launch import Crashed, Ended, Hung
 from scalelab.diagnose.lineup import last_line
 from scalelab.diagnose.plan import Run, Trial, worker_kind
 from scalelab.diagnose.wire import Message
+from scalelab.errors import RunFailed
 from scalelab.privacy import scrub
 from scalelab.results import Point, Sample
 
@@ -58,13 +59,18 @@ class Bench:
                 check_life(trial.run, ending)
                 continue
             except (Crashed, Hung) as failure:
-                if not trial.switches or self._broken:  # so it is the script's own doing
+                if not trial.switches:
                     raise
+                if self._broken:  # a second time, so it is likely the script's own doing
+                    raise RunFailed(
+                        f"{failure}\nIt failed twice, this time in the “{trial.name}” experiment."
+                    ) from None
                 self._broken = True
                 self.ruled_out[trial.key] = f"the script failed during that experiment ({last_line(failure)})"
                 return
             if sample:
-                self.samples[trial.key].append(sample)
+                kept = self.samples[trial.key]
+                kept.append(_merged(kept.pop(), sample) if kept and kept[-1].round == number else sample)
                 return
 
     def _revive(self, run: Run) -> None:
@@ -156,6 +162,15 @@ class Bench:
             note=reason,
             samples=[] if reason else [_with_epoch_start(sample, trial) for sample in self.samples[trial.key]],
         )
+
+
+def _merged(first: Sample, second: Sample) -> Sample:
+    """Two blocks of one round."""
+    count = first.steps + second.steps
+    load_s = sum(each.phases_s["load"] * each.steps for each in (first, second)) / count
+    return Sample(
+        round=first.round, steps=count, elapsed_s=first.elapsed_s + second.elapsed_s, phases_s={"load": load_s}
+    )
 
 
 def check_life(run: Run, ending: Ended) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from scalelab.analysis import causes
 from scalelab.analysis.points import maybe
+from scalelab.analysis.stats import mean
 from scalelab.diagnose import plan, survey
 from scalelab.diagnose.bench import Bench, check_life, time_epoch_start
 from scalelab.diagnose.cluster import Cluster
@@ -20,9 +21,9 @@ from scalelab.errors import RunFailed
 from scalelab.evidence.nccl_log import transports
 from scalelab.results import Experiment, Machine, Result, new_result
 
-FEWEST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 5, 24
-# It stops early once the verdict stands and these are the intervals' half-widths: at once, or after PATIENCE_S.
-NARROW, TOLERABLE, PATIENCE_S = 0.04, 0.10, 28
+FEWEST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 5, 40
+# Once the verdict stands, it stops when the steps' intervals are this narrow, or when it has taken this long.
+NARROW, PATIENCE_S = 0.04, 23
 TOP_SHARE = 0.7  # of the budget, where the launches cannot take turns
 MATERIAL_SHARE = 0.05
 NO_TIME = "the budget was too small"
@@ -143,11 +144,11 @@ class _Diagnosis:
                 shape = trial.run.shape
                 shape.block_steps = least(shape) * max(1, shape.block_steps // least(shape) // 2)
 
-    def _rounds(self, runs: list[Run], top: Run | None, lone: bool, reserve_s: float, most: int = MOST_ROUNDS) -> int:
+    def _rounds(self, runs: list[Run], top: Run | None, lone: bool, reserve_s: float, most: int = 0) -> int:
         groups = self._choose(runs, top, lone, reserve_s)
         self._watch_gpus()
         done = 0
-        while done < most:
+        while done < (most or MOST_ROUNDS):
             owed = max(1, FEWEST_ROUNDS - done)
             while done < FEWEST_ROUNDS and len(groups) > 1 and not self._fits(groups, owed, reserve_s):
                 groups.pop()
@@ -156,9 +157,11 @@ class _Diagnosis:
             if done >= 2 and not self._fits(groups, 1, reserve_s):
                 break
             self.say(f"Measuring round {done + 1}")
-            self._round([trial for group in groups for trial in group], done)
+            # The verdict rests on the script as it is, so that gets two turns where there is time.
+            twice = groups[:1] if self._fits(groups[:1] + groups, 2 * ENOUGH_ROUNDS - min(done, 9), reserve_s) else []
+            self._round(groups + twice, done)
             done += 1
-            if top and done == 2:
+            if top and done == FEWEST_ROUNDS:
                 groups += [[trial] for trial in self._with_live_input(top, groups)]
             if top and done == FEWEST_ROUNDS and self.budget.left() - reserve_s > 6 * top.shape.step_s:
                 self._timeline(top)
@@ -167,9 +170,11 @@ class _Diagnosis:
         self._watch_gpus()
         return done
 
-    def _round(self, trials: list[Trial], number: int) -> None:
+    def _round(self, groups: list[list[Trial]], number: int) -> None:
+        """A setting's worker counts run one right after the other, so that they meet the same machine."""
         before, starts, began = self.cluster.others_cpu_s(), self.bench.starts, self.budget.spent()
-        for trial in random.sample(trials, len(trials)):
+        trials = [each for group in random.sample(groups, len(groups)) for each in random.sample(group, len(group))]
+        for trial in trials:
             self.bench.measure(trial, number)
         if starts == self.bench.starts and all(trial.run.launch.number is not None for trial in trials):
             after = self.cluster.others_cpu_s()  # a process that was killed takes its own count with it
@@ -189,9 +194,8 @@ class _Diagnosis:
     def _with_live_input(self, top: Run, groups: list[list[Trial]]) -> list[Trial]:
         """Where input and another cost overlap, taking that other one alone away may gain less than it costs."""
         costs = causes.costs(self.result().experiments[causes.EXPERIMENT], top.launch.workers)
-        large = {
-            name for name, cost in costs.items() if statistics.fmean(cost.values()) > MATERIAL_SHARE * top.shape.step_s
-        }
+        seconds = {name: mean(cost.values()) for name, cost in costs.items()}
+        large = {name for name, each in seconds.items() if each.value + each.low > MATERIAL_SHARE * top.shape.step_s}
         stages = {
             causes.STAGES[trial.name]: trial for group in groups for trial in group if trial.run is top and trial.needs
         }
@@ -205,11 +209,13 @@ class _Diagnosis:
         found = causes.breakdown(self.result())
         if found.busy:
             return True
-        decided = found.verdict != "cannot-tell" or found.speedup is None
-        points = [point for point in self.bench.points() if len(point.samples) >= 2]
-        widths = [(each.high - each.value) / each.value for p in points if (each := maybe(causes.mean_step, p))]
-        width = statistics.median(widths) if self.budget.spent() > PATIENCE_S else max(widths)
-        return decided and width <= (TOLERABLE if self.budget.spent() > PATIENCE_S else NARROW)
+        if found.efficiency and found.verdict not in ("scales-well", "duplicate-data"):
+            if found.verdict == "cannot-tell" and not found.unexplained_s:
+                return False
+            if found.efficiency.high > causes.GOOD_EFFICIENCY:  # stopping at a lucky moment would blame a sound script
+                return False
+        means = [each for point in self.bench.points() if (each := maybe(causes.mean_step, point))]
+        return self.budget.spent() > PATIENCE_S or all(each.high < (1 + NARROW) * each.value for each in means)
 
     def result(self) -> Result:
         assert self.top
@@ -245,7 +251,9 @@ class _Diagnosis:
             "evaluation_s": statistics.fmean(shape.evaluations_s or [0]),
             "restarts": bench.starts,
             "spent_s": self.budget.spent(),
-            "needed_s": self._needed_s() if late or "unfinished" in self.notes else 0,
+            "needed_s": self._needed_s()
+            if late or "unfinished" in self.notes or len(plain.samples) < FEWEST_ROUNDS
+            else 0,
         }
         notes = {"repetition": shape.repetition, "sharding": report["sharding"], "backend": first["backend"]}
         if not shape.loader:

@@ -10,7 +10,7 @@ from scalelab.diagnose.survey import Shape
 from scalelab.diagnose.wire import Message
 from scalelab.results import WorkerKind
 
-SLOW_STEP_S = 0.25  # an untimed step before each block costs too much from here on, and cold caches matter no more
+SHORT_STEP_S = 0.03  # on a CPU, only a step below this is slowed by caches that a pause left cold
 NOTICEABLE_LOAD_SHARE = 0.05
 MOST_LOADER_WORKERS = 16
 SOCKET_SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_P2P_LEVEL", "NCCL_HOSTID", "NCCL_NET")
@@ -50,16 +50,18 @@ class Trial:
         return self.switches.get("loader", {}).get("workers", self.run.shape.loader.get("workers", 0)) * self.loads
 
     def steps(self) -> tuple[int, int]:
-        """Untimed and timed ones. After a rest, loader workers need a step to get ahead again."""
+        """Untimed and timed ones. After a pause, loader workers and a GPU's host need a step to get ahead."""
         shape = self.run.shape
         burst = self.switches.get("loader", {}).get("workers", 1)
         timed = shape.block_steps if shape.block_steps >= burst else shape.block_steps * -(-burst // shape.block_steps)
-        return int(shape.step_s < SLOW_STEP_S or self.loader_workers > 0), timed
+        on_gpu = self.run.launch.hellos[0]["device"] != "cpu"
+        return int(on_gpu or shape.step_s < SHORT_STEP_S or self.loader_workers > 0), timed
 
     def usual_s(self) -> float:
         shape = self.run.shape
         turns = 2 if "alone" in self.switches else 1
-        return turns * (sum(self.steps()) + 2 * shape.load_share * bool(self.loader_workers)) * shape.step_s
+        step_s = shape.step_s * (1 if self.loads else max(0.1, 1 - shape.load_share))
+        return turns * (sum(self.steps()) + 2 * shape.load_share * bool(self.loader_workers)) * step_s
 
 
 def ranks_per_machine(launch: Launch) -> Counter[int]:

@@ -12,8 +12,8 @@ from scalelab.diagnose.launch import Launch, quoted
 from scalelab.diagnose.wire import Message
 from scalelab.errors import RunFailed
 
-BLOCK_STEPS, LEAST_BLOCK_S, MOST_BLOCK_S = 6, 0.1, 0.6
-SURVEY_STEPS, SURVEY_SHARE = 40, 0.05  # of the budget; three times as much of both where there are stalls
+BLOCK_STEPS, LEAST_BLOCK_S, MOST_BLOCK_S = 4, 0.1, 0.25
+SURVEY_STEPS, SURVEY_SHARE = 32, 0.05  # of the budget; three times as much of both where there are stalls
 WATCHED_STEPS, WATCH_S = 8, 0.5
 SHORT_EPOCH_STEPS = 12  # a block holds whole epochs up to here; the start of a longer one is timed apart
 

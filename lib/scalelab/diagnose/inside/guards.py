@@ -27,7 +27,7 @@ NATIVE_READERS = [
 ]
 FILE_COMMAND = re.compile(
     r"(?:^|[;&|(`\n]|\b(?:sudo|xargs|then|do|nohup)\s|\s-(?:exec|l?c)\s)\s*(?:\S*/)?"
-    r"(?:rm|rmdir|unlink|mv|cp|ln|rsync|scp|rclone|gsutil|azcopy|aws\s+s3|gcloud\s+storage|git\s+(?:push|commit))\s"
+    r"(?:rm|rmdir|unlink|mv|cp|ln|rsync|scp|rclone|gsutil|azcopy|aws\s+s3|gcloud\s+storage|git\s+(?:push|commit))(?![\w.-])"
     r"|\s-delete\b"
 )
 TRACKERS_OFF = {

@@ -140,6 +140,9 @@ class Epoch:
     def __iter__(self) -> "Epoch":
         return self
 
+    def __bool__(self) -> bool:
+        return True
+
     def __len__(self) -> int:
         return len(self.loader._index_sampler)
 

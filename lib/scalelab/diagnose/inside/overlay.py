@@ -19,7 +19,8 @@ from typing import Any
 
 from scalelab.diagnose.inside.patching import wrap
 
-LARGEST_COPY_BYTES = 2**30
+LARGEST_COPY_BYTES, MOST_LINKS = 2**30, 40
+SYSTEM = ("/proc/", "/sys/", "/dev/std", "/dev/fd/")
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 READERS = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr", "statvfs")
 CHANGERS = ("chmod", "chown", "lchown", "utime", "truncate", "setxattr")
@@ -46,21 +47,60 @@ def _within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
+def _link_target(path: str) -> str | None:
+    try:
+        return str(real.readlink(path))
+    except (OSError, ValueError):
+        return None
+
+
+def _parts(path: str) -> list[str]:
+    """The last one first."""
+    return [part for part in reversed(os.path.splitdrive(path)[1].split(os.sep)) if part not in ("", os.curdir)]
+
+
+def _is_path(path: Any) -> bool:
+    return isinstance(path, str | bytes | os.PathLike) and bool(os.fspath(path))
+
+
 class Overlay:
     def __init__(self, folder: str, writable: list[str]) -> None:
-        self.changed, self.deleted, self.temporary = (os.path.join(folder, n) for n in ("changed", "deleted", "tmp"))
-        self.writable = [folder, "/proc", "/sys", *writable]
-        self.writable += [os.path.realpath(path) for path in self.writable]
+        self.changed, self.deleted, self.temporary = (
+            os.path.join(os.path.realpath(folder), n) for n in ("changed", "deleted", "tmp")
+        )
+        self.writable = [os.path.realpath(path) for path in (folder, *writable)]
         for path in (self.changed, self.deleted, self.temporary):
             os.makedirs(path, exist_ok=True)
 
-    def _name(self, path: Any, dir_fd: int | None = None) -> str:
-        """The absolute path that the script means."""
+    def _walk(self, path: Any, dir_fd: int | None, follow: bool) -> tuple[str, bool]:
+        """The absolute path without links that the script means, and whether the system would take another way."""
         name = os.fsdecode(path)
-        if dir_fd is not None and not os.path.isabs(name):
-            name = os.path.join(real.readlink(f"/proc/self/fd/{dir_fd}"), name)
-        name = os.path.abspath(name)
-        return name[len(self.changed) :] or os.sep if _within(name, self.changed) else name
+        if not os.path.isabs(name):
+            name = os.path.join(real.getcwd() if dir_fd is None else real.readlink(f"/proc/self/fd/{dir_fd}"), name)
+        if diverted := _within(name, self.changed):
+            name = name[len(self.changed) :] or os.sep
+        if name.startswith(SYSTEM):
+            return name, diverted
+        at, left, links, copied = os.path.splitdrive(name)[0] + os.sep, _parts(name), 0, True
+        while left:
+            if (part := left.pop()) == os.pardir:
+                at, copied = os.path.dirname(at), True
+                continue
+            here = os.path.join(at, part)
+            copied = copied and _exists(self._copy(here))
+            target = _link_target(self._copy(here) if copied else here) if follow or left else None
+            if target is None or (not copied and _exists(self._marker(here))):
+                diverted |= target is not None
+                at = here
+            elif (links := links + 1) > MOST_LINKS:
+                raise _error(errno.ELOOP, name)
+            else:
+                at, left = os.sep if os.path.isabs(target) else at, left + _parts(target)
+                diverted, copied = diverted or copied, True
+        return at, diverted
+
+    def _name(self, path: Any, dir_fd: int | None = None, follow: bool = False) -> str:
+        return self._walk(path, dir_fd, follow)[0]
 
     def _copy(self, name: str) -> str:
         return self.changed + os.path.splitdrive(name)[1]
@@ -78,34 +118,37 @@ class Overlay:
     def _free(self, name: str) -> bool:
         """Whether writing here harms nothing: our own folder, a cache, a device or a pipe."""
         with suppress(OSError):
-            mode = real.stat(name).st_mode
-            if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)) or name.startswith(("/dev/std", "/dev/fd/")):
+            if stat.S_IFMT(real.lstat(name).st_mode) in (stat.S_IFCHR, stat.S_IFIFO):
                 return True
-        return any(_within(name, folder) for folder in self.writable)
+        return name.startswith(SYSTEM) or any(_within(name, folder) for folder in self.writable)
 
-    def for_reading(self, path: Any, dir_fd: int | None = None) -> Any:
-        if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+    def for_reading(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
+        if not _is_path(path):
             return path
-        copy = self._copy(name := self._name(path, dir_fd))
-        if _exists(copy):
-            return name if _is_folder(copy) and self._untouched(name) else copy
+        name, diverted = self._walk(path, dir_fd, follow)
+        if _exists(copy := self._copy(name)) and not (_is_folder(copy) and self._untouched(name)):
+            return copy
         if _exists(self._marker(name)):
             raise _error(errno.ENOENT, os.fsdecode(path))
-        return name if _within(real.getcwd(), self.changed) else path
+        return name if diverted else path
 
-    def for_writing(self, path: Any, dir_fd: int | None = None, keep: bool = False) -> Any:
+    def for_writing(self, path: Any, dir_fd: int | None = None, keep: bool = False, follow: bool = True) -> Any:
         """Where to write instead. With `keep`, the file's present content is there."""
-        if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+        if not _is_path(path):
             return path
-        if self._free(name := self._name(path, dir_fd)):
-            return path
+        if self._free(name := self._name(path, dir_fd, follow)):
+            if _exists(self._copy(os.path.dirname(name))):  # the script has just made, say, the first ~/.cache
+                self._make_folders(os.path.dirname(name))
+            return name
         if not self._there(os.path.dirname(name)):
             raise _error(errno.ENOENT, os.fsdecode(path))
         self._make_folders(os.path.dirname(copy := self._copy(name)))
-        if keep and not _exists(copy) and self._untouched(name):
-            if os.path.isdir(name):
+        if self._untouched(name) and not _exists(copy):
+            if _is_folder(name):
                 self._make_folders(copy)
-            else:
+            elif keep and (target := _link_target(name)):
+                real.symlink(target, copy)
+            elif keep:
                 self._duplicate(name, copy)
         return copy
 
@@ -120,9 +163,7 @@ class Overlay:
             shutil.copyfileobj(reader, writer, 2**20)
 
     def _before_writing(self, path: Any, dir_fd: int | None, keep: bool, exclusive: bool) -> Any:
-        if isinstance(path, str | bytes | os.PathLike) and not self._free(name := self._name(path, dir_fd)):
-            # Through a link, a write changes the file that it points to.
-            path = name = self._name(os.path.realpath(name))
+        if _is_path(path) and not self._free(name := self._name(path, dir_fd, follow=not exclusive)):
             if exclusive and self._there(name):
                 raise _error(errno.EEXIST, name)
             if keep and self._untouched(name) and real.stat(name).st_size > LARGEST_COPY_BYTES:
@@ -145,7 +186,8 @@ class Overlay:
         return original(path, flags, mode, dir_fd=dir_fd)
 
     def read(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self.for_reading(path, kwargs.get("dir_fd")), *args, **kwargs)
+        follow = original not in (real.lstat, real.readlink) and kwargs.get("follow_symlinks", True)
+        return original(self.for_reading(path, kwargs.get("dir_fd"), follow), *args, **kwargs)
 
     def change(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         return original(self._before_writing(path, kwargs.get("dir_fd"), True, False), *args, **kwargs)
@@ -156,10 +198,7 @@ class Overlay:
         return original(self.for_writing(path, kwargs.get("dir_fd")), *args, **kwargs)
 
     def symlink(self, original: Any, src: Any, dst: Any, *_: Any, dir_fd: int | None = None, **__: Any) -> None:
-        name = self._name(dst, dir_fd)
-        if not self._free(name):  # a link that led out of the overlay would let writes out too
-            src = self.for_writing(os.path.join(os.path.dirname(name), os.fsdecode(src)), keep=True)
-        self.make(lambda where: original(src, where), name)
+        self.make(lambda where: original(src, where), self._name(dst, dir_fd))
 
     def link(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
         source = self.for_writing(self._name(src, kwargs.get("src_dir_fd")), keep=True)
@@ -171,6 +210,8 @@ class Overlay:
             return
         if not self._there(name):
             raise _error(errno.ENOENT, name)
+        if (original is real.rmdir) != _is_folder(self.for_reading(name, follow=False)):
+            raise _error(errno.ENOTDIR if original is real.rmdir else errno.EISDIR, name)
         if original is real.rmdir and os.listdir(name):
             raise _error(errno.ENOTEMPTY, name)
         if _exists(copy := self._copy(name)):
@@ -192,7 +233,10 @@ class Overlay:
                 self.rename(original, os.path.join(source, entry), os.path.join(target, entry))
             os.rmdir(source)
         else:
-            moved, destination = self.for_writing(source, keep=True), self.for_writing(target)
+            moved, destination = (
+                self.for_writing(source, keep=True, follow=False),
+                self.for_writing(target, follow=False),
+            )
             try:
                 original(moved, destination)
             except OSError as error:
@@ -204,9 +248,9 @@ class Overlay:
 
     def _listing(self, path: Any) -> list[str] | None:
         """The names in a folder, or None where the user's folder says it all."""
-        name = self._name(".", path) if isinstance(path, int) else self._name(path or ".")
+        name, diverted = self._walk(".", path, True) if isinstance(path, int) else self._walk(path or ".", None, True)
         copy, gone = self._copy(name), set(real.listdir(self.deleted))
-        if not _exists(copy) and not gone and not _within(real.getcwd(), self.changed):
+        if not (_exists(copy) or gone or diverted) or self._free(name):
             return None
         if not self._there(name):
             raise _error(errno.ENOENT, name)

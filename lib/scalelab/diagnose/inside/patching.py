@@ -26,7 +26,8 @@ def wrap(owner: Any, name: str, around: Around) -> Any:
 
 @contextmanager
 def wrapped(owner: Any, name: str, around: Around) -> Iterator[None]:
-    original = wrap(owner, name, around)
+    original = vars(owner)[name]  # as it is stored: getattr unwraps a method of a class written in C++
+    wrap(owner, name, around)
     try:
         yield
     finally:

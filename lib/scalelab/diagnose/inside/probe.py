@@ -45,7 +45,7 @@ class Probe:
         self.timed_from = self.until = 1  # ticks
         self._switches, self._meetings = ExitStack(), count()
         self._nccl: Any = None
-        self._depth, self._seen_backward, self._heard_at, self._thread = 0, False, 0.0, 0
+        self._depth, self._seen_backward, self._heard_at, self.thread = 0, False, 0.0, 0
 
     def attach(self) -> None:
         wrap(torch.autograd, "backward", untraced(self._backward))
@@ -101,7 +101,7 @@ class Probe:
         return original(module)
 
     def mark(self, phase: str) -> None:
-        if self.timing and (threading.get_ident() == self._thread or self._depth):
+        if self.timing and (threading.get_ident() == self.thread or self._depth):
             self.clock.mark(phase)
         if phase == "evaluate" and self.wire and time.monotonic() > self._heard_at + HEARTBEAT_S:
             self._heard_at = time.monotonic()
@@ -138,7 +138,6 @@ class Probe:
             self._finish()
             self._obey()
         if tick == self.timed_from:
-            self._synchronize()
             self.clock.marks.clear()
             self.clock.mark("start")
             self.timing = True
@@ -172,7 +171,7 @@ class Probe:
 
     def _hello(self) -> None:
         joined = dist.is_available() and dist.is_initialized()
-        on_gpu, self._thread = self.device.type == "cuda", threading.get_ident()
+        on_gpu, self.thread = self.device.type == "cuda", threading.get_ident()
         self.clock = Clock(torch.cuda.current_stream(self.device) if on_gpu else None)
         self.ddp = weakref.WeakSet(ddp for ddp in self.ddp if ddp.process_group.size() > 1)
         cards = max(self.data_parallel, key=len, default=[]) or [self.device.index] * on_gpu
