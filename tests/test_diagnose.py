@@ -102,9 +102,11 @@ def test_a_module_that_spawns_its_own_workers(monkeypatch):
     assert ids(answer)["thread-oversubscription"]["step_s_after"]
 
 
-@pytest.mark.parametrize(("variant", "causes"), [("compiled", CHAIN), ("bare", CHAIN - {"input"}), ("fsdp", {"input"})])
+@pytest.mark.parametrize(
+    ("variant", "causes"), [("compiled hooked", CHAIN), ("bare", CHAIN - {"input"}), ("fsdp", {"input"})]
+)
 def test_what_cannot_be_measured_is_named(variant, causes):
-    answer, _ = diagnose("plain.py", variant)
+    answer, _ = diagnose("plain.py", *variant.split())
     assert (answer["scaling_mode"], batches(answer)) == ("strong", [(1, 24), (2, 24)])
     assert set(ids(answer, "causes")) == causes and set(answer["not_measured"]) == CHAIN - causes
     assert "duplicate-data" not in ids(answer)
@@ -132,9 +134,9 @@ def test_a_single_device_script_that_ends_and_waits_for_input():
 
 
 def test_a_small_budget_reports_what_it_has():
-    answer, measured = diagnose("single.py", "--read-s", 1, workers=[1], budget_s=7)
+    answer, measured = diagnose("single.py", "--read-s", 1, workers=[1], budget_s=5)
     assert "--budget" in ids(answer)["budget-too-small"]["remedy"]
-    assert answer["step_s"] >= 1 and measured.facts["needed_s"] > 7
+    assert answer["step_s"] >= 1 and measured.facts["needed_s"] > 5
 
 
 @pytest.mark.parametrize(

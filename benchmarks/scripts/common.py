@@ -51,14 +51,20 @@ class Rows(Dataset):
 
 
 class Net(nn.Module):
-    """One layer applied `depth` times: much computing for few gradients. `ballast` adds gradients and little else."""
+    """One layer applied `depth` times: much computing for few gradients. `ballast` adds gradients and little else.
 
-    def __init__(self, depth: int = 150, ballast: int = 1) -> None:
+    `device_s` is a sleep that stands in for time on an accelerator. A shared CPU's speed drifts by more than the 15%
+    that separate runs must agree to, so scripts whose fault is not in computing spend part of each step this way.
+    """
+
+    def __init__(self, depth: int = 30, device_s: float = 0.035, ballast: int = 1) -> None:
         super().__init__()
+        self.device_s = device_s
         self.first, self.layer, self.depth = nn.Linear(16, WIDTH), nn.Linear(WIDTH, WIDTH), depth
         self.ballast = nn.ParameterList(torch.zeros(2**20 if ballast > 1 else 1) for _ in range(ballast))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        time.sleep(self.device_s)
         x = self.first(x)
         for _ in range(self.depth):
             x = x + 0.01 * self.layer(x)

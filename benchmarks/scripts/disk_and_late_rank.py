@@ -4,7 +4,7 @@ import time
 
 from common import RANK, Net, Rows, batches, cured, distributed, sharded, step
 
-model, optimizer = distributed(Net(depth=100))
+model, optimizer = distributed(Net())
 loader = sharded(Rows(read_s=0 if cured("input") else 0.08, shared=True), num_workers=1)
 for _, batch in batches(loader):
     step(model, optimizer, batch)

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from common import Net, Rows, batches, cured, distributed, sharded
 
-model, optimizer = distributed(Net(depth=20, ballast=4))
+model, optimizer = distributed(Net(depth=5, device_s=0.01, ballast=4))
 for number, batch in batches(sharded(Rows()), per_step=4):
     last = number % 4 == 3
     with model.no_sync() if cured("no_sync") and not last else nullcontext():

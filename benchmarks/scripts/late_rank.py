@@ -4,7 +4,7 @@ import time
 
 from common import RANK, Net, Rows, batches, cured, distributed, sharded, step
 
-model, optimizer = distributed(Net(depth=100))
+model, optimizer = distributed(Net())
 for _, batch in batches(sharded(Rows())):
     step(model, optimizer, batch)
     if RANK == 1 and not cured("imbalance"):

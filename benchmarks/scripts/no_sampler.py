@@ -5,6 +5,6 @@ from common import Net, Rows, batches, cured, distributed, sharded, step
 from torch.utils.data import DataLoader
 
 torch.manual_seed(0)
-model, optimizer = distributed(Net(depth=100))
+model, optimizer = distributed(Net())
 for _, batch in batches(sharded(Rows()) if cured("sampler") else DataLoader(Rows(), 64, shuffle=True)):
     step(model, optimizer, batch)

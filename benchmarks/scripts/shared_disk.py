@@ -2,6 +2,6 @@
 
 from common import Net, Rows, batches, cured, distributed, sharded, step
 
-model, optimizer = distributed(Net(depth=100))
+model, optimizer = distributed(Net())
 for _, batch in batches(sharded(Rows(read_s=0 if cured("input") else 0.05, shared=True))):
     step(model, optimizer, batch)

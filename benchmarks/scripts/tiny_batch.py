@@ -2,6 +2,6 @@
 
 from common import WORLD, Net, Rows, batches, distributed, sharded, step
 
-model, optimizer = distributed(Net(depth=300))
+model, optimizer = distributed(Net(depth=200, device_s=0))
 for _, batch in batches(sharded(Rows(), 4 // WORLD)):
     step(model, optimizer, batch)

@@ -201,11 +201,14 @@ class Diagnosis:
             lines.append(f"\nA step takes {duration(found.step_s)}, and would ideally take {duration(found.ideal_s)}.")
             for name, seconds, without in self._rest():
                 lines.append(f"  {name:<14}{seconds:<28}{'without it, ' * bool(without)}{without}".rstrip())
-        pressing = [finding for finding in self.findings if finding.severity != "info"]
-        for finding in self.findings:
-            lead = "Note" if finding not in pressing else "Do first" if finding is pressing[0] else "Also"
-            text = f"{lead} ({finding.id}): {finding.message} {finding.remedy if finding in pressing else ''}"
-            lines.append("\n" * (finding is self.findings[0]) + textwrap.fill(text, 100, subsequent_indent="  "))
+        first = next((finding for finding in self.findings if finding.severity != "info"), None)
+        # Lesser causes are in the table, and lesser findings have their remedies on the page.
+        said = [each for each in self.findings if each is first or each.id not in advice.MEANINGS]
+        for finding in said:
+            lead = "Do first" if finding is first else "Note" if finding.severity == "info" else "Also"
+            remedy = finding.remedy if finding is first or finding.severity == "problem" or finding.step_s_after else ""
+            text = textwrap.fill(f"{lead} ({finding.id}): {finding.message} {remedy}", 100, subsequent_indent="  ")
+            lines.append("\n" * (finding is said[0]) + text)
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -1,4 +1,4 @@
-"""DDP with a global batch of 24, or one of its variants: compiled, sharded, or without a loader or an optimizer."""
+"""DDP with a global batch of 24, or one of its variants: compiled, hooked, fsdp, or bare of DDP and loader."""
 
 import itertools
 import os
@@ -7,6 +7,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if "cuda" in sys.argv else torch.device("cpu")
@@ -22,6 +23,8 @@ elif "bare" not in sys.argv:
     if device.type == "cuda":
         model.insert(1, nn.SyncBatchNorm(16, device=device))
     model = nn.parallel.DistributedDataParallel(model)
+if "hooked" in sys.argv:
+    model.register_comm_hook(None, fp16_compress_hook)
 if "compiled" in sys.argv:
     model = torch.compile(model, backend="aot_eager")
 

@@ -147,7 +147,7 @@ def _input(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         if experiment.facts["streams"] and point.loader_workers != top.loader_workers:
             remedy += " The iterable data set must then split its samples by get_worker_info()."
     finding = _tried(found, experiment, "loader", name, message, remedy or cheaper)
-    if remedy and finding.severity == "info":
+    if remedy and finding.step_s_after and finding.severity != "problem":
         finding = replace(finding, remedy=f"{cheaper} More loader workers do not cure it here. {finding.remedy}")
     yield replace(finding, severity="problem" if name == "input-bound" else "warning")
 

@@ -72,7 +72,7 @@ def durations(estimate: Estimate, whole_s: float = 0) -> str:
 
 
 def size(count_bytes: float) -> str:
-    unit, scale = ("GiB", 2**30) if count_bytes >= 2**30 else ("MiB", 2**20)
+    unit, scale = ("GiB", 2**30) if count_bytes >= 2**30 else ("MiB", 2**20) if count_bytes > 1e5 else ("KiB", 2**10)
     return f"{number(count_bytes / scale, 3 if count_bytes >= 100 * scale else 2)} {unit}"
 
 

@@ -83,7 +83,9 @@ class Bench:
     def _run(self, run: Run, switches: Message, lead: int, timed: int) -> list[Message]:
         ticks = run.shape.ticks_per_step
         order = run.base | switches | {"lead": lead * ticks, "ticks": timed * ticks}
+        order["full"] = lead > 0 and run.shape.keeps_up.get(str(switches.get("loader", {})), False)
         replies = run.launch.run(order, (lead + timed) * run.shape.step_s)
+        run.shape.note_epoch(replies[0]["batches_in_epoch"])
         if obstacles := [text for reply in replies for text in reply["obstacles"]]:
             raise Unsuited(scrub(obstacles[0]))
         if any(reply.get("uneven") for reply in replies):
@@ -121,9 +123,10 @@ class Bench:
             step_s = max(own_s := self._unsynced(run, replies, kept))
         else:
             step_s = steps.joint_s(ranks, kept)
-        if (remedy := switches.get("loader")) and "{}" in run.starts_s and str(remedy) not in run.starts_s:
-            time_epoch_start(run, remedy)
+        time_epoch_start(run, remedy := switches.get("loader", {}))
         phases_s = {"load": max(statistics.fmean(rank[n].load_s for n in kept) for rank in ranks)}
+        if remedy and str(remedy) not in run.shape.keeps_up:
+            run.shape.note_loading(remedy, replies, phases_s["load"] / step_s)
         phases_s |= {part: seconds / sum(trial.steps()) for part, seconds in replies[0].get("parts", {}).items()}
         return Sample(round=number, steps=len(kept), elapsed_s=step_s * len(kept), phases_s=phases_s, rank_step_s=own_s)
 
@@ -180,7 +183,13 @@ def check_life(run: Run, ending: Ended) -> None:
 
 
 def time_epoch_start(run: Run, remedy: Message) -> None:
-    usual_s = run.shape.loader["first_wait_s"] + run.shape.step_s
+    """Begin an epoch to see how long its first batch takes, if that matters and is not known yet."""
+    shape = run.shape
+    if not shape.epoch_steps or str(remedy) in run.starts_s or (shape.epoch_waits_s and not remedy):
+        return
+    if max(shape.loader["first_wait_s"], run.epoch_start_s({})) < 0.01 * shape.step_s * shape.epoch_steps:
+        return
+    usual_s = shape.loader["first_wait_s"] + shape.step_s
     tries = 2 if usual_s < 0.02 * run.launch.budget.seconds else 1
     times_s = [max(run.launch.ask("restart", usual_s, loader=remedy)) for _ in range(tries)]
     run.starts_s[str(remedy)] = statistics.fmean(times_s)
@@ -192,7 +201,7 @@ def _with_epoch_start(sample: Sample, trial: Trial) -> Sample:
     if not shape.long_epochs or not shape.epoch_steps:
         return sample
     epoch_steps = shape.epoch_steps / (trial.workers if remedy.get("shard") else 1)
-    loading_s = max(0, trial.run.starts_s.get(str(remedy), 0) - sample.phases_s["load"]) * trial.loads / epoch_steps
+    loading_s = max(0, trial.run.epoch_start_s(remedy) - sample.phases_s["load"]) * trial.loads / epoch_steps
     extra_s = loading_s + max(0, statistics.fmean(shape.epoch_stalls_s or [0])) / epoch_steps
     update = {
         "elapsed_s": sample.elapsed_s + extra_s * sample.steps,

@@ -103,11 +103,9 @@ class _Diagnosis:
         run = Run(launch, base, survey.first_look(launch, base))
         if launch is self.lineup.top:
             self.top = run
-        shape = run.shape
         try:
-            survey.observe(launch, shape, base)
-            if shape.epoch_steps and shape.loader["first_wait_s"] > 0.01 * shape.step_s * shape.epoch_steps:
-                time_epoch_start(run, {})
+            survey.observe(launch, run.shape, base)
+            time_epoch_start(run, {})
         except Ended as ending:
             check_life(run, ending)
         return run

@@ -51,11 +51,12 @@ class Budget:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        start = time.monotonic()
+        """Stops the clock. It may be nested."""
+        spent_s = self.spent()
         try:
             yield
         finally:
-            self._began += time.monotonic() - start
+            self._began = time.monotonic() - spent_s
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -25,6 +26,12 @@ class Run:
     shape: Shape
     restarts: int = 0
     starts_s: dict[str, float] = field(default_factory=dict)  # an epoch's first batch, by remedy
+
+    def epoch_start_s(self, remedy: Message) -> float:
+        """The wait for an epoch's first batch: in the script's own new epochs, or else in one that we began."""
+        if self.shape.epoch_waits_s and not remedy:
+            return statistics.fmean(self.shape.epoch_waits_s)
+        return self.starts_s.get(str(remedy), 0)
 
 
 @dataclass
@@ -121,7 +128,7 @@ def remedies(run: Run) -> list[Trial]:
     if syncs_per_step(run) > 1:
         found["no_sync"] = {"sync_every": shape.ticks_per_step}
     if shape.loader:
-        workers, restart_share = shape.loader["workers"], run.starts_s.get("{}", 0) / (shape.epoch_steps or math.inf)
+        workers, restart_share = shape.loader["workers"], run.epoch_start_s({}) / (shape.epoch_steps or math.inf)
         if shape.load_share > NOTICEABLE_LOAD_SHARE:  # enough of them to load a batch in the time of the rest of a step
             enough = math.ceil(1.25 * max(1, workers) / max(0.05, 1 - shape.load_share) - (workers == 0))
             most = min(MOST_LOADER_WORKERS, max(8, int(cores_per_rank(launch))))

@@ -1,7 +1,10 @@
 """Turns the ranks' marks into step times."""
 
+import itertools
 import statistics
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from scalelab.diagnose.wire import Message
 
@@ -61,13 +64,15 @@ def joint_s(ranks: list[list[Step]], kept: list[int]) -> float:
 def block_length(times_s: list[float], least: int) -> int:
     """The shortest block from `least` steps up that holds the same share of stalls wherever it starts."""
 
+    totals = list(itertools.accumulate(times_s, initial=0))
+
     def spread(length: int) -> float:
-        means = [statistics.fmean(times_s[at : at + length]) for at in range(len(times_s) - length + 1)]
-        return statistics.pstdev(means) / statistics.fmean(times_s)
+        means = [(end - start) / length for start, end in zip(totals, totals[length:], strict=False)]
+        return float(np.std(means)) * len(times_s) / totals[-1]
 
     if len(times_s) < 2 * least or spread(least) < 0.06:
         return least
     # Longer blocks average out any noise, at a cost in time. Only a period does much better than that.
-    scores = {length: spread(length) * length**0.5 for length in range(least, min(len(times_s) // 2, 200) + 1)}
+    scores = {length: spread(length) * length**0.5 for length in range(least, len(times_s) // 2 + 1)}
     best = min(scores.values())
     return next(n for n in scores if scores[n] <= 1.5 * best) if best < scores[least] / 2.5 else least

@@ -15,6 +15,7 @@ from scalelab.errors import RunFailed
 BLOCK_STEPS, LEAST_BLOCK_S, MOST_BLOCK_S = 4, 0.1, 0.25
 SURVEY_STEPS, SURVEY_SHARE = 32, 0.05  # of the budget; three times as much of both where there are stalls
 WATCHED_STEPS, WATCH_S = 8, 0.5
+FETCHING_SHARE = 0.15  # of a short step can go to taking a batch that is ready
 SHORT_EPOCH_STEPS = 12  # a block holds whole epochs up to here; the start of a longer one is timed apart
 
 
@@ -31,9 +32,11 @@ class Shape:
     block_steps: int = 1
     period: int = 1  # of its stalls; a block holds whole ones
     epoch_steps: float | None = None
+    keeps_up: dict[str, bool] = field(default_factory=dict)  # whether loader workers do, by remedy
     always_evaluates: bool = False  # it calls eval() in most steps, so that is no sign of an evaluation
     evaluations_s: list[float] = field(default_factory=list)
     epoch_stalls_s: list[float] = field(default_factory=list)  # at an epoch's start, beside loading
+    epoch_waits_s: list[float] = field(default_factory=list)  # for its first batch
 
     @property
     def loader(self) -> dict[str, Any]:
@@ -44,6 +47,15 @@ class Shape:
     @property
     def long_epochs(self) -> bool:
         return bool(self.loader) and (self.epoch_steps or 0) > SHORT_EPOCH_STEPS
+
+    def note_epoch(self, batches: int | None) -> None:
+        """A stream's length shows only when it runs out."""
+        if batches and self.loader:
+            self.epoch_steps = batches / samples.batches_per_step(self.reports[0], self.ticks_per_step)
+
+    def note_loading(self, remedy: Message, replies: list[Message], load_share: float) -> None:
+        """From steps that began with an empty queue."""
+        self.keeps_up[str(remedy)] = all(reply["ahead"] for reply in replies) and load_share < FETCHING_SHARE
 
     def kept(self, ranks: list[list[steps.Step]], untouched: bool) -> list[int]:
         """The steps that count. An evaluation is no part of a step, and a long epoch's start is spread over it."""
@@ -58,6 +70,7 @@ class Shape:
 
             self.evaluations_s += [beyond_usual(n) for n in held_up if any(rank[n].evaluates for rank in ranks)]
             self.epoch_stalls_s += map(beyond_usual, starts - held_up)
+            self.epoch_waits_s += [max(rank[number].load_s for rank in ranks) for number in starts]
         return kept
 
 
@@ -105,7 +118,7 @@ def first_look(launch: Launch, base: Message) -> Shape:
 def observe(launch: Launch, shape: Shape, base: Message) -> None:
     """Fill in the rest of `shape`. It is usable even if the script ends or the time runs out on the way."""
     ranks: list[list[steps.Step]] = [[] for _ in launch.hellos]
-    length = shape.loader.get("length")
+    shape.note_epoch(shape.loader.get("length"))
     began, allowed_s = time.monotonic(), SURVEY_SHARE * launch.budget.seconds
 
     def times_s() -> list[float]:
@@ -117,27 +130,30 @@ def observe(launch: Launch, shape: Shape, base: Message) -> None:
         by_time = (more * allowed_s - (time.monotonic() - began)) / shape.step_s
         return int(min(by_time, more * max(SURVEY_STEPS, 0.5 / shape.step_s) - len(ranks[0]), 4 + len(ranks[0])))
 
+    replies: list[Message] = []
     try:
+        launch.ask("rest", shape.step_s)  # its loader's queue has filled while it waited for other launches to start
         while (count := wanted()) > 0:
-            order = base | {"ticks": count * shape.ticks_per_step, "goes_on": True}
+            lead = int(not replies and shape.loader.get("workers", 0) > 0)
+            order = base | {"lead": lead * shape.ticks_per_step, "ticks": count * shape.ticks_per_step, "goes_on": True}
             replies = launch.run(order, count * shape.step_s)
             for rank, reply in zip(ranks, replies, strict=True):
                 rank += steps.split(reply, shape.ticks_per_step)
             shape.always_evaluates = len(steps.evaluations(ranks, 1)) > 0.9 * len(ranks[0])
-            length = replies[0]["batches_in_epoch"] or length
+            shape.note_epoch(replies[0]["batches_in_epoch"])
             shape.step_s = statistics.fmean(times_s() or [shape.step_s])
         launch.ask("rest", shape.step_s)
     finally:
-        _conclude(shape, ranks, length)
+        _conclude(shape, ranks)
+        if replies:
+            shape.note_loading({}, replies, shape.load_share)
 
 
 def _stalls(times_s: list[float]) -> int:
     return sum(each > (max(times_s) + statistics.median(times_s)) / 2 for each in times_s)
 
 
-def _conclude(shape: Shape, ranks: list[list[steps.Step]], length: int | None) -> None:
-    if length and shape.loader:
-        shape.epoch_steps = length / samples.batches_per_step(shape.reports[0], shape.ticks_per_step)
+def _conclude(shape: Shape, ranks: list[list[steps.Step]]) -> None:
     usual = max(math.ceil(LEAST_BLOCK_S / shape.step_s), min(BLOCK_STEPS, round(MOST_BLOCK_S / shape.step_s)), 1)
     kept = shape.kept(ranks, untouched=True)
     shape.block_steps = steps.block_length([steps.joint_s(ranks, [number]) for number in kept], usual)

@@ -16,6 +16,14 @@ PAIRWISE = ("send", "recv", "recv_anysource")
 all_reduce = dist.ProcessGroup.allreduce
 
 
+def instead(group: Any, exchange: str, like: torch.Tensor, outcome: Any) -> Any:
+    """A future of `outcome`, after an all-reduce of one element if the exchange is "shrunk", and else at once."""
+    if exchange == "shrunk":  # not barrier(), which on NCCL blocks the host
+        return all_reduce(group, [like.new_zeros(1)]).get_future().then(lambda _: outcome)
+    (future := torch.futures.Future[Any]()).set_result(outcome)
+    return future
+
+
 class Gradients(dist.ProcessGroup):
     """What DDP's reducer talks to during an experiment. Outside one it has its own group, and runs no code of ours."""
 
@@ -27,11 +35,7 @@ class Gradients(dist.ProcessGroup):
         if self.exchange == "marked":
             self.mark("backward")
             return all_reduce(self.group, tensors)
-        if self.exchange == "shrunk":  # not barrier(), which on NCCL blocks the host
-            future = all_reduce(self.group, [tensors[0].new_zeros(1)]).get_future().then(lambda _: tensors)
-        else:
-            (future := torch.futures.Future[Any]()).set_result(tensors)
-        return _create_work_from_future(future)
+        return _create_work_from_future(instead(self.group, self.exchange, tensors[0], tensors))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A DataLoader's real iterator, which can rest between blocks and go on as if it had not."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -30,8 +31,10 @@ class Feed:
         self.iterator: Any = None
         self.indices: Iterator[Any] = iter(())
         self.resting = False
+        self._ready: deque[Any] = deque()
 
     def open(self) -> None:
+        self._ready.clear()
         self.iterator = None  # the old workers end first, as they do at the end of an epoch
         self.iterator, self.resting = start_epoch(self.loader), False
         self.indices = self.iterator._sampler_iter
@@ -39,16 +42,38 @@ class Feed:
     def _in_flight(self) -> int:
         return len(getattr(self.iterator, "_task_info", ()))
 
-    def rest(self) -> None:
-        """Stop handing out work, and throw away what is under way."""
-        if self.iterator is not None and not self.resting:
-            self.iterator._sampler_iter, self.resting = iter(()), True
-            with suppress(StopIteration):
-                while self._in_flight():
-                    next(self.iterator)
+    def next(self) -> Any:
+        if not self._ready:
+            return next(self.iterator)
+        self.iterator._try_put_index()
+        return self._ready.popleft()
 
-    def resume(self, left: int | None) -> None:
-        """Hand out work again, so that the loader runs dry after `left` batches, just when the script's epoch ends."""
+    def is_ahead(self) -> bool:
+        """Whether a batch from every worker is waiting."""
+        with suppress(AttributeError, NotImplementedError):  # no workers, or macOS
+            arrived = sum(len(task) == 2 for task in self.iterator._task_info.values())
+            return bool(arrived + self.iterator._data_queue.qsize() >= self.loader.num_workers)
+        return False
+
+    def _collect(self) -> None:
+        """Wait for all that is under way, and hand out nothing new."""
+        supply, self.iterator._sampler_iter = self.iterator._sampler_iter, iter(())
+        with suppress(StopIteration):
+            while self._in_flight():
+                self._ready.append(next(self.iterator))
+        self.iterator._sampler_iter = supply
+
+    def rest(self) -> None:
+        if self.iterator is not None and not self.resting:
+            self._collect()
+            self._ready.clear()
+            self.resting = True
+
+    def resume(self, left: int | None, full: bool) -> None:
+        """Hand out work again, so that the loader runs dry after `left` batches, just when the script's epoch ends.
+
+        A loader that keeps up runs with a `full` queue, and one that does not with an empty one.
+        """
         if self.iterator is None:
             self.open()
         if left is None or self.streams:
@@ -59,6 +84,8 @@ class Feed:
             for _ in range(self.loader.num_workers * self.loader.prefetch_factor - self._in_flight()):
                 self.iterator._try_put_index()
         self.resting = False
+        if full:
+            self._collect()
 
     def _endless(self) -> Iterator[Any]:
         while True:

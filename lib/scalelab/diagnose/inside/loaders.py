@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -69,7 +70,7 @@ class Loaders:
         self.mark = mark
         self.tick = 0
         self.sources: dict[Any, Source] = {}
-        self.replaying = False
+        self.replaying = self.full = False
         self.remedy: dict[str, Any] = {}
         self.remedy_error = ""
         self.watcher: Callable[[Epoch, Any], None] | None = None
@@ -83,6 +84,9 @@ class Loaders:
         """The sources that we can steer. One that another thread reads would be read while we changed it."""
         here = {threading.get_ident()}
         return [each for each in self.sources.values() if each.trains and each.kept and each.threads == here]
+
+    def are_ahead(self) -> bool:
+        return all(source.epoch and source.epoch.feed and source.epoch.feed.is_ahead() for source in self.training())
 
     def rest(self) -> None:
         for source in self.training():
@@ -158,8 +162,8 @@ class Epoch:
         try:
             batch = self._next()
         except StopIteration:
-            if not self.steered:
-                source.batches_in_epoch = self.served
+            if self.own.streams and self.feed is self.own:  # this includes batches that a rest threw away
+                source.batches_in_epoch = self.own.iterator._num_yielded
             self.feed = self.own.iterator = None
             self.length, self.steered = self.served, True
             self._end("load")
@@ -183,12 +187,14 @@ class Epoch:
         try:
             if feed is not self.feed:
                 self.feed, self.steered = feed, True
-                feed.resume(None if self.length is None else self.length - self.served)
-            batch = next(feed.iterator)
+                feed.resume(None if self.length is None else self.length - self.served, self.loaders.full)
+            batch = feed.next()
         except Exception as error:
             if feed is self.own or isinstance(error, StopIteration):
                 raise
-            self.loaders.remedy_error = f"{type(error).__name__}: {str(error).strip().splitlines()[-1:]}"
+            self.loaders.remedy_error = (
+                f"the loader then failed with {traceback.format_exception_only(error)[-1].splitlines()[-1]}"
+            )
             return self._next()
         self.source.refresh(batch)
         return batch

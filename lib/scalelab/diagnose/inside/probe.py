@@ -4,6 +4,7 @@ Backward passes are counted, not optimizer steps: DDP makes all ranks share that
 one rank alone. The end of a backward pass is called a tick.
 """
 
+import functools
 import os
 import sys
 import threading
@@ -54,6 +55,7 @@ class Probe:
         wrap(nn.Module, "eval", self._eval)
         wrap(nn.DataParallel, "__init__", self._new_data_parallel)
         wrap(nn.parallel.DistributedDataParallel, "__init__", self._new_ddp)
+        wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", self._new_comm_hook)
         wrap(torch, "compile", self._compile)
         if dist.is_available() and self.settings["one_machine"]:
             wrap(dist.distributed_c10d, "rendezvous", self._rendezvous)
@@ -88,6 +90,21 @@ class Probe:
     def _new_ddp(self, original: Any, ddp: Any, *args: Any, **kwargs: Any) -> None:
         original(ddp, *args, **kwargs)
         self.ddp.add(ddp)
+
+    def _new_comm_hook(self, original: Any, ddp: Any, state: Any, hook: Any) -> None:
+        """The script's own way of exchanging gradients, with any compression, is what an experiment replaces."""
+
+        @functools.wraps(hook)
+        def exchange(state: Any, bucket: Any) -> Any:
+            if (how := self.order.get("exchange")) not in ("shrunk", "dropped"):
+                if how == "marked":
+                    self.mark("backward")
+                return hook(state, bucket)
+            from scalelab.diagnose.inside.collectives import instead
+
+            return instead(ddp.process_group, how, bucket.buffer(), bucket.buffer())
+
+        original(ddp, state, exchange)
 
     def _new_data_parallel(
         self, original: Any, parallel: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any
@@ -140,7 +157,7 @@ class Probe:
         if tick == self.timed_from:
             self.clock.marks.clear()
             self.clock.mark("start")
-            self.timing = True
+            self.timing, self.loaders.full = True, False  # an epoch that starts in a block starts cold
         if every := self.order.get("sync_every"):
             for ddp in self.ddp:
                 ddp.require_backward_grad_sync = (self.until - tick - 1) % every == 0
@@ -161,6 +178,7 @@ class Probe:
         self._synchronize()
         spans, self.timing = self.clock.spans(), False
         self._switches.close()
+        self.reply["ahead"] = self.loaders.are_ahead()
         if not self.order.get("goes_on"):
             self.loaders.rest()
         if self.loaders.watcher:
@@ -226,6 +244,7 @@ class Probe:
     def _switch(self, order: Message) -> None:
         switches, reply = self._switches, self.reply
         self.loaders.replaying, self.loaders.remedy = order.get("replay", False), order.get("loader", {})
+        self.loaders.full = order.get("full", False)
         if self.loaders.remedy:
             switches.callback(lambda: reply["obstacles"].extend(filter(None, [self.loaders.remedy_error])))
         if (threads := order.get("threads")) and threads != torch.get_num_threads():
