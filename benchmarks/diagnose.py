@@ -33,7 +33,7 @@ class Case(NamedTuple):
     verdict: str
     cures: tuple[str, ...] = ()  # causes, for step_s_without, or remedies, for step_s_after
     ranks: int = 2
-    steps: int = 60  # for which a cured script is timed
+    steps: int = 40  # for which a cured script is timed
 
 
 CASES = {
@@ -42,13 +42,13 @@ CASES = {
     "shared_disk": Case("input", ("input",)),
     "one_device": Case("single-device", ("loader",), ranks=1),
     "slow_epoch_start": Case("input", ("loader",)),
-    "late_rank": Case("imbalance", ("imbalance",)),
+    "large_gradients": Case("communication", ("communication",)),
     "late_now_and_then": Case("imbalance", ("imbalance",)),
     "every_microbatch": Case("communication", ("no_sync",), steps=30),
     "too_many_threads": Case("contention", ("threads",)),
     "no_sampler": Case("duplicate-data", ("sampler",)),
     "tiny_batch": Case("fixed-cost"),
-    "disk_and_late_rank": Case("input", ("input",), steps=40),
+    "disk_and_late_rank": Case("input", ("input",)),
     "late_rank_and_loader": Case("imbalance", ("loader", "imbalance"), steps=30),
     "slow_steps": Case("imbalance", ("imbalance",), steps=2),
 }

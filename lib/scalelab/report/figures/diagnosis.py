@@ -18,7 +18,12 @@ CHANGES = {
     "nccl": "with NCCL",
     "transport": "with NCCL's own transport",
 }
-PHASE_WORDS = {"sync": "wait for all-reduce", "load": "wait for input", "evaluate": "evaluation"}
+PHASE_WORDS = {
+    "sync": "wait for all-reduce",
+    "load": "wait for input",
+    "update": "update, own code",
+    "evaluate": "evaluation",
+}
 
 
 def _unit(seconds: float) -> tuple[float, str]:
