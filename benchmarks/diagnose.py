@@ -19,7 +19,7 @@ from typing import NamedTuple
 import click
 
 SCRIPTS = Path(__file__).parent / "scripts"
-ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONWARNINGS": "ignore"}
 TOLERANCE, MOST_UNDECIDED, MOST_SECONDS, MOST_OVERHEAD_US = 0.15, 0.10, 60, 50
 FINDINGS = {
     "loader": "input-bound",

@@ -85,7 +85,7 @@ def test_a_script_with_everything_from_the_command_line(tmp_path):
     total = sum(cause["seconds"] for cause in answer["causes"]) + answer["unexplained_s"]
     assert total == pytest.approx(answer["step_s"] - answer["ideal_step_s"], abs=1e-8)
     assert ids(answer)["duplicate-data"]["step_s_after"] and ids(answer)["sync-every-microbatch"]["step_s_after"]
-    stored = scalelab.load_diagnosis(out / "diagnosis.json")
+    stored = scalelab.load_answer(out / "diagnosis.json")
     assert stored.as_dict()["step_s"] == pytest.approx(answer["step_s"], rel=1e-4)
     assert stored.result.experiments["script"].facts["restarts"] == 0
     if (page := out / "diagnosis.html").exists() or "report` extra" not in ended.stderr:

@@ -22,6 +22,7 @@ EPILOG = (
     f"\b\nStudies: {', '.join(QUESTIONS)}. Without one, all of them.\nEach notebook's first cell lists its parameters."
 )
 JSON_OPTION = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
+PAGE_OPTION = click.option("--out", type=FOLDER, help="Also write a page with plots into this folder.")
 Pairs = tuple[tuple[str, str], ...]
 
 
@@ -71,16 +72,15 @@ def report(
 ) -> None:
     """Measure studies and render their notebooks into HTML."""
     needs_jupyter()
+    from scalelab.answers import KINDS, load_answer
     from scalelab.report.pages import publish, write_index
 
     if source and (profile or pairs or fresh):
         raise BadInput("--from measures nothing, so it does not go with --profile, -p or --fresh.")
-    if source and not studies and (source / "diagnosis.json").exists():
-        from scalelab.diagnosis import load_diagnosis
-
-        diagnosis = load_diagnosis(source / "diagnosis.json")
-        with _output_folder(out):
-            click.echo(f"{diagnosis}\n\nReport: {diagnosis.report(out)}")
+    if source and not studies and (answers := [file for kind in KINDS if (file := source / f"{kind}.json").exists()]):
+        for found in list(map(load_answer, answers)):
+            with _output_folder(out):
+                _answer(found, False, out)
         if not any((source / f"{study}.json").exists() for study in QUESTIONS):
             return
     stored = _stored(studies, source) if source else []
@@ -130,17 +130,68 @@ def diagnose(
 
     with nullcontext() if torchrun_rank()[0] else _output_folder(out):
         if diagnosis := diagnose_script(script, args, budget_s=budget, startup_s=startup, **more):
-            _answer(diagnosis, as_json, out, f"`scalelab report --from {out}` renders the result elsewhere.")
+            _answer(diagnosis, as_json, out)
 
 
-def _answer(found: Any, as_json: bool, out: Path | None, otherwise: str = "") -> None:
+@cli.command()
+@PAGE_OPTION
+@JSON_OPTION
+@click.argument("paths", nargs=-1, metavar="FILE_OR_DIR...")
+def explain(paths: tuple[str, ...], out: Path | None, as_json: bool) -> None:
+    """Explain NCCL logs, topologies, nccl-tests output, GPU logs, profiler traces and timing tables.
+
+    Files are recognised by their content, and read together. A dash, or no file after a pipe, is standard input.
+    """
+    from scalelab.explanation import explain_files
+
+    if not paths and sys.stdin.isatty():
+        raise BadInput("Give a file or a folder, or pipe one in.")
+    with _output_folder(out) if out else nullcontext():
+        _answer(explain_files(paths or "-"), as_json, out)
+
+
+@cli.command()
+@click.option("--step-s", type=float, help="One worker's step time.")
+@click.option("--worker-batch", type=float, help="Its samples in a step.")
+@click.option("--grad-mb", type=float, help="The gradients' size: 4 MB for a million float32 weights.")
+@click.option("--diagnosis", metavar="PATH", help="Take those three from a result of `scalelab diagnose`.")
+@click.option("--gpus-per-node", default=8, show_default=True)
+@click.option("--intra-gbytes-s", type=float, help="Bus bandwidth within a node.")
+@click.option("--inter-gbytes-s", type=float, help="Bus bandwidth between nodes: 12.5 for 100 Gb/s.")
+@click.option(
+    "--intra", metavar="LINK", help="Or a preset such as nvlink-a100, nccl-tests output, or interconnect.json."
+)
+@click.option("--inter", metavar="LINK", help="The same between nodes, such as ib-100g or ethernet-25g.")
+@click.option("--overlap", type=float, help="The share of a step that can hide the all-reduce.  [default: 0]")
+@click.option("--workers", callback=_counts, metavar="4,8,16", help="Worker counts.  [default: 2 to 1,024]")
+@click.option("--global-batch", type=float, help="Scale strongly, splitting this batch. Needs a curve.")
+@click.option("--curve", metavar="8:0.05,32:0.07", help="One worker's measured step time by batch, or batch-lr.json.")
+@click.option("--critical-batch", metavar="N", help="Also forecast time to accuracy. A number, or batch-lr.json.")
+@click.option("--fewest-steps", type=float, help="Steps to accuracy at a very large batch.")
+@PAGE_OPTION
+@JSON_OPTION
+def forecast(out: Path | None, as_json: bool, **given: Any) -> None:
+    """Model throughput and efficiency on more GPUs."""
+    from scalelab.forecast import forecast_scaling
+
+    for name in ("intra", "inter"):
+        if (typed := given.pop(f"{name}_gbytes_s")) is not None:
+            if given[name]:
+                raise BadInput(f"Give --{name} or --{name}-gbytes-s, and not both.")
+            given[name] = typed
+    found = forecast_scaling(**{name: value for name, value in given.items() if value is not None})
+    with _output_folder(out) if out else nullcontext():
+        _answer(found, as_json, out)
+
+
+def _answer(found: Any, as_json: bool, out: Path | None) -> None:
     """Print an answer, and then write its page, so that a page that fails loses nothing."""
     click.echo(json.dumps(found.as_dict(), indent=2) if as_json else str(found))
     try:
         if out:
             click.echo(f"\nReport: {found.report(out)}", err=as_json)
     except NoJupyter as reason:
-        click.echo(f"\n{reason} {otherwise}", err=True)
+        click.echo(f"\n{reason} Or render the result elsewhere, with `scalelab report --from {out}`.", err=True)
 
 
 def _chosen(studies: tuple[str, ...]) -> list[str]:

@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,12 +13,12 @@ from scalelab.analysis.findings import Finding
 from scalelab.analysis.points import maybe, speedup
 from scalelab.analysis.stats import Estimate
 from scalelab.analysis.words import duration, durations, machine_line
+from scalelab.answers import Answer, PathLike, paragraph
 from scalelab.diagnose import cluster, experiment
 from scalelab.diagnose.launch import Budget
 from scalelab.errors import BadInput
-from scalelab.results import Result, load_result, save_result
+from scalelab.results import Result
 
-PathLike = str | os.PathLike[str]
 LEAST_STARTUP_S = 60
 REPORT_S, REPORT_SHARE = 8, 0.2  # of the budget, the smaller, is kept for ending the script and writing the page
 LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "srun", "mpirun")
@@ -101,30 +100,20 @@ def _seconds(what: str, value: float) -> float:
     return value
 
 
-def load_diagnosis(path: PathLike) -> "Diagnosis":
-    """Read the diagnosis.json that `scalelab diagnose` or `Diagnosis.save` wrote."""
-    if (result := load_result(path)).study != causes.STUDY:
-        raise BadInput(f"{path} holds a result of {result.study!r}, not a diagnosis.")
-    try:
-        return Diagnosis(result)
-    except (KeyError, ValueError, IndexError) as error:
-        raise BadInput(f"{path} is an incomplete diagnosis ({error!r}).") from None
-
-
 def _interval(estimate: Estimate | None) -> dict[str, float] | None:
     return asdict(estimate) if estimate else None
 
 
-class Diagnosis:
-    """Print it, or let a notebook show it."""
+class Diagnosis(Answer):
+    STORED, PARTS = Result, ("findings", "waterfall", "timeline", "numbers")
 
     def __init__(self, result: Result) -> None:
-        self.result, self._found = result, causes.breakdown(result)
+        super().__init__(result)
+        self._found = causes.breakdown(result)
         self.verdict: str = self._found.verdict
         self.findings: list[Finding] = advice.findings(self._found, result)
 
     def as_dict(self) -> dict[str, Any]:
-        """What `scalelab diagnose --json` prints."""
         found, measured = self._found, self.result.experiments[causes.EXPERIMENT]
         known = measured.facts["batch_known"]
         return {
@@ -163,24 +152,9 @@ class Diagnosis:
             "findings": [finding.as_dict() for finding in self.findings],
         }
 
-    def save(self, path: PathLike) -> None:
-        """Write the result file."""
-        save_result(self.result, Path(path))
-
-    def report(self, folder: PathLike) -> Path:
-        """Write diagnosis.json, and the page and notebook that show it. Returns the page's path."""
-        from scalelab.report import needs_jupyter
-
-        self.save(stored := Path(folder, f"{causes.STUDY}.json"))
-        for suffix in (".html", ".ipynb"):  # an earlier page would pass for this one
-            stored.with_suffix(suffix).unlink(missing_ok=True)
-        needs_jupyter()
-        from scalelab.report.pages import write_page
-
+    def _heading(self) -> tuple[str, str, str]:
         title = f"How does {self.result.parameters['script']} scale?"
-        return write_page(
-            stored, title, f"A scalelab diagnosis: {self.verdict}", {"answer": advice.answer(self._found)}
-        )
+        return f"A scalelab diagnosis: {self.verdict}", title, advice.answer(self._found)
 
     def _rest(self) -> list[tuple[str, str, str]]:
         """Where the rest of the step went, for the causes that matter."""
@@ -196,7 +170,7 @@ class Diagnosis:
 
     def __str__(self) -> str:
         found = self._found
-        lines = [textwrap.fill(f"Verdict: {self.verdict}. {advice.answer(found)}", 100)]
+        lines = [paragraph(f"Verdict: {self.verdict}. {advice.answer(found)}")]
         if found.baseline and found.ideal_s and not found.busy:
             lines.append(f"\nA step takes {duration(found.step_s)}, and would ideally take {duration(found.ideal_s)}.")
             for name, seconds, without in self._rest():
@@ -207,35 +181,30 @@ class Diagnosis:
         for finding in said:
             lead = "Do first" if finding is first else "Note" if finding.severity == "info" else "Also"
             remedy = finding.remedy if finding is first or finding.severity == "problem" or finding.step_s_after else ""
-            text = textwrap.fill(f"{lead} ({finding.id}): {finding.message} {remedy}", 100, subsequent_indent="  ")
+            text = paragraph(f"{lead} ({finding.id}): {finding.message} {remedy}", "  ")
             lines.append("\n" * (finding is said[0]) + text)
         return "\n".join(lines)
 
-    __repr__ = __str__
+    def _show_findings(self, display: Any) -> None:
+        display.show_findings(self.findings)
+        display.show_panels(self._figure("remedies"))
 
-    def show(self, part: str | None = None) -> None:
-        """In a notebook, show "findings", "waterfall", "timeline" or "numbers", or all of them after the answer."""
+    def _show_waterfall(self, display: Any) -> None:
+        display.show_panels(self._figure("waterfall"), "There is no baseline, and so no ideal step.")
+        if rows := self._rest():
+            display.show_table(rows, ["cause", "adds to a step", "step without it"])
+
+    def _show_timeline(self, display: Any) -> None:
+        display.show_panels(self._figure("timeline"), "There was no time left to record a timeline.")
+
+    def _show_numbers(self, display: Any) -> None:
         from scalelab.analysis.table import table
-        from scalelab.report import display
-        from scalelab.report.figures import diagnosis as figures
 
-        found, result = self._found, self.result
-        if part not in (None, "findings", "waterfall", "timeline", "numbers"):
-            raise BadInput(f"A diagnosis has no part {part!r}. It has findings, waterfall, timeline and numbers.")
-        if part is None:
-            display.show_html(display.box(advice.answer(found), lead=f"Verdict: {self.verdict}."), str(self))
-        if part in (None, "findings"):
-            display.show_findings(self.findings)
-            display.show_panels(figures.remedies(found, result))
-        if part in (None, "waterfall"):
-            display.show_panels(figures.waterfall(found, result), "There is no baseline, and so no ideal step.")
-            if rows := self._rest():
-                display.show_table(rows, ["cause", "adds to a step", "step without it"])
-        if part in (None, "timeline"):
-            display.show_panels(figures.timeline(found, result), "There was no time left to record a timeline.")
-        if part in (None, "numbers"):
-            numbers = display.table_html(table(result.experiments[causes.EXPERIMENT]))
-            where = display.box(machine_line(result.machine), lead=f"Measured {result.measured_at} on:")
-            display.show_html(where + display.folded("Every setting", numbers), "")
+        numbers = display.table_html(table(self.result.experiments[causes.EXPERIMENT]))
+        where = display.box(machine_line(self.result.machine), lead=f"Measured {self.result.measured_at} on:")
+        display.show_html(where + display.folded("Every setting", numbers), "")
 
-    _ipython_display_ = show
+    def _figure(self, name: str) -> Any:
+        from scalelab.report.figures import diagnosis
+
+        return getattr(diagnosis, name)(self._found, self.result)

@@ -4,7 +4,7 @@ import json
 import os
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
@@ -85,15 +85,23 @@ class Experiment(Record):
     notes: dict[str, str] = {}  # by topic: what a diagnosis saw, or why it could not measure something
 
 
-class Result(Record):
+class Stored(Record):
+    """What every result file begins with."""
+
     format: int = FORMAT
     scalelab: str
     study: str
+
+
+class Result(Stored):
     profile: str
     parameters: dict[str, Any]
     machine: Machine
     measured_at: str
     experiments: dict[str, Experiment] = Field(default_factory=dict)
+
+
+S = TypeVar("S", bound=Stored)
 
 
 def new_result(study: str, profile: str, parameters: dict[str, Any], machine: Machine) -> Result:
@@ -109,7 +117,13 @@ def new_result(study: str, profile: str, parameters: dict[str, Any], machine: Ma
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
-    """Read a result file."""
+    """Read the result file of a study, a comparison or a diagnosis."""
+    if (stored := read_stored(path)).get("study") in ("explanation", "forecast"):
+        raise BadInput(f"{path} holds no measurements, but scalelab's {stored['study']}. load_answer reads it.")
+    return validate_stored(stored, Result, path)
+
+
+def read_stored(path: str | os.PathLike[str]) -> dict[str, Any]:
     path = Path(path)
     try:
         stored = json.loads(path.read_bytes())
@@ -121,14 +135,18 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         raise BadInput(f"{path} is not a scalelab result: it has no format number.")
     if stored["format"] != FORMAT:
         raise BadInput(f"{path} has format {stored['format']}, and this scalelab reads {FORMAT}. Upgrade scalelab.")
+    return stored
+
+
+def validate_stored(stored: dict[str, Any], kind: type[S], path: str | os.PathLike[str]) -> S:
     try:
-        return Result.model_validate(stored)
+        return kind.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
         raise BadInput(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
 
 
-def save_result(result: Result, path: Path) -> None:
+def save_result(result: Stored, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     stored = {"format": result.format} | result.model_dump(mode="json", exclude_defaults=True)
     write_atomically(path, json.dumps(_rounded(stored), ensure_ascii=False, separators=(",", ":")) + "\n")

@@ -3,11 +3,26 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
+from scalelab.evidence.record import Evidence
 from scalelab.results import Experiment, Machine
 
 BUSY_CORE_SHARE = 0.1  # of the usable cores; an idle system's own work stays far below it
 BUSY_GPU_PCT = 10  # a desktop drawn on the same card stays below it
 Severity = Literal["problem", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Quote:
+    file: str
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.text}"
+
+
+def cite(evidence: Evidence, *topics: str) -> tuple[Quote, ...]:
+    return tuple(Quote(evidence.name, *evidence.quotes[topic]) for topic in topics)
 
 
 @dataclass(frozen=True)
@@ -17,9 +32,11 @@ class Finding:
     message: str
     remedy: str
     step_s_after: float | None = None  # measured with the remedy applied
+    quotes: tuple[Quote, ...] = ()  # the lines that it rests on
 
     def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """The message carries the quotes too, for programs that show nothing else."""
+        return asdict(self) | {"message": " ".join([self.message, *(f"“{quote.text}”" for quote in self.quotes)])}
 
 
 def by_severity(findings: list[Finding]) -> list[Finding]:

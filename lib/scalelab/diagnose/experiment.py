@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import statistics
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +13,7 @@ from scalelab.analysis.stats import mean
 from scalelab.diagnose import plan, survey
 from scalelab.diagnose.bench import Bench, check_life, time_epoch_start
 from scalelab.diagnose.cluster import Cluster
+from scalelab.diagnose.describe import describe
 from scalelab.diagnose.launch import Budget, Crashed, Ended, Launch, OutOfTime
 from scalelab.diagnose.lineup import Lineup, last_line, line_up
 from scalelab.diagnose.plan import Run, Trial
@@ -218,7 +218,6 @@ class _Diagnosis:
     def result(self) -> Result:
         assert self.top
         top, bench = self.top, self.bench
-        shape, first, report = top.shape, top.launch.hellos[0], top.shape.reports[0]
         late = [t for t in self.wanted if t.key not in bench.ruled_out and len(bench.samples[t.key]) < 2]
         points = {(point.name, point.workers): point for point in bench.points()}
         points |= {trial.key: bench.point(trial, self.notes.get("unfinished", NO_TIME)) for trial in late}
@@ -226,36 +225,15 @@ class _Diagnosis:
             ("as is", top.launch.workers), bench.point(Trial(top, "as is", {}, top.launch.workers), NO_TIME)
         )
         plain.spans, plain.log = bench.timeline, self.log
-        threads = first["threads"] if first["device"] == "cpu" else 1
-        facts = {
-            "surveyed_step_s": shape.step_s,
+        short = late or "unfinished" in self.notes or len(plain.samples) < FEWEST_ROUNDS
+        facts, notes = describe(top)
+        facts |= {
             "batch_known": all(run.shape.global_batch for run in [top, *self.smaller]),
-            "ranks": len(top.launch.hellos),
-            "machines": len({self.cluster.descriptions[hello["node"]]["group"] for hello in top.launch.hellos}),
-            "one_machine": len(plan.ranks_per_machine(top.launch)) == 1,
-            "passes_per_step": shape.ticks_per_step,
-            "syncs_per_step": plan.syncs_per_step(top),
-            "grad_bytes": report["grad_bytes"],
-            "cores_per_rank": plan.cores_per_rank(top.launch),
-            "wanted_cores": max(plan.ranks_per_machine(top.launch).values())
-            * (threads + shape.loader.get("workers", 0)),
             "allowed_cores": max((cores for *_, cores in self.others_cpu), default=self.blank.machine.cores),
-            "replicas_per_card": plan.replicas_per_card(top.launch),
-            "forced_sockets": bool(top.launch.shares_gpus),
-            "data_parallel": first["data_parallel"],
-            "persistent_workers": shape.loader.get("persistent", False),
-            "streams": shape.loader.get("streams", False),
-            "epoch_steps": shape.epoch_steps or 0,
-            "evaluation_s": statistics.fmean(shape.evaluations_s or [0]),
             "restarts": bench.starts,
             "spent_s": self.budget.spent(),
-            "needed_s": self._needed_s()
-            if late or "unfinished" in self.notes or len(plain.samples) < FEWEST_ROUNDS
-            else 0,
+            "needed_s": self._needed_s() if short else 0,
         }
-        notes = {"repetition": shape.repetition, "sharding": report["sharding"], "backend": first["backend"]}
-        if not shape.loader:
-            notes["no-loader"] = "another thread reads its DataLoader" if report["loader"] else "it has no DataLoader"
         length_s = sum(each[1] for each in self.others_cpu)
         experiment = Experiment(
             points=list(points.values()),

@@ -1,8 +1,37 @@
-"""Reads the GPU's kernels from a torch.profiler trace."""
+"""Reads a torch.profiler trace's events, and of those the GPU's kernels."""
 
 import json
+import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
+
+from scalelab.evidence.files import Unreadable
+
+MOST_BYTES = 4 * 2**30  # a trace is held in memory whole
+
+
+class Args(msgspec.Struct, gc=False):
+    stream: int | str | None = None
+    correlation: int | str | None = None
+
+
+class Event(msgspec.Struct, gc=False):
+    """Only these fields are decoded, which is most of why a trace reads quickly."""
+
+    name: str | None = ""
+    cat: str | None = ""
+    ph: str | None = ""
+    ts: float | None = None
+    dur: float | None = None
+    args: Args | None = None
+
+
+class Trace(msgspec.Struct, rename="camel"):
+    trace_events: list[Event]
+    distributed_info: dict[str, Any] | None = None
+    device_properties: list[dict[str, Any]] | None = None
 
 
 class Kernel(NamedTuple):
@@ -11,10 +40,36 @@ class Kernel(NamedTuple):
     duration_us: float
 
 
+def recognises(head: str) -> bool:
+    if re.match(r"\s*\{\s*\"", head):
+        return '"traceEvents"' in head or '"schemaVersion"' in head[:200]
+    return bool(re.match(r"\s*\[\s*\{", head)) and '"ph"' in head[: 2**16]
+
+
+def decode(data: bytes | bytearray) -> Trace:
+    kind: Any = Trace | list[Event]
+    try:
+        try:
+            found = msgspec.json.decode(data, type=kind, strict=False)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            if isinstance(error, msgspec.ValidationError) or "truncated" in str(error):
+                raise
+            # The profiler writes names unescaped, and NaN.
+            found = msgspec.convert(json.loads(data.decode(errors="replace"), strict=False), kind, strict=False)
+    except RecursionError:
+        raise Unreadable("Its JSON is nested too deeply: the limit is about 1,000 levels.") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise Unreadable(f"It is a trace, but damaged or cut short: {str(error)[:200]}.") from None
+    return found if isinstance(found, Trace) else Trace(found)
+
+
 def read_kernels(path: Path) -> list[Kernel]:
     """In the order in which they started."""
-    events = json.loads(path.read_bytes())["traceEvents"]
-    kernels = [Kernel(e["args"]["stream"], e["ts"], e["dur"]) for e in events if e.get("cat", "").lower() == "kernel"]
+    kernels = [
+        Kernel(int(event.args.stream or 0), event.ts, event.dur)
+        for event in decode(path.read_bytes()).trace_events
+        if (event.cat or "").lower() == "kernel" and event.args and event.ts is not None and event.dur is not None
+    ]
     return sorted(kernels, key=lambda kernel: kernel.start_us)
 
 

@@ -13,13 +13,15 @@ from scalelab.report.plot import Panel
 
 # Inline, because JupyterLab has none of the report's style sheet.
 BOX = "border-left:4px solid {};padding:.3em .9em;margin:.6em 0;max-width:46em"
+QUOTES = "white-space:pre-wrap;overflow-wrap:anywhere;margin:0 0 1.2em 1.2em;max-width:55em"
 BLUE, AMBER = "#0072B2", "#E69F00"
 
 
 def show_html(html: str, text: str) -> None:
     from IPython.display import display
 
-    display({"text/html": html, "text/plain": text}, raw=True)
+    # The classes keep JupyterLab from typesetting what stands between two dollar signs in a user's text.
+    display({"text/html": f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>', "text/plain": text}, raw=True)
 
 
 def show_panel(panel: Panel, key: bool = False) -> None:
@@ -41,9 +43,10 @@ def show_findings(findings: list[Finding]) -> None:
     show_html(html, "\n".join(finding.message for finding in findings))
 
 
-def show_table(rows: Sequence[Sequence[Any]], columns: list[str]) -> None:
-    table = pd.DataFrame(rows, columns=columns)
-    show_html(f'<div style="overflow-x:auto">{table_html(table)}</div>', table.to_string(index=False))
+def show_table(rows: Sequence[Sequence[Any]], columns: list[str], folded_under: str = "") -> None:
+    html = table_html(table := pd.DataFrame(rows, columns=columns))
+    html = folded(folded_under, html) if folded_under else f'<div style="overflow-x:auto">{html}</div>'
+    show_html(html, table.to_string(index=False))
 
 
 def box(text: str, colour: str = BLUE, lead: str = "") -> str:
@@ -75,7 +78,9 @@ def finding_html(finding: Finding, after: bool = True) -> str:
     """Without `after`, the remedy's own text is trusted to give the step time."""
     then = f" The step then took {number(1000 * finding.step_s_after)} ms." if after and finding.step_s_after else ""
     colour = BLUE if finding.severity == "info" else AMBER
-    return box(f"{finding.message} {finding.remedy}{then}", colour, f"{finding.id}:")
+    quotes = "\n".join(escape(str(quote)) for quote in finding.quotes)
+    quoted = f'<pre style="{QUOTES}">{quotes}</pre>' * bool(quotes)
+    return box(f"{finding.message} {finding.remedy}{then}", colour, f"{finding.id}:") + quoted
 
 
 def verdict_html(verdict: Verdict) -> str:

@@ -1,0 +1,96 @@
+"""Times `scalelab explain` on large generated files, and on traces beside Holistic Trace Analysis if it is given."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+MOST_SECONDS, MOST_MB, LOG_MB = 5, 300, 100
+HTA = """
+import sys, time
+from hta.trace_analysis import TraceAnalysis
+start = time.perf_counter()
+analysis = TraceAnalysis(trace_dir=sys.argv[1])
+print("reading_s", time.perf_counter() - start)
+"""
+OURS = """
+import sys, time
+from scalelab.explanation import explain_files
+start = time.perf_counter()
+explain_files(sys.argv[1])
+print("reading_s", time.perf_counter() - start)
+"""
+
+
+def nccl_line(n: int) -> str:
+    message = [
+        f"comm 0x{n:x} rank {n % 512} nranks 512 cudaDev {n % 8} nvmlDev {n % 8} busId {n % 8}000 commId 0xab - "
+        "Init COMPLETE",
+        f"Channel {n % 32:02}/0 : {n % 512}[0] -> {(n + 1) % 512}[1] [send] via NET/Socket/0",
+        f"Channel {n % 32:02}/0 : {n % 512}[0] -> {(n + 1) % 512}[1] via P2P/CUMEM/read",
+        f"AllReduce: opCount {n:x} sendbuff 0x7f{n:x} count 2097152 datatype 7 op 0 root 0 comm 0x1 [nranks=512]",
+    ][n % 4]
+    return f"[1,{n % 512}]<stdout>:node{n % 512 // 8}:{n % 512}:77 [{n % 8}] NCCL INFO {message}\n"
+
+
+def gpu_line(n: int) -> str:
+    header = "timestamp, index, name, utilization.gpu [%], memory.used [MiB]\n" * (n == 0)
+    return f"{header}2026/01/02 03:04:05.{n % 1000:03}, {n % 8}, NVIDIA H100 80GB HBM3, {n * 7 % 101} %, 25073 MiB\n"
+
+
+def trace_line(n: int) -> str:
+    args = {"stream": 7, "correlation": n // 2, "grid": [n % 99, 1, 1], "External id": n, "registers per thread": 32}
+    event = {"ph": "X", "cat": ["cuda_runtime", "kernel"][n % 2], "name": f"kernel<{n % 300}>", "pid": 0, "tid": 7}
+    return ('{"traceEvents": [' if n == 0 else ",") + json.dumps(event | {"ts": 10.5 * n, "dur": 7, "args": args})
+
+
+def write(path: Path, line: Callable[[int], str], megabytes: int) -> Path:
+    with path.open("w") as file:
+        for start in range(0, sys.maxsize, 1000):
+            file.write("".join(map(line, range(start, start + 1000))))
+            if file.tell() >= megabytes * 1e6:
+                file.write("]}" * (line is trace_line))
+                return path
+    raise AssertionError
+
+
+def run(command: list[str]) -> tuple[float, float, str]:
+    """Seconds, peak megabytes and output."""
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        output = process.stdout.read() if process.stdout else ""
+        _, status, usage = os.wait4(process.pid, 0)
+    return time.perf_counter() - start, usage.ru_maxrss / 1000, output * (status == 0)
+
+
+@click.command()
+@click.option("--hta-python", help="A Python that has HolisticTraceAnalysis.")
+@click.argument("trace_folders", nargs=-1)
+def main(hta_python: str | None, trace_folders: tuple[str, ...]) -> None:
+    checks, explain = [], [sys.executable, "-m", "scalelab", "explain"]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, line in {"NCCL log": nccl_line, "GPU log": gpu_line, "trace": trace_line}.items():
+            for megabytes in (LOG_MB, 1000 if line is trace_line else 3 * LOG_MB):
+                seconds, peak_mb, output = run([*explain, str(write(Path(folder, "file"), line, megabytes))])
+                in_time = megabytes > LOG_MB or line is trace_line or (seconds < MOST_SECONDS and peak_mb < MOST_MB)
+                checks.append((output and in_time, f"{name} of {megabytes} MB: {seconds:.1f} s, {peak_mb:.0f} MB"))
+    for each in trace_folders if hta_python else []:
+        ours, theirs = (
+            run([python, "-c", code, each])[2].rpartition("reading_s")[2]
+            for python, code in ((sys.executable, OURS), (str(hta_python), HTA))
+        )
+        beside = f"Holistic Trace Analysis {f'{float(theirs):.2f} s' if theirs else 'fails'}"
+        checks.append((float(ours) <= float(theirs or "inf"), f"{Path(each).name}: {float(ours):.2f} s; {beside}"))
+    for met, text in checks:
+        print("met   " if met else "MISSED", text)
+    sys.exit(0 if all(met for met, _ in checks) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""What a reader takes from a file."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from scalelab.results import Record
+
+Kind = Literal["nccl-log", "topology", "nccl-tests", "trace", "gpu-log", "timings", "unknown"]
+Quote = tuple[int, str]  # a line's number and its text
+LONGEST_QUOTE = 200
+
+
+class Evidence(Record):
+    name: str = ""
+    kind: Kind
+    facts: dict[str, Any] = Field(default_factory=dict)  # None where the file does not say
+    quotes: dict[str, Quote] = Field(default_factory=dict)  # by topic
+    details: dict[str, Any] = Field(default_factory=dict)  # what findings and figures need beyond the facts
+    error: str = ""
+
+
+def printable(text: str, most: int = LONGEST_QUOTE) -> str:
+    """Safe for a terminal, on one line, and not too long."""
+    text = " ".join("".join(char if char.isprintable() else " " for char in text[: 20 * most]).split())
+    return text if len(text) <= most else text[: most - 1] + "…"
