@@ -140,7 +140,7 @@ def test_of_a_collective_the_wait_stays_and_the_exchange_goes():
 def rank(indices, contents, length, model_rows=4):
     batches = [(tick, 4, contents[4 * tick : 4 * tick + 4]) for tick in range(4)]
     loader = {"batches": batches, "indices": [indices[at : at + 4] for at in range(0, 16, 4)], "length": length}
-    loader |= {"streams": False, "batch_size": 4, "samples": 400, "draws_at_random": False}
+    loader |= {"streams": False, "batch_size": 4, "samples": 400, "draws_at_random": False, "drawn": 4 * length}
     inputs = [
         (tick, [model_rows, 9], [sample + indices[0] + model_rows for sample in seen]) for tick, _, seen in batches
     ]
@@ -164,4 +164,27 @@ A, B = list(range(16)), list(range(100, 116))
     ],
 )
 def test_whether_ranks_repeat_each_other(ranks, datasets, kind):
-    assert samples.repetition(ranks, 1, lambda: datasets) == kind
+    assert samples.repetition(ranks, 1, lambda: [(each, []) for each in datasets]) == kind
+
+
+def test_subsets_repeat_each_other_if_they_overlap():
+    ranks = [rank(A, A, 100), rank(B, B, 100)]
+    assert samples.repetition(ranks, 1, lambda: [([1, 2], [0, 1, 2, 4]), ([1, 2], [0, 2, 3, 4])]) == "epochs"
+    assert samples.repetition(ranks, 1, lambda: [([1, 2], [0, 2, 4, 6]), ([1, 2], [1, 3, 5, 7])]) == ""
+
+
+def test_batches_that_a_rank_hands_out_or_skips_are_not_its_own():
+    ranks = [rank(A, A, 100), rank(B, A, 100)]
+    for each in ranks:
+        each["loader"]["batches"] *= 2
+    assert (samples.global_batch(ranks, 1), samples.repetition(ranks, 1, None)) == (8, "")
+    ranks[1]["loader"] = None
+    assert samples.global_batch(ranks, 1) == 8
+
+
+def test_a_batch_along_the_second_axis():
+    def launch(shape):
+        return [{"loader": None, "inputs": [(0, shape, []), (1, shape, [])]}]
+
+    assert samples.time_major([launch([32, 64]), launch([32, 16])]) == [2, 0.5]
+    assert samples.time_major([launch([64, 8]), launch([32, 8])]) == [1, 1]

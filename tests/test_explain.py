@@ -107,6 +107,17 @@ def test_files_are_read_together(explain):
     assert levels(explain(job(**APART), NVLINK)) == {"socket-between-hosts": "problem"}
 
 
+def test_an_error_beside_a_topology_is_kept(explain):
+    assert "ranks-share-gpu" in levels(
+        explain(f"{NVLINK}ncclInvalidUsage:\nDuplicate GPU detected : rank 0 and rank 1")
+    )
+
+
+def test_the_hosts_view_of_a_gpu_job_cannot_tell(explain):
+    only_host = trace([("cpu_op", "aten::item", 0, 100)]).replace('"rank"', '"backend": "nccl", "rank"')
+    assert set(found(explain(only_host))) == {"cannot-tell"}
+
+
 def test_a_run_before_a_fix_and_one_after_stay_apart(explain):
     assert set(found(explain(job(), job(via="P2P/IPC")))) == {"socket-on-one-host", "fast-transport"}
 
@@ -131,7 +142,8 @@ def test_idle_and_swinging_gpus(explain):
 
 
 def test_gpus_that_a_log_does_not_tell_apart_are_not_guessed(explain):
-    for log in ("utilization.gpu [%], memory.used [MiB]\n90 %, 1 MiB\n0 %, 1 MiB\n", "50, 90 %\n40, 0 %\n"):
+    quick = "timestamp, utilization.gpu [%]\n" + "".join(f"03:04:05.{20 * n:03}, 90 %\n" for n in range(40))
+    for log in ("utilization.gpu [%], memory.used [MiB]\n90 %, 1 MiB\n0 %, 1 MiB\n", "50, 90 %\n40, 0 %\n", quick):
         answer = explain(log)
         assert answer["files"][0]["facts"]["gpus"] is None and set(found(answer)) == {"cannot-tell"}
 
@@ -185,6 +197,26 @@ def test_the_late_rank_of_cpu_traces_is_the_one_that_waits_least(explain):
         ("GPUs,1,2,4\ntokens/s,10k,19k,35k", 3.5),
         ("gpus,run,throughput\n1,a,100\n1,b,100\n2,a,150\n4,a,OOM", 1.5),
         ("gpus,num_workers,global_batch,time\n1,4,64,600 ms\n2,8,64,0.4 s", 1.5),
+        ("gpus,global_batch,s/it\n1,8,5.0E-01\n2,8,2.5E-01\n4,8,#DIV/0!", 2),
+        ("gpus,Time per sample (s)\n1,0.010\n4,0.004", 2.5),
+        ("GPU(s),Training throughput (graphs/s)\n1,100\n4,380", 3.8),
+        ("GPUs (A100),Tokens/GPU/s\n1,100\n4,50", 2),
+        ("gpus,global_batch,tokens/s\n8,4M,500k\n32,-,1.5M", 3),
+        ("gpus,global_batch,seconds_per_step\n1,256 (32x8),1.2 s\n2,256,600 ms", 2),
+        ("gpus,min/epoch\n1,1h 30m\n2,45m", 2),
+        ("nnodes,nproc_per_node,samples/s\n1,1,100\n1,8,760\n2,8,1450", 14.5),
+        ("gpus,batch_per_gpu,steps,total_time_s\n1,32,100,90\n8,32,50,60", 6),
+        ("gpus,Total params (M),optimizer_step_ms,batch_per_gpu,step_ms\n1,110,5,32,50\n8,110,9,32,100", 4),
+        ("Setup,samples/s\n1 GPU,100\n8 GPUs,760\n2 nodes (16 GPUs),1450", 14.5),
+        ("┃ GPUs ┃ img/s ┃\n│ 1 │ 10 │\n│ 16 (2x8) │ 60 │", 6),
+        ("   gpus  samples_per_s\n0     1            100\n1     2            190", 1.9),
+        ("PyTorch 2.1, NCCL version 2.18.3\ngpus,samples/s\n1,100\ngpus,samples/s\n2,190", 1.9),
+        ("gpus,loss,img/s\n1,0.31,10\n1,0.32,10\n2,0.33,20", 2),
+        ("gpus,batch_per_gpu,fwd_ms,total_ms\n1,32,30,90\n8,32,30,100", None),
+        ("Setup,samples/s\n1 GPU,100\n2 GPUs (DataParallel),80\n2 GPUs (DDP),190", None),
+        ("gpus,precision,img/s\n1,16,20\n1,32,10\n2,16,30\n2,32,20", None),
+        ("model,gpus,samples/s\nresnet,1,400\nresnet,2,780\nbert,4,200\nbert,8,390", None),
+        ("## A\n|gpus|img/s|\n|1|400|\n|8|3000|\n## B\n|gpus|epoch time|\n|1|50|\n|8|10|", None),
         ("gpus,batch,s/it\n1,32,0.5\n4,32,1.0", None),
         ("gpus,it/s\n1,2\n2,2", None),
         ("gpus,time\n1,10\n2,6", None),
@@ -195,6 +227,14 @@ def test_the_late_rank_of_cpu_traces_is_the_one_that_waits_least(explain):
 def test_timing_tables(explain, table, speedup):
     [file] = explain(table)["files"]
     assert (file["kind"], file["facts"]["speedup"]) == ("timings", speedup and pytest.approx(speedup))
+
+
+def test_each_series_is_compared_with_its_own_baseline_or_a_common_one(explain):
+    for table, wanted in {
+        "Setup,samples/s\n1 GPU,100\n2 GPUs (DP),80\n2 GPUs (DDP),190": {"DP": 0.8, "DDP": 1.9},
+        "model,gpus,samples/s\na,1,400\na,2,600\nb,4,200\nb,8,400": {"a": 1.5, "b": 2},
+    }.items():
+        assert {each["name"]: each["speedup"] for each in explain(table)["files"][0]["facts"]["series"]} == wanted
 
 
 def test_step_time_is_not_throughput_and_a_bare_batch_has_two_readings(explain):

@@ -8,8 +8,7 @@ import textwrap
 
 import pytest
 
-from scalelab.diagnose.node import BOOT
-from scalelab.diagnose.wire import SETTINGS
+from scalelab.diagnose.wire import BOOT, SETTINGS
 from test_diagnose import snapshot
 
 PRELUDE = "import glob, os, pickle, shutil, subprocess, sys, tarfile, tempfile, zipfile\nfrom pathlib import Path\n"
@@ -31,6 +30,10 @@ FILE_WORK = [
     "f, name = tempfile.mkstemp(dir='run'); os.write(f, b'new'); os.rename(name, 'run/last.pt')",
     "d = tempfile.mkdtemp(); Path(d, 'a').write_text('new'); shutil.move(d + '/a', 'run/last.pt'); os.rmdir(d)",
     "shutil.make_archive('all', 'zip', 'run/step-1'); shutil.unpack_archive('all.zip', 'run'); os.remove('all.zip')",
+    "import bz2; bz2.open('run/last.pt', 'wb').close(); os.remove('run/last.pt')",
+    "tempfile.NamedTemporaryFile(dir='run').close()",
+    "os.environ['PYTHONPATH'] = 'run'; subprocess.run([sys.executable, '-c', 'open(\"run/last.pt\", \"w\")'])",
+    "subprocess.run([sys.executable, '-c', 'open(\"run/last.pt\", \"w\")'], env={})",
     "open('run/last.pt', 'x')",
     "open('nowhere/last.pt', 'w')",
     "os.rmdir('run')",
@@ -54,7 +57,7 @@ def run(code, project, guarded=True, writable=()):
     settings["one_machine"] = True
     path = os.pathsep.join([str(BOOT), *filter(None, sys.path)])
     environment = os.environ | ({SETTINGS: json.dumps(settings), "PYTHONPATH": path} if guarded else {})
-    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
+    command = [sys.executable, "-u", "-c", PRELUDE + textwrap.dedent(code)]
     ended = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     return ended.stdout
@@ -83,9 +86,14 @@ def test_native_writers_and_shell_commands(project):
         os.system("cd run && rm -rf step-1")
         subprocess.run(["mv", "run/last.pt", "run/log.txt"], check=True)
         subprocess.run(["bash", "-c", "ls run/*.pt | xargs rm"], check=True)
+        os.system("bash -c 'rm run/last.pt'")
+        os.system("echo new >> run/log.txt")
+        os.system("tar czf run/last.pt run/step-1")
+        subprocess.run(["sh", "rotate.sh"], check=True)
+        os.system("echo harmless 2>/dev/null 2>&1")
         print(subprocess.check_output(["echo", "perform", "rm"], text=True), end="")
     """
-    assert run(code, project) == "tensor([1., 1.]) tensor([1., 1.])\nperform rm\n"
+    assert run(code, project) == "tensor([1., 1.]) tensor([1., 1.])\nharmless\nperform rm\n"
     assert snapshot(project) == before
 
 

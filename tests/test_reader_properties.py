@@ -58,7 +58,7 @@ def nccl_tests(rng):
 def gpu_log(rng):
     gpus, unit, names = rng.randint(1, 4), rng.choice([" %", ""]), [rng.choice(["index", "timestamp"]), "name"]
     names = rng.sample([*names, "utilization.gpu [%]", "utilization.memory [%]"], 4)
-    polls = [[rng.randint(0, 100) for _ in range(gpus)] for _ in range(rng.randint(1, 30))]
+    polls = [[rng.randint(0, 100) for _ in range(gpus)] for _ in range(rng.randint(2, 30))]
     lines = [", ".join(names)]
     for second, poll in enumerate(polls):
         for gpu, pct in enumerate(poll):

@@ -23,6 +23,9 @@ def train(rank):
             model(batch).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
+        model.eval()
+        assert len(list(DataLoader(Stream(), 4))) == 50  # an evaluation, whose loader looks just the same
+        model.train()
 
 
 if __name__ == "__main__":

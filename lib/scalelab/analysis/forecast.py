@@ -130,7 +130,10 @@ def answer(model: Model) -> str:
         )
     again = [workers for workers, gain in gained.items() if workers > point and gain >= WORTHWHILE]
     recovery = f" That is a step, not a ceiling: from {again[0]:,} on, doubling pays again." if again else ""
-    return f"{said} Returns diminish at {point:,}: doubling that gives {gained[point]:.2f}× in {what}.{recovery}"
+    return (
+        f"{said} Returns diminish at {point:,}: doubling that gives {math.floor(100 * gained[point]) / 100:.2f}× in "
+        f"{what}.{recovery}"
+    )
 
 
 def assumptions(model: Model) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from scalelab.analysis import batch_lr, causes, interconnect, link
 from scalelab.analysis.advice import INPUT_BOUND
 from scalelab.analysis.forecast import Link
-from scalelab.analysis.hardware_findings import FULL_RATE_BYTES
+from scalelab.analysis.hardware_findings import FULL_RATE_BYTES, RUN_TESTS
 from scalelab.analysis.points import maybe, ok, step_s
 from scalelab.analysis.stats import NotMeasured
 from scalelab.errors import BadInput
@@ -54,9 +54,7 @@ def read_link(given: Any, within_node: bool) -> Link:
         raise BadInput(f"{given} holds no nccl-tests table. {found[0].error}")
     facts, largest = tests.facts, tests.facts["largest_row"]
     if largest["bytes"] < FULL_RATE_BYTES or not facts["busbw_gb_s"]:
-        raise BadInput(
-            f"{given} has no message large enough to show the bandwidth. Run all_reduce_perf -b 8 -e 1G -f 2."
-        )
+        raise BadInput(f"{given} has no large message between two ranks to show the bandwidth. {RUN_TESTS}")
     if facts["hosts"] == 1 and not within_node:
         raise BadInput(f"{given} was run on one host, so it says nothing of the link between nodes.")
     latency_s = (facts["latency_us"] or 0) / 1e6 / math.log2(max(2, facts["ranks"] or 2))

@@ -23,6 +23,7 @@ FULL_RATE_BYTES = 16 * 2**20  # a smaller message does not reach a link's bandwi
 SLOW_GB_S, SLOW_NVLINK_GB_S = 5, 15  # below PCIe 3's usual rate, and below one lane of NVLink's
 EXAMPLE_GRAD_BYTES = 400e6
 IDLE_SHARE, DIPPING_SHARE, FEWEST_DIPS, LOW_PCT = 0.05, 0.2, 4, 60
+RUN_TESTS = "Run all_reduce_perf -b 8 -e 1G -f 2 -g GPUS, with two or more."
 QUERY = "nvidia-smi --query-gpu=timestamp,index,utilization.gpu,memory.used --format=csv -l 1"
 
 
@@ -76,8 +77,12 @@ def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Iterator[Findin
     )
     name, severity = "link-speed", "info"
     if largest_bytes < FULL_RATE_BYTES or not busbw:
-        message += " That size is too small to show the link's bandwidth."
-        remedy = "Run all_reduce_perf -b 8 -e 1G -f 2."
+        message += (
+            " One rank uses no link."
+            if largest_bytes >= FULL_RATE_BYTES
+            else " That size is too small to show the link's bandwidth."
+        )
+        remedy = RUN_TESTS
     else:
         message += (
             f" The float32 gradients of 100 million weights would take {number(EXAMPLE_GRAD_BYTES / busbw / 1e6, 2)} "

@@ -43,6 +43,12 @@ def traces(job: list[Evidence]) -> Iterator[Finding]:
         "does not hide "
         f"{pct['communication']:.0f}%, and {'idling or copying' if on_gpu else 'the rest'} {pct['other']:.0f}%."
     )
+    if facts["exposed_communication_pct"] is None:
+        message = (
+            f"{where}, the job uses NCCL, but no GPU activity was recorded, so we cannot tell where the time goes."
+        )
+        yield Finding("cannot-tell", "info", message, "Add ProfilerActivity.CUDA to the profiler's activities.")
+        return
     waits = {"loader": pct["loader"] > LARGE_PCT, "communication": pct["communication"] > LARGE_PCT}
     waits["other"] = pct["other"] > IDLE_PCT
     found = []
@@ -55,7 +61,13 @@ def traces(job: list[Evidence]) -> Iterator[Finding]:
             )
         )
     yield from _late_rank(job)
-    yield from found or [Finding("compute-bound", "info", f"Most of the time goes to computing. {summary}", "")]
+    if count := sum(each.facts["events_left_out"] for each in job):
+        yield (Finding("rows-left-out", "info", f"{where}, {plural(count, 'event')} had no usable time.", ""))
+    if not found and pct["compute"] > 50:
+        yield Finding("compute-bound", "info", f"Most of the time goes to computing. {summary}", "")
+    elif not found:
+        yield Finding("several-costs", "info", f"No one cost stands out. {summary}", "")
+    yield from found
 
 
 def _wait(name: str, on_gpu: bool, whole_job: bool) -> Finding:
@@ -104,7 +116,7 @@ def _speed(speedup: float, workers: list[int]) -> str:
 def timings(evidence: Evidence) -> Iterator[Finding]:
     for series in evidence.facts["series"][:MOST_SERIES]:
         workers, speedup, name = series["workers"], series["speedup"], series["name"]
-        quotes = cite(evidence, "header", f"first {name}", f"last {name}")
+        quotes = cite(evidence, f"header {name}", f"first {name}", f"last {name}")
         span = f"{f'For {name}, from' if name else 'From'} {workers[0]} to {workers[-1]} workers"
         if speedup is None:
             both = ", or ".join(
@@ -114,15 +126,15 @@ def timings(evidence: Evidence) -> Iterator[Finding]:
                 "ambiguous-table",
                 "warning",
                 f"We cannot tell the speed-up. {span} it is {both}.",
-                _settle(evidence, series),
+                _settle(series),
                 quotes=quotes,
             )
             continue
         message, ratio = (
-            f"{span} the speed-up in samples per second is {_speed(speedup, workers)}.",
+            f"{span} the speed-up in samples per second is {_speed(speedup, workers)}, by “{series['column']}”.",
             series["steps_per_s_ratio"],
         )
-        if evidence.facts["measure"] == "epoch":
+        if series["measure"] == "epoch":
             message += " That assumes the same samples in all runs, split among the workers."
         if ratio and speedup > 1 and ratio < 1 and speedup > 1.1 * ratio:
             misread = (
@@ -158,18 +170,21 @@ def timings(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("rows-left-out", "info", f"{more} more series of {evidence.name} are only in the JSON.", "")
     if count := evidence.facts["rows_left_out"]:
         yield Finding(
-            "rows-left-out", "info", f"{plural(count, 'row')} had no timing.", "", quotes=cite(evidence, "left out")
+            "rows-left-out",
+            "info",
+            f"{plural(count, 'row')} had no timing, or no other row to compare with.",
+            "",
+            quotes=cite(evidence, "left out"),
         )
 
 
-def _settle(evidence: Evidence, series: dict[str, Any]) -> str:
+def _settle(series: dict[str, Any]) -> str:
     doubts, steps = " ".join(each["if"] for each in series["readings"]), []
     if "the time is" in doubts:
         steps.append("name the time column seconds_per_step or epoch_seconds")
     if "the batch" in doubts or "global batch" in doubts:
         steps.append(
-            f"{'name the batch column' if evidence.details['has_batch'] else 'add a column'} global_batch or "
-            "batch_per_gpu"
+            f"{'name the batch column' if 'is global' in doubts else 'add a column'} global_batch or batch_per_gpu"
         )
     if "a step is" in doubts:
         steps.append("give the samples of one timed step as global_batch")

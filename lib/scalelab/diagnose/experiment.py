@@ -10,7 +10,7 @@ from typing import Any
 from scalelab.analysis import causes
 from scalelab.analysis.points import maybe
 from scalelab.analysis.stats import mean
-from scalelab.diagnose import plan, survey
+from scalelab.diagnose import plan, samples, survey
 from scalelab.diagnose.bench import Bench, check_life, time_epoch_start
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.describe import describe
@@ -44,7 +44,7 @@ def diagnose(
             advice = f"Try --budget {5 * parameters['budget_s']:.0f}."
             raise RunFailed(f"The budget ran out before the script had made three steps. {advice}") from None
     except Ended as ending:
-        if not any(len(samples) >= 2 for samples in diagnosis.bench.samples.values()):
+        if not any(len(each) >= 2 for each in diagnosis.bench.samples.values()):
             raise RunFailed(f"{ending}\nA diagnosis needs about 30 steps or more: give it more epochs.") from None
         diagnosis.notes["unfinished"] = "the script ended again and again"
     return diagnosis.result()
@@ -70,6 +70,7 @@ class _Diagnosis:
         same_threads = {"threads": top.launch.hellos[0]["threads"]}
         if lineup.together:
             self.smaller = [run for launch in lineup.smaller if (run := self._join(launch, same_threads))]
+            self._count_samples()
             self._rounds([*self.smaller, top], top, not self.smaller and top.launch.workers > 1, 0)
             return
         self.notes["apart"] = "they do not fit in memory together"
@@ -84,6 +85,12 @@ class _Diagnosis:
                     [run], None, False, self.budget.left() * (1 - 1 / (len(lineup.smaller) - done + 1)), rounds
                 )
                 launch.stop()
+        self._count_samples()
+
+    def _count_samples(self) -> None:
+        runs = [run for run in [self.top, *self.smaller] if run]
+        for run, factor in zip(runs, samples.time_major([run.shape.reports for run in runs]), strict=True):
+            run.shape.global_batch = round(run.shape.global_batch * factor)
 
     def _join(self, launch: Launch, base: dict[str, Any]) -> Run | None:
         wanted = launch.ranks or launch.limit
@@ -94,7 +101,9 @@ class _Diagnosis:
             if launch.workers == wanted:
                 return self._survey(launch, base)
             self.notes[f"{wanted} workers"] = "It fixes its own worker count."
-        except Crashed as failure:
+        except (Crashed, Ended) as failure:
+            if isinstance(failure, Ended) and launch.ticks:
+                raise
             self.notes[f"{wanted} workers"] = last_line(failure)
         launch.stop()
         return None

@@ -16,7 +16,7 @@ from scalelab.diagnose.wire import Message, Wire
 from scalelab.errors import RunFailed
 from scalelab.measure.processes import how_it_ended
 
-POLL_S, LEAST_PATIENCE_S, SLOWEST = 0.25, 20, 10  # a block counts as hung after 20 s and ten times its usual time
+POLL_S, LEAST_PATIENCE_S, SLOWEST = 0.25, 30, 10  # a block counts as hung after 30 s and ten times its usual time
 COMPILING_PATIENCE = 5
 PEER_DIED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
 NO_MEMORY = re.compile("out of memory|OutOfMemory|_ALLOC_FAILED|MemoryError|of signal 9", re.IGNORECASE)
@@ -149,7 +149,7 @@ class Launch:
         patience_s = self.startup_limit_s() if usual_s is None else max(LEAST_PATIENCE_S, SLOWEST * usual_s)
         replies: dict[Wire, Message] = {}
         lone = self._wires[order["alone"]] if "alone" in order else None
-        heard_at = time.monotonic()
+        heard_at, evaluating = time.monotonic(), False
         with self._stopped_on_failure():
             for wire in self._wires:
                 wire.send(order)
@@ -163,9 +163,10 @@ class Launch:
                             other.send({"event": "go"})
                     if "event" not in message:
                         replies[wire] = message
-                    heard_at = time.monotonic()
+                    heard_at, evaluating = time.monotonic(), evaluating or message.get("event") == "evaluating"
                 silent_s, late = time.monotonic() - heard_at, usual_s is not None and self.budget.left() < 0
-                if silent_s > patience_s or (late and silent_s > max(5, SLOWEST * (usual_s or 0))):
+                stuck = silent_s > patience_s or (late and silent_s > max(5, SLOWEST * (usual_s or 0)))
+                if stuck and not (evaluating and usual_s is not None):  # an evaluation may use up the budget
                     raise self._hung(f"The script hangs after {self._progress()}: nothing came for {silent_s:.0f} s.")
                 if late:
                     raise OutOfTime

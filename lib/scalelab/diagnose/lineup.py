@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from scalelab.diagnose.cluster import Cluster
-from scalelab.diagnose.launch import NO_MEMORY, Budget, Crashed, Launch
+from scalelab.diagnose.launch import NO_MEMORY, Budget, Crashed, Ended, Launch
 from scalelab.errors import BadInput, RunFailed
 from scalelab.privacy import scrub
 
@@ -40,14 +40,14 @@ def line_up(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Cal
         return Launch(cluster, budget, 0, count)
 
     # One worker in every sense: one rank, one visible GPU, one replica. It shows what kind of script this is.
-    on_gpu, together, failures = gpus > 0, True, list[Crashed]()
+    on_gpu, together, failures = gpus > 0, True, list[RunFailed]()
     scout = torchrun(1)
     say("Starting the script with 1 worker")
     try:
         scout.start()
         on_gpu = scout.hellos[0]["device"] == "cuda"
         together = scout.ask("machine")[0]["free_share"] > LEAST_FREE_SHARE
-    except Crashed as failure:
+    except (Crashed, Ended) as failure:
         failures.append(failure)
     most = counts[-1] if counts else cluster.size if cluster.size > 1 else gpus if on_gpu else 2
     if not together or (counts and 1 not in counts):
@@ -58,7 +58,7 @@ def line_up(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Cal
         say(f"Starting it {how}")
         try:
             launch.start()
-        except Crashed as failure:
+        except (Crashed, Ended) as failure:
             if scout.number is not None and NO_MEMORY.search(str(failure)):
                 together = False
                 scout.stop()
@@ -98,7 +98,7 @@ def line_up(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Cal
     return lineup
 
 
-def _most_telling(failures: list[Crashed]) -> RunFailed:
+def _most_telling(failures: list[RunFailed]) -> RunFailed:
     """A launch that did not suit the script fails for that reason, and hides the error that the user must see."""
     unsuited = ("scalelab started", "RANK", "WORLD_SIZE", "world size")
     telling = [each for each in failures if not any(sign in last_line(each) for sign in unsuited)]

@@ -17,14 +17,12 @@ from typing import Any
 import psutil
 
 from scalelab.diagnose import reaper
-from scalelab.diagnose.wire import SETTINGS, SHOW_STACK
+from scalelab.diagnose.wire import SETTINGS, SHOW_STACK, with_boot
 from scalelab.evidence.nccl_log import telling_lines
 from scalelab.measure import processes, telemetry
 from scalelab.measure.machine import usable_cores
 
-BOOT = Path(__file__).parent / "inside" / "boot"
-CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR")
-COMPILER_CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR")
+CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def visible_gpus() -> list[str]:
@@ -36,12 +34,19 @@ def visible_gpus() -> list[str]:
 
 def _caches() -> list[str]:
     """Downloads and compiled kernels go where they always do: native code reads them, and they take long to make."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    found = [cache / name for name in ("huggingface", "torch", "torch_extensions")] + [Path.home() / ".triton"]
+
+    def folder(variable: str, default: Path) -> Path:
+        return Path(os.environ.get(variable) or default).absolute()
+
+    # Only the folders that the libraries make for themselves: HF_HOME and the like may be a whole scratch disk.
+    cache = folder("XDG_CACHE_HOME", Path.home() / ".cache")
+    found = [folder("HF_HOME", cache / "huggingface") / name for name in ("hub", "datasets", "modules", "xet")]
+    found += [folder("TORCH_HOME", cache / "torch") / "hub", folder("TRITON_HOME", Path.home()) / ".triton"]
+    found += [folder("TORCH_EXTENSIONS_DIR", cache / "torch_extensions")]
+    found += [folder(name, cache) for name in CACHE_VARIABLES if os.environ.get(name)]
     with suppress(KeyError, OSError):
         found.append(Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
-    found += [Path(os.environ[name]) for name in CACHE_VARIABLES + COMPILER_CACHE_VARIABLES if os.environ.get(name)]
-    return [str(path.absolute()) for path in found]
+    return [str(path) for path in found if not Path.cwd().is_relative_to(path)]
 
 
 class Node:
@@ -67,7 +72,7 @@ class Node:
         settings = settings | {"folder": str(folder), "writable": self.writable, "node": self.index}
         common: dict[str, str | None] = {
             SETTINGS: json.dumps(settings | {"parent": os.getpid()}),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": with_boot(os.environ.get("PYTHONPATH", "")),
             "PYTHONUNBUFFERED": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
             "NCCL_DEBUG": "INFO",

@@ -1,5 +1,6 @@
 """Ends a script's processes. As a program, it waits for its parent to die in any way, and then clears up after it."""
 
+import re
 import shutil
 import sys
 import time
@@ -26,11 +27,11 @@ def end(leaders: list[int], sign: str) -> None:
     trackers = []
     for process in (everyone := members(leaders, sign)):
         with suppress(psutil.Error):
-            if "multiprocessing.resource_tracker" in " ".join(process.cmdline()):
-                trackers.append(process)  # it removes the others' semaphores, and then ends by itself
+            if re.search("multiprocessing.resource_tracker|torch_shm_manager", " ".join(process.cmdline())):
+                trackers.append(process)  # it removes the others' semaphores or shared memory, and ends by itself
             else:
                 process.kill()
-    _wait(trackers, 2)
+    _wait(trackers, 4)
     for leader in leaders:
         kill(leader)
     _wait(everyone, 10)

@@ -1,5 +1,6 @@
 """From what the ranks saw of their first batches: how many samples a step has, and whether ranks repeat each other."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -35,26 +36,40 @@ def batches_per_step(report: Report, ticks_per_step: int) -> float:
     return statistics.median(by_step[b] / (b - a) for a, b in pairwise(steps))
 
 
-def _is_sliced(report: Report, ticks_per_step: int, ranks: int) -> bool:
-    """Whether the rank loads everyone's batch, and trains on its own part of it."""
-    if (
-        ranks == 1
-        or not report["loader"]
-        or any(report["loader"]["batch_size"] in s[:2] for _, s, _ in report["inputs"])
-    ):
+def _is_sliced(reports: list[Report], ticks_per_step: int) -> bool:
+    """Whether ranks load more than they train on: everyone's batch, to slice or hand out, or batches that they skip."""
+    if not all(report["loader"] for report in reports):
+        return True
+    report, ranks = reports[0], len(reports)
+    shapes, loaded = [shape for _, shape, _ in report["inputs"]], _loader_rows(report, ticks_per_step)
+    if ranks == 1 or not shapes:
         return False
-    return abs(_model_rows(report, ticks_per_step) * ranks - _loader_rows(report, ticks_per_step)) < ranks
+    if any(report["loader"]["batch_size"] in shape[:2] for shape in shapes):  # whole batches, however they lie
+        passes_per_step = len(shapes) / len({tick for tick, *_ in report["inputs"]}) * ticks_per_step
+        return abs(batches_per_step(report, ticks_per_step) - ranks * passes_per_step) < 0.5
+    return abs(_model_rows(report, ticks_per_step) * ranks - loaded) < ranks
 
 
 def global_batch(reports: list[Report], ticks_per_step: int) -> int:
     """Samples in a step, as the loaders count them, or else along the first axis of the model's input. 0 if unknown."""
+    sliced = _is_sliced(reports, ticks_per_step)
     rows = [
-        _model_rows(report, ticks_per_step)
-        if _is_sliced(report, ticks_per_step, len(reports))
-        else _loader_rows(report, ticks_per_step) or _model_rows(report, ticks_per_step)
-        for report in reports
+        (not sliced and _loader_rows(each, ticks_per_step)) or _model_rows(each, ticks_per_step) for each in reports
     ]
     return round(sum(rows)) if all(rows) else 0
+
+
+def time_major(launches: list[list[Report]]) -> list[float]:
+    """What to multiply each launch's batch by if, without a loader, only its input's second axis follows the count."""
+    shapes = [{tuple(shape[:2]) for _, shape, _ in reports[0]["inputs"]} for reports in launches]
+    steady = [min(each) for each in shapes if len(each) == 1 and len(min(each)) == 2]
+    if (
+        len(steady) == len(launches)
+        and not launches[0][0]["loader"]
+        and len({first for first, _ in steady}) == 1 < len(set(steady))
+    ):
+        return [second / first for first, second in steady]
+    return [1] * len(launches)
 
 
 def _repeat(ranks: list[list[list[int]]]) -> bool:
@@ -70,12 +85,12 @@ def _repeat(ranks: list[list[list[int]]]) -> bool:
     return False
 
 
-def repetition(reports: list[Report], ticks_per_step: int, read_datasets: Callable[[], list[list[int]]]) -> str:
+def repetition(reports: list[Report], ticks_per_step: int, read_datasets: Callable[[], list[Any]]) -> str:
     """How the ranks repeat each other: "samples", "epochs", "synthetic" for one fixed batch, or "" if they do not."""
     if len(reports) == 1 or reports[0]["sharding"] not in ("", "FSDP"):
         return ""
     loaders = [report["loader"] for report in reports]
-    if not all(loaders) or any(_is_sliced(report, ticks_per_step, len(reports)) for report in reports):
+    if _is_sliced(reports, ticks_per_step):
         inputs = [[samples for _, _, samples in report["inputs"]] for report in reports]
         if inputs[0] and len({tuple(batch) for rank in inputs for batch in rank}) == 1:
             return "synthetic"
@@ -84,18 +99,22 @@ def repetition(reports: list[Report], ticks_per_step: int, read_datasets: Callab
     if loaders[0]["streams"]:
         return "samples" if same_content else ""
 
-    whole = all(
-        not each["draws_at_random"]
-        and (each["length"] or 0) * each["batches"][0][1] >= MOSTLY * (each["samples"] or 1e18)
-        for each in loaders
-    )
+    whole = all(map(_goes_through_all, loaders))
     same_indices = _repeat([loader["indices"] for loader in loaders])
     if not (whole or same_indices):
         return ""
     if same_content:
         return "samples"
     # Each rank may have a data set of its own, or one that makes up its samples whatever the index.
-    first, *others = read_datasets()
-    if len(set(first)) > 1 and first in others:
-        return "samples" if same_indices else "epochs"
+    (first, kept), *others = read_datasets()
+    for theirs, their_kept in others:
+        if len(set(first)) > 1 and first == theirs and len(set(kept) & set(their_kept)) >= 0.5 * len(kept):
+            return "samples" if same_indices and kept == their_kept else "epochs"
     return ""
+
+
+def _goes_through_all(loader: Report) -> bool:
+    """Whether a rank's epoch is its whole data set. Of a custom batch sampler, only the batches are known."""
+    rows = statistics.fmean(len(batch) for batch in loader["indices"] or [[]])
+    drawn = loader["drawn"] or ((loader["length"] or 1) - 1) * rows
+    return not loader["draws_at_random"] and drawn >= MOSTLY * (loader["samples"] or math.inf)

@@ -1,16 +1,24 @@
 """JSON objects over TCP, one a line: how the coordinator talks to the script's ranks and to other machines."""
 
 import json
+import os
 import signal
 import socket
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 Message = dict[str, Any]
 SETTINGS = "SCALELAB_DIAGNOSIS"  # the environment variable that tells a script's processes where to report
 # Makes a hung script print where it is. Not SIGUSR1 or 2: under Slurm, trainers take those as the cue to requeue.
 SHOW_STACK = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else None
+BOOT = Path(__file__).parent / "inside" / "boot"
 LONGEST_BYTES = 64 * 2**20
+
+
+def with_boot(python_path: str) -> str:
+    """A PYTHONPATH under which Python prepares each new process for the diagnosis."""
+    return os.pathsep.join(dict.fromkeys(filter(None, [str(BOOT), *python_path.split(os.pathsep)])))
 
 
 class Wire:

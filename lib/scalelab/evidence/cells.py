@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,7 +32,8 @@ class Row(NamedTuple):
 
 def splits(text: str) -> Iterator[tuple[str, list[Row]]]:
     """The table under each delimiter that it could have."""
-    lines = text.replace("│", "|").replace("┃", "|").split("\n")
+    text = re.sub("[│┃║]", "|", unicodedata.normalize("NFKC", text))
+    lines = text.split("\n")
     for delimiter in DELIMITERS:
         if delimiter not in text:
             continue
@@ -58,6 +60,23 @@ def words(text: str) -> str:
     for spelling, short in SPELLINGS.items():
         text = re.sub(rf"\b(?:{spelling})\b", short, text)
     return text
+
+
+def count(cell: str, of_nodes: bool = False) -> int | None:
+    """The workers in a cell such as "8", "1,024", "4.0", "2 x 8", "2× V100" or "2 nodes (16 GPUs)"."""
+    cell = re.sub(r"^(?:single|one)\b", "1", cell[:100].lower())
+    if found := re.match(r"(\d{1,5}) ?(?:nodes? ?)?[x×*] ?(\d{1,3})(?= ?gpu| |$)", cell):
+        return int(found[1]) * int(found[2]) or None
+    if not of_nodes and re.search(r"each|per\b", cell):
+        return None
+    if not of_nodes and (found := re.search(r"(?:^|\(|^[^\d]+ )(\d{1,7}) ?[x×]? ?gpus?\b", cell)):
+        return int(found[1]) or None
+    found = re.fullmatch(
+        r"(\d{1,3}(?:[ ,.'’]\d{3}){1,2}|\d{1,7})(?:[.,]0{1,2})?( ?[x×(].*| ?[a-z]{2}.*| [a-z]\d.*)?", cell
+    )
+    if not found or (not of_nodes and (found[2] or "").strip().startswith("node")):
+        return None
+    return int(re.sub(r"\D", "", found[1])) or None
 
 
 def decimal_mark(cells: list[str]) -> str:
@@ -95,7 +114,7 @@ def to_float(number: str, mark: str, line: int) -> float:
 def amount(cell: str, mark: str, line: int) -> tuple[float, str] | None:
     """A cell's value and its own unit, which for a time such as 1:02:03 or 1h 30m is "s". None if it has no number."""
     cell = re.sub(r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*", "", cell.replace("−", "-"))
-    if not (numbers := NUMBER.findall(cell)):
+    if cell.startswith("#") or not (numbers := NUMBER.findall(cell)):  # "#DIV/0!" is a spreadsheet's way to say none
         return None
     lead, *units = (words(part) for part in NUMBER.split(cell))
     values = [to_float(number, mark, line) for number in numbers]
@@ -103,7 +122,8 @@ def amount(cell: str, mark: str, line: int) -> tuple[float, str] | None:
         return sum(value * 60**power for power, value in enumerate(reversed(values))), "s" if len(values) == 3 else ":"
     if len(values) > 1 and all(unit in SECONDS for unit in units) and not lead:
         return sum(value * SECONDS[unit] for value, unit in zip(values, units, strict=True)), "s"
-    if len(values) > 1 or lead or re.search("[-<>%]", cell):
+    if len(values) > 1 or lead or re.search("[-<>%]", NUMBER.sub("", cell)):
         raise Unreadable(f"On line {line}, “{printable(cell, 40)}” is not one positive number.")
-    thousands = re.match(r"k\b ?", units[0])
-    return (1000 * values[0], units[0][thousands.end() :]) if thousands else (values[0], units[0])
+    if suffix := re.search(r"\d ?([kKMB])(?![A-Za-z])", cell):  # a lower-case m is minutes
+        return values[0] * {"K": 1e3, "M": 1e6, "B": 1e9}[suffix[1].upper()], words(cell[suffix.end() :])
+    return values[0], units[0]

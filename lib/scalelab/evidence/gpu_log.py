@@ -17,7 +17,7 @@ UTILIZATION = re.compile(r"utili[sz]ation[._ ]gpu", re.IGNORECASE)
 WITHOUT_HEADER = re.compile(r"(?:^|, )\d{1,3} %(?:,|$)")
 IDENTITIES = ("index", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id", "serial", "gpu_serial")
 CLOCK = re.compile(r"(\d\d):(\d\d):(\d\d[.,]\d+)")
-SAME_POLL_S, MOST_GPUS, PLOT_POINTS, BUSY_PCT = 0.05, 4096, 300, 10
+SAME_POLL_S, MOST_IN_A_POLL, MOST_GPUS, PLOT_POINTS, BUSY_PCT = 0.05, 64, 4096, 300, 10
 
 
 def recognises(head: str) -> bool:
@@ -86,7 +86,7 @@ def _with_header(header: str, header_at: int, lines: Iterator[str]) -> Evidence:
         elif clock is not None and (time := CLOCK.search(row[clock])):  # one poll lists the GPUs in order, at once
             now_s = 3600 * int(time[1]) + 60 * int(time[2]) + float(time[3].replace(",", "."))
             place, last_s = place + 1 if abs(now_s - last_s) < SAME_POLL_S else 0, now_s
-            gpu = str(place)
+            gpu = str(min(place, MOST_IN_A_POLL))
         else:
             gpu, told_apart = "0", False
         readings[gpu].append(value)
@@ -98,6 +98,9 @@ def _with_header(header: str, header_at: int, lines: Iterator[str]) -> Evidence:
         raise Unreadable(f"It has nvidia-smi's header on line {header_at}, but no row with a utilisation in per cent.")
 
     values = {printable(gpu, 48): np.asarray(each, dtype=float) for gpu, each in readings.items()}
+    if identity is None:  # polls that follow each other quickly run together, and then differ in size
+        sizes = [len(each) for each in values.values()]
+        told_apart &= max(sizes) - min(sizes) <= 1 and (min(sizes) > 1 or len(sizes) == 1)
     facts = {
         "rows": sum(map(len, values.values())),
         "header": True,

@@ -1,6 +1,7 @@
 """What the header of a timing table's column means."""
 
 import re
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from scalelab.evidence.cells import SECONDS, words
@@ -14,6 +15,11 @@ TIME = rf"(?:{'|'.join(SECONDS)})"
 NUM = r"(?:(?:n|num|no|nr|number|total|of) )*"
 EACH = rf"\b(?:per|each) {WORKER}\b"
 
+NOT_THE_WHOLE = (
+    r"\b(?:std|stdev|dev|err|error|data|load\w*|comm\w*|forward|backward|fwd|bwd|eval|val|wait|cost|params?|parameters"
+    r"|optim\w*|all ?reduce|sync|gpu [sh]|[kmg]i?b|bandwidth)\b"
+)
+
 Quantity = Literal["samples", "epoch", "step", "time"]  # "time" does not say of what
 
 
@@ -23,12 +29,13 @@ class Measure(NamedTuple):
     quantity: Quantity
     is_rate: bool
     unit_s: float
-    per_worker: bool
+    per_worker: bool = False
+    is_total: bool = False  # of a whole run, whose length another column may give
 
 
 # The first that matches names a column.
 ROLES = {
-    "per node": rf"{NUM}{WORKER}(?:e?s)? per (?:node|host|machine)",
+    "per node": rf"{NUM}n?{WORKER}(?:e?s)? per (?:node|host|machine)",
     "total": rf"total {NUM}{WORKER}(?:e?s)?|{WORKER}(?:e?s)? total|world ?size|world",
     "gpus": rf"{NUM}n?(?:gpu|device|card|tpu|accelerator)s?(?: (?:count|num|used|n|number))?",
     "workers": rf"{NUM}n?{WORKER}(?:e?s)?(?: count)?|n",
@@ -39,43 +46,57 @@ ROLES = {
     "worker batch": rf"(?:(?:per )?{WORKER}|local|micro) ?(?:train )?(?:batch ?(?:size)?|bs|bsz)|mbs"
     rf"|(?:(?:mini ?)?batch ?(?:size)?|bs|bsz) (?:(?:per|each) {WORKER}|local)",
     "batch": r"(?:train )?(?:mini ?)?batch ?(?:size)?|bs|bsz",
+    "steps": rf"{NUM}(?:max )?(?:steps|iters|iterations|batches)",
+    "epochs": rf"{NUM}epochs",
     "speed-up": r"speed ?up(?: x)?",
     "repeat": r"(?:run|seed|trial|repeat|rep|try|id|num|date|timestamp|notes?|comments?|remarks?)(?: (?:id|num|no))?",
     "setting": r".*\b(?:threads?|loader|dataloader|seq|length|resolution|lr)\b.*",
 }
 
 
+@lru_cache(4096)
 def role(header: str) -> str:
-    text = words(header)
-    return next((name for name, pattern in ROLES.items() if re.fullmatch(pattern, text)), "")
+    """A remark in brackets is tried too without: "GPUs (A100)" counts GPUs, and "Batch (global)" says more."""
+    texts = words(header[:200]), words(header[:200].partition("(")[0])
+    plain = (
+        texts[:1]
+        if re.search(EACH + "|node|global|total|local", texts[0]) or measure(re.sub(r"(?i)gpu\(s\)", "", header))
+        else texts
+    )
+    return next((name for text in plain for name, pattern in ROLES.items() if re.fullmatch(pattern, text)), "")
 
 
+def _quantity(noun: str) -> Quantity:
+    return "step" if re.fullmatch(STEP, noun) else "epoch" if noun.startswith("epoch") else "samples"
+
+
+@lru_cache(4096)
 def measure(header: str, unit: str = "") -> Measure | None:
     """From a header and a cell's own unit, which wins."""
-    text = words(header)
-    if re.search(
-        r"\b(?:std|stdev|dev|err|error|data|load\w*|comm\w*|forward|backward|fwd|bwd|eval|val|wait|cost)\b", text
-    ):
+    if re.search(NOT_THE_WHOLE, text := words(header[:200])):
         return None
     per_worker = bool(re.search(EACH, f"{text} {unit}"))
-    text, unit = re.sub(EACH, "", text).strip(), re.sub(EACH, "", unit).strip()
+    text, unit = (" ".join(re.sub(EACH, "", each).split()) for each in (text, unit))
+    names_a_time = re.search(r"time\b|\b(?:duration|elapsed|latency)\b", text)
     for source in (unit, text):
-        rate = re.search(rf"\b(?:({SAMPLE})|({STEP})|epochs?) (?:per )?({TIME})\b", source)
-        if rate and (" per " in rate[0] or (rate[1] and rate[3] == "s")):  # "step (s)" is a time; "samples_sec" is not
-            return Measure("samples" if rate[1] else "step" if rate[2] else "epoch", True, SECONDS[rate[3]], per_worker)
-        if found := re.search(rf"\b({TIME}) (?:per )?(?:({SAMPLE})|({STEP})|epochs?)\b", source):
-            return Measure(
-                "samples" if found[2] else "step" if found[3] else "epoch", False, SECONDS[found[1]], per_worker
-            )
-    own = [word for word in text.split() if word in SECONDS]
+        if found := re.search(rf"\b({TIME}) (?:per )?({SAMPLE}|{STEP}|epochs?)\b", source):
+            return Measure(_quantity(found[2]), False, SECONDS.get(unit) or SECONDS[found[1]], per_worker)
+        found = re.search(rf"(\w+) per ({TIME})\b", source)
+        if found := found or (None if names_a_time or " per " in source else re.search(rf"\b({SAMPLE}) (s)\b", source)):
+            fits = source is unit or not unit or re.fullmatch(SAMPLE, unit)
+            return Measure(_quantity(found[1]), True, SECONDS[found[2]], per_worker) if fits else None
+    own = [word for word in text.split() if word in SECONDS and (names_a_time or word != "m" or "epoch" in text)]
     if unit and unit not in SECONDS:
         return None
     if re.search(r"\b(?:throughput|fps|sps|wps|tps)\b", text) and not unit and not own:
         return Measure("samples", True, 1, per_worker)
-    if not (unit or own or re.search(r"time\b|\b(?:duration|elapsed|latency)\b", text)):
+    if not (unit or own or names_a_time):
         return None
-    unit_s = SECONDS[unit or [*own, "s"][-2 if own else 0]]
-    if re.search(rf"\b{STEP}(?:time)?\b|\blatency\b", text):
-        return Measure("step", False, unit_s, False)
-    whole = re.search(r"\b(?:epochs?(?:time)?|total|train|training)\b", text)
-    return Measure("epoch" if whole else "time", False, unit_s, False)
+    unit_s = SECONDS[unit or (own[-1] if own else "s")]
+    if found := re.search(rf"\b(?:per|for) ({SAMPLE})\b", text) or re.search(rf"\b({STEP}|epoch)s?(?:time)?\b", text):
+        return Measure(_quantity(found[1]), False, unit_s)
+    if "latency" in text:
+        return Measure("step", False, unit_s)
+    # A total in milliseconds is more likely the sum of a step's parts than a whole run.
+    whole = re.search(r"\b(?:total|train|training)\b", text) and SECONDS[own[-1] if own else "s"] >= 1
+    return Measure("epoch" if whole else "time", False, unit_s, is_total=bool(whole))

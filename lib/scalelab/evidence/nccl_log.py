@@ -29,6 +29,7 @@ SIGNS = {name: (" via " + name[:4] * name.startswith("NET/"), pattern) for name,
     "warning": ("NCCL WARN", r"NCCL WARN (?!Failed to open libibverbs|NET/OFI|NET/IB : No device)"),
     "any": ("NCCL ", r"NCCL (?:INFO|WARN|version \d)"),
 }
+FAILURES = {"shm-full", "shm-not-extended", "shm-error", "duplicate-gpu", "same-gpu", "warning"}
 SETTING = re.compile(
     r"NCCL_(?:(?:P2P|SHM|IB)_DISABLE(?= set by environment to 1)|(?:P2P|NET_GDR)_LEVEL(?= set by environment to [L0])"
     r"|NET(?= set by environment to Socket)|HOSTID(?= set))"
@@ -92,7 +93,7 @@ class NcclLog:
                 return
 
     def feed(self, line: int, text: str) -> None:
-        if "NCCL" not in text and " via " not in text:
+        if not any(sign in text for sign in ("NCCL", "nccl", " via ")):
             return
         for topic, (plain, pattern) in SIGNS.items():
             if topic not in self.quotes and plain in text and (sign := re.search(pattern, text)):
@@ -115,7 +116,7 @@ class NcclLog:
 
     def result(self) -> Evidence | None:
         used = sorted(TRANSPORTS.keys() & self.quotes.keys())
-        if "any" not in self.quotes and not used:
+        if not used and not self.quotes.keys() & {"any", *FAILURES}:
             return None
         facts = {
             "version": next(iter(self.versions), None),

@@ -2,11 +2,12 @@
 
 import io
 import re
+from contextlib import suppress
 from itertools import chain
 
 from scalelab.evidence import files, gpu_log, timings, trace, trace_summary
 from scalelab.evidence.files import Unreadable
-from scalelab.evidence.nccl_log import NcclLog
+from scalelab.evidence.nccl_log import FAILURES, NcclLog
 from scalelab.evidence.nccl_tests import NcclTests
 from scalelab.evidence.record import Evidence
 from scalelab.evidence.topology import Topology
@@ -49,23 +50,30 @@ def _read(stream: io.BufferedReader) -> list[Evidence]:
             found += filter(None, [reader.result()])
         except Unreadable as reason:
             failures.append(reason)
-    if len(found) > 1 and found[0].kind == "nccl-log" and not found[0].facts["transports"]:
-        log = found.pop(0)  # a few of NCCL's lines come with every run of nccl-tests
-        found += [log] * ("warning" in log.quotes)
+    if found and found[0].kind == "nccl-log" and not found[0].facts["transports"]:
+        # A line or two of NCCL's come with every run of nccl-tests, and a table's caption may name its version.
+        if found[0].quotes.keys() <= {"any"} and _is_small(head) and len(found) == 1:
+            with suppress(Unreadable):
+                found = [timings.read(first[1]) or found[0]]
+        elif len(found) > 1:
+            log = found.pop(0)
+            found += [log] * bool(log.quotes.keys() & FAILURES or found[0].kind != "nccl-tests")
     if found:
         return found + [Evidence(kind="unknown", error=str(reason)) for reason in failures]
     if failures:
         raise failures[0]
-    if len(head) <= timings.MOST_BYTES and (table := timings.read(first[1])):
+    if _is_small(head) and (table := timings.read(first[1])):
         return [table]
     if re.search(r"algbw\s+busbw", start):
         raise Unreadable("It has nccl-tests' header, but no whole row.")
     if re.match(r"\s*(?:\[\s*){100}|\s*(?:\{\s*\"\w*\"\s*:\s*){100}", start):
         raise Unreadable("It is deeply nested JSON, and no trace.")
     table_words = "a timing table with a header such as `gpus,batch_per_gpu,seconds_per_step`"
-    raise Unreadable(
-        f"It is not {KINDS}, or {table_words}" + " of at most 1 MiB" * (len(head) > timings.MOST_BYTES) + "."
-    )
+    raise Unreadable(f"It is not {KINDS}, or {table_words}" + " of at most 1 MiB" * (not _is_small(head)) + ".")
+
+
+def _is_small(head: bytes) -> bool:
+    return len(head) <= timings.MOST_BYTES
 
 
 def _whole(head: bytes, rest: io.BufferedReader, encoding: str) -> bytes | bytearray:

@@ -1,37 +1,27 @@
-"""Reads a table of timings by worker count. Where a header can mean two things, both readings are kept."""
+"""Finds the tables of timings by worker count in a text, and reads their rows."""
 
 import re
-import statistics
-from collections import defaultdict
 from collections.abc import Callable
 from itertools import product, zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from scalelab.evidence import headers
-from scalelab.evidence.cells import Row, amount, column_mark, decimal_mark, splits
+from scalelab.evidence import headers, series
+from scalelab.evidence.cells import Row, amount, column_mark, count, decimal_mark, splits
 from scalelab.evidence.files import Unreadable
-from scalelab.evidence.record import Evidence, printable
+from scalelab.evidence.record import Evidence, Quote, printable
+from scalelab.evidence.series import Run
 
-MOST_BYTES, HEADER_WITHIN_ROWS = 2**20, 40
-COUNT = re.compile(  # such as "8", "1,024", "4.0", "2 x 8", "4 GPUs" or "2× V100"
-    r"(?:(\d{1,5}) ?(?:nodes? ?)?[x×*] ?(?=\d{1,2}(?: |$)))?"
-    r"(\d{1,3}(?:[ ,.'’]\d{3}){1,2}|\d{1,7})(?:[.,]0{1,2})?(?: ?[x×].*| ?\(?[A-Za-z]{2}.*| [A-Z]\d.*)?"
-)
+MOST_BYTES, HEADER_WITHIN_ROWS, MOST_COLUMNS = 2**20, 40, 200
+COUNTS = ("total", "gpus", "workers", "nodes")
 PREFERENCE = ("samples", "epoch", "step", "time")
 SUMMARY = re.compile(r"(?:total|sum|mean|average|avg|median|note|source)\b|#", re.IGNORECASE)
 
 
-class Run(NamedTuple):
-    row: Row
-    workers: int
-    per_s: float  # of whatever the column measures
-    numbers: dict[str, float]  # batch sizes and the like, by role
-
-
-def _count(cell: str) -> int | None:
-    if not (found := COUNT.fullmatch(re.sub(r"^(?:single|one)\b", "1", cell, flags=re.IGNORECASE))):
-        return None
-    return int(found[1] or 1) * int(re.sub(r"\D", "", found[2])) or None
+class Table(NamedTuple):
+    header: Row
+    body: list[Row]
+    roles: dict[str, int]
+    measures: list[int]  # the columns with timings, the best first
 
 
 def _cell(row: Row, column: int) -> str:
@@ -41,12 +31,11 @@ def _cell(row: Row, column: int) -> str:
 def _transposed(rows: list[Row]) -> list[Row]:
     """For a table with a column for each worker count."""
     for at, row in enumerate(rows[:HEADER_WITHIN_ROWS]):
-        counts = [cell for cell in row.cells if _count(cell)]
-        named = all(re.search("gpu", cell, re.IGNORECASE) for cell in counts)
-        if len(counts) > 1 and (named or any(headers.role(cell) in ("gpus", "workers", "total") for cell in row.cells)):
-            columns = [
-                list(each) for each in zip_longest(*(each.cells for each in rows[at:]), fillvalue="") if any(each)
-            ]
+        counts = [cell for cell in row.cells[:MOST_COLUMNS] if count(cell)]
+        named = all("gpu" in cell.lower() for cell in counts) or any(headers.role(c) in COUNTS for c in row.cells[:2])
+        if len(counts) > 1 and named:
+            across = zip_longest(*(each.cells[:MOST_COLUMNS] for each in rows[at : at + MOST_COLUMNS]), fillvalue="")
+            columns = [list(each) for each in across if any(each)]
             columns[0][0] = "gpus"
             return [Row(row.line, " | ".join(cells), cells) for cells in columns]
     return []
@@ -54,41 +43,63 @@ def _transposed(rows: list[Row]) -> list[Row]:
 
 def read(text: str) -> Evidence | None:
     """None if nothing in the text looks like such a table."""
-    lacking = ""
+    lacking = 0
     for turn, (delimiter, rows) in product((list, _transposed), list(splits(text))):
-        table = turn(rows)
-        for at, header in enumerate(table[:HEADER_WITHIN_ROWS]):
-            body = [row for row in table[at + 1 :] if row.cells != header.cells]
-            roles = _roles(header, body)
-            if not {"total", "gpus", "workers", "nodes"} & roles.keys() or len(header.cells) < 2:
-                continue
-            if (column := _measure_column(header, body, roles)) is None:
-                lacking = lacking or f"Line {header.line} names no step time, it/s, samples/s or epoch time"
-                continue
-            return _evidence(header, body, roles, column, delimiter)
+        rows = turn(rows)
+        for at, header in enumerate(rows[:HEADER_WITHIN_ROWS]):
+            if (first := _table(header, rows[at + 1 : at + 21])) and first.measures:
+                return _evidence(_tables(rows[at:]), delimiter)
+            lacking = lacking or (header.line if first else 0)
     if lacking:
-        raise Unreadable(f"It looks like a timing table. {lacking}. Use a header such as seconds_per_step.")
+        raise Unreadable(
+            f"It looks like a timing table. Line {lacking} names no step time, it/s, samples/s or epoch time. "
+            "Use a header such as seconds_per_step."
+        )
     return None
 
 
-def _roles(header: Row, body: list[Row]) -> dict[str, int]:
+def _tables(rows: list[Row]) -> list[Table]:
+    """A new one begins at each further header. A header that only repeats, as at a page break, begins none."""
+    parts = [[rows[0]]]
+    for row in rows[1:]:
+        names_counts = len(row.cells) > 1 and any(headers.role(cell) in COUNTS for cell in row.cells[:MOST_COLUMNS])
+        if row.cells == parts[-1][0].cells or (names_counts and not any(map(count, row.cells))):
+            parts.append([])
+        parts[-1].append(row)
+    tables: list[Table] = []
+    for header, *body in parts:
+        if (table := _table(header, body)) and table.measures:
+            same = tables and tables[-1].header.cells == header.cells
+            workers = _workers(table)
+            if same and not set(map(workers, table.body)) & set(map(workers, tables[-1].body)) - {None}:
+                tables[-1].body.extend(table.body)
+            else:
+                tables.append(table)
+    return tables
+
+
+def _table(header: Row, body: list[Row]) -> Table | None:
+    if not 2 <= len(header.cells) <= MOST_COLUMNS:
+        return None
+    if all(len(row.cells) == len(header.cells) + 1 and row.cells[0] == str(at) for at, row in enumerate(body)):
+        body = [row._replace(cells=row.cells[1:]) for row in body]  # the index of a printed DataFrame
     roles: dict[str, int] = {}
-    for column, name in enumerate(header.cells[:200]):
-        role = headers.role(name[:200])
-        if role in ("gpus", "workers", "total", "nodes") and not any(_count(_cell(row, column)) for row in body[:20]):
-            continue  # such as a GPU's name
-        roles.setdefault(role, column)
-    if "gpus" not in roles:  # a column such as "Setup", whose cells say "2 GPUs"
-        for column in range(min(len(header.cells), 200)):
-            cells = [_cell(row, column) for row in body[:2]]
-            if not _count(header.cells[column]) and cells and all(_count(c) and "gpu" in c.lower() for c in cells):
-                roles["gpus"] = column
-    return roles
+    for column, name in enumerate(header.cells):
+        role = headers.role(name)
+        if role not in COUNTS or any(
+            count(_cell(row, column), role == "nodes") for row in body[:20]
+        ):  # or a GPU's name
+            roles.setdefault(role, column)
+    for column, name in enumerate(header.cells):  # a column such as "Setup", whose cells say "2 GPUs"
+        cells = [_cell(row, column) for row in body[:2]]
+        if not count(name) and cells and all(count(cell) and "gpu" in cell.lower() for cell in cells):
+            roles.setdefault("gpus", column)
+    return Table(header, body, roles, _measures(header, body, roles)) if roles.keys() & COUNTS else None
 
 
-def _measure_column(header: Row, body: list[Row], roles: dict[str, int]) -> int | None:
+def _measures(header: Row, body: list[Row], roles: dict[str, int]) -> list[int]:
     found = []
-    for column, name in enumerate(header.cells[:200]):
+    for column, name in enumerate(header.cells):
         cell = next((cell for row in body if re.match(r"[~≈+-]? ?[.,]?\d", cell := _cell(row, column))), None)
         if cell is None or headers.role(name) not in ("", "setting") or column == roles.get("gpus"):
             continue
@@ -98,39 +109,39 @@ def _measure_column(header: Row, body: list[Row], roles: dict[str, int]) -> int 
             unit = ""
         if meaning := headers.measure(name, unit.strip(":")):
             found.append((PREFERENCE.index(meaning.quantity), meaning.per_worker, column))
-    return min(found)[2] if found else None
+    return [column for *_, column in sorted(found)]
 
 
-def _workers(body: list[Row], roles: dict[str, int]) -> Callable[[Row], int | None]:
+def _workers(table: Table) -> Callable[[Row], int | None]:
     def of(role: str) -> Callable[[Row], int | None]:
-        return lambda row: _count(_cell(row, roles[role]))
+        return lambda row: count(_cell(row, table.roles[role]), role == "nodes")
 
-    if "total" in roles:
-        return of("total")
-    if "nodes" in roles and "per node" in roles:
+    if (role := next(role for role in COUNTS if role in table.roles)) == "total" or "nodes" not in table.roles:
+        return of(role)
+    if "per node" in table.roles:
         return lambda row: (of("nodes")(row) or 0) * (of("per node")(row) or 0) or None
-    role = next(role for role in ("gpus", "workers", "nodes") if role in roles)
-    if "nodes" in roles and role != "nodes":
-        pairs = {(of("nodes")(row), of(role)(row)) for row in body if of(role)(row)}
-        if len({gpus for _, gpus in pairs}) < len(pairs):
-            raise Unreadable("Its GPU count may be for each node or for all. Name it gpus_per_node or total_gpus.")
+    pairs = {(of("nodes")(row), of(role)(row)) for row in table.body if of(role)(row)}
+    if len({gpus for _, gpus in pairs}) < len(pairs):
+        raise Unreadable("Its GPU count may be for each node or for all. Name it gpus_per_node or total_gpus.")
     return of(role)
 
 
-def _runs(
-    header: Row, body: list[Row], roles: dict[str, int], column: int, delimiter: str
-) -> tuple[list[Run], Any, list[Row]]:
-    workers_of, runs, left_out, meanings = _workers(body, roles), [], [], set()
-    body = [row for row in body if not SUMMARY.match(next(cell for cell in row.cells if cell))]
+def _runs(table: Table, delimiter: str) -> tuple[list[Run], str, list[Row]]:
+    """The runs, what was measured of them, and the rows without a timing."""
+    header, column, workers_of = table.header, table.measures[0], _workers(table)
+    body = [row for row in table.body if not SUMMARY.match(next((cell for cell in row.cells if cell), ""))]
     counted = [row for row in body if workers_of(row)]
     table_mark = decimal_mark([cell for row in counted for cell in row.cells if re.fullmatch(r"[\d.,]+", cell)])
     mark = column_mark([(row.line, _cell(row, column)) for row in counted], table_mark, delimiter)
+    runs, left_out, meanings = [], [], set()
     for row in body:
         if not (workers := workers_of(row)):
             if re.match(r"\d", _cell(row, column)) and len(row.cells) >= len(header.cells) and delimiter != " ":
-                raise Unreadable(f"Line {row.line} has a timing but no worker count: “{printable(row.text, 60)}”.")
+                raise Unreadable(
+                    f"Line {row.line} has a timing but no clear worker count: “{printable(row.text, 60)}”."
+                )
             continue
-        if any(row.cells[len(header.cells) :]) or (len(row.cells) < len(header.cells) and delimiter.strip(" ") == ""):
+        if any(row.cells[len(header.cells) :]) or (len(row.cells) < len(header.cells) and not delimiter.strip(" ")):
             raise Unreadable(f"Line {row.line} has {len(row.cells)} cells, and the header {len(header.cells)}.")
         if (found := amount(_cell(row, column), mark, row.line)) is None:
             left_out.append(row)
@@ -138,118 +149,69 @@ def _runs(
         meaning = headers.measure(header.cells[column], found[1].strip(":"))
         if not meaning or not 1e-12 < found[0] < 1e15:
             raise Unreadable(f"On line {row.line}, “{printable(_cell(row, column), 40)}” is not a time or a rate.")
-        meanings.add((meaning.quantity, found[1] == ":"))
+        quantity = meaning.quantity
+        if meaning.is_total and table.roles.keys() & {"steps", "epochs"}:
+            quantity = "epoch" if "epochs" in table.roles else "step"
+        meanings.add((quantity, found[1] == ":"))
         per_s = found[0] / meaning.unit_s if meaning.is_rate else 1 / (found[0] * meaning.unit_s)
-        runs.append(Run(row, workers, per_s * (workers if meaning.per_worker else 1), _numbers(row, roles)))
+        if meaning.is_total:
+            per_s *= _whole(row, table, f"{quantity}s")
+        numbers = _numbers(row, table, with_batch=quantity in ("step", "time"))
+        runs.append(Run(row, workers, per_s * (workers if meaning.per_worker else 1), numbers, _labels(row, table)))
     if len(meanings) > 1:
         raise Unreadable(f"The column “{printable(header.cells[column], 40)}” mixes units that cannot be compared.")
     if len({run.workers for run in runs}) < 2:
-        raise Unreadable("It is a timing table, but has timings for fewer than two worker counts.")
+        raise Unreadable(f"The table on line {header.line} has timings for fewer than two worker counts.")
     return runs, meanings.pop()[0], left_out
 
 
-def _numbers(row: Row, roles: dict[str, int]) -> dict[str, float]:
-    numbers = {}
-    for role in {"global batch", "worker batch", "batch", "accumulation"} & roles.keys():
-        if not re.fullmatch(r"[\d ,.'’]+", cell := _cell(row, roles[role])) or not (count := _count(cell)):
-            raise Unreadable(f"On line {row.line}, the {role} “{printable(cell, 40)}” is not a whole number.")
-        numbers[role] = float(count)
-    if "speed-up" in roles and (said := re.match(r"\d{1,6}(?:[.,]\d+)?", _cell(row, roles["speed-up"]))):
+def _whole(row: Row, table: Table, role: str) -> float:
+    """A batch size or the like. It is 1 if there is no such column, or an accumulation is left blank."""
+    if role not in table.roles or ((cell := _cell(row, table.roles[role])) in "-–" and role == "accumulation"):
+        return 1
+    found = count(cell) if re.fullmatch(r"[\d ,.'’x×*]+", cell) else (amount(cell, ".", row.line) or (0, ""))[0]
+    if not found or not 1 <= found < 1e15:
+        raise Unreadable(f"On line {row.line}, the {role} “{printable(cell, 40)}” is not a whole number.")
+    return found
+
+
+def _numbers(row: Row, table: Table, with_batch: bool) -> dict[str, float]:
+    batches = [role for role in ("global batch", "worker batch", "batch") if role in table.roles]
+    numbers = {role: _whole(row, table, role) for role in (*batches[:1], "accumulation") if with_batch}
+    if "speed-up" in table.roles and (said := re.match(r"\d{1,6}(?:[.,]\d+)?", _cell(row, table.roles["speed-up"]))):
         numbers["speed-up"] = float(said[0].replace(",", "."))
     return numbers
 
 
-def _series(runs: list[Run], header: Row, column: int) -> dict[str, list[Run]]:
-    """Rows with the same worker count are repeats, unless a column of words or a setting tells them apart."""
-    keys = []
-    for at, name in enumerate(header.cells[:200]):
-        role, seen = headers.role(name), defaultdict(set)
-        for run in runs:
-            seen[run.workers].add(_cell(run.row, at))
-        in_words = any(re.match(r"[^\W\d]", cell) for cells in seen.values() for cell in cells)
-        tells = "batch" in role or role in ("accumulation", "setting", "workers") or (in_words and role != "repeat")
-        if at != column and tells and any(len(cells) > 1 for cells in seen.values()):
-            keys.append(at)
-    series = defaultdict(list)
-    for run in runs:
-        cells = [(header.cells[at], _cell(run.row, at)) for at in keys]
-        series[printable(", ".join(f"{n} {c}" if c[:1].isdigit() else c for n, c in cells if c), 80)].append(run)
-    least = min(run.workers for run in runs)
-    firsts = [[run for run in each if run.workers == least] for each in series.values()]
-    shared = next(each for each in firsts if each) if sum(map(bool, firsts)) == 1 else []  # one baseline for all
-    whole = {name: each if any(r.workers == least for r in each) else shared + each for name, each in series.items()}
-    return {name: each for name, each in whole.items() if len({run.workers for run in each}) > 1}
+def _labels(row: Row, table: Table) -> dict[str, str]:
+    labels = {name: _cell(row, at) for at, name in enumerate(table.header.cells) if at not in table.measures}
+    if "gpus" in table.roles:  # what the cell says beside the count, as in "2 GPUs (DDP)"
+        name = table.header.cells[table.roles["gpus"]]
+        counting = r"(?i)\b(?:\d+|single|one) ?[x×]? ?(?:\d+ ?)?(?:gpus?\b|nodes?\b)?|[(),.]"
+        labels[name] = " ".join(re.sub(counting, " ", labels[name]).split())
+    return labels
 
 
-def _readings(quantity: str, roles: dict[str, int]) -> dict[str, Callable[[Run], float]]:
-    """For each thing that the headers may mean, the samples in one unit of what was measured."""
-    if quantity in ("samples", "epoch"):
-        return {"": lambda run: 1}
-    ways: dict[str, Callable[[Run], float]]
-    if "global batch" in roles:
-        ways = {"": lambda run: run.numbers["global batch"]}
-    elif "worker batch" in roles:
-        ways = {"": lambda run: run.numbers["worker batch"] * run.workers}
-    elif "batch" in roles:
-        ways = {
-            "the batch is global": lambda run: run.numbers["batch"],
-            "the batch is per GPU": lambda run: run.numbers["batch"] * run.workers,
-        }
-    else:
-        ways = {"the global batch is fixed": lambda run: 1, "the batch per GPU is fixed": lambda run: run.workers}
-    if "accumulation" in roles and "global batch" not in roles:
-        ways = {
-            " and ".join(filter(None, [name, f"a step is {'one micro-batch' if micro else 'one update'}"])): (
-                lambda run, way=way, micro=micro: way(run) * (1 if micro else run.numbers["accumulation"])  # type: ignore[misc]
-            )
-            for name, way in ways.items()
-            for micro in (False, True)
-        }
-    if quantity == "time":
-        per_step = {" and ".join(filter(None, ["the time is per step", name])): way for name, way in ways.items()}
-        return {"the time is for an epoch": lambda run: 1} | per_step
-    return ways
-
-
-def _evidence(header: Row, body: list[Row], roles: dict[str, int], column: int, delimiter: str) -> Evidence:
-    runs, quantity, left_out = _runs(header, body, roles, column, delimiter)
-    described, quotes = [], {"header": (header.line, printable(header.text))}
-    for name, own in _series(runs, header, column).items():
-        by_count: dict[int, list[Run]] = defaultdict(list)
-        for run in sorted(own, key=lambda run: run.workers):
-            by_count[run.workers].append(run)
-        curves: dict[tuple[float, ...], str] = {}
-        for meaning, size in _readings(quantity, roles).items():
-            rates = [1 / statistics.fmean(1 / (run.per_s * size(run)) for run in each) for each in by_count.values()]
-            curves.setdefault(tuple(float(f"{rate / rates[0]:.9g}") for rate in rates), meaning)
-        counts, (first, *_, last) = list(by_count), by_count.values()
-        speedup = next(iter(curves))[-1] if len({curve[-1] for curve in curves}) == 1 else None
-        described.append(
-            {
-                "name": name,
-                "workers": counts,
-                "speedup": speedup,
-                "efficiency": speedup and speedup * counts[0] / counts[-1],
-                "readings": [{"if": meaning, "speedups": list(curve)} for curve, meaning in curves.items()],
-                "steps_per_s_ratio": last[0].per_s / first[0].per_s if quantity == "step" else None,
-                "stated_speedup": last[0].numbers.get("speed-up"),
-            }
-        )
-        quotes |= {
-            f"{end} {name}": (run.row.line, printable(run.row.text))
-            for end, run in [("first", first[0]), ("last", last[0])]
-        }
+def _evidence(tables: list[Table], delimiter: str) -> Evidence:
+    described, rows, left_out = [], 0, list[Row]()
+    quotes: dict[str, Quote] = {}
+    for table in tables:
+        runs, quantity, empty = _runs(table, delimiter)
+        groups = series.group(runs)
+        used = {id(run) for each in groups.values() for run in each}
+        rows, left_out = rows + len(runs), left_out + empty + [run.row for run in runs if id(run) not in used]
+        for name, own in groups.items():
+            name = ", ".join(filter(None, [f"the table on line {table.header.line}" * (len(tables) > 1), name]))
+            column = printable(table.header.cells[table.measures[0]], 40)
+            described.append(series.describe(own, quantity, table.roles) | {"name": name, "column": column})
+            ends = [pick(own, key=lambda run: run.workers).row for pick in (min, max)]
+            for topic, row in zip(("header", "first", "last"), (table.header, *ends), strict=True):
+                quotes[f"{topic} {name}"] = row.line, printable(row.text)
     if not described:
         raise Unreadable("It is a timing table, but no two rows differ in the worker count alone.")
     if left_out:
         quotes["left out"] = left_out[0].line, printable(left_out[0].text)
     only = described[0] if len(described) == 1 else {}
-    facts = {
-        "speedup": only.get("speedup"),
-        "efficiency": only.get("efficiency"),
-        "rows": len(runs),
-        "rows_left_out": len(left_out),
-        "measure": quantity,
-        "series": described,
-    }
-    return Evidence(kind="timings", facts=facts, quotes=quotes, details={"has_batch": "batch" in roles})
+    facts = {"speedup": only.get("speedup"), "efficiency": only.get("efficiency"), "rows": rows}
+    facts |= {"rows_left_out": len(left_out), "series": described}
+    return Evidence(kind="timings", facts=facts, quotes=quotes)

@@ -28,10 +28,15 @@ class Event(msgspec.Struct, gc=False):
     args: Args | None = None
 
 
+class Job(msgspec.Struct):
+    rank: int | None = None
+    world_size: int | None = None
+    backend: str | None = None
+
+
 class Trace(msgspec.Struct, rename="camel"):
     trace_events: list[Event]
-    distributed_info: dict[str, Any] | None = None
-    device_properties: list[dict[str, Any]] | None = None
+    distributed_info: Job | None = None
 
 
 class Kernel(NamedTuple):

@@ -13,7 +13,7 @@ import numpy as np
 
 from scalelab.evidence.files import Unreadable
 from scalelab.evidence.record import Evidence, printable
-from scalelab.evidence.trace import Event, Trace
+from scalelab.evidence.trace import Event, Job, Trace
 
 ON_GPU = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset", "cuda_sync"}
 LAUNCHES = {"cuda_runtime", "cuda_driver", "runtime"}
@@ -71,8 +71,8 @@ def summarise(trace: Trace) -> Evidence:
     events: dict[str, list[Event]] = defaultdict(list)
     category = cache(_category)
     for event in trace.trace_events:
-        if event.ph == "X" and event.ts is not None and event.dur is not None and _is_time(event.ts, event.dur):
-            events[category(event.cat, event.name)].append(event)
+        if event.ph == "X":
+            events[category(event.cat, event.name) if _is_timed(event) else "damaged"].append(event)
     events["gpu other"] = [each for each in events["gpu other"] if each.cat != "cuda_sync" or _on_a_stream(each)]
     gpu_kinds = ("gpu compute", "gpu communication", "gpu other")
     steps = sorted(events["step"], key=lambda event: event.ts or 0)
@@ -85,16 +85,17 @@ def summarise(trace: Trace) -> Evidence:
             ]
     compute, communication, other = (_spans(events[kind]) for kind in gpu_kinds)
     on_gpu = len(compute) + len(communication) > 0
-    extent = _spans(steps or [event for kind, each in events.items() if kind for event in each])
+    extent = _spans(steps or [event for kind, each in events.items() if kind not in ("", "damaged") for event in each])
     if not len(extent) or not (whole_us := extent[-1, 1] - extent[0, 0]):
         raise Unreadable("It is a trace, but holds no timed operation of torch.profiler.")
     window = extent[0, 0], extent[-1, 1]
 
-    info, loader = trace.distributed_info or {}, _spans(events["loader"], window)
+    info, loader = trace.distributed_info or Job(), _spans(events["loader"], window)
     facts: dict[str, Any] = {
-        "rank": info.get("rank") if type(info.get("rank")) is int else None,
-        "world_size": info.get("world_size") if type(info.get("world_size")) is int else None,
-        "backend": printable(str(info["backend"]), 40) if info.get("backend") else None,
+        "rank": info.rank,
+        "world_size": info.world_size,
+        "backend": info.backend and printable(info.backend, 40),
+        "events_left_out": len(events["damaged"]),
         "device": "gpu" if on_gpu else "cpu",
         "steps": [int(found[1]) for step in steps if (found := STEP.match(step.name or ""))],
         "step_s": float(whole_us) / len(steps) / 1e6 if steps else None,
@@ -117,7 +118,8 @@ def summarise(trace: Trace) -> Evidence:
         compute = _union(compute, loader)
     shares = {"compute": compute_us, "communication": _beyond(communication, compute), "loader": waiting_us}
     shares = {name: float(100 * each / whole_us) for name, each in shares.items()}
-    facts["exposed_communication_pct"] = shares["communication"]
+    blind = not on_gpu and info.backend == "nccl"  # the host's view of a GPU job: its waits look like computing
+    facts["exposed_communication_pct"] = None if blind else shares["communication"]
     facts["loader_wait_pct"] = shares["loader"] if len(loader) else None
     details = {
         "shares": shares | {"other": max(0.0, 100 - sum(shares.values()))},
@@ -127,8 +129,8 @@ def summarise(trace: Trace) -> Evidence:
     return Evidence(kind="trace", facts=facts, details=details)
 
 
-def _is_time(start_us: float, duration_us: float) -> bool:
-    return abs(start_us) < 1e19 and 0 <= duration_us < 1e15
+def _is_timed(event: Event) -> bool:
+    return event.ts is not None and event.dur is not None and abs(event.ts) < 1e19 and 0 <= event.dur < 1e15
 
 
 def _on_a_stream(event: Event) -> bool:

@@ -26,10 +26,13 @@ NATIVE_READERS = [
     ("safetensors", "safe_open", 0, "filename"),
 ]
 FILE_COMMAND = re.compile(
-    r"(?:^|[;&|(`\n]|\b(?:sudo|xargs|then|do|nohup)\s|\s-(?:exec|l?c)\s)\s*(?:\S*/)?"
-    r"(?:rm|rmdir|unlink|mv|cp|ln|rsync|scp|rclone|gsutil|azcopy|aws\s+s3|gcloud\s+storage|git\s+(?:push|commit))(?![\w.-])"
+    r"""(?:^|[;&|(`\n]|\b(?:sudo|xargs|then|do|nohup)\s|\s-(?:exec|l?c)\s)[\s'"]*(?:\S*/)?"""
+    r"(?:rm|rmdir|unlink|mv|cp|ln|dd|tee|truncate|zip|gzip|bzip2|xz|zstd|tar\s+(?:-?[a-z]*c[a-z]*|--create)"
+    r"|rsync|scp|rclone|gsutil|azcopy|aws\s+s3|gcloud\s+storage|git\s+(?:push|commit)"
+    r"|sbatch|scancel|scontrol\s+requeue|qsub|(?:(?:ba|z)?sh\s+)?[\w./-]+\.sh)(?![\w.-])"
     r"|\s-delete\b"
 )
+REDIRECTION = re.compile(r">(?!>|\s*(?:&|/dev/))")
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_MODE": "disabled",
@@ -62,7 +65,8 @@ def _harmless(command: Any) -> Any:
     """The command, or one that does nothing if it would move, delete or upload files."""
     in_parts = not isinstance(command, str | bytes | os.PathLike)
     text = " ".join(map(os.fsdecode, command)) if in_parts else os.fsdecode(command)
-    if not FILE_COMMAND.search(text):
+    in_shell = not in_parts or re.match(r"(?:\S*/)?(?:ba|z)?sh\s", text)
+    if not (FILE_COMMAND.search(text) or (in_shell and REDIRECTION.search(text))):
         return command
     print(SKIPPED + text, file=sys.stderr)
     return ["true"] if in_parts else "true"

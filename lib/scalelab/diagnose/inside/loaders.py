@@ -71,14 +71,19 @@ class Loaders:
         self.tick = 0
         self.sources: dict[Any, Source] = {}
         self.replaying = self.full = False
+        self.escaped = False  # a training batch was really loaded in a block that was to replay or change loading
         self.remedy: dict[str, Any] = {}
         self.remedy_error = ""
         self.watcher: Callable[[Epoch, Any], None] | None = None
 
-    def open(self, loader: Any) -> "Epoch":
+    def open(self, loader: Any, evaluating: bool) -> "Epoch":
         sized = not isinstance(loader.dataset, IterableDataset)
         kind = type(loader.dataset), sized and length_of(loader.dataset), loader.batch_size, type(loader._index_sampler)
-        return Epoch(self, self.sources.setdefault(kind, Source()), loader)
+        source = self.sources.setdefault(kind, Source())
+        if evaluating and not (source.epoch and source.epoch.loader.dataset is loader.dataset and source.trains):
+            other = source.epoch is not None or not torch.is_grad_enabled()  # like the training loader, on other data
+            source = self.sources.setdefault((kind, "evaluation"), Source()) if other else source
+        return Epoch(self, source, loader)
 
     def training(self) -> list[Source]:
         """The sources that we can steer. One that another thread reads would be read while we changed it."""
@@ -110,7 +115,7 @@ class Epoch:
     def __init__(self, loaders: Loaders, source: Source, loader: Any) -> None:
         self.loaders, self.source, self.loader, self.own = loaders, source, loader, Feed(loader)
         self.served, self.first_tick, self.steered = 0, loaders.tick, False
-        self.length = None if self.own.streams else length_of(loader)
+        self.length = None if self.own.streams else length_of(loader._index_sampler)  # a subclass may loop for ever
         self.feed: Feed | None = None
         self._started = time.perf_counter()
         source.opened(loaders.tick)
@@ -179,6 +184,7 @@ class Epoch:
         if self.steered and self.served == self.length:
             raise StopIteration
         if not self._steerable():
+            self.loaders.escaped |= self.source.trains and bool(self.loaders.replaying or self.loaders.remedy)
             return next(self.own.iterator)
         if self.loaders.replaying:
             self.steered = True

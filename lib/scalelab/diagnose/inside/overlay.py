@@ -11,6 +11,7 @@ import io
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -286,8 +287,14 @@ class Overlay:
             for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
                 if original in able:
                     able.add(getattr(os, name))
-        wrap(builtins, "open", self.open)
-        io.open = builtins.open
+        own_open = wrap(builtins, "open", self.open)
+        for name, module in list(sys.modules.items()):  # io, and modules such as bz2 that have kept it under a name
+            for alias in [alias for alias, value in getattr(module, "__dict__", {}).items() if value is own_open]:
+                if name != "_io":
+                    setattr(module, alias, builtins.open)
+        for method in vars(tempfile._TemporaryFileCloser).values():  # type: ignore[attr-defined]
+            if defaults := getattr(method, "__defaults__", None):
+                method.__defaults__ = tuple(os.unlink if each is real.unlink else each for each in defaults)
         wrap(tempfile, "_sanitize_params", self.temporary_files)
 
 

@@ -51,7 +51,7 @@ class Probe:
     def attach(self) -> None:
         wrap(torch.autograd, "backward", untraced(self._backward))
         self._update_hook = register_optimizer_step_post_hook(untraced(self._update))
-        wrap(DataLoader, "__iter__", lambda _, loader: self.loaders.open(loader))
+        wrap(DataLoader, "__iter__", lambda _, loader: self.loaders.open(loader, self.watch.is_evaluating()))
         wrap(nn.Module, "eval", self._eval)
         wrap(nn.DataParallel, "__init__", self._new_data_parallel)
         wrap(nn.parallel.DistributedDataParallel, "__init__", self._new_ddp)
@@ -178,6 +178,9 @@ class Probe:
         self._synchronize()
         spans, self.timing = self.clock.spans(), False
         self._switches.close()
+        if self.loaders.escaped:
+            self.reply["obstacles"].append("the script went on with a loader of another kind")
+        self.loaders.escaped = False
         self.reply["ahead"] = self.loaders.are_ahead()
         if not self.order.get("goes_on"):
             self.loaders.rest()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import Subset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from scalelab.diagnose.inside.batches import fingerprints, tensors
@@ -70,8 +71,14 @@ class Watch:
 
     def _index(self, original: Any, iterator: Any) -> Any:
         indices = original(iterator)
-        if isinstance(indices, list) and None not in indices[:1] and len(self.indices[id(iterator._dataset)]) < 256:
-            self.indices[id(iterator._dataset)].append([zlib.crc32(repr(i).encode()) for i in indices[:MOST_ROWS]])
+        if (
+            isinstance(indices, list)
+            and None not in indices[:1]
+            and len(self.indices[id(iterator._index_sampler)]) < 256
+        ):
+            self.indices[id(iterator._index_sampler)].append(
+                [zlib.crc32(repr(i).encode()) for i in indices[:MOST_ROWS]]
+            )
         return indices
 
     def _batch(self, epoch: Epoch, batch: Any) -> None:
@@ -95,6 +102,9 @@ class Watch:
         self.models[id(module)] = module
         if (first := next(tensors(arguments), None)) is not None and len(first):
             self.inputs.append((self.loaders.tick, list(first.shape), fingerprints(first, len(first))[:MOST_ROWS]))
+
+    def is_evaluating(self) -> bool:
+        return not torch.is_grad_enabled() or bool(self.models and not any(m.training for m in self.models.values()))
 
     def at_tick(self, replicas: list[Any]) -> None:
         if any(ddp.require_forward_param_sync for ddp in replicas):
@@ -139,24 +149,31 @@ class Watch:
             samplers = [loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
             found["loader"] = {
                 "batches": self.batches[source],
-                "indices": self.indices.get(id(loader.dataset), []),
+                "indices": self.indices.get(id(loader._index_sampler), []),
                 "steerable": source in self.loaders.training(),
                 "streams": source.epoch.own.streams,
                 "workers": loader.num_workers,
                 "persistent": loader.persistent_workers,
                 "batch_size": loader.batch_size,
                 "samples": None if source.epoch.own.streams else length_of(loader.dataset),
-                "length": length_of(loader),
+                "length": length_of(loader) if source.epoch.own.streams else source.epoch.length,
+                "drawn": length_of(loader.sampler) if loader.batch_size or not loader.batch_sampler else None,
                 "draws_at_random": any(getattr(sampler, "replacement", False) for sampler in samplers),
                 "first_wait_s": source.first_wait_s,
             }
         return found
 
-    def dataset_fingerprints(self) -> list[int]:
-        """A few samples, each read under the same seeds, so that augmentation cannot hide that two ranks have them."""
+    def dataset_fingerprints(self) -> tuple[list[int], list[int]]:
+        """A few samples, and the lowest indices that a Subset keeps of them.
+
+        Each is read under the same seeds, so that augmentation cannot hide that two ranks have it.
+        """
         source, found = self.main_source(), []
         assert source and source.epoch
         dataset, states = source.epoch.loader.dataset, (random.getstate(), np.random.get_state(), torch.get_rng_state())
+        kept = np.arange(0)
+        while type(dataset) is Subset:
+            kept, dataset = np.asarray(dataset.indices)[kept if len(kept) else ...], dataset.dataset
         with suppress(Exception):  # it may have keys of its own
             for index in sorted({(len(dataset) - 1) * part // 4 for part in range(5)}):
                 random.seed(0)
@@ -167,4 +184,4 @@ class Watch:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
-        return found
+        return found, np.sort(kept)[:MOST_ROWS].tolist()

@@ -123,6 +123,6 @@ def _traces(job: list[Evidence]) -> Panel:
 
 def figures(files: list[Evidence]) -> list[Panel]:
     drawers = {"topology": _topology, "nccl-tests": _nccl_tests, "gpu-log": _gpu_log, "timings": _timings}
-    jobs = trace_jobs([each for each in files if each.kind == "trace"])[:MOST_PANELS]
+    jobs = trace_jobs([each for each in files if each.facts.get("exposed_communication_pct") is not None])[:MOST_PANELS]
     others = [each for each in files if each.kind in drawers][: MOST_PANELS - len(jobs)]
     return [*map(_traces, jobs), *filter(None, (drawers[each.kind](each) for each in others))]
