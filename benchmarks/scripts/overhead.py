@@ -38,5 +38,5 @@ probe.watch.stop()
 probe.clock = Clock(torch.cuda.current_stream() if device.type == "cuda" else None)
 probe.timing, probe.thread = True, threading.get_ident()
 added_us = statistics.median(block(probed) - block(own) for _ in range(100))
-assert block(probed) and len(probe.clock.marks) >= 4 * STEPS
+assert block(probed) and len(probe.clock.marks) >= 3 * STEPS
 print(added_us)

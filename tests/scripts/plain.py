@@ -39,9 +39,17 @@ if "bare" in sys.argv:
 
 data, optimizer = torch.randn(2400, 8), torch.optim.SGD(model.parameters(), 0.01)
 loader = DataLoader(data, batch, sampler=DistributedSampler(data), pin_memory=device.type == "cuda")
+
+
+def step(x):
+    model(x).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+if "compiled" in sys.argv:
+    step = torch.compile(step, backend="eager")
 assert sum(len(x) for x in DataLoader(data, 100)) == 2400  # a pass over all the data, as for its statistics
 for _ in itertools.count():
     for x in loader:
-        model(x.to(device)).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        step(x.to(device))

@@ -13,6 +13,7 @@ from scalelab.analysis.words import duration, durations, interval, plural, size,
 from scalelab.results import Experiment, Result
 
 INPUT_BOUND, NOTICEABLE, LINEAR = 0.2, 0.05, 0.97
+PARTS = ("scatter", "replicate", "gather")
 MEANINGS = {
     "input": "the workers wait for their batches",
     "communication": "the workers wait for exchanges that computing does not hide",
@@ -196,8 +197,14 @@ def _detail(cause: Cause, found: Breakdown, experiment: Experiment) -> str:
         return "".join(f" Rank {rank} is late, by {durations(seconds, found.step_s)}." for rank, seconds in late) or (
             " No rank is late throughout: they take turns, or the wait is the latency of the smallest exchange."
         )
-    if cause.id == "communication" and experiment.facts["grad_bytes"]:
-        return f" The gradients are {size(experiment.facts['grad_bytes'])}."
+    if cause.id == "communication" and (point := measured(experiment, "shrunk", top.workers)):
+        beside_s = statistics.fmean(sample.phases_s.get("collectives", 0) for sample in point.samples)
+        beside = (
+            f" Collectives other than DDP's all-reduce take {duration(beside_s, found.step_s)}: look first at "
+            "SyncBatchNorm, metrics and broadcast_buffers."
+        )
+        gradients = f" The gradients are {size(experiment.facts['grad_bytes'])}." * bool(experiment.facts["grad_bytes"])
+        return gradients + beside * (beside_s > cause.seconds.value / 4)
     if cause.id == "fixed-cost" and found.baseline and found.scaling != "weak":
         batches = [each.global_batch / each.workers for each in (top, found.baseline)]
         return f" A batch of {batches[0]:.0f} takes more than its share of the time of one of {batches[1]:.0f}."
@@ -206,9 +213,6 @@ def _detail(cause: Cause, found: Breakdown, experiment: Experiment) -> str:
         timed = ", ".join(f"{part} {duration(seconds)}" for part, seconds in parts.items())
         return f" In the forward pass: {timed}. The rest is their backward pass, and a thread for each replica."
     return ""
-
-
-PARTS = ("scatter", "replicate", "gather")
 
 
 def _good_news(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:

@@ -127,13 +127,15 @@ class Bench:
         phases_s = {"load": max(statistics.fmean(rank[n].load_s for n in kept) for rank in ranks)}
         if remedy and str(remedy) not in run.shape.keeps_up:
             run.shape.note_loading(remedy, replies, phases_s["load"] / step_s)
+        if trial.name == "shrunk":
+            phases_s["collectives"] = steps.exchange_s(ranks, kept)
         phases_s |= {part: seconds / sum(trial.steps()) for part, seconds in replies[0].get("parts", {}).items()}
         return Sample(round=number, steps=len(kept), elapsed_s=step_s * len(kept), phases_s=phases_s, rank_step_s=own_s)
 
     def draw_timeline(self, run: Run) -> None:
         """A few steps as they are, but for a mark at each all-reduce's start, which sets the wait for it apart."""
         shape = run.shape
-        switches = {"exchange": "marked"} if run.launch.hellos[0]["ddp"] else {}
+        switches = {"timeline": True} | ({"exchange": "marked"} if run.launch.hellos[0]["ddp"] else {})
         count = min(max(3, shape.period), max(1, TIMELINE_TICKS // shape.ticks_per_step), 3 * shape.block_steps)
         replies = self._run(run, switches, int(shape.loader.get("workers", 0) > 0 or shape.block_steps > 1), count)
         for rank, reply in enumerate(replies[:TIMELINE_RANKS]):

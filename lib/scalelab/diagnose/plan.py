@@ -12,6 +12,7 @@ from scalelab.diagnose.wire import Message
 from scalelab.results import WorkerKind
 
 SHORT_STEP_S = 0.03  # on a CPU, only a step below this is slowed by caches that a pause left cold
+MOST_LEAD_S = 1.0
 NOTICEABLE_LOAD_SHARE = 0.05
 MOST_LOADER_WORKERS = 16
 SOCKET_SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_P2P_LEVEL", "NCCL_HOSTID", "NCCL_NET")
@@ -61,6 +62,9 @@ class Trial:
         shape = self.run.shape
         burst = self.switches.get("loader", {}).get("workers", 1)
         timed = shape.block_steps if shape.block_steps >= burst else shape.block_steps * -(-burst // shape.block_steps)
+        if self.loader_workers and shape.keeps_up.get(str(self.switches.get("loader", {}))):
+            # From a full queue, a batch of each worker must be taken before they are as busy as ever.
+            return max(1, min(self.loader_workers, int(MOST_LEAD_S / shape.step_s))), timed
         on_gpu = self.run.launch.hellos[0]["device"] != "cpu"
         return int(on_gpu or shape.step_s < SHORT_STEP_S or self.loader_workers > 0), timed
 

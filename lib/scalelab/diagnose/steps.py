@@ -50,15 +50,15 @@ def own_s(rank: list[Step], kept: list[int]) -> float:
     return statistics.fmean(rank[number].total_s - sum(rank[number].collectives_s) for number in kept)
 
 
-def joint_s(ranks: list[list[Step]], kept: list[int]) -> float:
-    """The job's mean step. Of a timed collective, the waiting stays in and the exchange itself is taken out.
+def exchange_s(ranks: list[list[Step]], kept: list[int]) -> float:
+    """A step's timed collectives without the waiting: the last rank to arrive does not wait, and stays the shortest."""
+    stays = (stay for n in kept for stay in zip(*(rank[n].collectives_s for rank in ranks), strict=False))
+    return sum(map(min, stays)) / len(kept)
 
-    The last rank to arrive does not wait, so the shortest stay among the ranks is the exchange.
-    """
-    exchange_s = sum(
-        min(stays) for n in kept for stays in zip(*(rank[n].collectives_s for rank in ranks), strict=False)
-    )
-    return (max(sum(rank[number].total_s for number in kept) for rank in ranks) - exchange_s) / len(kept)
+
+def joint_s(ranks: list[list[Step]], kept: list[int]) -> float:
+    """The job's mean step. Of a timed collective, the waiting stays in and the exchange itself is taken out."""
+    return max(statistics.fmean(rank[number].total_s for number in kept) for rank in ranks) - exchange_s(ranks, kept)
 
 
 def block_length(times_s: list[float], least: int) -> int:

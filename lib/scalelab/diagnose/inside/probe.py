@@ -49,7 +49,7 @@ class Probe:
         self._depth, self._seen_backward, self._heard_at, self.thread = 0, False, 0.0, 0
 
     def attach(self) -> None:
-        wrap(torch.autograd, "backward", untraced(self._backward))
+        self._own_backward = wrap(torch.autograd, "backward", self._backward)
         self._update_hook = register_optimizer_step_post_hook(untraced(self._update))
         wrap(DataLoader, "__iter__", lambda _, loader: self.loaders.open(loader, self.watch.is_evaluating()))
         wrap(nn.Module, "eval", self._eval)
@@ -85,6 +85,8 @@ class Probe:
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] != "torch":
             self._note("compiles")
+        torch.autograd.backward = self._own_backward  # only from now on, since hiding from it costs time in each step
+        wrap(torch.autograd, "backward", untraced(self._backward))
         return original(*args, **kwargs)
 
     def _new_ddp(self, original: Any, ddp: Any, *args: Any, **kwargs: Any) -> None:
@@ -133,7 +135,8 @@ class Probe:
             self._seen_backward = True
             self._update_hook.remove()
             self.device = getattr(tensors[0] if isinstance(tensors, list | tuple) else tensors, "device", self.device)
-        self.mark("forward")
+        if "timeline" in self.order:  # each mark costs microseconds on a GPU
+            self.mark("forward")
         self._depth += 1
         try:
             original(tensors, *args, **kwargs)
