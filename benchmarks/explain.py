@@ -69,24 +69,27 @@ def run(command: list[str]) -> tuple[float, float, str]:
     return time.perf_counter() - start, usage.ru_maxrss / 1000, output * (status == 0)
 
 
+def reading_s(python: str, code: str, folder: str) -> float:
+    """Without the imports, or 0 if it fails."""
+    return float(run([python, "-c", code, folder])[2].rpartition("reading_s")[2] or 0)
+
+
 @click.command()
 @click.option("--hta-python", help="A Python that has HolisticTraceAnalysis.")
+@click.option("--skip-generated", is_flag=True, help="Only compare on the folders.")
 @click.argument("trace_folders", nargs=-1)
-def main(hta_python: str | None, trace_folders: tuple[str, ...]) -> None:
+def main(hta_python: str | None, skip_generated: bool, trace_folders: tuple[str, ...]) -> None:
     checks, explain = [], [sys.executable, "-m", "scalelab", "explain"]
     with tempfile.TemporaryDirectory() as folder:
         for name, line in {"NCCL log": nccl_line, "GPU log": gpu_line, "trace": trace_line}.items():
-            for megabytes in (LOG_MB, 1000 if line is trace_line else 3 * LOG_MB):
+            for megabytes in () if skip_generated else (LOG_MB, 1000 if line is trace_line else 3 * LOG_MB):
                 seconds, peak_mb, output = run([*explain, str(write(Path(folder, "file"), line, megabytes))])
                 in_time = megabytes > LOG_MB or line is trace_line or (seconds < MOST_SECONDS and peak_mb < MOST_MB)
                 checks.append((output and in_time, f"{name} of {megabytes} MB: {seconds:.1f} s, {peak_mb:.0f} MB"))
     for each in trace_folders if hta_python else []:
-        ours, theirs = (
-            run([python, "-c", code, each])[2].rpartition("reading_s")[2]
-            for python, code in ((sys.executable, OURS), (str(hta_python), HTA))
-        )
-        beside = f"Holistic Trace Analysis {f'{float(theirs):.2f} s' if theirs else 'fails'}"
-        checks.append((float(ours) <= float(theirs or "inf"), f"{Path(each).name}: {float(ours):.2f} s; {beside}"))
+        ours, theirs = reading_s(sys.executable, OURS, each), reading_s(str(hta_python), HTA, each)
+        beside = f"Holistic Trace Analysis {theirs:.2f} s" if theirs else "Holistic Trace Analysis gave no time"
+        checks.append((0 < ours <= theirs, f"{Path(each).name}: {ours:.2f} s; {beside}"))
     for met, text in checks:
         print("met   " if met else "MISSED", text)
     sys.exit(0 if all(met for met, _ in checks) else 1)

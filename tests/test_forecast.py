@@ -28,7 +28,7 @@ def test_the_band_runs_from_no_overlap_to_full():
 def test_returns_diminish_where_the_ring_leaves_the_node():
     answer, rows = forecast()
     assert list(rows) == [2**power for power in range(1, 11)] and answer["diminishing_returns_workers"] == 2
-    assert "from 4 on, doubling pays again" in answer["answer"]
+    assert "from 4 to 1,024, doubling pays again" in answer["answer"]
     assert forecast(inter=100)[0]["diminishing_returns_workers"] is None
 
 

@@ -26,7 +26,7 @@ def explain_files(paths: PathLike | Sequence[PathLike]) -> "Explanation":
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     found: list[Evidence] = []
     named: dict[str, str] = {}
-    for path, name, error in chain.from_iterable(map(find, dict.fromkeys(map(os.fspath, given)))):
+    for path, name, error in chain.from_iterable(map(find, dict.fromkeys(os.fspath(each) for each in given))):
         name = printable(name) or "."
         name += f" ({len(named) + 1})" * (name in named)
         named[name] = path

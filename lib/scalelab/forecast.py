@@ -72,10 +72,10 @@ def forecast_scaling(
         }
         counts = sorted(set(workers)) if workers is not None else model.DOUBLINGS[1:]
         fixed: dict[str, Any] = {"workers": counts, "gpus_per_node": gpus_per_node, "overlap": overlap}
-        found = model.Model(scalelab=__version__, study="forecast", **fixed | known | links)
+        found = model.Model.model_validate({"scalelab": __version__, "study": "forecast"} | fixed | known | links)
     except ValidationError as error:
         first = error.errors()[0]
-        name = "A link's bandwidth" if first["loc"][0] == "gbytes_s" else first["loc"][0]
+        name = "A link's bandwidth" if first["loc"][0] == "gbytes_s" else str(first["loc"][0])
         raise BadInput(f"{name} cannot be {first['input']!r}: {first['msg']}.") from None
     if workers is None:
         found.workers = [count for count in found.workers if model.covers(found, count)] or [2]
@@ -96,6 +96,11 @@ def _check_counts(found: model.Model) -> None:
                 else ("within a node", "intra")
             )
             raise BadInput(f"{count} workers need the link {where}: give --{flag} or --{flag}-gbytes-s.")
+
+
+def _long(seconds: float) -> str:
+    unit, unit_s = ("h", 3600) if seconds >= 5400 else ("min", 60) if seconds >= 120 else ("s", 1)
+    return f"{number(seconds / unit_s)} {unit}"
 
 
 class Forecast(Answer):
@@ -130,7 +135,7 @@ class Forecast(Answer):
             cells += [f"{number(100 * row.efficiency, 2)}%", duration(row.exchange_s)]
             if row.sooner_to_accuracy:
                 cells.append(
-                    duration(row.time_to_accuracy_s)
+                    _long(row.time_to_accuracy_s)
                     if row.time_to_accuracy_s
                     else f"{number(row.sooner_to_accuracy)}× sooner"
                 )

@@ -129,7 +129,9 @@ def answer(model: Model) -> str:
             else said
         )
     again = [workers for workers, gain in gained.items() if workers > point and gain >= WORTHWHILE]
-    recovery = f" That is a step, not a ceiling: from {again[0]:,} on, doubling pays again." if again else ""
+    recovery = (
+        f" That is a step, not a ceiling: from {again[0]:,} to {2 * again[-1]:,}, doubling pays again." if again else ""
+    )
     return (
         f"{said} Returns diminish at {point:,}: doubling that gives {math.floor(100 * gained[point]) / 100:.2f}× in "
         f"{what}.{recovery}"

@@ -51,7 +51,7 @@ def traces(job: list[Evidence]) -> Iterator[Finding]:
         return
     waits = {"loader": pct["loader"] > LARGE_PCT, "communication": pct["communication"] > LARGE_PCT}
     waits["other"] = pct["other"] > IDLE_PCT
-    found = []
+    found: list[Finding] = []
     for name in sorted(filter(waits.get, waits), key=pct.__getitem__, reverse=True):
         finding = _wait(name, on_gpu, whole_job=len(job) == facts["world_size"])
         found.append(

@@ -78,7 +78,7 @@ class _Limited(io.RawIOBase):
 
 
 @contextmanager
-def opened(path: str) -> Iterator[io.BufferedReader]:
+def opened(path: str) -> Iterator[Any]:
     """A file's bytes, decompressed. Errors while it is read inside the block become `Unreadable`."""
     try:
         with ExitStack() as stack:

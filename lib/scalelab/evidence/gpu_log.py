@@ -35,7 +35,7 @@ def _percent(cell: str) -> float | None:
 
 def read(chunks: Iterator[tuple[int, str]]) -> Evidence:
     lines = chain.from_iterable(text.removesuffix("\n").split("\n") for _, text in chunks)
-    before = []
+    before: list[str] = []
     for line in lines:
         if UTILIZATION.search(line) and "--query" not in line:
             return _with_header(line, len(before) + 1, lines)

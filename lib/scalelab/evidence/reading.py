@@ -44,7 +44,7 @@ def _read(stream: io.BufferedReader) -> list[Evidence]:
     for line, text in chain([first], chunks):
         for reader in readers:
             reader.feed(line, text)
-    found, failures = [], []
+    found, failures = list[Evidence](), list[Unreadable]()
     for reader in readers:
         try:
             found += filter(None, [reader.result()])

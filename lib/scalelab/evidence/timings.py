@@ -44,8 +44,8 @@ def _transposed(rows: list[Row]) -> list[Row]:
 def read(text: str) -> Evidence | None:
     """None if nothing in the text looks like such a table."""
     lacking = 0
-    for turn, (delimiter, rows) in product((list, _transposed), list(splits(text))):
-        rows = turn(rows)
+    for on_its_side, (delimiter, rows) in product((False, True), list(splits(text))):
+        rows = _transposed(rows) if on_its_side else rows
         for at, header in enumerate(rows[:HEADER_WITHIN_ROWS]):
             if (first := _table(header, rows[at + 1 : at + 21])) and first.measures:
                 return _evidence(_tables(rows[at:]), delimiter)
