@@ -69,6 +69,25 @@ def test_a_notebook_measures_from_top_to_bottom(study, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "given", "pictures"),
+    [
+        ("diagnosis", {"script": str(Path(__file__).parent / "scripts" / "single.py"), "budget_s": 30}, 2),
+        ("explanation", {"files": ["times.csv"]}, 1),
+        ("forecast", {}, 2),
+    ],
+)
+def test_the_other_notebooks_work_from_their_parameters(name, given, pictures, tmp_path):
+    (tmp_path / "times.csv").write_text("gpus,img/s\n1,10\n2,15")
+    notebook = papermill.execute_notebook(
+        paths.NOTEBOOKS / f"{name}.ipynb", tmp_path / "out.ipynb", given, progress_bar=False, cwd=tmp_path
+    )
+    assert (
+        sum("image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", []))
+        == pictures
+    )
+
+
+@pytest.mark.parametrize(
     ("given", "message"), [({"ronds": 3}, "Did you mean rounds"), ({"pairs": "false"}, "pairs cannot")]
 )
 def test_papermill_alone_refuses_bad_parameters(tmp_path, given, message):
