@@ -59,7 +59,7 @@ class _Diagnosis:
         self.smaller: list[Run] = []
         self.wanted: list[Trial] = []
         self.log: list[str] = []
-        self.others_cpu: list[tuple[float, float, int]] = []  # each round's others' seconds, own length and cores
+        self.others_cpu: list[tuple[float, float, int]] = []  # others' seconds in a stretch, its length, and the cores
         self.others_gpu_pct: list[float] = []
 
     def measure(self) -> None:
@@ -179,14 +179,16 @@ class _Diagnosis:
 
     def _round(self, groups: list[list[Trial]], number: int) -> None:
         """A setting's worker counts run one right after the other, so that they meet the same machine."""
-        before, starts, began = self.cluster.others_cpu_s(), self.bench.starts, self.budget.spent()
         trials = [each for group in random.sample(groups, len(groups)) for each in random.sample(group, len(group))]
-        for trial in trials:
-            self.bench.measure(trial, number)
-        if starts == self.bench.starts and all(trial.run.launch.number is not None for trial in trials):
-            after = self.cluster.others_cpu_s()  # a process that was killed takes its own count with it
-            others_s, cores = max((after[each][0] - before[each][0], after[each][1]) for each in after)
-            self.others_cpu.append((others_s, self.budget.spent() - began, cores))
+        # A process that ends takes its count of CPU time with it. A short script may do so in every round.
+        for part in [[trial] for trial in trials] if self.bench.starts else [trials]:
+            before, starts, began = self.cluster.others_cpu_s(), self.bench.starts, self.budget.spent()
+            for trial in part:
+                self.bench.measure(trial, number)
+            if starts == self.bench.starts and all(trial.run.launch.number is not None for trial in part):
+                after = self.cluster.others_cpu_s()
+                others_s, cores = max((after[each][0] - before[each][0], after[each][1]) for each in after)
+                self.others_cpu.append((others_s, self.budget.spent() - began, cores))
 
     def _timeline(self, top: Run) -> None:
         if top.launch.number is not None:
@@ -217,7 +219,7 @@ class _Diagnosis:
         if found.busy:
             return True
         if found.efficiency and found.verdict not in ("scales-well", "duplicate-data"):
-            if found.verdict == "cannot-tell" and not found.unexplained_s:
+            if found.verdict == "cannot-tell" and abs(found.unexplained_s or 0) < MATERIAL_SHARE * found.step_s:
                 return False
             if found.efficiency.high > causes.GOOD_EFFICIENCY:  # stopping at a lucky moment would blame a sound script
                 return False
@@ -234,7 +236,8 @@ class _Diagnosis:
             ("as is", top.launch.workers), bench.point(Trial(top, "as is", {}, top.launch.workers), NO_TIME)
         )
         plain.spans, plain.log = bench.timeline, self.log
-        short = late or "unfinished" in self.notes or len(plain.samples) < FEWEST_ROUNDS
+        lacks_baseline = "unfinished" in self.notes and self.lineup.smaller and not self.smaller
+        short = late or lacks_baseline or len(plain.samples) < FEWEST_ROUNDS
         facts, notes = describe(top)
         facts |= {
             "batch_known": all(run.shape.global_batch for run in [top, *self.smaller]),
