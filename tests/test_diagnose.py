@@ -167,7 +167,9 @@ def test_a_failing_script_is_quoted(fate, message, monkeypatch):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_the_script_ends_with_scalelab(how, tmp_path, nothing_is_left):
     command = ["diagnose", "--out", tmp_path, SCRIPTS / "single.py", "--workers", "2", "--fate", "never-backward"]
-    with subprocess.Popen([sys.executable, "-m", "scalelab", *command]) as running:
+    # A test run in the background passes on its indifference to Ctrl-C.
+    as_in_a_terminal = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {QUICK_CLI}"
+    with subprocess.Popen([sys.executable, "-c", as_in_a_terminal, *command]) as running:
         while len(script_processes(nothing_is_left)) < 3 and running.poll() is None:
             time.sleep(0.1)
         reaper, *_ = psutil.Process(running.pid).children()
