@@ -29,7 +29,7 @@ def run_rounds(
 ) -> Experiment:
     """Time a block of about `block_s` of every setting, or train it once, in each of `rounds` rounds."""
     order = list(range(len(settings)))
-    gpus = max((s.workers if s.kind == "gpus" else 1 for s in settings if s.on_gpu), default=0)
+    gpus = max((s.workers if s.kind == "gpus" else 1 for s in settings if s.on_gpu and not s.skip), default=0)
     with (
         worker_pool() as pool,
         telemetry.watch_gpus(telemetry.gpu_uuids(gpus)) as gpu_watch,
