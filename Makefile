@@ -19,6 +19,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: $(READY)
 	for each in $(BENCH); do $(BIN)/python benchmarks/$$each.py $(ARGS) || missed=1; done; test -z "$$missed"

@@ -1,7 +1,11 @@
+import subprocess
+import sys
+
 import psutil
 import pytest
 import torch
 
+from scalelab import paths
 from scalelab.measure.launch import worker_pool
 
 
@@ -16,6 +20,14 @@ def pool():
     """Workers for a whole module, since each takes seconds to start."""
     with worker_pool() as shared:
         yield shared
+
+
+@pytest.fixture(scope="session")
+def rendered(tmp_path_factory):
+    """The report of the stored GPU runs."""
+    out = tmp_path_factory.mktemp("rendered")
+    subprocess.run([sys.executable, "-m", "scalelab", "report", "--from", paths.REFERENCE, "--out", out], check=True)
+    return out
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -13,8 +13,8 @@ from scalelab.analysis.points import pick, select
 from scalelab.analysis.stats import Estimate, NotMeasured, ratio
 from scalelab.analysis.verdict import verdict
 from scalelab.analysis.words import interval, versus
+from scalelab.catalog import QUESTIONS, module_of
 from scalelab.results import Point, Sample, load_result
-from scalelab.studies import QUESTIONS, module_of
 
 
 def reference(study):
@@ -62,7 +62,8 @@ def test_intervals_cover_95_percent_at_three_rounds_under_drift():
         ((0.3812, 0.3301, 0.4344), " s", "0.38 s (0.33 to 0.43)"),
         ((30.4, 26.1, 34.8), "%", "30% (26 to 35)"),
         ((106.2, 99.8, 113.1), "×", "106× (100 to 113)"),
-        ((0, 0, 0), "%", "0% (0 to 0)"),
+        ((0, 0, 0), "%", "0%"),
+        ((1.0191, 1.0003, 1.0391), "×", "1.0191× (1.0003 to 1.0391)"),
     ],
 )
 def test_digits_follow_the_noise(values, unit, text):
@@ -113,9 +114,17 @@ def test_raft_verdicts_turn_with_the_samples():
     assert "ran slower" in verdict(result).answer and "exhaust" not in verdict(result).answer
 
 
+def test_a_last_saving_that_loses_is_not_part_of_the_tuned_pipeline():
+    runs = reference("raft-split").experiments["savings"]
+    slow_down([runs.points[-2]], 0.5)
+    assert raft_split.tuned(runs) is runs.points[-2]
+    slow_down([runs.points[-2]], 4)
+    assert raft_split.tuned(runs) is runs.points[-3]
+
+
 def test_batch_verdicts_turn_with_the_samples():
     result = reference("batch-lr")
-    assert "does not pay" in verdict(result).answer
+    assert verdict(result).answer.startswith("Do not split")
     slow_down(select(result.experiments["workers"], "one worker"), 10)
     assert verdict(result).answer.startswith("More workers pay here")
     assert outcomes(result)[2] == "held"
@@ -198,7 +207,7 @@ def test_any_points_may_run_out_of_memory(study, share):
 def test_rendering_imports_no_torch():
     code = (
         "import sys, scalelab, scalelab.cli, scalelab.report.pages\n"
-        "for name in scalelab.studies.QUESTIONS:\n"
+        "for name in scalelab.catalog.QUESTIONS:\n"
         "    scalelab.open_study(name, {'stored': scalelab.paths.REFERENCE / f'{name}.json'}).verdict()\n"
         "sys.exit('torch' in sys.modules)"
     )

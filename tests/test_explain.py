@@ -116,6 +116,8 @@ def test_an_error_beside_a_topology_is_kept(explain):
 def test_the_hosts_view_of_a_gpu_job_cannot_tell(explain):
     only_host = trace([("cpu_op", "aten::item", 0, 100)]).replace('"rank"', '"backend": "nccl", "rank"')
     assert set(found(explain(only_host))) == {"cannot-tell"}
+    no_backend = trace([("cpu_op", "aten::item", 0, 100), ("user_annotation", "nccl:all_reduce", 100, 5)])
+    assert set(found(explain(no_backend))) == {"cannot-tell"}
 
 
 def test_a_run_before_a_fix_and_one_after_stay_apart(explain):
@@ -139,6 +141,20 @@ def test_idle_and_swinging_gpus(explain):
     assert answer["files"][0]["facts"]["mean_utilization_pct"] == {"0": 71.25, "1": 0, "2": 20}
     names = {name: finding["message"].partition(":")[0] for name, finding in found(answer).items()}
     assert names == {"idle-gpu": "GPU 1", "utilization-swings": "GPU 2", "busy-gpu": "GPU 0"}
+
+
+def test_a_short_job_in_a_long_log_is_not_idle_and_unequal_gpus_get_a_range(explain):
+    assert set(found(explain(gpu_log([0] * 1000 + [99] * 50)))) == {"busy-gpu"}
+    assert set(found(explain(gpu_log([0] * 1000 + [99] * 3)))) == {"idle-gpu"}
+    assert "12% to 55%" in found(explain(gpu_log([55] * 30, [12] * 30)))["low-utilization"]["message"]
+
+
+def test_a_stated_speed_up_may_count_from_a_missing_row(explain):
+    assert set(found(explain("gpus,img/s,speedup\n2,190,1.9\n4,370,3.7\n8,720,7.2"))) == {"scales-well"}
+
+
+def test_num_workers_may_be_a_loaders(explain):
+    assert "loader workers" in explain("num_workers,img/s\n1,100\n8,200")["findings"][0]["message"]
 
 
 def test_gpus_that_a_log_does_not_tell_apart_are_not_guessed(explain):

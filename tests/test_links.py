@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from scalelab.analysis import link
 from scalelab.evidence.nccl_log import telling_lines, transports
 from scalelab.evidence.trace import overlap, read_kernels, window
 from scalelab.measure import links, mps, remote
@@ -36,7 +37,7 @@ def accumulated(pool, strategy, workers):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"no_sync": True}, {"bucket_mb": 1e-4}, {"emulated_mbit_s": 100}, {"half": True}]
+    "options", [{}, {"no_sync": True}, {"bucket_mb": 1e-4}, {"emulated_s_per_byte": 1e-7}, {"half": True}]
 )
 def test_accumulation_computes_a_plain_loop_over_its_micro_batches(pool, options):
     tolerance = {"atol": 2e-3, "rtol": 0} if "half" in options else {}
@@ -101,7 +102,7 @@ def test_without_iproute2_the_link_is_emulated_and_labelled(monkeypatch):
     monkeypatch.setattr(links.shutil, "which", lambda *_, **__: None)
     session = Session("interconnect", "smoke", {})
     setting = _two_workers(session.parameters, session, "limited link", 100)
-    assert setting.site is None and setting.strategy.keywords["emulated_mbit_s"] == 100
+    assert setting.site is None and setting.strategy.keywords["emulated_s_per_byte"] == link.send_s(1, 100)
     assert "iproute2" in setting.tags["emulated"] or sys.platform != "linux"
 
 
@@ -130,6 +131,8 @@ def test_only_via_lines_show_the_transport():
     )
     assert telling_lines(log) == ["NCCL version 2.28.9+cuda13.0", "Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM"]
     assert transports(telling_lines(log)) == ["P2P"]
+    late_socket = log * 9 + "box:1:2 [0] NCCL INFO Channel 00/0 : 7[7] -> 8[0] [send] via NET/Socket/0\n"
+    assert transports(telling_lines(late_socket)) == ["NET/Socket", "P2P"]
     assert transports(["Ring 00 : 0 -> 1 [send] via NET/Socket/0"]) == ["NET/Socket"]
 
 

@@ -94,6 +94,7 @@ def test_native_writers_and_shell_commands(project):
         print(subprocess.check_output(["echo", "perform", "rm"], text=True), end="")
     """
     assert run(code, project) == "tensor([1., 1.]) tensor([1., 1.])\nharmless\nperform rm\n"
+    assert (project.parent / "overlay" / "skips-commands.note").exists()
     assert snapshot(project) == before
 
 

@@ -5,10 +5,10 @@ import pytest
 
 import scalelab
 from scalelab import paths
+from scalelab.catalog import PROFILES, QUESTIONS, module_of
 from scalelab.errors import BadInput
 from scalelab.measure.machine import describe_machine
 from scalelab.results import Gpu
-from scalelab.studies import PROFILES, QUESTIONS, module_of
 from scalelab.studies.resume import open_sessions
 from scalelab.studies.session import Session, parameter_names
 

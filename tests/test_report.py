@@ -12,9 +12,9 @@ import papermill
 import pytest
 
 from scalelab import cli, paths
+from scalelab.catalog import QUESTIONS, module_of
 from scalelab.errors import RunFailed
 from scalelab.results import load_result
-from scalelab.studies import QUESTIONS, module_of
 
 
 def scalelab(*args):
@@ -74,6 +74,7 @@ def test_a_notebook_measures_from_top_to_bottom(study, tmp_path):
         ("diagnosis", {"script": str(Path(__file__).parent / "scripts" / "single.py"), "budget_s": 30}, 2),
         ("explanation", {"files": ["times.csv"]}, 1),
         ("forecast", {}, 2),
+        ("difference", {"b": "reference/raft-split.json"}, 4),
     ],
 )
 def test_the_other_notebooks_work_from_their_parameters(name, given, pictures, tmp_path):
@@ -95,14 +96,6 @@ def test_papermill_alone_refuses_bad_parameters(tmp_path, given, message):
         papermill.execute_notebook(
             paths.NOTEBOOKS / "raft-split.ipynb", tmp_path / "out.ipynb", given, progress_bar=False
         )
-
-
-@pytest.fixture(scope="module")
-def rendered(tmp_path_factory):
-    out = tmp_path_factory.mktemp("rendered")
-    ended = scalelab("report", "--from", paths.REFERENCE, "--out", out)
-    assert ended.returncode == 0, ended.stderr
-    return out
 
 
 def test_the_gpu_reference_renders_without_a_gpu(rendered):

@@ -1,6 +1,6 @@
 """scalelab: find out by experiment why more GPUs, processes or threads made training slower.
 
-The names in `__all__` are the public interface. Everything in the subpackages may change between releases.
+The names in `__all__` are the public interface. Every module below may change between releases.
 """
 
 from importlib import import_module
@@ -12,12 +12,14 @@ __version__ = "0.1.0"
 _HOMES = {
     "BadInput": "errors",
     "RunFailed": "errors",
+    "compare_results": "difference",
     "compare_strategies": "comparison",
     "diagnose_script": "diagnosis",
     "explain_files": "explanation",
     "forecast_scaling": "forecast",
     "load_answer": "answers",
     "load_result": "results",
+    "load_table": "analysis.table",
     "open_study": "notebook",
     "train_many": "many",
 }

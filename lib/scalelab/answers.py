@@ -1,21 +1,25 @@
-"""What a diagnosis, an explanation and a forecast share: each is text, JSON, a stored file and a page."""
+"""What a diagnosis, an explanation, a forecast and a difference share: each is text, JSON, a file and a page."""
 
-import os
 import textwrap
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
 
+from scalelab.catalog import ANSWERS
 from scalelab.errors import BadInput
+from scalelab.paths import PathLike
 from scalelab.report import needs_jupyter
 from scalelab.results import Stored, read_stored, save_result, validate_stored
-
-PathLike = str | os.PathLike[str]
-KINDS = ("diagnosis", "explanation", "forecast")  # each is also a module, a class in it, and a notebook
 
 
 def paragraph(text: str, indent: str = "") -> str:
     return textwrap.fill(text, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def aligned(rows: list[list[str]], justify: Callable[[str, int], str]) -> list[str]:
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    return ["  ".join(map(justify, cells, widths)).rstrip() for cells in rows]
 
 
 class Answer:
@@ -69,9 +73,9 @@ class Answer:
 
 
 def load_answer(path: PathLike) -> Any:
-    """Read a stored diagnosis, explanation or forecast."""
-    if (kind := (stored := read_stored(path)).get("study")) not in KINDS:
-        raise BadInput(f"{path} holds a result of {kind!r}, and not a {', '.join(KINDS[:-1])} or {KINDS[-1]}.")
+    """Read a stored diagnosis, explanation, forecast or difference."""
+    if (kind := (stored := read_stored(path)).get("study")) not in ANSWERS:
+        raise BadInput(f"{path} holds a result of {kind!r}, and not a {', '.join(ANSWERS[:-1])} or {ANSWERS[-1]}.")
     answer = getattr(import_module(f"scalelab.{kind}"), kind.capitalize())
     result = validate_stored(stored, answer.STORED, path)
     try:

@@ -1,21 +1,23 @@
 """The command line. Heavy modules are imported inside the commands, so that --help answers at once."""
 
 import json
+import os
+import shlex
+import shutil
 import signal
 import sys
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
-from scalelab import __version__
+from scalelab import __version__, paths, runs
+from scalelab.catalog import ANSWERS, PROFILES, QUESTIONS
 from scalelab.errors import BadInput, RunFailed
 from scalelab.report import NoJupyter, needs_jupyter
-from scalelab.studies import PROFILES, QUESTIONS, check_name
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EPILOG = (
@@ -56,35 +58,42 @@ def measure(studies: tuple[str, ...], profile: str | None, pairs: Pairs, fresh: 
         save_result(result, out / f"{result.study}.json")
         click.echo(out / f"{result.study}.json")
 
-    sessions = _sessions(studies, profile, pairs)
+    sessions = runs.sessions(studies, profile, dict(pairs))
     with _output_folder(out):
         failures: dict[str, str] = {}
-        _measure_all(sessions, out, fresh, store, failures)
-    _finish(failures)
+        runs.measure_all(sessions, out, fresh, store, failures)
+    runs.finish(failures)
 
 
 @cli.command(epilog=EPILOG)
 @study_options
-@click.option("--from", "source", type=FOLDER, help="Render the results in this folder, and measure nothing.")
-@click.option("--out", type=FOLDER, default="results/report", show_default=True, help="Where the report goes.")
+@click.option(
+    "--from",
+    "source",
+    type=FOLDER,
+    help="Render the results in this folder, and measure nothing. “reference” is the stored GPU runs.",
+)
+@click.option("--out", type=FOLDER, help="Where it goes.  [default: results/report, or results/gpu for the reference]")
 def report(
-    studies: tuple[str, ...], profile: str | None, pairs: Pairs, fresh: bool, source: Path | None, out: Path
+    studies: tuple[str, ...], profile: str | None, pairs: Pairs, fresh: bool, source: Path | None, out: Path | None
 ) -> None:
     """Measure studies and render their notebooks into HTML."""
-    needs_jupyter()
-    from scalelab.answers import KINDS, load_answer
+    needs_jupyter("" if source else " Or store the results with “scalelab measure”, and render them elsewhere.")
+    from scalelab.answers import load_answer
     from scalelab.report.pages import publish, write_index
 
+    shipped = source is not None and paths.located(source) != source
+    out, source = out or Path("results", "gpu" if shipped else "report"), source and paths.located(source)
     if source and (profile or pairs or fresh):
         raise BadInput("--from measures nothing, so it does not go with --profile, -p or --fresh.")
-    if source and not studies and (answers := [file for kind in KINDS if (file := source / f"{kind}.json").exists()]):
+    if source and not studies and (answers := [file for kind in ANSWERS if (file := source / f"{kind}.json").exists()]):
         for found in list(map(load_answer, answers)):
             with _output_folder(out):
                 _answer(found, False, out)
         if not any((source / f"{study}.json").exists() for study in QUESTIONS):
             return
-    stored = _stored(studies, source) if source else []
-    sessions = [] if source else _sessions(studies, profile, pairs)
+    stored = runs.stored(studies, source) if source else []
+    sessions = [] if source else runs.sessions(studies, profile, dict(pairs))
     failures: dict[str, str] = {}
 
     def render(result: Any) -> None:
@@ -93,13 +102,13 @@ def report(
 
     with _output_folder(out):
         for result in stored:
-            with _failure_of(result.study, failures):
+            with runs.failure_of(result.study, failures):
                 render(result)
         if sessions:
-            _measure_all(sessions, out, fresh, render, failures)
+            runs.measure_all(sessions, out, fresh, render, failures)
         write_index(out, failures)
     click.echo(f"Report: {out / 'index.html'}")
-    _finish(failures)
+    runs.finish(failures)
 
 
 def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
@@ -128,7 +137,7 @@ def diagnose(
     from scalelab.diagnose.cluster import torchrun_rank
     from scalelab.diagnosis import diagnose_script
 
-    with nullcontext() if torchrun_rank()[0] else _output_folder(out):
+    with _output_folder(None if torchrun_rank()[0] else out):
         if diagnosis := diagnose_script(script, args, budget_s=budget, startup_s=startup, **more):
             _answer(diagnosis, as_json, out)
 
@@ -136,18 +145,18 @@ def diagnose(
 @cli.command()
 @PAGE_OPTION
 @JSON_OPTION
-@click.argument("paths", nargs=-1, metavar="FILE_OR_DIR...")
-def explain(paths: tuple[str, ...], out: Path | None, as_json: bool) -> None:
+@click.argument("files", nargs=-1, metavar="FILE_OR_DIR...")
+def explain(files: tuple[str, ...], out: Path | None, as_json: bool) -> None:
     """Explain NCCL logs, topologies, nccl-tests output, GPU logs, profiler traces and timing tables.
 
     Files are recognised by their content, and read together. A dash, or no file after a pipe, is standard input.
     """
     from scalelab.explanation import explain_files
 
-    if not paths and sys.stdin.isatty():
+    if not files and sys.stdin.isatty():
         raise BadInput("Give a file or a folder, or pipe one in.")
-    with _output_folder(out) if out else nullcontext():
-        _answer(explain_files(paths or "-"), as_json, out)
+    with _output_folder(out):
+        _answer(explain_files(files or "-"), as_json, out)
 
 
 @cli.command()
@@ -180,8 +189,43 @@ def forecast(out: Path | None, as_json: bool, **given: Any) -> None:
                 raise BadInput(f"Give --{name} or --{name}-gbytes-s, and not both.")
             given[name] = typed
     found = forecast_scaling(**{name: value for name, value in given.items() if value is not None})
-    with _output_folder(out) if out else nullcontext():
+    with _output_folder(out):
         _answer(found, as_json, out)
+
+
+@cli.command()
+@PAGE_OPTION
+@JSON_OPTION
+@click.argument("a")
+@click.argument("b")
+def compare(a: str, b: str, out: Path | None, as_json: bool) -> None:
+    """Set two stored results side by side, such as before and after a fix.
+
+    Each is a result file, a folder of them, or “reference” for the stored GPU runs.
+    """
+    from scalelab.difference import compare_results
+
+    found = compare_results(a, b)
+    with _output_folder(out):
+        _answer(found, as_json, out)
+
+
+@cli.command()
+@click.argument("folder", type=FOLDER, default="scalelab-notebooks")
+def notebooks(folder: Path) -> None:
+    """Copy the notebooks into a folder, to edit. No file is overwritten."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for shipped in sorted(paths.NOTEBOOKS.glob("*.ipynb")):
+            if not os.path.lexists(copy := folder / shipped.name):
+                shutil.copyfile(shipped, copy)
+                click.echo(copy)
+            elif not (copy.is_file() and copy.read_bytes() == shipped.read_bytes()):
+                click.echo(f"{copy} differs from the shipped one, and was kept.")
+    except OSError as error:
+        raise BadInput(f"Cannot write to {folder}: {error.strerror}.") from None
+    install = "" if find_spec("jupyterlab") else "pip install jupyterlab && "
+    click.echo(f"Open them with: {install}jupyter lab {shlex.quote(str(folder))}")
 
 
 def _answer(found: Any, as_json: bool, out: Path | None) -> None:
@@ -191,68 +235,16 @@ def _answer(found: Any, as_json: bool, out: Path | None) -> None:
         if out:
             click.echo(f"\nReport: {found.report(out)}", err=as_json)
     except NoJupyter as reason:
-        click.echo(f"\n{reason} Or render the result elsewhere, with `scalelab report --from {out}`.", err=True)
-
-
-def _chosen(studies: tuple[str, ...]) -> list[str]:
-    return [check_name(study) for study in dict.fromkeys(studies or QUESTIONS)]
-
-
-def _sessions(studies: tuple[str, ...], profile: str | None, pairs: Pairs) -> list[Any]:
-    chosen = _chosen(studies)
-    from scalelab.studies.resume import open_sessions
-
-    return open_sessions(chosen, profile or "quick", dict(pairs))
-
-
-def _stored(studies: tuple[str, ...], source: Path) -> list[Any]:
-    from scalelab.notebook import load_study
-
-    files = {study: source / f"{study}.json" for study in _chosen(studies)}
-    results = [load_study(file, study) for study, file in files.items() if studies or file.exists()]
-    if not results:
-        raise BadInput(f"{source} holds none of {', '.join(file.name for file in files.values())}.")
-    return results
-
-
-def _measure_all(
-    sessions: list[Any], out: Path, fresh: bool, use: Callable[[Any], None], failures: dict[str, str]
-) -> None:
-    from scalelab.measure.launch import worker_pool
-    from scalelab.studies.resume import forget_unfinished, measure_study
-
-    forget = partial(forget_unfinished, [session.result.study for session in sessions], out)
-    if fresh:
-        forget()
-    with worker_pool():
-        for session in sessions:
-            with _failure_of(session.result.study, failures):
-                use(measure_study(session, out))
-    if not failures:
-        forget()
+        click.echo(f"\n{reason} Or render the result elsewhere, with “scalelab report --from {out}”.", err=True)
 
 
 @contextmanager
-def _failure_of(study: str, failures: dict[str, str]) -> Iterator[None]:
-    """One failed study does not stop the others. Bad input does: they would all meet it."""
-    try:
-        yield
-    except BadInput:
-        raise
-    except Exception as error:
-        failures[study] = str(error) if isinstance(error, RunFailed) else traceback.format_exc()
-        click.echo(f"{study} failed. {failures[study]}", err=True)
-
-
-def _finish(failures: dict[str, str]) -> None:
-    if failures:
-        raise RunFailed(f"{', '.join(failures)} failed. The same command resumes from the last finished experiment.")
-
-
-@contextmanager
-def _output_folder(out: Path) -> Iterator[None]:
+def _output_folder(out: Path | None) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
+    if out is None:
+        yield
+        return
     lock = FileLock(out / ".lock", timeout=0)
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ import pandas as pd
 from pydantic import Field
 from torch import Tensor, nn
 
+from scalelab import arguments as types
 from scalelab.analysis import points as read
 from scalelab.analysis.findings import busy_machine
 from scalelab.analysis.table import table
@@ -24,8 +25,8 @@ from scalelab.report import display
 from scalelab.report.figures import lineup
 from scalelab.results import Result, new_result, save_result
 from scalelab.strategies.parallel import single
-from scalelab.studies import parameters as types
 from scalelab.studies.lineup import PARALLEL, spread
+from scalelab.studies.parameters import Common, check_split
 from scalelab.workloads.models import classifier
 from scalelab.workloads.own import own_workload
 from scalelab.workloads.workload import Workload
@@ -33,7 +34,7 @@ from scalelab.workloads.workload import Workload
 EXPERIMENT = "strategies"
 
 
-class _Arguments(types.Common):
+class _Arguments(Common):
     batch: types.Count
     workers: types.WorkerCounts
     scaling: Literal["weak", "strong"]
@@ -72,7 +73,7 @@ def compare_strategies(
     given |= {"strategies": strategies, "device": device, "rounds": rounds, "timeout_s": timeout_s, "block_s": BLOCK_S}
     p = types.validated(_Arguments, given | ({"data": os.fspath(data)} if named else {}), "compare_strategies")
     if scaling == "strong":
-        types.check_split("batch", p.batch, p.workers, machine)
+        check_split("batch", p.batch, p.workers, machine)
     workload = _workload(model, p.data if named else data)
     workload = replace(workload, loss=loss or workload.loss, optimizer=optimizer or workload.optimizer)
 

@@ -13,10 +13,11 @@ from scalelab.analysis.findings import Finding
 from scalelab.analysis.points import maybe, speedup
 from scalelab.analysis.stats import Estimate
 from scalelab.analysis.words import duration, durations, machine_line
-from scalelab.answers import Answer, PathLike, paragraph
+from scalelab.answers import Answer, paragraph
 from scalelab.diagnose import cluster, experiment
 from scalelab.diagnose.launch import Budget
 from scalelab.errors import BadInput
+from scalelab.paths import PathLike
 from scalelab.results import Result
 
 LEAST_STARTUP_S = 60

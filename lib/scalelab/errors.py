@@ -1,8 +1,12 @@
-"""The two ways in which scalelab fails."""
+"""The ways in which scalelab fails."""
 
 
 class BadInput(ValueError):
     """Something that the user gave cannot be used. The command line exits with status 2."""
+
+
+class Lacking(BadInput):
+    """What was asked for needs an optional package."""
 
 
 class RunFailed(RuntimeError):

@@ -9,11 +9,12 @@ from scalelab import __version__
 from scalelab.analysis import hardware_findings, nccl_findings, run_findings
 from scalelab.analysis.findings import Finding, by_severity
 from scalelab.analysis.words import plural
-from scalelab.answers import Answer, PathLike, paragraph
+from scalelab.answers import Answer, paragraph
 from scalelab.errors import BadInput
 from scalelab.evidence.files import find
 from scalelab.evidence.reading import read_file
 from scalelab.evidence.record import Evidence, printable
+from scalelab.paths import PathLike
 from scalelab.results import Stored
 
 

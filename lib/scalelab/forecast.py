@@ -10,8 +10,9 @@ from scalelab import __version__
 from scalelab.analysis import forecast as model
 from scalelab.analysis import forecast_inputs as inputs
 from scalelab.analysis.words import duration, number
-from scalelab.answers import Answer, PathLike, paragraph
+from scalelab.answers import Answer, aligned, paragraph
 from scalelab.errors import BadInput
+from scalelab.paths import PathLike
 
 
 def forecast_scaling(
@@ -148,8 +149,7 @@ class Forecast(Answer):
 
     def __str__(self) -> str:
         rows, columns = self._table()
-        widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
-        table = ["  ".join(map(str.rjust, cells, widths)) for cells in [columns, *rows]]
+        table = aligned([columns, *rows], str.rjust)
         notes = [paragraph(f"- {text}", "  ") for text in self._assumptions()]
         return "\n".join([paragraph(model.answer(self.result)), "", *table, "", "Assumptions:", *notes])
 

@@ -12,12 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from scalelab import arguments as types
 from scalelab.errors import BadInput
 from scalelab.measure.batches import Fetcher
 from scalelab.measure.rounds import progress
 from scalelab.strategies import lanes, obstacles
 from scalelab.strategies.job import trainable
-from scalelab.studies import parameters as types
 from scalelab.workloads.own import own_workload
 from scalelab.workloads.workload import Workload
 

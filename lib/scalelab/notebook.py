@@ -13,17 +13,17 @@ from scalelab.analysis.findings import busy_machine
 from scalelab.analysis.table import table
 from scalelab.analysis.verdict import verdict
 from scalelab.analysis.words import machine_line
+from scalelab.catalog import module_of
 from scalelab.errors import BadInput
 from scalelab.report import display
 from scalelab.results import Result, load_result, save_result
-from scalelab.studies import module_of
 
 PARAMETERS_HEADING = "# Parameters"  # begins a notebook's own parameters cell, and the one that papermill adds
 
 
 def load_study(path: Path, study: str) -> Result:
-    """A stored result, refused unless it is the whole of `study`."""
-    result = load_result(path)
+    """A stored result, or a folder's, refused unless it is the whole of `study`."""
+    result = load_result(path / f"{study}.json" if path.is_dir() else path)
     if result.study != study:
         raise BadInput(f"{path} holds a result of {result.study!r}, not of {study}.")
     if missing := [name for name in module_of(study, "analysis").SECTIONS if name not in result.experiments]:
@@ -41,7 +41,7 @@ def open_study(study: str, parameters: Mapping[str, Any] | None = None) -> "Stud
     if stored:
         if others := [name for name, value in given.items() if value is not None]:
             raise BadInput(f"stored measures nothing, so it does not go with {', '.join(others)}.")
-        return Study(load_study(Path(stored), study), None)
+        return Study(load_study(paths.located(stored), study), None)
     from scalelab.studies.session import Session
 
     session = Session(study, profile, given)
@@ -85,11 +85,8 @@ class Study:
         numbers = display.folded("The numbers", display.table_html(self.table(experiment)))
         display.show_html(numbers + self._source(experiment), "")
         wants_reference = getattr(self._figures, "wants_reference", lambda *_: False)
-        if (
-            wants_reference(self.result, experiment)
-            and (file := paths.REFERENCE / f"{self.result.study}.json").exists()
-        ):
-            reference = load_study(file, self.result.study)
+        if wants_reference(self.result, experiment):
+            reference = load_study(paths.REFERENCE, self.result.study)
             text = f"A CPU cannot show all of this, so here is the stored run on {machine_line(reference.machine)}."
             display.show_html(display.box(text, display.AMBER, "GPU reference, not this machine."), text)
             self._show(reference, experiment)

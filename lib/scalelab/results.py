@@ -9,7 +9,9 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
 from scalelab import __version__
+from scalelab.catalog import ANSWERS, QUESTIONS
 from scalelab.errors import BadInput
+from scalelab.paths import PathLike, located
 from scalelab.privacy import scrub
 
 FORMAT = 1
@@ -116,15 +118,25 @@ def new_result(study: str, profile: str, parameters: dict[str, Any], machine: Ma
     )
 
 
-def load_result(path: str | os.PathLike[str]) -> Result:
-    """Read the result file of a study, a comparison or a diagnosis."""
-    if (stored := read_stored(path)).get("study") in ("explanation", "forecast"):
+def load_result(path: PathLike) -> Result:
+    """Read the result file of a study, a diagnosis or `compare_strategies`."""
+    if (stored := read_stored(path)).get("study") in ANSWERS and stored["study"] != "diagnosis":
         raise BadInput(f"{path} holds no measurements, but scalelab's {stored['study']}. load_answer reads it.")
     return validate_stored(stored, Result, path)
 
 
-def read_stored(path: str | os.PathLike[str]) -> dict[str, Any]:
-    path = Path(path)
+def load_results(path: PathLike) -> list[Result]:
+    """A file's result, or those of the studies and the diagnosis in a folder."""
+    if not (folder := located(path)).is_dir():
+        return [load_result(path)]
+    files = [folder / f"{name}.json" for name in (*QUESTIONS, "diagnosis")]
+    if not any(file.exists() for file in files):
+        raise BadInput(f"{path} holds none of {', '.join(file.name for file in files)}.")
+    return [load_result(file) for file in files if file.exists()]
+
+
+def read_stored(path: PathLike) -> dict[str, Any]:
+    path = located(path)
     try:
         stored = json.loads(path.read_bytes())
     except OSError as error:
@@ -138,7 +150,7 @@ def read_stored(path: str | os.PathLike[str]) -> dict[str, Any]:
     return stored
 
 
-def validate_stored(stored: dict[str, Any], kind: type[S], path: str | os.PathLike[str]) -> S:
+def validate_stored(stored: dict[str, Any], kind: type[S], path: PathLike) -> S:
     try:
         return kind.model_validate(stored)
     except ValidationError as error:

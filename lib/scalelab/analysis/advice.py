@@ -5,15 +5,24 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
-from scalelab.analysis.causes import EXPERIMENT, STAGES, Breakdown, Cause, late_ranks, mean_step, measured
+from scalelab.analysis.causes import (
+    EXPERIMENT,
+    GOOD_EFFICIENCY,
+    STAGES,
+    Breakdown,
+    Cause,
+    late_ranks,
+    mean_step,
+    measured,
+)
 from scalelab.analysis.findings import Finding, Severity, by_severity
-from scalelab.analysis.points import select, step_times
+from scalelab.analysis.points import INPUT_BOUND_PCT, MATERIAL, select, step_times
 from scalelab.analysis.stats import Estimate, ratio
 from scalelab.analysis.words import duration, durations, interval, plural, size, workers_noun
+from scalelab.evidence.nccl_log import transports
 from scalelab.results import Experiment, Result
 
-INPUT_BOUND, NOTICEABLE, LINEAR = 0.2, 0.05, 0.97
-PARTS = ("scatter", "replicate", "gather")
+NOTICEABLE, LINEAR = 0.05, 0.97
 MEANINGS = {
     "input": "the workers wait for their batches",
     "communication": "the workers wait for exchanges that computing does not hide",
@@ -58,7 +67,7 @@ def answer(found: Breakdown) -> str:
         return f"It scales poorly, mostly because {MEANINGS[found.verdict]}.{speed}"
     if not found.efficiency:
         return f"We cannot tell how it scales, because there is no baseline to compare it with. {step}."
-    if found.efficiency.high < 0.8:
+    if found.efficiency.high < GOOD_EFFICIENCY:
         return f"It scales poorly, but we cannot tell why: no cause that was measured stands out.{speed}"
     return f"We cannot tell whether it scales well, because the timings vary too much.{speed}"
 
@@ -91,7 +100,7 @@ def _tried(found: Breakdown, experiment: Experiment, trial: str, name: str, mess
     if not point or not faster:
         reasons = [each.note for each in select(experiment, trial) if each.note]
         return Finding(name, "warning", message, remedy + "".join(f" Not tried: {each}." for each in reasons))
-    severity: Severity = "info" if faster.low <= 1 else "problem" if faster.value > 1.1 else "warning"
+    severity: Severity = "info" if faster.low <= 1 else "problem" if faster.value > MATERIAL else "warning"
     step_s = mean_step(point).value
     outcome = f"{interval(faster, '×')} the speed" + (", which is no clear gain" if faster.low <= 1 else "")
     return Finding(name, severity, message, f"{remedy} Tried: a step took {duration(step_s)}, {outcome}.", step_s)
@@ -140,7 +149,7 @@ def _input(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         return
     if waits["epoch-start"] > NOTICEABLE:
         message += f" The wait for each epoch's first batch alone comes to {100 * waits['epoch-start']:.0f}%."
-    name = "input-bound" if portion > INPUT_BOUND else "input-wait"
+    name = "input-bound" if 100 * portion > INPUT_BOUND_PCT else "input-wait"
     remedy, cheaper = "", "Make a sample cheaper to load: cache it, prepare it beforehand, or read a faster disk."
     for point in select(experiment, "loader"):
         remedy = f"Give the DataLoader num_workers={point.loader_workers} and persistent_workers=True"
@@ -168,7 +177,7 @@ def _settings(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     if experiment.notes.get("backend") == "gloo" and facts["replicas_per_card"] and facts["ranks"] > 1:
         message = "The ranks train on GPUs, but exchange gradients through Gloo, which copies them to the CPU."
         yield _tried(found, experiment, "nccl", "gloo-on-gpus", message, 'Use init_process_group("nccl").')
-    if not (lines := [line for line in top.log if "via NET/Socket" in line]):
+    if not (lines := [line for line in top.log if "NET/Socket" in transports([line])]):
         return
     switches = experiment.notes.get("socket-switches")
     if not facts["one_machine"]:
@@ -209,7 +218,8 @@ def _detail(cause: Cause, found: Breakdown, experiment: Experiment) -> str:
         batches = [each.global_batch / each.workers for each in (top, found.baseline)]
         return f" A batch of {batches[0]:.0f} takes more than its share of the time of one of {batches[1]:.0f}."
     if cause.id == "dataparallel" and (point := measured(experiment, "parts", top.workers)):
-        parts = {part: statistics.fmean(s.phases_s.get(part, 0) for s in point.samples) for part in PARTS}
+        names = [name for name in point.samples[0].phases_s if name not in ("load", "epoch-start")]
+        parts = {part: statistics.fmean(s.phases_s.get(part, 0) for s in point.samples) for part in names}
         timed = ", ".join(f"{part} {duration(seconds)}" for part, seconds in parts.items())
         return f" In the forward pass: {timed}. The rest is their backward pass, and a thread for each replica."
     return ""
@@ -279,6 +289,10 @@ def _limits(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     if "apart" in notes and found.baseline and found.baseline.strategy != "alone":
         message = f"The worker counts ran one after the other, because {notes['apart']}."
         yield Finding("not-interleaved", "info", f"{message} Drift of the machine is not in the intervals.", "")
+    if "skipped-commands" in notes:
+        message = f"Some of the script's shell commands were skipped, because {notes['skipped-commands']}."
+        remedy = "Their time is not in the step. If one prepares the data, run it beforehand."
+        yield Finding("skipped-commands", "info", message, remedy)
     if facts["restarts"]:
         message = f"The script had to be started {plural(int(facts['restarts']), 'more time')} to get enough steps."
         yield Finding("restarted", "info", message, "With more epochs, a diagnosis is quicker.")

@@ -4,8 +4,8 @@ from functools import partial
 
 from scalelab.analysis import points as read
 from scalelab.analysis.curves import fit_critical_batch, knee
-from scalelab.analysis.findings import Finding
-from scalelab.analysis.points import maybe, ok, pick, select
+from scalelab.analysis.findings import Finding, cured
+from scalelab.analysis.points import INPUT_BOUND_PCT, maybe, ok, pick, select
 from scalelab.analysis.stats import Estimate, NotMeasured, geometric, ratio
 from scalelab.analysis.words import (
     Claim,
@@ -14,8 +14,9 @@ from scalelab.analysis.words import (
     held_if_above,
     interval,
     number,
-    one_sentence,
     plural,
+    prose,
+    sentence,
     sentences,
     size,
     versus,
@@ -25,7 +26,6 @@ from scalelab.results import Experiment, Point, Result
 
 RULES = ["tuned", "fixed", "square root", "linear", "linear with warm-up"]
 WAYS = ["fixed global batch", "scaled batch", "scaled batch and rate"]
-INPUT_BOUND_PCT = 20  # of a step spent waiting for input
 CURED_PCT = 10  # handing a batch over is never quite free
 
 
@@ -77,7 +77,7 @@ def _critical_clause(result: Result) -> str:
             f"batches of {min(batches)} to {max(batches)} did not pin down the critical "
             f"batch size, fitted at {interval(critical)}"
         )
-    return f"past a critical batch size of {interval(critical)}, a larger batch saves few steps"
+    return f"past the critical batch size of {interval(critical)}, a larger batch can at best halve the steps"
 
 
 def _throughput_gain(sweep: Experiment) -> tuple[str, Estimate]:
@@ -217,15 +217,15 @@ def cure(loading: Experiment) -> Point | None:
 
 def _loader_clause(result: Result) -> str:
     loading = result.experiments["loader"]
-    inline, cured = pick(loading, "cropped", loader_workers=0), cure(loading)
+    inline, enough = pick(loading, "cropped", loader_workers=0), cure(loading)
     text = f"cropping in the training loop took {interval(read.phase_pct(inline, 'load'), '%')} of a step"
-    if cured is inline:
+    if enough is inline:
         return f"{text}, which needs no cure"
-    if cured is None:
+    if enough is None:
         most = ok(select(loading, "cropped"))[-1]
         left = interval(read.phase_pct(most, "load"), "%")
         return f"{text}, and with {plural(most.loader_workers or 0, 'loader worker')} the wait was still {left}"
-    return f"{text}, and {plural(cured.loader_workers or 0, 'loader worker')} cured that"
+    return f"{text}, and {plural(enough.loader_workers or 0, 'loader worker')} cured that"
 
 
 def loader(result: Result) -> list[str]:
@@ -256,25 +256,28 @@ def answer(result: Result) -> str:
         split, scaled = select(runs, WAYS[0])[-1], select(runs, WAYS[2])[-1]
         before, after = (maybe(sooner, point, pick(runs, "one worker")) for point in (split, scaled))
         if not before or not after:
-            return _way_clause(result, WAYS[0] if before else WAYS[2])
-        lead = {
-            (-1, -1): "for this model, stay on one worker"
-            if read.adds_compute(split)
-            else "sharing one device does not pay",
-            (-1, 0): "splitting the batch loses, and we cannot tell whether scaling it wins that back",
-            (-1, 1): "more workers pay once batch and learning rate grow with them",
-            (0, 1): "more workers pay once batch and learning rate grow with them",
-        }.get(
-            (before.side_of(1), after.side_of(1)),
-            "more workers pay here" if before.side_of(1) > 0 else "we cannot tell whether more workers pay here",
-        )
+            missed = sentence(_way_clause(result, WAYS[2] if before else WAYS[0]))
+            return f"We cannot tell whether more workers pay here. {missed}"
+        if before.side_of(1) > 0:
+            lead = "More workers pay here, even with the batch split among them"
+        elif after.side_of(1) > 0:
+            lead = "Scale the batch and the learning rate with the workers"
+        elif before.side_of(1) < 0:
+            lead = "Do not split a batch this small among more workers"
+        else:
+            lead = "We cannot tell whether more workers pay here"
         return (
-            f"{lead}: {workers_noun(split)} reached {target(result)} at "
-            f"{interval(before, '×')} the speed of one with the "
-            f"batch split, and {interval(after, '×')} with batch and learning rate scaled"
+            f"{lead}. With the batch split, {workers_noun(split)} reached {target(result)} at "
+            f"{interval(before, '×')} the speed of one, and with batch and learning rate scaled, "
+            f"at {interval(after, '×')}"
+            + ". Workers that share a device add no compute, so separate ones would fare better"
+            * (not read.adds_compute(split))
         )
 
-    return one_sentence(more_workers, lambda: _critical_clause(result))
+    def loading() -> str:
+        return f"check the loader too: {_loader_clause(result)}" if findings(result) else ""
+
+    return prose(more_workers, lambda: _critical_clause(result), loading)
 
 
 def claims(result: Result) -> list[Claim]:
@@ -313,8 +316,8 @@ def findings(result: Result) -> list[Finding]:
     if not share or share.low <= INPUT_BOUND_PCT:
         return []
     message = f"Without loader workers, the cropping run waits for input for {number(share.value, 2)}% of each step."
-    if cured := cure(loading):
-        remedy = f"Give its DataLoader num_workers={cured.loader_workers}."
-        return [Finding("input-bound", "problem", message, remedy, read.step_s(cured).value)]
+    if point := cure(loading):
+        remedy = f"Give its DataLoader num_workers={point.loader_workers}."
+        return [cured("input-bound", "problem", message, remedy, read.step_s(point).value)]
     remedy = "No count of loader workers that was tried clearly cured it. Crop ahead of time, or add cores."
     return [Finding("input-bound", "problem", message, remedy)]

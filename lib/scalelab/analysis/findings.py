@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
+from scalelab.analysis.words import duration
 from scalelab.evidence.record import Evidence
 from scalelab.results import Experiment, Machine
 
@@ -37,6 +38,11 @@ class Finding:
     def as_dict(self) -> dict[str, Any]:
         """The message carries the quotes too, for programs that show nothing else."""
         return asdict(self) | {"message": " ".join([self.message, *(f"“{quote.text}”" for quote in self.quotes)])}
+
+
+def cured(name: str, severity: Severity, message: str, remedy: str, step_s: float) -> Finding:
+    """A finding whose remedy was timed."""
+    return Finding(name, severity, message, f"{remedy} The step then took {duration(step_s)}.", step_s)
 
 
 def by_severity(findings: list[Finding]) -> list[Finding]:

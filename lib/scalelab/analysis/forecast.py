@@ -11,7 +11,7 @@ from scalelab.analysis.words import duration, number, plural
 from scalelab.results import Record, Stored
 
 MOST_WORKERS = 1024
-DOUBLINGS = [2**power for power in range(11)]
+DOUBLINGS = [2**power for power in range(MOST_WORKERS.bit_length())]
 BUCKET_BYTES = 25 * 2**20  # DDP's default; each bucket pays the latency
 WORTHWHILE = 1.5  # the least gain for which doubling the workers still pays
 DEFAULT_OVERLAP = 0.0  # docs/forecast.md has the measurements behind it
@@ -144,7 +144,7 @@ def assumptions(model: Model) -> list[str]:
         scaling = (
             f"Strong scaling at a global batch of {model.global_batch:g}. A worker's step follows the curve "
             "measured for "
-            f"batches of {batches}; below it, the step is taken to shrink no further, and in `high` to shrink "
+            f"batches of {batches}; below it, the step is taken to shrink no further, and in “high” to shrink "
             "in proportion."
         )
     else:
@@ -168,7 +168,7 @@ def assumptions(model: Model) -> list[str]:
         *links,
         f"The all-reduce can hide behind {100 * model.overlap:.0f}% of a step.",
         *accuracy,
-        "Input keeps up, no rank is late, and workers do not slow each other. Where that fails, even `low` "
+        "Input keeps up, no rank is late, and workers do not slow each other. Where that fails, even “low” "
         "is too high.",
         *model.notes,
     ]

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from scalelab.analysis import batch_lr, causes, interconnect, link
-from scalelab.analysis.advice import INPUT_BOUND
 from scalelab.analysis.forecast import Link
 from scalelab.analysis.hardware_findings import FULL_RATE_BYTES, RUN_TESTS
-from scalelab.analysis.points import maybe, ok, step_s
+from scalelab.analysis.points import INPUT_BOUND_PCT, maybe, ok, step_s
 from scalelab.analysis.stats import NotMeasured
 from scalelab.errors import BadInput
 from scalelab.evidence.reading import read_file
+from scalelab.paths import located
 from scalelab.results import Result, load_result
 
 REACHED = 0.78  # of the nominal rate within a node: public nccl-tests output of 8 A100s shows 235 of 300 GB/s
@@ -27,7 +27,7 @@ PRESETS = (
 
 
 def _result(given: Any, study: str) -> Result:
-    path = Path(given) / f"{study}.json" if Path(given).is_dir() else Path(given)
+    path = located(given) / f"{study}.json" if located(given).is_dir() else located(given)
     if (result := load_result(path)).study != study:
         raise BadInput(f"{path} holds a result of {result.study!r}, not of {study}.")
     return result
@@ -45,7 +45,7 @@ def read_link(given: Any, within_node: bool) -> Link:
         return Link(gbytes_s=given)
     if (name := str(given).lower()) in PRESETS:
         return Link(gbytes_s=PRESETS[name][0], latency_s=PRESETS[name][1], source=f"the preset {name}, not measured")
-    if not (path := Path(given)).exists():
+    if not (path := located(given)).exists():
         raise BadInput(f"{given} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
     if path.is_dir() or path.suffix == ".json":
         return _measured_link(path, within_node)
@@ -57,8 +57,14 @@ def read_link(given: Any, within_node: bool) -> Link:
         raise BadInput(f"{given} has no large message between two ranks to show the bandwidth. {RUN_TESTS}")
     if facts["hosts"] == 1 and not within_node:
         raise BadInput(f"{given} was run on one host, so it says nothing of the link between nodes.")
+    doubts = [f", which timed {facts['collective']} and not an all-reduce"] * (
+        facts["collective"] not in (None, "all_reduce")
+    )
+    doubts += [f", which spans {facts['hosts']} hosts and so understates a node"] * (
+        within_node and (facts["hosts"] or 1) > 1
+    )
     latency_s = (facts["latency_us"] or 0) / 1e6 / math.log2(max(2, facts["ranks"] or 2))
-    return Link(gbytes_s=facts["busbw_gb_s"], latency_s=latency_s, source=f"nccl-tests, {path.name}")
+    return Link(gbytes_s=facts["busbw_gb_s"], latency_s=latency_s, source=f"nccl-tests, {path.name}{''.join(doubts)}")
 
 
 def _measured_link(path: Path, within_node: bool) -> Link:
@@ -76,7 +82,7 @@ def read_curve(given: Any) -> list[tuple[float, float]]:
     """From "8:0.05,16:0.06", a mapping from batch to step time, or a batch-lr result."""
     if isinstance(given, dict):
         return sorted(given.items())
-    if Path(given).exists():
+    if located(given).exists():
         points = ok(_experiment(given, "batch-lr", "throughput").points)
         return sorted((point.global_batch, found.value) for point in points if (found := maybe(step_s, point)))
     try:
@@ -123,7 +129,7 @@ def read_diagnosis(given: Any) -> dict[str, Any]:
         if cause.id == "fixed-cost" and found.scaling != "weak" and found.ideal_s:
             curve[found.top.global_batch / found.top.workers] = found.ideal_s + cause.seconds.value
     notes = [f"The step and the gradients are from a diagnosis of {result.parameters['script']}."]
-    if found.input_share and found.input_share.value > INPUT_BOUND:
+    if found.input_share and 100 * found.input_share.value > INPUT_BOUND_PCT:
         notes.append("That script waits for its input, which is likely to get worse with more workers.")
     facts = experiment.facts
     inputs = {

@@ -2,8 +2,9 @@
 
 from functools import partial
 
+from scalelab import paths
 from scalelab.analysis import points as read
-from scalelab.analysis.findings import Finding
+from scalelab.analysis.findings import Finding, cured
 from scalelab.analysis.points import maybe, ok, pick, select
 from scalelab.analysis.stats import Estimate, NotMeasured, ratio
 from scalelab.analysis.words import (
@@ -14,12 +15,12 @@ from scalelab.analysis.words import (
     held_if_below,
     interval,
     number,
-    one_sentence,
+    prose,
     sentences,
     size,
     versus,
 )
-from scalelab.results import Experiment, Point, Result
+from scalelab.results import Experiment, Point, Result, load_result
 
 ASKERS_BOUND = 1.5  # "under 1.5× the time of one", which also serves as the bound of "barely"
 
@@ -47,9 +48,13 @@ def _ranking(runs: Experiment, points: list[Point]) -> str:
     )
 
 
+def times_one_model(runs: Experiment, point: Point) -> Estimate:
+    return ratio(read.step_times(point), read.step_times(pick(runs, point.name, models=1)))
+
+
 def _time_of_many(result: Result) -> tuple[Estimate, str]:
     runs, count = result.experiments["many"], result.parameters["models"]
-    longer = ratio(*(read.step_times(pick(runs, "processes", models=n)) for n in (count, 1)))
+    longer = times_one_model(runs, pick(runs, "processes", models=count))
     return longer, f"{count} processes trained {count} small models in {interval(longer, '×')} the time of one"
 
 
@@ -202,19 +207,28 @@ SECTIONS = {"many": many, "large": large, "pair": pair, "narrow": narrow, "funct
 
 
 def answer(result: Result) -> str:
+    if not result.machine.gpus:
+        stored = load_result(paths.REFERENCE / f"{result.study}.json")
+        lead, _, evidence = answer(stored).partition(". ")
+        own = prose(lambda: f"in this run, on CPU cores, {_time_of_many(result)[1]}")
+        source = (
+            f"That takes a GPU to show, so these figures are from a stored run on one {stored.machine.gpus[0].name}"
+        )
+        return f"{lead}. {source}. {evidence} {own}"
+
     def why() -> str:
         longer, clause = _time_of_many(result)
-        if not result.machine.gpus:
-            return f"this question needs a GPU, and its page shows a stored GPU run; on CPU cores, {clause}"
-        idle = maybe(read.gpu_pct, pick(result.experiments["timeline"], "in turn"))
-        if idle and idle.high < 50 and longer.high < result.parameters["models"] / 2:
-            return (
-                f"a small model keeps the GPU busy only {interval(idle, '%')} of the time, "
-                f"and other processes fill the gaps: {clause}"
-            )
-        return clause
+        busy = maybe(read.gpu_pct, pick(result.experiments["timeline"], "in turn"))
+        if longer.high >= result.parameters["models"] / 2:
+            return f"On this GPU, more processes did not come that cheap. {clause}"
+        if not busy or busy.high >= 50:
+            return f"Processes did share this GPU well, but NVML did not show the gaps that they filled. {clause}"
+        return (
+            "Because one small model leaves the GPU idle most of the time, and the other processes fill the gaps. "
+            f"Small models in turn kept it busy {interval(busy, '%')} of the time, and {clause}"
+        )
 
-    return one_sentence(why, lambda: _narrow_clause(result))
+    return prose(why, lambda: _narrow_clause(result))
 
 
 def claims(result: Result) -> list[Claim]:
@@ -275,4 +289,4 @@ def findings(result: Result) -> list[Finding]:
         f"Small models that train in turn leave the device idle. Stacked, they ran at {interval(gain, '×')} the speed."
     )
     step_s = read.step_s(call).value / result.parameters["call_steps"]
-    return [Finding("stackable-models", "info", message, "Train them with scalelab.train_many.", step_s)]
+    return [cured("stackable-models", "info", message, "Train them with scalelab.train_many.", step_s)]

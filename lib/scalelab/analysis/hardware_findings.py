@@ -23,6 +23,7 @@ FULL_RATE_BYTES = 16 * 2**20  # a smaller message does not reach a link's bandwi
 SLOW_GB_S, SLOW_NVLINK_GB_S = 5, 15  # below PCIe 3's usual rate, and below one lane of NVLink's
 EXAMPLE_GRAD_BYTES = 400e6
 IDLE_SHARE, DIPPING_SHARE, FEWEST_DIPS, LOW_PCT = 0.05, 0.2, 4, 60
+FEWEST_BUSY = 20  # readings; fewer may be a start-up
 RUN_TESTS = "Run all_reduce_perf -b 8 -e 1G -f 2 -g GPUS, with two or more."
 QUERY = "nvidia-smi --query-gpu=timestamp,index,utilization.gpu,memory.used --format=csv -l 1"
 
@@ -87,7 +88,7 @@ def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Iterator[Findin
         message += (
             f" The float32 gradients of 100 million weights would take {number(EXAMPLE_GRAD_BYTES / busbw / 1e6, 2)} "
             "ms among two workers, and up to twice that among more."
-        )
+        ) * (facts["collective"] in (None, "all_reduce"))
         if (
             nvlinked
             and facts["hosts"] == 1
@@ -123,15 +124,21 @@ def gpu_log(evidence: Evidence) -> Iterator[Finding]:
             else "it has no header to say which column is the utilisation, or which GPU a row is of"
         )
         message = f"We cannot tell how each GPU fared in {evidence.name}: {lack}."
-        yield Finding("cannot-tell", "info", message, f"Log with `{QUERY}`.", quotes=cite(evidence, "first"))
+        yield Finding("cannot-tell", "info", message, f"Log with “{QUERY}”.", quotes=cite(evidence, "first"))
         return
-    idle = [gpu for gpu, course in courses.items() if course["busy_share"] < IDLE_SHARE]
+    # A short job in a long log is busy for a small share of it, but then without a break.
+    idle = [
+        gpu
+        for gpu, each in courses.items()
+        if each["busy_share"] < IDLE_SHARE
+        and (each["active_pct"] < LOW_PCT or each["busy_share"] * each["readings"] < FEWEST_BUSY)
+    ]
     working = {gpu: course for gpu, course in courses.items() if gpu not in idle}
     swinging = [
         gpu for gpu, each in working.items() if each["low_share"] >= DIPPING_SHARE and each["dips"] >= FEWEST_DIPS
     ]
     low = [gpu for gpu, each in working.items() if gpu not in swinging and each["active_pct"] < LOW_PCT]
-    diagnose = "`scalelab diagnose` shows by experiment which it is."
+    diagnose = "“scalelab diagnose” shows by experiment which it is."
 
     def about(gpus: list[str], name: str, severity: Severity, message: str, remedy: str) -> Finding:
         quotes = cite(evidence, f"lowest {gpus[0]}") if severity != "info" else ()
@@ -144,14 +151,15 @@ def gpu_log(evidence: Evidence) -> Iterator[Finding]:
         yield about(idle, "idle-gpu", "warning", message, remedy)
     if swinging:
         each = courses[swinging[0]]
-        message = (
+        message = f"on GPU {swinging[0]}, for one, " * (len(swinging) > 1) + (
             f"utilisation swings between {each['high_pct']:.0f}% and {each['low_pct']:.0f}%, with "
             f"{plural(each['dips'], 'dip')} that take {100 * each['low_share']:.0f}% of the time."
         )
         remedy = f"The GPU waits for the host: usually for input, else for checkpoints or evaluation. {diagnose}"
         yield about(swinging, "utilization-swings", "warning", message, remedy)
     if low:
-        message = f"utilisation is only {courses[low[0]]['active_pct']:.0f}% on average."
+        ends = dict.fromkeys(f"{end(courses[gpu]['active_pct'] for gpu in low):.0f}%" for end in (min, max))
+        message = f"utilisation is only {' to '.join(ends)} on average."
         yield about(
             low, "low-utilization", "warning", message, f"The batch may be too small, or input too slow. {diagnose}"
         )

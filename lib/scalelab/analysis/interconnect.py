@@ -5,7 +5,7 @@ from functools import partial
 
 from scalelab.analysis import link
 from scalelab.analysis import points as read
-from scalelab.analysis.findings import Finding
+from scalelab.analysis.findings import Finding, cured
 from scalelab.analysis.points import maybe, ok, pick, select
 from scalelab.analysis.stats import Estimate, NotMeasured, geometric, mean, ratio
 from scalelab.analysis.words import (
@@ -16,7 +16,7 @@ from scalelab.analysis.words import (
     interval,
     miss,
     number,
-    one_sentence,
+    prose,
     sentences,
     size,
     versus,
@@ -87,7 +87,8 @@ def all_reduce(result: Result) -> list[str]:
         latency, bandwidth = fitted(runs, name)
         return (
             f"“{name}” fits a latency of {interval(latency.scaled(1e3), ' ms')} and a bus "
-            f"bandwidth of {interval(bandwidth.scaled(1e-9), ' GB/s')}"
+            f"bandwidth of {interval(bandwidth.scaled(1e-9), ' GB/s')}. "
+            f"Its largest message reached {interval(bus_gb_s(ok(select(runs, name))[-1]), ' GB/s')}"
         )
 
     def evidence(name: str) -> str:
@@ -164,7 +165,7 @@ def measured_break_even(runs: Experiment) -> Estimate:
 
 def _break_even_clause(runs: Experiment) -> str:
     found, forecast = measured_break_even(runs), maybe(predicted_break_even, runs)
-    text = f"they break even at {interval(found, ' Mbit/s')}"
+    text = f"two workers break even at {interval(found, ' Mbit/s')}"
     return text + (f", against {interval(forecast)} predicted" if forecast else "")
 
 
@@ -215,7 +216,9 @@ def _threads_clause(result: Result, with_it: str, without: str) -> tuple[int, st
         )
         return int(8 * read.step_s(limited).high < limit), text  # those are four steps, so at least twice as slow
     gain = read.speedup(limited, unset)
-    return gain.side_of(read.MATERIAL), versus("one thread each", f"{unset.threads} threads each", gain)
+    return gain.side_of(
+        read.MATERIAL
+    ), f"one thread each ran at {interval(gain, '×')} the speed of {unset.threads} each"
 
 
 def remedies(result: Result) -> list[str]:
@@ -223,15 +226,13 @@ def remedies(result: Result) -> list[str]:
     posted = pick(runs, "as posted")
 
     def remedy(name: str) -> str:
-        point, one = (
-            pick(runs, name),
-            pick(runs, "one worker, one pass" if name == "larger worker batch" else "one worker"),
-        )
-        fair = " that takes its whole batch in one pass" * (name == "larger worker batch")
-        return (
-            f"{versus(f'“{name}”', 'the recipe', read.speedup(point, posted))}. "
-            f"That is {interval(read.speedup(point, one), '×')} the speed of one worker{fair}"
-        )
+        point = pick(runs, name)
+        text = f"“{name}” ran at {interval(read.speedup(point, pick(runs, 'one worker')), '×')} the speed of one worker"
+        text += f", and {interval(gain := read.speedup(point, posted), '×')} that of the recipe"
+        if name == "larger worker batch":
+            fair = interval(read.speedup(point, pick(runs, "one worker, one pass")), "×")
+            return f"{text}. Against one worker that takes its whole batch in one pass too, it is {fair}"
+        return text + ", so we cannot tell that it helps" * (not gain.side_of(1))
 
     return sentences(
         lambda: (
@@ -253,14 +254,23 @@ def answer(result: Result) -> str:
     def links() -> str:
         one, fast, slow = pick(runs, "one worker"), pick(runs, "fast link"), pick(runs, "limited link")
         on_fast, on_slow = read.speedup(fast, one), read.speedup(slow, one)
-        flipped = on_fast.side_of(1) > 0 > on_slow.side_of(1)
+        if on_fast.side_of(1) > 0 > on_slow.side_of(1):
+            lead = "Because a slow link turns the gain into a loss, and between containers NCCL falls back to sockets"
+        elif read.speedup(slow, fast).side_of(1) < 0:
+            lead = "A slow link costs two workers time, and between containers NCCL falls back to sockets"
+        else:
+            lead = "The link made no clear difference here"
         return (
-            f"{'the link alone turns a gain into a loss: ' * flipped}{workers_noun(fast)} "
-            f"ran at {interval(on_fast, '×')} the speed of "
-            f"one worker on the machine's own link, and at {interval(on_slow, '×')} on {link_words(slow)}"
+            f"{lead}. On the machine's own link, {workers_noun(fast)} ran at {interval(on_fast, '×')} the speed of "
+            f"one worker, and on {link_words(slow)}, at {interval(on_slow, '×')}"
         )
 
-    return one_sentence(links, lambda: _break_even_clause(runs))
+    def spared() -> str:
+        own = result.experiments["remedies"]
+        gain = read.speedup(pick(own, "no_sync()"), pick(own, "as posted"))
+        return f"on that slow link, no_sync() gave {interval(gain, '×')} the speed" * (gain.low > read.MATERIAL)
+
+    return prose(links, spared, lambda: _break_even_clause(runs))
 
 
 def claims(result: Result) -> list[Claim]:
@@ -297,7 +307,7 @@ def findings(result: Result) -> list[Finding]:
             f"doing so once was {number(gain.value, 2)}× as fast."
         )
         remedy = "Run all but the last micro-batch under no_sync()."
-        found.append(Finding("sync-every-microbatch", "problem", message, remedy, read.step_s(spared).value))
+        found.append(cured("sync-every-microbatch", "problem", message, remedy, read.step_s(spared).value))
     own = select(result.experiments["all-reduce"], "NCCL, its own choice")
     if own and "NET/Socket" in transports(own[0].log):
         message = "Left to itself, NCCL joins two GPUs of this machine by sockets."

@@ -157,7 +157,7 @@ def _peer_to_peer(job: Job, topology: Evidence | None) -> Iterator[Finding]:
     remedy = (
         f"Unset {' and '.join(switches)}, unless P2P hangs on this machine."
         if switches
-        else "That is normal for GeForce cards, and for GPUs on different CPU sockets. `nvidia-smi topo -m` shows "
+        else "That is normal for GeForce cards, and for GPUs on different CPU sockets. “nvidia-smi topo -m” shows "
         "whether a faster path exists."
     )
     severity: Severity = "warning" if switches else "info"
@@ -202,7 +202,7 @@ def _failures(job: Job) -> Iterator[Finding]:
             "cannot tell why."
         )
         remedy = (
-            "Check `df -h /dev/shm` and `ulimit -l` inside the container. NCCL_SHM_DISABLE=1 avoids it, at a "
+            "Check “df -h /dev/shm” and “ulimit -l” inside the container. NCCL_SHM_DISABLE=1 avoids it, at a "
             "cost in speed."
         )
         yield Finding("shm-error", "problem", message, remedy, quotes=job.cite("warning", "shm-error"))

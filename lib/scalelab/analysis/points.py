@@ -7,6 +7,7 @@ from scalelab.analysis.stats import Estimate, NotMeasured, geometric, mean, rati
 from scalelab.results import CPU_KINDS, Experiment, Point
 
 MATERIAL = 1.1  # a ratio below this explains no slowdown that anyone would ask about
+INPUT_BOUND_PCT = 20  # of a step spent waiting for input
 SLOW_SYNC_PCT = 20  # of a step; beyond it, efficiency falls below 80%
 STATUS_WORDS = {"out-of-memory": "out of memory", "timeout": "over the time limit", "skipped": "cannot run here"}
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from scalelab.analysis import points as read
 from scalelab.analysis.curves import Knee, knee
-from scalelab.analysis.findings import Finding
+from scalelab.analysis.findings import Finding, cured
 from scalelab.analysis.points import maybe, ok, pick, select
 from scalelab.analysis.stats import Estimate, NotMeasured, ratio
 from scalelab.analysis.words import (
@@ -16,8 +16,9 @@ from scalelab.analysis.words import (
     interval,
     miss,
     number,
-    one_sentence,
     plural,
+    prose,
+    sentence,
     sentences,
     size,
     versus,
@@ -142,9 +143,11 @@ def split(result: Result) -> list[str]:
 
 
 def tuned(runs: Experiment) -> Point:
-    """The setting with every saving that ran, short of caching. Not the fastest one, which could be a lucky one."""
+    """Every saving short of caching, less any at the end that clearly lose. The fastest row could be a lucky one."""
     if not (ran := ok(runs.points[1:-1])):
         raise NotMeasured("None of the savings ran.")
+    while len(ran) > 1 and read.speedup(ran[-1], ran[-2]).side_of(1) < 0:
+        ran.pop()
     return ran[-1]
 
 
@@ -164,7 +167,8 @@ def savings(result: Result) -> list[str]:
     def total() -> str:
         error, flow = (number(read.fact(tuned(runs), name), 2) for name in ("flow_error_px", "flow_px"))
         return (
-            f"on one worker, still at {p['iterations']} iterations and without caching, {_tuned_clause(result)}. "
+            f"on one worker, with the rows down to “{tuned(runs).name}” and still {p['iterations']} iterations, "
+            f"{_tuned_clause(result)}. "
             f"Its mean endpoint error was {error} px, on a mean flow of {flow} px"
         )
 
@@ -198,16 +202,21 @@ def answer(result: Result) -> str:
 
     def why() -> str:
         point, found = _largest_split(runs), raft_knee(runs)
-        clause = _split_clause(runs, point)
-        if measured(runs, point).side_of(1) <= 0 or found.where == "above":
-            return f"{clause}; {_knee_clause(runs)}"
+        clause, knee_ = sentence(_split_clause(runs, point)), sentence(_knee_clause(runs))
+        if measured(runs, point).side_of(1) <= 0:
+            return f"At this size, a second worker was not clearly faster. {clause} {knee_}"
+        if found.where == "above":
+            return f"A second worker was faster, but we cannot tell that one was full. {clause} {knee_}"
         full = "the smallest batch" if found.where == "below" else interval(found.batch, " frame pairs")
         return (
-            "a batch can fit in memory and still exhaust the compute: "
-            f"RAFT keeps a worker busy from {full} on, so {clause}"
+            "Because a batch can fit in memory and still exhaust the compute. "
+            f"RAFT keeps a worker busy from {full} on, so {_split_clause(runs, point)}"
         )
 
-    return one_sentence(why)
+    def instead() -> str:
+        return f"with no second worker, {_tuned_clause(result)}" if findings(result) else ""
+
+    return prose(why, instead)
 
 
 def claims(result: Result) -> list[Claim]:
@@ -251,7 +260,5 @@ def findings(result: Result) -> list[Finding]:
     helped = ", ".join(name for name, own in _own_gains(runs) if own.low > WORTHWHILE) or "none alone, only their sum"
     message = f"With no second worker, {_tuned_clause(result)}."
     return [
-        Finding(
-            "avoidable-work", "info", message, f"The savings that clearly gained: {helped}.", read.step_s(best).value
-        )
+        cured("avoidable-work", "info", message, f"The savings that clearly gained: {helped}.", read.step_s(best).value)
     ]

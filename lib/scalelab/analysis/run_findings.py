@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from scalelab.analysis.advice import INPUT_BOUND, REMEDIES
+from scalelab.analysis.advice import REMEDIES
 from scalelab.analysis.causes import GOOD_EFFICIENCY
 from scalelab.analysis.findings import Finding, cite
+from scalelab.analysis.points import INPUT_BOUND_PCT
 from scalelab.analysis.words import duration, number, plural
 from scalelab.evidence.record import Evidence
 
-LARGE_PCT, IDLE_PCT = 100 * INPUT_BOUND, 35
+LARGE_PCT, IDLE_PCT = INPUT_BOUND_PCT, 35
 LATE_SHARE, LATE_RATIO = 0.1, 0.6  # the others wait this much of a step longer, and it at most this share of their time
 MOST_SERIES = 12
 
@@ -81,7 +82,7 @@ def _wait(name: str, on_gpu: bool, whole_job: bool) -> Finding:
     if on_gpu:
         remedy = (
             "The host does not feed it: look for small kernels, .item() calls and loading that the trace does not "
-            "mark. The profiler itself slows the host, so confirm with `scalelab diagnose`."
+            "mark. The profiler itself slows the host, so confirm with “scalelab diagnose”."
         )
         return Finding("gpu-idle", "warning", "The GPU often has nothing to compute.", remedy)
     message = "We cannot tell what fills the time that is in no recorded operation."
@@ -136,6 +137,8 @@ def timings(evidence: Evidence) -> Iterator[Finding]:
         )
         if series["measure"] == "epoch":
             message += " That assumes the same samples in all runs, split among the workers."
+        if series.get("may_count_loaders"):
+            message += " If num_workers is a DataLoader's, this is the gain from loader workers, and not scaling."
         if ratio and speedup > 1 and ratio < 1 and speedup > 1.1 * ratio:
             misread = (
                 f"A step takes {1 / ratio:.2f}× as long, which looks like a slowdown, but it holds "
@@ -152,14 +155,14 @@ def timings(evidence: Evidence) -> Iterator[Finding]:
             yield Finding(
                 "step-time-misread",
                 "warning",
-                f"The table states a speed-up of {stated:g}. {message}",
+                f"The table states a speed-up of {stated:.3g} between those rows. {message}",
                 "Compare samples per second, not steps.",
                 quotes=quotes,
             )
         if series["efficiency"] >= GOOD_EFFICIENCY:
             yield Finding("scales-well", "info", message, "", quotes=quotes)
         else:
-            remedy = "A table cannot show why. Run `scalelab diagnose` on the script, or explain its NCCL log."
+            remedy = "A table cannot show why. Run “scalelab diagnose” on the script, or explain its NCCL log."
             yield Finding(
                 *(("slower-with-more", "problem") if speedup < 1 else ("scales-poorly", "warning")),
                 message,

@@ -30,6 +30,9 @@ class Estimate:
     def clipped(self, low: float, high: float) -> "Estimate":
         return Estimate(*(min(high, max(low, each)) for each in (self.value, self.low, self.high)))
 
+    def columns(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
     def side_of(self, threshold: float) -> int:
         """1 if the whole interval is above the threshold, -1 if it is below, and 0 if we cannot tell."""
         return (self.low > threshold) - (self.high < threshold)
@@ -39,15 +42,21 @@ def mean(values: Iterable[float]) -> Estimate:
     found = list(values)
     if len(found) < 2:
         raise NotMeasured("Fewer than two rounds gave a value.")
-    centre = statistics.fmean(found)
-    margin = float(stdtrit(len(found) - 1, (1 + CONFIDENCE) / 2)) * statistics.stdev(found) / math.sqrt(len(found))
+    return _around(statistics.fmean(found), statistics.stdev(found) / math.sqrt(len(found)), len(found) - 1)
+
+
+def _around(centre: float, error: float, freedom: float) -> Estimate:
+    margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * error
     return Estimate(centre, centre - margin, centre + margin)
+
+
+def _from_logs(logs: Estimate) -> Estimate:
+    return Estimate(*(math.exp(min(each, 300)) for each in (logs.value, logs.low, logs.high)))
 
 
 def geometric(values: Iterable[float]) -> Estimate:
     """For times, rates and ratios, whose noise multiplies."""
-    logs = mean(map(math.log, values))
-    return Estimate(*(math.exp(min(each, 300)) for each in (logs.value, logs.low, logs.high)))
+    return _from_logs(mean(map(math.log, values)))
 
 
 def divided(top: ByRound, bottom: ByRound) -> dict[int, float]:
@@ -57,3 +66,12 @@ def divided(top: ByRound, bottom: ByRound) -> dict[int, float]:
 def ratio(top: ByRound, bottom: ByRound) -> Estimate:
     """Taken round by round, so that drift between rounds cancels."""
     return geometric(divided(top, bottom).values())
+
+
+def unpaired_ratio(top: Iterable[float], bottom: Iterable[float]) -> Estimate:
+    """For rounds of two separate runs: Welch's interval over the logarithms. It knows nothing of drift between them."""
+    logs = [list(map(math.log, each)) for each in (top, bottom)]
+    centre = mean(logs[0]).value - mean(logs[1]).value
+    parts = [(statistics.variance(each) / len(each), len(each) - 1) for each in logs]
+    variance, spread = sum(part for part, _ in parts), sum(part**2 / freedom for part, freedom in parts)
+    return _from_logs(_around(centre, math.sqrt(variance), variance**2 / spread if spread else 1))

@@ -3,7 +3,7 @@
 from functools import partial
 
 from scalelab.analysis import points as read
-from scalelab.analysis.findings import Finding
+from scalelab.analysis.findings import Finding, cured
 from scalelab.analysis.points import MATERIAL, maybe, ok, pick, select
 from scalelab.analysis.stats import Estimate, NotMeasured, ratio
 from scalelab.analysis.words import (
@@ -13,8 +13,8 @@ from scalelab.analysis.words import (
     held_if_above,
     interval,
     number,
-    one_sentence,
     plural,
+    prose,
     sentences,
     size,
     versus,
@@ -203,23 +203,24 @@ def answer(result: Result) -> str:
     def gil() -> str:
         factor, count = cost(result, GIL, "tiny"), runs.points[-1].workers
         lead = {
-            1: "one interpreter launches work for one worker at a time, and each process brings its own",
+            1: "because one interpreter launches work for one worker at a time, and each process brings its own",
             0: "we cannot tell whether sharing one interpreter matters here",
             -1: "sharing one interpreter is not the limit here",
         }[factor.side_of(1)]
         return (
-            f"{lead}: with tiny operations, {count} threads took {interval(factor, '×')} as long as {count} processes"
+            f"{lead}. With tiny operations and no exchange, {count} threads took "
+            f"{interval(factor, '×')} as long as {count} processes"
         )
 
     def as_asked() -> str:
         split, whole = widest(runs, "loop", scaling="strong"), widest(runs, "ddp", scaling="weak")
         looped, processes = (interval(against_single(runs, point), "×") for point in (split, whole))
         return (
-            f"set up as in the question, {workers_noun(whole)} ran at {looped} the speed of one worker under one "
-            f"Python loop, and at {processes} as processes"
+            f"the question's two set-ups also differ in their batch: against one worker, {workers_noun(whole)} ran at "
+            f"{looped} the speed under one loop that splits it, and at {processes} as processes with a batch each"
         )
 
-    return one_sentence(gil, as_asked)
+    return prose(gil, as_asked)
 
 
 def claims(result: Result) -> list[Claim]:
@@ -264,4 +265,4 @@ def findings(result: Result) -> list[Finding]:
         return []
     message = f"On this CPU, {worst.workers} processes with {worst.threads} threads each {harm}."
     remedy = "Keep processes × threads within the cores: set OMP_NUM_THREADS or call torch.set_num_threads."
-    return [Finding("thread-oversubscription", "problem", message, remedy, read.step_s(healthy).value)]
+    return [cured("thread-oversubscription", "problem", message, remedy, read.step_s(healthy).value)]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from scalelab.analysis.findings import Finding, busy_machine
 from scalelab.analysis.words import Claim
+from scalelab.catalog import module_of
 from scalelab.results import Result
-from scalelab.studies import module_of
 
 
 @dataclass(frozen=True)

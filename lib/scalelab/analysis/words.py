@@ -38,6 +38,7 @@ def rounded(estimate: Estimate, unit: str = "") -> list[str]:
     places += unit != "%" and high - low < 5 * 10**-places and not (unit == "×" and value < 1)
     ends = round(low, places), round(high, places)
     places += ends[0] == ends[1] or (unit == "×" and 1 in ends)
+    places += unit == "×" and estimate.side_of(1) != 0 and 1 in (round(low, places), round(high, places))
     return [f"{round(each, places):,.{max(0, places)}f}" for each in values]
 
 
@@ -50,10 +51,10 @@ def miss(predicted_over_measured: Estimate) -> str:
 def interval(estimate: Estimate, unit: str = "") -> str:
     """Such as "1.83× (1.70 to 1.96)". A unit that is a word brings its own space."""
     value, low, high = rounded(estimate, unit)
-    return f"{value}{unit} ({low} to {high})"
+    return f"{value}{unit}" if low == high else f"{value}{unit} ({low} to {high})"
 
 
-def _time_unit(whole_s: float) -> tuple[float, int, str]:
+def time_unit(whole_s: float) -> tuple[float, int, str]:
     """The scale, decimal places and name that give a time of `whole_s` three digits."""
     scale, unit = (1, "s") if whole_s >= 1 else (1000, "ms")
     return scale, max(0, 2 - math.floor(math.log10(max(whole_s * scale, 1e-3)))), unit
@@ -61,7 +62,7 @@ def _time_unit(whole_s: float) -> tuple[float, int, str]:
 
 def duration(seconds: float, whole_s: float = 0) -> str:
     """Such as "52.3 ms". As a part of `whole_s`, it gets the unit and the last digit of that."""
-    scale, places, unit = _time_unit(whole_s or abs(seconds))
+    scale, places, unit = time_unit(whole_s or abs(seconds))
     return f"{seconds * scale:z,.{places}f} {unit}"
 
 
@@ -105,15 +106,15 @@ def sentences(*writers: Sentence) -> list[str]:
     return [text for text in dict.fromkeys(said) if text]
 
 
-def one_sentence(*writers: Sentence) -> str:
-    """The clauses that can be written, joined."""
-    clauses, reasons = [], []
+def prose(*writers: Sentence) -> str:
+    """The sentences that can be written. An answer's first one is short and direct, and the rest is its evidence."""
+    said, reasons = [], []
     for write in writers:
         try:
-            clauses.append(write())
+            said += [sentence(text)] if (text := write()) else []
         except NotMeasured as reason:
             reasons.append(str(reason))
-    return sentence("; ".join(clauses)) if clauses else f"This run cannot answer the question. {reasons[0]}"
+    return " ".join(said) or f"This run cannot answer the question. {reasons[0]}"
 
 
 def claim(said: str, judge: Callable[[], tuple[Outcome, str]]) -> Claim:

@@ -1,4 +1,4 @@
-"""What a result file records about the script at its largest worker count. docs/results.md lists it."""
+"""What a result file records about the script at its largest worker count."""
 
 import statistics
 
@@ -28,6 +28,8 @@ def describe(top: Run) -> tuple[dict[str, float], dict[str, str]]:
         "evaluation_s": statistics.fmean(shape.evaluations_s or [0]),
     }
     notes = {"repetition": shape.repetition, "sharding": report["sharding"], "backend": first["backend"]}
+    if "skips-commands" in launch.notes:
+        notes["skipped-commands"] = "they would have changed or uploaded files"
     if not shape.loader:
         notes["no-loader"] = "another thread reads its DataLoader" if report["loader"] else "it has no DataLoader"
     return facts, notes

@@ -18,7 +18,7 @@ from scalelab.diagnose.launch import Budget, Crashed, Ended, Launch, OutOfTime
 from scalelab.diagnose.lineup import Lineup, last_line, line_up
 from scalelab.diagnose.plan import Run, Trial
 from scalelab.errors import RunFailed
-from scalelab.evidence.nccl_log import transports
+from scalelab.evidence.nccl_log import telling_lines, transports
 from scalelab.results import Experiment, Machine, Result, new_result
 
 FEWEST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 5, 40
@@ -47,6 +47,7 @@ def diagnose(
         if not any(len(each) >= 2 for each in diagnosis.bench.samples.values()):
             raise RunFailed(f"{ending}\nA diagnosis needs about 30 steps or more: give it more epochs.") from None
         diagnosis.notes["unfinished"] = "the script ended again and again"
+    lineup.top.read_notes()
     return diagnosis.result()
 
 
@@ -66,7 +67,7 @@ class _Diagnosis:
         lineup = self.lineup
         self.say("Watching its first steps")
         top = self._survey(lineup.top, {})
-        self.log = [line for lines in self.cluster.call_all("nccl_lines", top.launch.number) for line in lines][:12]
+        self.log = telling_lines("\n".join(itertools.chain(*self.cluster.call_all("nccl_lines", top.launch.number))))
         same_threads = {"threads": top.launch.hellos[0]["threads"]}
         if lineup.together:
             self.smaller = [run for launch in lineup.smaller if (run := self._join(launch, same_threads))]

@@ -14,12 +14,11 @@ from typing import Any
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.wire import Message, Wire
 from scalelab.errors import RunFailed
-from scalelab.measure.processes import how_it_ended
+from scalelab.measure.processes import how_it_ended, own_host
 
 POLL_S, LEAST_PATIENCE_S, SLOWEST = 0.25, 30, 10  # a block counts as hung after 30 s and ten times its usual time
 COMPILING_PATIENCE = 5
 PEER_DIED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
-NO_MEMORY = re.compile("out of memory|OutOfMemory|_ALLOC_FAILED|MemoryError|of signal 9", re.IGNORECASE)
 _numbers = count()
 
 
@@ -94,7 +93,7 @@ class Launch:
             values |= {"TORCHELASTIC_RUN_ID": "scalelab", "TORCHELASTIC_RESTART_COUNT": 0}
             values["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", 1)
         if self.shares_gpus:  # NCCL refuses two ranks on a card, unless it takes them for two machines
-            values |= {"LOCAL_RANK": rank % self.shares_gpus, "NCCL_HOSTID": f"scalelab-{rank}", "NCCL_MNNVL_ENABLE": 0}
+            values |= {"LOCAL_RANK": rank % self.shares_gpus, **own_host(rank)}
         return {name: str(value) for name, value in values.items()} | self.environment
 
     def start(self) -> None:
@@ -127,14 +126,15 @@ class Launch:
                     "If it only starts slowly, raise --startup."
                 )
         self._wires, self.hellos = (list(each) for each in zip(*(greeted[r] for r in sorted(greeted)), strict=True))
-        self._read_notes()
+        self.read_notes()
 
     def startup_limit_s(self) -> float:
-        self._read_notes()
+        self.read_notes()
         return self.budget.startup_s * (COMPILING_PATIENCE if "compiles" in self.notes else 1)
 
-    def _read_notes(self) -> None:
-        self.notes.update(*self.cluster.call_all("notes", self.number))
+    def read_notes(self) -> None:
+        if self.number is not None:
+            self.notes.update(*self.cluster.call_all("notes", self.number))
 
     def run(self, order: Message, usual_s: float | None) -> list[Message]:
         """Let every rank run a block, and return their replies. Without `usual_s`, the block is part of start-up."""
@@ -225,7 +225,7 @@ class Launch:
 
     def stop(self) -> None:
         if self.number is not None:
-            self._read_notes()
+            self.read_notes()
             self.cluster.call_all("stop", self.number)
             del self.cluster.inboxes[self.number]
         self.number = None

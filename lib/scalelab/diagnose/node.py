@@ -58,7 +58,7 @@ class Node:
         self.launches: dict[int, list[subprocess.Popen[bytes]]] = {}
         self._reaper = processes.start(
             [sys.executable, "-P", "-m", reaper.__name__, name, str(self.folder)],
-            os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            os.environ | processes.own_imports(),
             self.folder / f"reaper-{index}.log",
             stdin=subprocess.PIPE,
         )
@@ -75,8 +75,7 @@ class Node:
             "PYTHONPATH": with_boot(os.environ.get("PYTHONPATH", "")),
             "PYTHONUNBUFFERED": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
-            "NCCL_DEBUG": "INFO",
-            "NCCL_DEBUG_SUBSYS": "INIT,P2P,SHM,NET",
+            **processes.NCCL_LOG,
             "NCCL_DEBUG_FILE": str(folder / "nccl.%p"),
         }
         if gpus and len(visible := visible_gpus()) > gpus:

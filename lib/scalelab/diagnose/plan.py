@@ -11,7 +11,7 @@ from scalelab.diagnose.survey import Shape
 from scalelab.diagnose.wire import Message
 from scalelab.results import WorkerKind
 
-SHORT_STEP_S = 0.03  # on a CPU, only a step below this is slowed by caches that a pause left cold
+WARMED_BELOW_S = 0.03  # on a CPU, a longer step loses less to cold caches than an untimed one takes of the budget
 MOST_LEAD_S = 1.0
 NOTICEABLE_LOAD_SHARE = 0.05
 MOST_LOADER_WORKERS = 16
@@ -66,7 +66,7 @@ class Trial:
             # From a full queue, a batch of each worker must be taken before they are as busy as ever.
             return max(1, min(self.loader_workers, int(MOST_LEAD_S / shape.step_s))), timed
         on_gpu = self.run.launch.hellos[0]["device"] != "cpu"
-        return int(on_gpu or shape.step_s < SHORT_STEP_S or self.loader_workers > 0), timed
+        return int(on_gpu or shape.step_s < WARMED_BELOW_S or self.loader_workers > 0), timed
 
     def usual_s(self) -> float:
         shape = self.run.shape
@@ -165,4 +165,5 @@ def wish_list(runs: list[Run], top: Run | None, lone_baseline: bool, replay: boo
 
 def socket_switches() -> list[str]:
     """The user's own settings that can send NCCL to sockets."""
-    return [name for name in SOCKET_SWITCHES if os.environ.get(name, "0") != "0"]
+    given = {name: os.environ[name] for name in SOCKET_SWITCHES if os.environ.get(name)}
+    return [name for name, value in given.items() if value != "0" or not name.endswith("_DISABLE")]

@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 
 from scalelab.evidence.files import Unreadable
-from scalelab.evidence.record import Evidence, Quote, printable
+from scalelab.evidence.record import Evidence, Line, printable
 
 UTILIZATION = re.compile(r"utili[sz]ation[._ ]gpu", re.IGNORECASE)
 WITHOUT_HEADER = re.compile(r"(?:^|, )\d{1,3} %(?:,|$)")
@@ -47,7 +47,7 @@ def read(chunks: Iterator[tuple[int, str]]) -> Evidence:
 
 def _without_header(lines: Iterator[str]) -> Evidence:
     """A per cent may be utilisation, memory traffic or a fan's speed, so nothing is made of it."""
-    rows, quotes = 0, dict[str, Quote]()
+    rows, quotes = 0, dict[str, Line]()
     for number, line in enumerate(lines, 1):
         if " %" in line:
             rows += 1
@@ -93,7 +93,7 @@ def _with_header(header: str, header_at: int, lines: Iterator[str]) -> Evidence:
         if gpu not in lowest or value < lowest[gpu][0]:
             lowest[gpu] = value, number, line
         if len(readings) > MOST_GPUS:
-            raise Unreadable(f"It names more than {MOST_GPUS} GPUs. Add `index` to the query.")
+            raise Unreadable(f"It names more than {MOST_GPUS} GPUs. Add “index” to the query.")
     if not readings:
         raise Unreadable(f"It has nvidia-smi's header on line {header_at}, but no row with a utilisation in per cent.")
 

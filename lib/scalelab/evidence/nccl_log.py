@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from scalelab.evidence.record import Evidence, Quote, printable
+from scalelab.evidence.record import Evidence, Line, printable
 
 # Only a "via" line shows what carries the data. "Using network Socket" appears on healthy single-host runs too.
 # A name must be whole, or a cut line would pass for a plugin's.
@@ -50,11 +50,13 @@ def transports(lines: list[str]) -> list[str]:
     return sorted(name for name, pattern in TRANSPORTS.items() if any(re.search(pattern, line) for line in lines))
 
 
-def telling_lines(log: str, most: int = 4) -> list[str]:
-    """The version and the first connections, without the prefix that names the host."""
-    lines = [line.rpartition("NCCL INFO ")[2].strip() for line in log.splitlines()]
-    version = [line for line in lines if line.startswith("NCCL version")]
-    return version[:1] + [line for line in lines if " via " in line and transports([line])][:most]
+def telling_lines(log: str) -> list[str]:
+    """The version and the first connection over each transport, without the prefix that names the host."""
+    first: dict[str, str] = {}
+    for line in (line.rpartition("NCCL INFO ")[2].strip() for line in log.splitlines()):
+        for topic in transports([line]) if " via " in line else ["version"] * line.startswith("NCCL version"):
+            first.setdefault(topic, line)
+    return sorted(first.values(), key=lambda line: " via " in line)
 
 
 def _start(text: str, at: int) -> tuple[int, int]:
@@ -72,7 +74,7 @@ def _process(text: str, at: int) -> list[str]:
 
 class NcclLog:
     def __init__(self) -> None:
-        self.quotes: dict[str, Quote] = {}
+        self.quotes: dict[str, Line] = {}
         self.versions: dict[str, None] = {}
         self.sizes: set[tuple[str, str]] = set()
         self.inits: set[tuple[str, ...]] = set()

@@ -12,7 +12,7 @@ from scalelab.evidence.nccl_tests import NcclTests
 from scalelab.evidence.record import Evidence
 from scalelab.evidence.topology import Topology
 
-KINDS = "an NCCL log, `nvidia-smi topo -m`, nccl-tests output, a `--query-gpu` CSV, a torch.profiler trace"
+KINDS = "an NCCL log, “nvidia-smi topo -m”, nccl-tests output, a “--query-gpu” CSV, a torch.profiler trace"
 
 
 def read_file(path: str) -> list[Evidence]:
@@ -30,7 +30,7 @@ def _read(stream: io.BufferedReader) -> list[Evidence]:
     if trace.recognises(start):
         return [trace_summary.summarise(trace.decode(_whole(head, stream, encoding)))]
     if re.match(r'\s*\{\s*"format":\s*\d+,\s*"scalelab"', start):
-        raise Unreadable("It is one of scalelab's own results. `scalelab report --from` shows those.")
+        raise Unreadable("It is one of scalelab's own results. “scalelab report --from” shows those.")
     if not start.strip():
         raise Unreadable("It is empty." if len(head) < files.CHUNK_BYTES else "It begins with megabytes of blanks.")
     if start[:4096].count("\0") > 8 and "NCCL" not in start:  # ranks that share a log file leave runs of zeros in it
@@ -68,7 +68,7 @@ def _read(stream: io.BufferedReader) -> list[Evidence]:
         raise Unreadable("It has nccl-tests' header, but no whole row.")
     if re.match(r"\s*(?:\[\s*){100}|\s*(?:\{\s*\"\w*\"\s*:\s*){100}", start):
         raise Unreadable("It is deeply nested JSON, and no trace.")
-    table_words = "a timing table with a header such as `gpus,batch_per_gpu,seconds_per_step`"
+    table_words = "a timing table with a header such as “gpus,batch_per_gpu,seconds_per_step”"
     raise Unreadable(f"It is not {KINDS}, or {table_words}" + " of at most 1 MiB" * (not _is_small(head)) + ".")
 
 

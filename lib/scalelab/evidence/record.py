@@ -7,7 +7,7 @@ from pydantic import Field
 from scalelab.results import Record
 
 Kind = Literal["nccl-log", "topology", "nccl-tests", "trace", "gpu-log", "timings", "unknown"]
-Quote = tuple[int, str]  # a line's number and its text
+Line = tuple[int, str]  # its number and its text
 LONGEST_QUOTE = 200
 
 
@@ -15,7 +15,7 @@ class Evidence(Record):
     name: str = ""
     kind: Kind
     facts: dict[str, Any] = Field(default_factory=dict)  # None where the file does not say
-    quotes: dict[str, Quote] = Field(default_factory=dict)  # by topic
+    quotes: dict[str, Line] = Field(default_factory=dict)  # by topic
     details: dict[str, Any] = Field(default_factory=dict)  # what findings and figures need beyond the facts
     error: str = ""
 

@@ -86,6 +86,7 @@ def describe(runs: list[Run], quantity: str, roles: dict[str, int]) -> dict[str,
         curves.setdefault(tuple(float(f"{rate / rates[0]:.9g}") for rate in rates), meaning)
     counts, (first, *_, last) = list(by_count), by_count.values()
     speedup = next(iter(curves))[-1] if len({curve[-1] for curve in curves}) == 1 else None
+    stated = last[0].numbers.get("speed-up")  # the table may count from a row that it does not show
     return {
         "workers": counts,
         "speedup": speedup,
@@ -93,5 +94,5 @@ def describe(runs: list[Run], quantity: str, roles: dict[str, int]) -> dict[str,
         "measure": quantity,
         "readings": [{"if": meaning, "speedups": list(curve)} for curve, meaning in curves.items()],
         "steps_per_s_ratio": last[0].per_s / first[0].per_s if quantity == "step" else None,
-        "stated_speedup": last[0].numbers.get("speed-up"),
+        "stated_speedup": stated and stated / (first[0].numbers.get("speed-up") or 1),
     }

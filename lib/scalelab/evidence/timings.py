@@ -6,9 +6,9 @@ from itertools import product, zip_longest
 from typing import NamedTuple
 
 from scalelab.evidence import headers, series
-from scalelab.evidence.cells import Row, amount, column_mark, count, decimal_mark, splits
+from scalelab.evidence.cells import Row, amount, column_mark, count, decimal_mark, splits, words
 from scalelab.evidence.files import Unreadable
-from scalelab.evidence.record import Evidence, Quote, printable
+from scalelab.evidence.record import Evidence, Line, printable
 from scalelab.evidence.series import Run
 
 MOST_BYTES, HEADER_WITHIN_ROWS, MOST_COLUMNS = 2**20, 40, 200
@@ -194,7 +194,7 @@ def _labels(row: Row, table: Table) -> dict[str, str]:
 
 def _evidence(tables: list[Table], delimiter: str) -> Evidence:
     described, rows, left_out = [], 0, list[Row]()
-    quotes: dict[str, Quote] = {}
+    quotes: dict[str, Line] = {}
     for table in tables:
         runs, quantity, empty = _runs(table, delimiter)
         groups = series.group(runs)
@@ -204,6 +204,9 @@ def _evidence(tables: list[Table], delimiter: str) -> Evidence:
             name = ", ".join(filter(None, [f"the table on line {table.header.line}" * (len(tables) > 1), name]))
             column = printable(table.header.cells[table.measures[0]], 40)
             described.append(series.describe(own, quantity, table.roles) | {"name": name, "column": column})
+            counter = next(role for role in COUNTS if role in table.roles)
+            if words(table.header.cells[table.roles[counter]]) == "num workers":
+                described[-1]["may_count_loaders"] = True
             ends = [pick(own, key=lambda run: run.workers).row for pick in (min, max)]
             for topic, row in zip(("header", "first", "last"), (table.header, *ends), strict=True):
                 quotes[f"{topic} {name}"] = row.line, printable(row.text)

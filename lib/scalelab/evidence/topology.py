@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import combinations
 
 from scalelab.evidence.files import Unreadable
-from scalelab.evidence.record import Evidence, Quote, printable
+from scalelab.evidence.record import Evidence, Line, printable
 
 LINK = r"NV\d{1,3}|PIX|PXB|PHB|NODE|SYS|SOC|C2C"
 P2P_STATUS = r"OK|CNS|GNS|TNS|NS|U|DR"
@@ -19,7 +19,7 @@ class Topology:
 
     def __init__(self) -> None:
         self.rows: dict[int, list[str]] = {}
-        self.quotes: dict[str, Quote] = {}
+        self.quotes: dict[str, Line] = {}
         self.columns, self._done = 0, False
 
     def feed(self, first: int, text: str) -> None:
@@ -42,7 +42,7 @@ class Topology:
             return None
         if any(re.fullmatch(P2P_STATUS, cell) for row in rows.values() for cell in row):
             raise Unreadable(
-                "It is the matrix of `nvidia-smi topo -p2p`, which names no links. Run `nvidia-smi topo -m`."
+                "It is the matrix of “nvidia-smi topo -p2p”, which names no links. Run “nvidia-smi topo -m”."
             )
         gpus = max(self.columns, max(rows) + 1)
         for gpu in range(gpus):

@@ -36,6 +36,8 @@ def _category(cat: str | None, name: str | None) -> str:
         return "step"
     if name.startswith("enumerate(DataLoader)"):
         return "loader"
+    if name.startswith("nccl:"):
+        return "nccl call"
     if name.startswith(("gloo:", "mpi:")):
         return "cpu communication"
     return (
@@ -118,7 +120,8 @@ def summarise(trace: Trace) -> Evidence:
         compute = _union(compute, loader)
     shares = {"compute": compute_us, "communication": _beyond(communication, compute), "loader": waiting_us}
     shares = {name: float(100 * each / whole_us) for name, each in shares.items()}
-    blind = not on_gpu and info.backend == "nccl"  # the host's view of a GPU job: its waits look like computing
+    # The host's view of a GPU job, whose waits look like computing.
+    blind = not on_gpu and (info.backend == "nccl" or bool(events["nccl call"]))
     facts["exposed_communication_pct"] = None if blind else shares["communication"]
     facts["loader_wait_pct"] = shares["loader"] if len(loader) else None
     details = {

@@ -1,4 +1,4 @@
-"""The one launcher: fresh Python processes that run functions on request, and never outlive their caller.
+"""A pool of fresh Python processes that run functions on request, and never outlive their caller.
 
 Functions travel by cloudpickle, so a model defined in a notebook cell works, and a script needs no main guard.
 """
@@ -21,7 +21,7 @@ from typing import Any
 import cloudpickle
 
 from scalelab.errors import BadInput, RunFailed
-from scalelab.measure.processes import ON_LOOPBACK, how_it_ended, kill, start, tail
+from scalelab.measure.processes import ON_LOOPBACK, how_it_ended, kill, own_imports, start, tail
 
 STARTUP_LIMIT_S = 300  # importing torch from a cold network file system can take minutes
 
@@ -93,8 +93,8 @@ class Pool:
 
     def grow(self, count: int) -> None:
         new = range(len(self.processes), count)
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(path or str(Path.cwd()) for path in sys.path),
+        environment = os.environ | own_imports()
+        environment |= {
             # The same at every worker count; a setting that wants more threads asks for them.
             "OMP_NUM_THREADS": "1",
             "MKL_NUM_THREADS": "1",

@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager
 
 from scalelab.errors import RunFailed
 from scalelab.measure.launch import Placement, Unavailable
+from scalelab.measure.processes import NCCL_LOG, own_host
 
 LINK = "scalelab0"  # exists only inside our own namespaces, so no command here can touch the host's network
 SUBNET = "10.213.0"
 # Above the 64 KiB in which TCP hands packets down, which the limiter would otherwise have to cut up.
 LEAST_BURST_BYTES, BURST_S, QUEUE_BYTES = 96 * 1024, 0.001, 16 * 2**20
-NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,P2P,SHM,NET"}
 
 
 def _tool(name: str) -> str:
@@ -44,9 +44,8 @@ def limit_link(mbit_s: float) -> None:
         raise RunFailed(str(reason)) from None
 
 
-def _own_host(rank: int) -> dict[str, str]:
-    """NCCL takes ranks with different host ids for different machines, as it does containers, and uses sockets."""
-    return {"NCCL_HOSTID": f"scalelab-{rank}", "NCCL_NET": "Socket", "NCCL_MNNVL_ENABLE": "0"}
+def _over_sockets(rank: int) -> dict[str, str]:
+    return own_host(rank) | {"NCCL_NET": "Socket"}
 
 
 @contextmanager
@@ -86,12 +85,12 @@ def linked_namespaces() -> Iterator[Placement]:
                 _run([*inside(pid), ip, "link", "set", device, "up"])
             _run([*inside(pid), *_limit_command(1000)])  # finds out now whether the kernel has the limiter
         interfaces = {"GLOO_SOCKET_IFNAME": LINK, "NCCL_SOCKET_IFNAME": LINK}
-        yield lambda rank: (inside(pids[rank]), interfaces | _own_host(rank))
+        yield lambda rank: (inside(pids[rank]), interfaces | _over_sockets(rank))
 
 
 @contextmanager
 def nccl_sockets() -> Iterator[Placement]:
-    yield lambda rank: ([], NCCL_LOG | _own_host(rank))
+    yield lambda rank: ([], NCCL_LOG | _over_sockets(rank))
 
 
 @contextmanager

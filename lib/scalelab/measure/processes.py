@@ -1,6 +1,7 @@
-"""Starts a process with all that it may start in turn, and ends them together."""
+"""The one launcher: starts a process with all that it may start in turn, and ends them together."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,21 @@ import psutil
 LOG_TAIL_BYTES = 4000
 LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK} if LOOPBACK else {}
+NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,P2P,SHM,NET"}
+NO_MEMORY = re.compile(
+    "out of memory|OutOfMemory|can't allocate memory|not enough memory|_ALLOC_FAILED|bad_alloc|MemoryError|of signal 9",
+    re.IGNORECASE,
+)
+
+
+def own_imports() -> dict[str, str]:
+    """Lets a new Python import what this one can."""
+    return {"PYTHONPATH": os.pathsep.join(path or str(Path.cwd()) for path in sys.path)}
+
+
+def own_host(rank: int) -> dict[str, str]:
+    """NCCL takes ranks with different host ids for different machines, as it does containers."""
+    return {"NCCL_HOSTID": f"scalelab-{rank}", "NCCL_MNNVL_ENABLE": "0"}
 
 
 def start(command: list[str], environment: Mapping[str, str], log: Path, **pipes: Any) -> "subprocess.Popen[bytes]":

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from scalelab.errors import BadInput
-
-OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "bad_alloc")
+from scalelab.measure.processes import NO_MEMORY
 
 
 def main(rank: str, folder: str) -> None:
@@ -49,7 +48,7 @@ def _answer(request: bytes) -> bytes:
     except BadInput as error:
         outcome = "bad-input", str(error)
     except Exception as error:
-        if isinstance(error, MemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY):
+        if isinstance(error, MemoryError) or NO_MEMORY.search(str(error)):
             outcome = "out-of-memory", str(error).partition("\n")[0][:160]
         else:
             outcome = "failed", traceback.format_exc()

@@ -9,7 +9,7 @@ class NoJupyter(RunFailed):
     pass
 
 
-def needs_jupyter() -> None:
-    """Pages need packages that a training environment need not have."""
+def needs_jupyter(otherwise: str = "") -> None:
+    """A cluster node may have been given only what measuring needs."""
     if missing := [name for name in ("papermill", "nbconvert", "ipykernel", "jinja2") if not find_spec(name)]:
-        raise NoJupyter(f"A page needs {', '.join(missing)}: install scalelab's `report` extra.")
+        raise NoJupyter(f"A page needs packages that are missing: pip install {' '.join(missing)}.{otherwise}")

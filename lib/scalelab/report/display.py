@@ -14,6 +14,7 @@ from scalelab.report.plot import Panel
 # Inline, because JupyterLab has none of the report's style sheet.
 BOX = "border-left:4px solid {};padding:.3em .9em;margin:.6em 0;max-width:46em"
 QUOTES = "white-space:pre-wrap;overflow-wrap:anywhere;margin:0 0 1.2em 1.2em;max-width:55em"
+WRAPPED = 'style="white-space:normal;overflow-wrap:anywhere;text-align:left;vertical-align:top;min-width:5.5em"'
 BLUE, AMBER = "#0072B2", "#E69F00"
 
 
@@ -39,7 +40,7 @@ def show_panels(panels: list[Panel], otherwise: str = "") -> None:
 
 
 def show_findings(findings: list[Finding]) -> None:
-    html = "".join(finding_html(finding, after=False) for finding in findings) or box("There is nothing to mend.")
+    html = "".join(map(finding_html, findings)) or box("There is nothing to mend.")
     show_html(html, "\n".join(finding.message for finding in findings))
 
 
@@ -74,13 +75,20 @@ def table_html(table: pd.DataFrame) -> str:
     return table.map(cell).to_html(index=False, border=0)
 
 
-def finding_html(finding: Finding, after: bool = True) -> str:
-    """Without `after`, the remedy's own text is trusted to give the step time."""
-    then = f" The step then took {number(1000 * finding.step_s_after)} ms." if after and finding.step_s_after else ""
+def wrapped_table(rows: Sequence[Sequence[str]], columns: list[str]) -> str:
+    """For cells that hold sentences."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag} {WRAPPED}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    return f"<table>{line('th', columns)}{''.join(line('td', row) for row in rows)}</table>"
+
+
+def finding_html(finding: Finding) -> str:
     colour = BLUE if finding.severity == "info" else AMBER
     quotes = "\n".join(escape(str(quote)) for quote in finding.quotes)
     quoted = f'<pre style="{QUOTES}">{quotes}</pre>' * bool(quotes)
-    return box(f"{finding.message} {finding.remedy}{then}", colour, f"{finding.id}:") + quoted
+    return box(f"{finding.message} {finding.remedy}", colour, f"{finding.id}:") + quoted
 
 
 def verdict_html(verdict: Verdict) -> str:

@@ -11,10 +11,10 @@ from nbconvert.filters import markdown2html
 
 from scalelab.analysis.verdict import verdict
 from scalelab.analysis.words import machine_line
+from scalelab.catalog import QUESTIONS
 from scalelab.privacy import scrub
 from scalelab.report.execute import execute
 from scalelab.results import Result, load_result, save_result, write_atomically
-from scalelab.studies import QUESTIONS
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("scalelab.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True

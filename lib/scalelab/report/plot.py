@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 
 from scalelab.analysis.points import STATUS_WORDS, maybe, phase_pct, step_ms
 from scalelab.analysis.stats import Estimate
-from scalelab.analysis.words import rounded, workers_were
+from scalelab.analysis.words import duration, rounded, workers_were
 from scalelab.results import Point, Result
 
 # Okabe and Ito's colours, which stay apart under the common colour blindnesses. Markers repeat the distinction.
@@ -110,7 +110,7 @@ def x_axis(axes: Any, label: str, values: Sequence[float], log: bool = True) -> 
         axes.set_xlim(ticks[0] / 1.3, ticks[-1] * 1.3)
     else:
         axes.set_xlim(ticks[0] - 0.4, ticks[-1] + 0.4)
-    shown = ticks[:: math.ceil(sum(len(_plain(tick)) + 2 for tick in ticks) / 42)]
+    shown = ticks[:: math.ceil(sum(len(_plain(tick)) + 2 for tick in ticks) / 38)]
     axes.set_xticks(shown, [_plain(tick) for tick in shown])
     axes.set_xticks([], minor=True)
     axes.set_xlabel(label)
@@ -159,6 +159,11 @@ def line(
             axes.plot([], [], "x", color=GREY, markersize=8, mew=2, label=why)
 
 
+def nudged(x: Callable[[Point], float], notches: int) -> Callable[[Point], float]:
+    """A little to the side on a log axis, which keeps equal values from hiding each other."""
+    return lambda point: x(point) * 1.03**notches
+
+
 def level(axes: Any, value: float, label: str) -> None:
     axes.axhline(value, color=GREY, linewidth=1, linestyle=":", label=label, gid="values")
 
@@ -178,7 +183,8 @@ def name_rows(axes: Any, labels: Sequence[str], label: str) -> None:
 
 
 def why_missing(point: Point) -> str:
-    return STATUS_WORDS.get(point.status, "not measured")
+    once = "".join(f": one step took {duration(each.elapsed_s / each.steps)}" for each in point.samples[:1])
+    return STATUS_WORDS.get(point.status, "not measured") if not once or point.status != "timeout" else f"stopped{once}"
 
 
 def bars(

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook, fp16_compress_hook
 
-from scalelab.analysis.link import send_s
 from scalelab.strategies.job import Job, Step, backpropagate, marks_under_ddp, update
 from scalelab.workloads.workload import Batch, shard
 
@@ -51,13 +50,13 @@ def accumulate_ddp(
     no_sync: bool = False,
     bucket_mb: float | None = None,
     half: bool = False,
-    emulated_mbit_s: float | None = None,
+    emulated_s_per_byte: float = 0,
 ) -> Step:
     """The same under DDP, which all-reduces in every backward pass unless `no_sync` spares all but the last."""
     model = nn.parallel.DistributedDataParallel(job.model, process_group=job.group, bucket_cap_mb=bucket_mb)
     hook: Hook = fp16_compress_hook if half else allreduce_hook
-    if emulated_mbit_s:
-        model.register_comm_hook(job.group, _delayed(hook, emulated_mbit_s, 0.5 if half else 1))
+    if emulated_s_per_byte:
+        model.register_comm_hook(job.group, _delayed(hook, emulated_s_per_byte * (0.5 if half else 1)))
     elif half:
         model.register_comm_hook(job.group, hook)
     return _accumulating(job, model, micro_batches, marks_under_ddp(job), model.no_sync if no_sync else nullcontext)
@@ -75,13 +74,13 @@ def _accumulating(job: Job, model: nn.Module, count: int, mark: Callable[[str], 
     return step
 
 
-def _delayed(hook: Hook, mbit_s: float, shrunk_to: float) -> Hook:
+def _delayed(hook: Hook, s_per_byte: float) -> Hook:
     """An emulated link: each bucket is held back until a link of this rate, sending one at a time, would be done."""
     free_at = 0.0
 
     def delayed(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         nonlocal free_at
-        free_at = done_at = max(free_at, time.monotonic()) + send_s(bucket.buffer().nbytes * shrunk_to, mbit_s)
+        free_at = done_at = max(free_at, time.monotonic()) + bucket.buffer().nbytes * s_per_byte
 
         def wait(reduced: Any) -> Tensor:
             time.sleep(max(0.0, done_at - time.monotonic()))

@@ -6,42 +6,42 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from scalelab import arguments as types
 from scalelab.measure.launch import OutOfMemory
 from scalelab.measure.machine import worker_counts, worker_kind
 from scalelab.measure.rounds import progress
 from scalelab.measure.setting import Setting, Training
-from scalelab.measure.telemetry import UTILIZATION_BLOCK_S
 from scalelab.measure.training import tune
 from scalelab.privacy import scrub
 from scalelab.results import Experiment, Machine
 from scalelab.strategies.parallel import ddp, single
-from scalelab.studies import parameters as types
+from scalelab.studies.parameters import Common, ModelName, check_split
 from scalelab.studies.session import Session
+from scalelab.workloads import vision
 from scalelab.workloads.models import classifier
 from scalelab.workloads.regions import region_classifier
 
 PILOT_RATES = [0.0025, 0.01, 0.04]
 TUNING_SEEDS = [1000, 1001]  # not those of the runs that are reported, or "tuned" would win by luck
 STEP_LIMIT = 2  # a larger batch that takes this many times the smallest one's steps has missed the target
-SLOW_ROUNDS = 4  # for experiments whose blocks must be long
 
 
-class Parameters(types.Common):
-    sweep_model: types.ModelName
+class Parameters(Common):
+    sweep_model: ModelName
     sweep_batches: types.Sweep
-    model: types.ModelName = "mlp"
+    model: ModelName = "mlp"
     batches: types.Sweep
     target_accuracy: Annotated[float, types.Number, Field(gt=0, lt=1)] | None = None
     max_steps: Annotated[types.Count, Field(ge=30)]
     warmup_steps: types.Count = 30
     seeds: types.Repeats
     workers: types.WorkerCounts
-    crop_model: types.ModelName
+    crop_model: ModelName
     crop_batch: types.Count
     loader_workers: types.Counts
 
     def check_against(self, machine: Machine) -> None:
-        types.check_split("The second of batches", self.batches[1], self.workers, machine)
+        check_split("The second of batches", self.batches[1], self.workers, machine)
 
 
 def defaults(profile: str, machine: Machine) -> dict[str, Any]:
@@ -49,13 +49,13 @@ def defaults(profile: str, machine: Machine) -> dict[str, Any]:
     quick: dict[str, Any] = {
         "rounds": 12,
         "block_s": 0.05,
-        "sweep_model": "resnet18" if gpu else "mlp",
+        "sweep_model": vision.default("resnet18") if gpu else "mlp",
         "sweep_batches": [8, 32, 128, 512, 2048] if gpu else [1, 4, 16, 64, 256, 1024, 4096],
         "batches": [16, 64, 256, 1024],
         "max_steps": 1500,
         "seeds": 5,
         "workers": worker_counts(machine, 2),
-        "crop_model": "resnet18" if gpu else "cnn",
+        "crop_model": vision.default("resnet18") if gpu else "cnn",
         "crop_batch": 64 if gpu else 32,
         "loader_workers": loaders if gpu else loaders[:3],
     }
@@ -80,7 +80,7 @@ def throughput(p: Parameters, session: Session) -> Experiment:
     workload, kind = classifier(p.sweep_model, p.data), worker_kind(session.machine, 1)
     settings = [Setting("one worker", workload, single, batch, kind, phases=True) for batch in p.sweep_batches]
     if session.machine.gpus:
-        return session.rounds(settings, min(p.rounds, SLOW_ROUNDS), UTILIZATION_BLOCK_S)
+        return session.utilization_rounds(settings)
     return session.rounds(settings)
 
 
@@ -178,7 +178,7 @@ def loader(p: Parameters, session: Session) -> Experiment:
     ceiling = Setting("already loaded", workload, single, p.crop_batch, kind, phases=True, trace=True)
     settings = [ceiling] + [replace(ceiling, name="cropped", loader_workers=n) for n in [0, *p.loader_workers]]
     if session.machine.gpus:
-        return session.rounds(settings, min(p.rounds, SLOW_ROUNDS), 2 * UTILIZATION_BLOCK_S)
+        return session.utilization_rounds(settings, blocks=2)
     return session.rounds(settings, block_s=8 * p.block_s)
 
 

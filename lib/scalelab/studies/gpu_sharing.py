@@ -1,45 +1,60 @@
 """gpu-sharing: many models on one GPU."""
 
 from dataclasses import replace
-from functools import partial
-from typing import Annotated, Any
+from functools import lru_cache, partial
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
+from scalelab import arguments as types
 from scalelab.errors import RunFailed
 from scalelab.evidence import trace
 from scalelab.many import train_many
 from scalelab.measure import memory, mps
+from scalelab.measure.machine import worker_kind
 from scalelab.measure.setting import Setting
-from scalelab.measure.telemetry import UTILIZATION_BLOCK_S, mig_enabled
+from scalelab.measure.telemetry import mig_enabled
 from scalelab.measure.timeline import profiled_kernels
 from scalelab.privacy import scrub
 from scalelab.results import Experiment, Machine, WorkerKind
 from scalelab.strategies import sharing
 from scalelab.strategies.job import Job, Step
 from scalelab.strategies.lanes import STEPS_PER_GRAPH
-from scalelab.studies import parameters as types
+from scalelab.studies.parameters import Common
 from scalelab.studies.session import Session
+from scalelab.workloads import vision
 from scalelab.workloads.models import classifier
 from scalelab.workloads.workload import Workload, self_contained
 
-WAYS = {  # and the method that each runs, on threads or in processes where its name says so
-    "in turn": "in turn",
-    "threads": "in turn",
-    "threads with streams": "streams",
-    "processes": "in turn",
-    "processes under MPS": "in turn",
-    "graphs on streams": "graphs on streams",
-    "vmap": "vmap",
-    "vmap in a graph": "vmap in a graph",
+
+class Way(NamedTuple):
+    method: str = "in turn"  # of strategies.sharing.many_models
+    threaded: bool = False
+    processes: bool = False
+    under_mps: bool = False
+    stacks: bool = False  # so the models must be alike
+    needs_gpu: bool = False
+
+    @property
+    def one_thread(self) -> bool:
+        return not (self.threaded or self.processes)
+
+
+WAYS = {
+    "in turn": Way(),
+    "threads": Way(threaded=True),
+    "threads with streams": Way("streams", threaded=True, needs_gpu=True),
+    "processes": Way(processes=True),
+    "processes under MPS": Way(processes=True, under_mps=True, needs_gpu=True),
+    "graphs on streams": Way("graphs on streams", needs_gpu=True),
+    "vmap": Way("vmap", stacks=True),
+    "vmap in a graph": Way("vmap in a graph", stacks=True, needs_gpu=True),
 }
-ON_A_CPU = ("in turn", "threads", "processes", "vmap")
 NEEDS_GPU = "This needs a GPU."
-SLOW_ROUNDS = 4  # for experiments whose blocks must be long
 TIMELINE_US = 500
 
 
-class Parameters(types.Common):
+class Parameters(Common):
     models: Annotated[types.Count, Field(ge=2)]
     model_counts: types.Counts
     width: types.Count = 256
@@ -76,6 +91,7 @@ def defaults(profile: str, machine: Machine) -> dict[str, Any]:
     return quick | {"smoke": smoke, "quick": {}, "full": {} if machine.gpus else {"rounds": 24}}[profile]
 
 
+@lru_cache(1)  # a probe that fails costs a worker
 def _no_mps(session: Session) -> str:
     """Why MPS cannot be measured here, or nothing."""
     if reason := NEEDS_GPU if not session.machine.gpus else session.lacks(mps.private_mps):
@@ -86,25 +102,24 @@ def _no_mps(session: Session) -> str:
         return f"A worker could not use MPS: {scrub(str(failure).splitlines()[-1])}"
 
 
-def _way(session: Session, way: str, workloads: list[Workload], batch: int, steps: int) -> Setting:
+def _way(session: Session, name: str, workloads: list[Workload], batch: int, steps: int) -> Setting:
     """A step of the setting is `steps` steps of every model."""
-    count, machine, processes = len(workloads), session.machine, way.startswith("processes")
-    options: dict[str, Any] = {"method": WAYS[way], "threaded": way.startswith("threads")}
-    strategy = partial(sharing.many_models, workloads=workloads, batch=batch, steps=steps, **options)
-    kind: WorkerKind = "shared-gpu" if machine.gpus else "cores" if count <= machine.cores else "shared-cores"
-    name = " and ".join(dict.fromkeys(workload.name for workload in workloads))
+    count, machine, way = len(workloads), session.machine, WAYS[name]
+    strategy = partial(
+        sharing.many_models, workloads=workloads, batch=batch, steps=steps, method=way.method, threaded=way.threaded
+    )
+    kind: WorkerKind = "shared-gpu" if machine.gpus else worker_kind(machine, count)
+    workload = self_contained(" and ".join(dict.fromkeys(each.name for each in workloads)))
     setting = Setting(
-        way, self_contained(name), strategy, count * batch * steps, kind, count if processes else 1, processes
+        name, workload, strategy, count * batch * steps, kind, count if way.processes else 1, way.processes
     )
     setting = replace(setting, tags={"models": count, "batch": batch, "model_steps": count * steps})
+    if machine.gpus and way.under_mps:
+        return replace(setting, site=mps.private_mps, skip=_no_mps(session))
     if machine.gpus:
-        under_mps = way.endswith("MPS")
-        return replace(
-            setting, site=mps.private_mps if under_mps else mps.without_mps, skip=_no_mps(session) if under_mps else ""
-        )
+        return replace(setting, site=mps.without_mps)
     # The CPU stands in for one device, so the ways with one thread of Python get the cores that the others use.
-    threads = min(count, machine.cores) if way in ("in turn", "vmap") else 1
-    return replace(setting, threads=threads, skip="" if way in ON_A_CPU else NEEDS_GPU)
+    return replace(setting, threads=min(count, machine.cores) if way.one_thread else 1, skip=NEEDS_GPU * way.needs_gpu)
 
 
 def _small(p: Parameters) -> Workload:
@@ -123,10 +138,11 @@ def many(p: Parameters, session: Session) -> Experiment:
             "mig": {True: 1, False: 0, None: -1}[mig_enabled()],
         }
     settings = [
-        _way(session, way, [_small(p)] * count, p.batch, STEPS_PER_GRAPH)
-        for way in WAYS
+        _way(session, name, [_small(p)] * count, p.batch, STEPS_PER_GRAPH)
+        for name, way in WAYS.items()
         for count in sorted({1, p.models, *p.model_counts})
-        if count <= p.models or "vmap" in way or "graph" in way or (way == "in turn" and not session.machine.gpus)
+        # On a GPU, a hundred models in turn would take longer than all the rest together.
+        if count <= p.models or (way.one_thread and not (name == "in turn" and session.machine.gpus))
     ]
     return session.rounds(settings).model_copy(update={"facts": facts})
 
@@ -140,11 +156,10 @@ def large(p: Parameters, session: Session) -> Experiment:
 
 def pair(p: Parameters, session: Session) -> Experiment:
     """MobileNet beside ResNet-18. They cannot be stacked, so vmap is left out."""
-    workloads, steps = (
-        [classifier(name, p.data) for name in ("mobilenet", "resnet18")],
-        4 if session.machine.gpus else 1,
-    )
-    return session.rounds([_way(session, way, workloads, p.pair_batch, steps) for way in WAYS if "vmap" not in way])
+    workloads = [classifier(name, p.data) for name in ("mobilenet", "resnet18")]
+    steps = 4 if session.machine.gpus else 1
+    settings = [_way(session, name, workloads, p.pair_batch, steps) for name, way in WAYS.items() if not way.stacks]
+    return session.rounds([replace(each, skip=each.skip or vision.lacking("This")) for each in settings])
 
 
 def narrow(p: Parameters, session: Session) -> Experiment:
@@ -165,7 +180,7 @@ def narrow(p: Parameters, session: Session) -> Experiment:
             global_batch=p.models,
         ),
     ]
-    return session.rounds(settings, min(p.rounds, SLOW_ROUNDS), UTILIZATION_BLOCK_S)
+    return session.utilization_rounds(settings)
 
 
 def whole_calls(job: Job, workload: Workload, **arguments: Any) -> Step:
@@ -199,7 +214,7 @@ def timeline(p: Parameters, session: Session) -> Experiment:
     settings = [_way(session, way, [_small(p)] * p.models, p.batch, STEPS_PER_GRAPH) for way in ways]
     if not session.machine.gpus:
         return Experiment(points=[replace(setting, skip=NEEDS_GPU).as_point() for setting in settings])
-    experiment = session.rounds(settings, min(p.rounds, SLOW_ROUNDS), UTILIZATION_BLOCK_S)
+    experiment = session.utilization_rounds(settings)
     for setting, point in zip(settings, experiment.points, strict=True):
         try:
             kernels = session.call(profiled_kernels, setting, 3, site=setting.site) if point.status == "ok" else []

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from scalelab import arguments as types
 from scalelab.analysis import link
 from scalelab.analysis.points import maybe, step_s
 from scalelab.errors import BadInput, RunFailed
@@ -18,8 +19,9 @@ from scalelab.privacy import scrub
 from scalelab.results import Experiment, Machine
 from scalelab.strategies import exchange
 from scalelab.strategies.job import trainable
-from scalelab.studies import parameters as types
+from scalelab.studies.parameters import Common, ModelName
 from scalelab.studies.session import Session
+from scalelab.workloads import vision
 from scalelab.workloads.models import classifier
 from scalelab.workloads.workload import Workload, self_contained
 
@@ -29,9 +31,9 @@ ALL_REDUCE_ROUNDS = 2  # times the study's: an all-reduce is short and noisy
 Rate = Annotated[float, types.Number, Field(ge=1, le=100_000)]
 
 
-class Parameters(types.Common):
+class Parameters(Common):
     message_kib: types.Sweep
-    model: types.ModelName
+    model: ModelName
     worker_batch: types.Count = 3
     global_batch: types.Count = 24
     link_mbit_s: Annotated[list[Rate], types.Listed, types.Ascending, Field(min_length=1)] | None = None
@@ -52,7 +54,7 @@ class Parameters(types.Common):
 
 
 def defaults(profile: str, machine: Machine) -> dict[str, Any]:
-    quick: dict[str, Any] = {"rounds": 6, "block_s": 0.05, "model": "mobilenet", "time_limit_s": 10}
+    quick: dict[str, Any] = {"rounds": 6, "block_s": 0.05, "model": vision.default("mobilenet"), "time_limit_s": 10}
     quick |= {"message_kib": [1, 16, 256, 4096, 65536]}
     smoke: dict[str, Any] = {"rounds": 2, "block_s": 0.01, "model": "cnn", "message_kib": [1, 1024], "time_limit_s": 3}
     full = {"message_kib": [1, 8, 64, 512, 4096, 32768, 262144]} | ({} if machine.gpus else {"rounds": 12})
@@ -100,7 +102,7 @@ def _two_workers(p: Parameters, session: Session, name: str, mbit_s: float | Non
     if mbit_s:
         why_not = "You asked for it." if p.emulate else session.lacks(links.linked_namespaces)
         if why_not:
-            options["emulated_mbit_s"] = mbit_s
+            options["emulated_s_per_byte"] = link.send_s(1, mbit_s)
             setting = replace(setting, tags={"link_mbit_s": mbit_s, "emulated": why_not})
         else:
             setting = replace(setting, site=links.linked_namespaces, link_mbit_s=mbit_s, tags={"link_mbit_s": mbit_s})

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from scalelab import arguments as types
 from scalelab.measure.devices import partition_size
 from scalelab.measure.launch import OutOfMemory
 from scalelab.measure.machine import worker_kind
@@ -14,9 +15,10 @@ from scalelab.measure.telemetry import UTILIZATION_BLOCK_S
 from scalelab.results import Experiment, Machine, WorkerKind
 from scalelab.strategies.parallel import single
 from scalelab.strategies.stages import inference, stage_per_worker, stages_in_turn
-from scalelab.studies import parameters as types
 from scalelab.studies.lineup import spread
+from scalelab.studies.parameters import Common
 from scalelab.studies.session import Session
+from scalelab.workloads import vision
 from scalelab.workloads.clips import list_clips
 from scalelab.workloads.flow import Savings
 from scalelab.workloads.video import Video, cached_flow, flow_error, flow_only, pipeline
@@ -27,10 +29,10 @@ ERROR_CLIPS = 2
 SAVINGS = {  # each adds to those above it
     "leaner lookup": {},
     "float16": {"half": True},
-    "channels last": {"channels_last": True},
     "one upsampling": {"upsample_once": True},
     "encode frames once": {"encode_once": True},
     "CUDA graph": {"graph": True},
+    "channels last": {"channels_last": True},  # last, because on some cards it loses
 }
 GPU_ONLY = {"float16": "Most CPUs emulate float16, many times slower.", "CUDA graph": "CUDA graphs need a GPU."}
 
@@ -46,7 +48,7 @@ def _weights(weights: str) -> str:
 Even = Annotated[types.Count, Field(multiple_of=2)]
 
 
-class Parameters(types.Common):
+class Parameters(Common):
     clips: Even
     pairs: types.Count
     side: Annotated[types.Count, Field(ge=128, multiple_of=8)]
@@ -57,6 +59,7 @@ class Parameters(types.Common):
     frames_folder: Annotated[types.Text, AfterValidator(types.absolute)] | None = None
 
     def check_against(self, machine: Machine) -> None:
+        vision.require("raft-split")
         if self.frames_folder:
             list_clips(self.frames_folder, self.pairs + 1)
 

@@ -5,20 +5,31 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from scalelab.errors import BadInput
+from scalelab.arguments import refuse_unknown
+from scalelab.errors import BadInput, Lacking
 from scalelab.measure.launch import worker_pool
 from scalelab.results import Result, load_result, save_result
-from scalelab.studies.parameters import refuse_unknown
 from scalelab.studies.session import Session, parameter_names
 
 UNFINISHED = ".unfinished"
 
 
-def open_sessions(studies: list[str], profile: str, given: dict[str, str]) -> list[Session]:
-    """Check every study's parameters before any of them runs. A parameter goes to each study that has it."""
+def open_sessions(studies: list[str], profile: str, given: dict[str, str], named: bool = True) -> list[Session]:
+    """Check every study's parameters before any of them runs. A parameter goes to each study that has it.
+
+    Unless they were `named`, studies that lack an optional package are left out.
+    """
     names = {study: parameter_names(study) for study in studies}
     refuse_unknown(given, sorted({name for each in names.values() for name in each}), " or ".join(studies))
-    return [Session(study, profile, {k: v for k, v in given.items() if k in names[study]}) for study in studies]
+    sessions = []
+    for study in studies:
+        try:
+            sessions.append(Session(study, profile, {k: v for k, v in given.items() if k in names[study]}))
+        except Lacking as reason:
+            if named:
+                raise
+            print(f"Left out: {reason}", file=sys.stderr)
+    return sessions
 
 
 def _checkpoint(session: Session, out: Path) -> Path:

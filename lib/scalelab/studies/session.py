@@ -3,15 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+from scalelab.arguments import refuse_unknown, validated
+from scalelab.catalog import PROFILES, module_of
 from scalelab.errors import BadInput
 from scalelab.measure.launch import Site, Unavailable, worker_pool
 from scalelab.measure.machine import describe_machine
 from scalelab.measure.rounds import run_rounds
 from scalelab.measure.setting import Setting
+from scalelab.measure.telemetry import UTILIZATION_BLOCK_S
 from scalelab.privacy import scrub
 from scalelab.results import Experiment, new_result
-from scalelab.studies import PROFILES, module_of
-from scalelab.studies.parameters import refuse_unknown, validated
+
+SLOW_ROUNDS = 4  # for experiments whose blocks must be long
 
 
 def parameter_names(study: str) -> list[str]:
@@ -53,6 +56,10 @@ class Session:
         """Measure settings side by side. `block_s` can only lengthen the blocks."""
         p = self.parameters
         return run_rounds(settings, self.title, rounds or p.rounds, max(block_s, p.block_s), p.timeout_s)
+
+    def utilization_rounds(self, settings: list[Setting], blocks: int = 1) -> Experiment:
+        """Fewer rounds, of blocks that are long enough for NVML to describe."""
+        return self.rounds(settings, min(self.parameters.rounds, SLOW_ROUNDS), blocks * UTILIZATION_BLOCK_S)
 
     def call(self, function: Any, *args: Any, site: Site | None = None, processes: int = 1) -> Any:
         """Run a function in worker processes, so that this one never holds a model or a CUDA context."""

@@ -3,22 +3,23 @@
 from dataclasses import replace
 from typing import Any
 
+from scalelab import arguments as types
 from scalelab.measure.devices import PARTITIONS, partition_size
 from scalelab.measure.machine import worker_counts, worker_kind
 from scalelab.measure.setting import Setting
 from scalelab.results import Experiment, Machine
 from scalelab.strategies.controls import graphed_loop, rebuilding_threads, traced_threads, unsynced
 from scalelab.strategies.parallel import single
-from scalelab.studies import parameters as types
 from scalelab.studies.lineup import PARALLEL, spread
+from scalelab.studies.parameters import Common, ModelName, check_split
 from scalelab.studies.session import Session
 from scalelab.workloads.models import classifier
 
 CPU_BATCH = 32  # the oversubscribed step is then tens of milliseconds when healthy
 
 
-class Parameters(types.Common):
-    model: types.ModelName = "cnn"
+class Parameters(Common):
+    model: ModelName = "cnn"
     batch: types.Count
     workers: types.WorkerCounts
     width: types.Count
@@ -26,7 +27,7 @@ class Parameters(types.Common):
     time_limit_s: types.Seconds
 
     def check_against(self, machine: Machine) -> None:
-        types.check_split("batch", self.batch, self.workers, machine)
+        check_split("batch", self.batch, self.workers, machine)
 
 
 def defaults(profile: str, machine: Machine) -> dict[str, Any]:

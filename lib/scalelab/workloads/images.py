@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 
 from scalelab import paths
 from scalelab.errors import BadInput
+from scalelab.workloads import vision
 
 NAMED = ("fashion-mnist", "cifar10")
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -53,6 +54,7 @@ def _fashion_mnist() -> list[Split]:
 
 
 def _cifar10(train: bool, count: int) -> Split:
+    vision.require("cifar10")
     from torchvision.datasets import CIFAR10
 
     try:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import nn
 
 from scalelab.errors import BadInput
+from scalelab.workloads import vision
 from scalelab.workloads.images import load_images
 from scalelab.workloads.workload import Workload
 
@@ -36,6 +37,7 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
 
 
 def resnet18(shape: Shape, classes: int) -> nn.Module:
+    vision.require("resnet18")
     from torchvision import models
 
     model = models.resnet18(num_classes=classes)
@@ -45,6 +47,7 @@ def resnet18(shape: Shape, classes: int) -> nn.Module:
 
 
 def mobilenet(shape: Shape, classes: int) -> nn.Module:
+    vision.require("mobilenet")
     from torchvision import models
 
     model = models.mobilenet_v2(num_classes=classes)

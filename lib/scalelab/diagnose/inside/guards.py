@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial, reduce
+from pathlib import Path
 from typing import Any
 
 from scalelab.diagnose.inside.overlay import Overlay
@@ -61,7 +62,7 @@ def _redirect(move: Callable[[Any], Any], position: int, keyword: str, original:
     return original(*args, **kw)
 
 
-def _harmless(command: Any) -> Any:
+def _harmless(note: Path, command: Any) -> Any:
     """The command, or one that does nothing if it would move, delete or upload files."""
     in_parts = not isinstance(command, str | bytes | os.PathLike)
     text = " ".join(map(os.fsdecode, command)) if in_parts else os.fsdecode(command)
@@ -69,6 +70,7 @@ def _harmless(command: Any) -> Any:
     if not (FILE_COMMAND.search(text) or (in_shell and REDIRECTION.search(text))):
         return command
     print(SKIPPED + text, file=sys.stderr)
+    note.touch()
     return ["true"] if in_parts else "true"
 
 
@@ -88,7 +90,9 @@ def _remote_file(original: Any, system: Any, path: Any, mode: str = "rb", *args:
     return original(system, path, mode, *args, **kwargs)
 
 
-def install(overlay: Overlay) -> None:
+def install(overlay: Overlay, folder: Path) -> None:
+    harmless = partial(_harmless, folder / "skips-commands.note")
+
     def hdf5(original: Any, file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         name = overlay.for_reading(name) if mode == "r" else overlay.for_writing(name, keep=mode != "w")
         return original(file, name, mode, *args, **kwargs)
@@ -97,8 +101,8 @@ def install(overlay: Overlay) -> None:
         for module, function, position, keyword in functions:
             _guard(module, function, partial(_redirect, move, position, keyword))
     _guard("h5py", "File.__init__", hdf5)
-    wrap(os, "system", partial(_redirect, _harmless, 0, "command"))
-    wrap(subprocess.Popen, "__init__", partial(_redirect, _harmless, 1, "args"))
+    wrap(os, "system", partial(_redirect, harmless, 0, "command"))
+    wrap(subprocess.Popen, "__init__", partial(_redirect, harmless, 1, "args"))
 
     _guard("botocore.client", "BaseClient._make_api_call", _s3)
     _guard("aiobotocore.client", "AioBaseClient._make_api_call", _s3)

@@ -42,7 +42,7 @@ def install() -> None:
     settings = json.loads(os.environ[SETTINGS])
     folder = Path(settings["folder"])
     (overlay := Overlay(settings["folder"], settings["writable"])).install()
-    guards.install(overlay)
+    guards.install(overlay, folder)
     _stay_in_children(os.environ[SETTINGS])
     faulthandler.enable()
     if SHOW_STACK:

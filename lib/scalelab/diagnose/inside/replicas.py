@@ -1,6 +1,5 @@
 """Experiments on nn.DataParallel."""
 
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,6 +10,7 @@ from torch import nn
 
 from scalelab.diagnose.inside.batches import rebuilt, tensors
 from scalelab.diagnose.inside.patching import untraced, wrapped
+from scalelab.measure.clock import Clock
 
 PARTS = ("scatter", "replicate", "gather")
 
@@ -34,13 +34,16 @@ def bare(shards: int, obstacles: list[str]) -> Any:
 @contextmanager
 def timed_parts(seconds: dict[str, float]) -> Iterator[None]:
     def timed(part: str, original: Any, parallel: Any, *args: Any, **kwargs: Any) -> Any:
-        def now() -> float:
+        def mark() -> None:
             for device in set(parallel.device_ids):
                 torch.cuda.synchronize(device)
-            return time.perf_counter()
+            clock.mark(part)
 
-        start, result = now(), original(parallel, *args, **kwargs)
-        seconds[part] = seconds.get(part, 0) + now() - start
+        clock = Clock(None)  # the host's time, which is what these parts take
+        mark()
+        result = original(parallel, *args, **kwargs)
+        mark()
+        seconds[part] = seconds.get(part, 0) + clock.spans()[0][1]
         return result
 
     with ExitStack() as patches:

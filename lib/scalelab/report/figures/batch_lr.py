@@ -32,7 +32,7 @@ def throughput(result: Result) -> Iterator[Panel]:
         with draw(f"{title} against batch size ({model})", note=note) as drawn:
             plot.line(drawn.axes, points, BATCH, quantity)
             if found and found.where == "within":
-                plot.upright(drawn.axes, found.batch, "knee, in samples")
+                plot.upright(drawn.axes, found.batch, "the knee, where the worker is full")
             plot.x_axis(drawn.axes, "batch size (samples)", [BATCH(point) for point in points])
             plot.y_axis(drawn.axes, label, log=not top, top=top)
         return drawn
@@ -87,9 +87,9 @@ def rules(result: Result) -> Iterator[Panel]:
     for title, quantity, label in [("Steps", _steps, "steps"), ("Time", _seconds, "training time (s)")]:
         with draw(f"{title} to {goal} ({runs.points[0].workload})", note=f"Lower is better. {SEEDS}") as drawn:
             for look, rule in enumerate(says.RULES):
-                # Every rule starts from the smallest batch's tuned run. The nudge keeps equal values from hiding.
+                # Every rule starts from the smallest batch's tuned run.
                 points = [runs.points[0]] * (rule != "tuned") + select(runs, rule)
-                nudged = partial(lambda shift, point: BATCH(point) * shift, 1.03 ** (look - 2))
+                nudged = plot.nudged(BATCH, look - 2)
                 plot.line(drawn.axes, points, nudged, quantity, rule, look, MISSED, linewidth=1.2 if look else 2.4)
             plot.x_axis(drawn.axes, "batch size (samples)", batches)
             plot.y_axis(drawn.axes, label, log=True)

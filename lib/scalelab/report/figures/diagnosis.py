@@ -1,14 +1,13 @@
 """The figures of a diagnosis."""
 
-from scalelab.analysis.advice import unmeasured
+from scalelab.analysis.advice import MEANINGS, unmeasured
 from scalelab.analysis.causes import EXPERIMENT, Breakdown, mean_step, measured
 from scalelab.analysis.stats import Estimate
-from scalelab.analysis.words import duration, plural
+from scalelab.analysis.words import duration, plural, time_unit
 from scalelab.report import plot
 from scalelab.report.plot import COLOURS, GREY, PHASE_COLOURS, Panel, panel
 from scalelab.results import Result
 
-ORDER = ["input", "communication", "imbalance", "contention", "fixed-cost", "dataparallel"]
 CHANGES = {
     "as is": "as it is",
     "sampler": "with a DistributedSampler",
@@ -26,17 +25,13 @@ PHASE_WORDS = {
 }
 
 
-def _unit(seconds: float) -> tuple[float, str]:
-    return (1000, "ms") if seconds < 10 else (1, "s")
-
-
 def waterfall(found: Breakdown, result: Result) -> list[Panel]:
     if not found.baseline or found.ideal_s is None:
         return []
-    scale, unit = _unit(found.step_s)
+    scale, _, unit = time_unit(found.step_s)
     seconds = {cause.id: cause.seconds for cause in found.causes}
     missing = unmeasured(found, result.experiments[EXPERIMENT])
-    names = [name for name in ORDER if name in seconds or name in missing]
+    names = [name for name in MEANINGS if name in seconds or name in missing]
     if abs(rest := found.unexplained_s or 0) > 0.005 * found.step_s:
         names, seconds["unexplained"] = [*names, "unexplained"], plot.exact(rest)
     title = f"From an ideal step of {duration(found.ideal_s)} to the measured {duration(found.step_s)}"
@@ -58,9 +53,8 @@ def waterfall(found: Breakdown, result: Result) -> list[Panel]:
             axes.barh(row, each.value, 0.62, left=at, color=colour, linewidth=0, label=legend)
             axes.errorbar(at + each.value, row, xerr=each.high - each.value, color="k", capsize=2.5, linewidth=1)
             end = min(max(at, at + each.high), 1.3 * max(reach, at + each.value))
-            labels.append(
-                (row, end, ("+" if each.value >= 0 else "−") + duration(abs(each.value) / scale, found.step_s))
-            )
+            text = duration(abs(each.value) / scale, found.step_s)
+            labels.append((row, end, ("+" if each.value > 0 else "−") * (text != duration(0, found.step_s)) + text))
             at += each.value
         axes.plot([at, at], [len(names) + 0.31, len(names) + 0.69], color=GREY, linewidth=0.7)
         reach = max(end for _, end, _ in labels)
@@ -74,7 +68,7 @@ def timeline(found: Breakdown, result: Result) -> list[Panel]:
     if not (spans := found.top.spans):
         return []
     ranks, end_s = max(rank for rank, *_ in spans) + 1, max(start + length for *_, start, length in spans)
-    scale, unit = _unit(end_s)
+    scale, _, unit = time_unit(end_s)
     note = "Time runs from the end of a backward pass. The script's own code counts with the phase that it falls in."
     if "no-loader" in result.experiments[EXPERIMENT].notes:
         note += " Loading and the update count as forward."
@@ -92,7 +86,7 @@ def timeline(found: Breakdown, result: Result) -> list[Panel]:
 
 
 def remedies(found: Breakdown, result: Result) -> list[Panel]:
-    experiment, (scale, unit) = result.experiments[EXPERIMENT], _unit(found.step_s)
+    experiment, (scale, _, unit) = result.experiments[EXPERIMENT], time_unit(found.step_s)
     changes = CHANGES | ({"replayed": "with input replayed (the limit)"} if found.top.workers == 1 else {})
     rows: list[tuple[str, Estimate | str]] = [
         (label, mean_step(point).scaled(scale).clipped(0, 1e12))

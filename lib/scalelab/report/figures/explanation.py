@@ -91,7 +91,8 @@ def _timings(evidence: Evidence) -> Panel:
     note = "Single timings have no intervals." + f" The first {MOST_LINES} series." * (len(lines) > MOST_LINES)
     with panel("Speed-up in samples per second", None, "", _source(evidence), note) as drawn:
         counts = sorted({count for _, series, _ in lines[:MOST_LINES] for count in series["workers"]})
-        drawn.axes.plot(counts, [count / counts[0] for count in counts], ":", color=GREY, label="linear", gid="values")
+        for first in {series["workers"][0] for _, series, _ in lines[:MOST_LINES]}:
+            drawn.axes.plot([first, counts[-1]], [1, counts[-1] / first], ":", color=GREY, label="linear", gid="values")
         for colour, marker, (label, series, reading) in zip(COLOURS, MARKERS, lines, strict=False):
             label = printable(label, 60).lstrip("_") or "the table"
             drawn.axes.plot(

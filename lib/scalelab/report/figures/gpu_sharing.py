@@ -10,6 +10,8 @@ from scalelab.report import plot
 from scalelab.report.plot import Panel, panel, why_missing
 from scalelab.results import Point, Result
 
+ORDINARY = ("in turn", "threads", "processes", "processes under MPS")  # the ways that need no change to the model
+
 
 def _draw(title: str, result: Result, experiment: str, **options: Any) -> Any:
     machine = result.machine
@@ -27,14 +29,24 @@ def _models(point: Point) -> float:
 
 def many(result: Result) -> Iterator[Panel]:
     runs, points = result.experiments["many"], _present(result, "many")
+    count = result.parameters["models"]
+    plain = [point for point in points if point.tags["models"] == count and point.name in ORDINARY]
+    rows = [(point.name, maybe(says.times_one_model, runs, point) or why_missing(point)) for point in plain]
+    note = f"At 1, the other {count - 1} come free. At {count}, sharing gains nothing. {plot.INTERVALS}"
+    with _draw(
+        f"The time of {count} small MLPs, against that of one", result, "many", note=note, rows=len(rows)
+    ) as drawn:
+        plot.bars(drawn.axes, rows, "time, relative to one model", "×", mark=1)
+    yield drawn
+
     with _draw("Throughput against the number of small MLPs", result, "many") as drawn:
         for look, way in enumerate(dict.fromkeys(point.name for point in runs.points)):
-            plot.line(drawn.axes, select(runs, way), _models, says.model_steps_per_s, way, look)
+            nudged = plot.nudged(_models, look % 2 * 3)
+            plot.line(drawn.axes, select(runs, way), nudged, says.model_steps_per_s, way, look)
         plot.x_axis(drawn.axes, "models", [_models(point) for point in points])
         plot.y_axis(drawn.axes, "model-steps per second", log=True)
     yield drawn
 
-    count = result.parameters["models"]
     sizes = [(point, maybe(says.memory_bytes, runs, point)) for point in points if point.tags["models"] == count]
     rows = [(point.name, plot.exact(held / 2**20) if held else why_missing(point)) for point, held in sizes]
     counted = (
@@ -111,7 +123,7 @@ def timeline(result: Result) -> Iterator[Panel]:
                 spans = [(start, length) for own, start, length in point.kernels if own == stream]
                 drawn.axes.broken_barh(spans, (row - 0.4, 0.8), color=plot.COLOURS[0], linewidth=0)
             drawn.axes.set(xlim=(0, runs.facts["timeline_us"]), ylim=(max(len(streams), 5) - 0.4, -0.6), yticks=[])
-            drawn.axes.set(xlabel="time (µs)", ylabel=plural(len(streams), "stream"))
+            drawn.axes.set(xlabel="time (µs)", ylabel="a row per stream")
         yield drawn
 
 

@@ -61,7 +61,9 @@ def break_even(result: Result) -> Iterator[Panel]:
     rates = [says.mbit_s(point) for point in limited]
     word = "emulated" if says.emulated(runs) else "measured"
 
-    with draw(f"Step time against the link's rate ({one.workload})") as drawn:
+    with draw(
+        f"Two workers' step against the link's rate: above the dotted line, one worker wins ({one.workload})"
+    ) as drawn:
         if maybe(says.computing_s, runs):
             smooth = np.geomspace(rates[0] / 1.2, rates[-1] * 1.2)
             exposed, hidden = (
@@ -79,7 +81,7 @@ def break_even(result: Result) -> Iterator[Panel]:
             {word: says.measured_break_even, "predicted": says.predicted_break_even}.items()
         ):
             if rate := maybe(find, runs):
-                plot.upright(drawn.axes, rate, f"even, {name}", plot.COLOURS[look], band=look == 0)
+                plot.upright(drawn.axes, rate, f"break-even, {name}", plot.COLOURS[look], band=look == 0)
         plot.x_axis(drawn.axes, "link rate (Mbit/s)", rates)
         plot.y_axis(drawn.axes, "step time (ms)")
     yield drawn

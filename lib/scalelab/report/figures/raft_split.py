@@ -8,6 +8,7 @@ from scalelab.analysis import points as read
 from scalelab.analysis import raft_split as says
 from scalelab.analysis.points import maybe, select
 from scalelab.analysis.stats import Estimate
+from scalelab.analysis.words import workers_noun
 from scalelab.report import plot
 from scalelab.report.plot import Panel, panel, why_missing
 from scalelab.results import Point, Result
@@ -60,7 +61,8 @@ def curve(result: Result) -> Iterator[Panel]:
         plot.y_axis(drawn.axes, "time per call (ms)", log=True)
     time_panel = drawn
 
-    with draw("Speed-up from splitting RAFT's pairs over two workers") as drawn:
+    note = "From twice the knee on, each half fills its worker. " * bool(has_knee) + plot.INTERVALS
+    with draw("Speed-up from splitting RAFT's pairs over two workers", note=note) as drawn:
         plot.line(
             drawn.axes,
             splits,
@@ -74,7 +76,7 @@ def curve(result: Result) -> Iterator[Panel]:
         plot.line(drawn.axes, splits, PAIRS, partial(says.measured, runs), "measured")
         plot.level(drawn.axes, 1, "break-even")
         if has_knee:
-            plot.upright(drawn.axes, found.batch.scaled(2), "halves at the knee")
+            plot.upright(drawn.axes, found.batch.scaled(2), "twice the knee")
         plot.x_axis(drawn.axes, f"{label}, in all", [PAIRS(point) for point in splits])
         plot.y_axis(drawn.axes, "speed-up over one worker (×)")
     yield from (time_panel, drawn)
@@ -87,7 +89,11 @@ def split(result: Result) -> Iterator[Panel]:
         points = [point for point in pairs if point.worker_kind == kind]
         rows = [(says.LABELS[p.name], maybe(says.against_single, runs, p) or why_missing(p)) for p in points]
         with panel(
-            f"The whole pipeline on two workers ({_shape(result)})", result, "split", points, rows=len(rows) + 1
+            f"The whole pipeline on {workers_noun(points[0])} ({_shape(result)})",
+            result,
+            "split",
+            points,
+            rows=len(rows) + 1,
         ) as drawn:
             plot.bars(drawn.axes, rows, "speed-up over one worker", "×", mark=1)
         yield drawn

@@ -6,7 +6,7 @@ from functools import partial
 from scalelab.analysis import points as read
 from scalelab.analysis import threads_processes as says
 from scalelab.analysis.points import maybe, pick, select
-from scalelab.analysis.words import plural
+from scalelab.analysis.words import plural, workers_noun
 from scalelab.report import plot
 from scalelab.report.figures import lineup
 from scalelab.report.plot import Panel, panel, why_missing
@@ -49,7 +49,7 @@ def op_size(result: Result) -> Iterator[Panel]:
     for kind in dict.fromkeys(point.worker_kind for point in select(runs, "threads")):
         points = select(runs, "threads", worker_kind=kind)
         with panel(
-            f"Speed-up of {points[0].workers} workers, from tiny to large operations", result, "op-size", points
+            f"Speed-up of {workers_noun(points[0])}, from tiny to large operations", result, "op-size", points
         ) as drawn:
             for look, (strategy, label) in enumerate(says.LABELS.items()):
                 own = select(runs, strategy, worker_kind=kind)
@@ -117,4 +117,4 @@ FIGURES = {
     "one-process": one_process,
     "oversubscription": oversubscription,
 }
-KEY = "strategies", 0
+KEY = "causes", 0

@@ -10,15 +10,18 @@ def _boot() -> None:
     here = Path(__file__).parent
     sys.path[:] = [entry for entry in sys.path if Path(entry) != here]
     if sys.version_info[:2] >= (3, 11):  # noqa: UP036  A script may run another Python, for some tool
-        sys.path.insert(0, str(here.parents[3]))
         try:
+            # By its file: on the path, the folder above it may be site-packages, and would hide the standard library.
+            spec = util.spec_from_file_location("scalelab", here.parents[2] / "__init__.py")
+            assert spec and spec.loader
+            sys.modules["scalelab"] = util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules["scalelab"])
             from scalelab.diagnose.inside.hooks import install
 
             install()
         except BaseException:  # Python would carry on, and the script would run with its checkpoints unguarded
             sys.excepthook(*sys.exc_info())
             os._exit(1)
-        sys.path.pop(0)
     if (own := machinery.PathFinder.find_spec("sitecustomize")) and own.loader:  # the one that this file hides
         own.loader.exec_module(util.module_from_spec(own))
 
