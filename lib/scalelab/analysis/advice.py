@@ -220,8 +220,8 @@ def _detail(cause: Cause, found: Breakdown, experiment: Experiment) -> str:
     if cause.id == "dataparallel" and (point := measured(experiment, "parts", top.workers)):
         names = [name for name in point.samples[0].phases_s if name not in ("load", "epoch-start")]
         parts = {part: statistics.fmean(s.phases_s.get(part, 0) for s in point.samples) for part in names}
-        timed = ", ".join(f"{part} {duration(seconds)}" for part, seconds in parts.items())
-        return f" In the forward pass: {timed}. The rest is their backward pass, and a thread for each replica."
+        timed = ", ".join(f"{part} {duration(seconds, found.step_s)}" for part, seconds in parts.items())
+        return f" In the forward pass: {timed}. The rest is the replicas' threads and the backward pass."
     return ""
 
 

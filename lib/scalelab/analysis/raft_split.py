@@ -12,6 +12,7 @@ from scalelab.analysis.words import (
     Claim,
     Outcome,
     claim,
+    durations,
     held_if_above,
     interval,
     miss,
@@ -92,7 +93,7 @@ def stages(result: Result) -> list[str]:
         return (
             f"a batch of {p['clips']} clips is {p['clips'] * p['pairs']} frame "
             f"pairs of {p['side']}×{p['side']}. A step took "
-            f"{interval(read.step_ms(point), ' ms')}, and RAFT {interval(read.phase_pct(point, 'frozen'), '%')} of that"
+            f"{durations(read.step_s(point))}, and RAFT {interval(read.phase_pct(point, 'frozen'), '%')} of that"
         )
 
     def room() -> str:

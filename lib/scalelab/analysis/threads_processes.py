@@ -10,9 +10,9 @@ from scalelab.analysis.words import (
     Claim,
     Outcome,
     claim,
+    duration,
     held_if_above,
     interval,
-    number,
     plural,
     prose,
     sentences,
@@ -170,12 +170,8 @@ def oversubscription(result: Result) -> list[str]:
             f"with {plural(point.threads, 'thread')} each ({point.threads * point.workers} on {plural(cores, 'core')})"
         )
         if point.status == "timeout":
-            once = "".join(
-                f"; in the one that did, a step took {number(s.elapsed_s / s.steps, 2)} s" for s in point.samples
-            )
-            return (
-                f"{lead}, two rounds did not finish within the limit of {result.parameters['time_limit_s']:g} s{once}"
-            )
+            once = "".join(f", and one step took {duration(s.elapsed_s / s.steps)}" for s in point.samples)
+            return f"{lead}, the limit of {result.parameters['time_limit_s']:g} s passed before a second round{once}"
         text = f"{lead}, a step of {point.workers} processes took {interval(read.step_ms(point), ' ms')}"
         if point is healthy:
             return text
