@@ -138,6 +138,13 @@ def test_gil_verdicts_turn_with_the_samples():
     assert "is not the limit" in verdict(result).answer
 
 
+def test_the_answer_admits_it_when_processes_lose_to_threads():
+    result = reference("threads-processes")
+    assert "processes ran slower than threads" not in verdict(result).answer
+    slow_down(select(result.experiments["op-size"], "ddp"), 10)
+    assert "processes ran slower than threads" in verdict(result).answer
+
+
 def test_latency_and_bandwidth_are_recovered():
     assert link.fit_link({n: 2e-4 + n / 5e9 for n in (1e3, 1e6, 1e9)}) == pytest.approx((2e-4, 1 / 5e9))
 

@@ -1,7 +1,6 @@
 """What a release offered keeps working. The files in released/ were written by releases, and never change."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -17,12 +16,6 @@ def test_names_arguments_flags_and_parameters_stay(group):
     now = interface()[group]
     for name, offered in json.loads((RELEASED / "interface.json").read_text())[group].items():
         assert [each for each in now[name] if each in offered] == offered, name
-
-
-def test_the_docs_list_the_public_names():
-    page = (Path(__file__).parents[1] / "docs" / "python.md").read_text("utf-8")
-    listed = re.findall(r"^\| `(\w+)`", page.partition("\n## ")[0], re.MULTILINE)
-    assert sorted(listed) == sorted(scalelab.__all__)
 
 
 @pytest.mark.parametrize(

@@ -212,7 +212,7 @@ def _threads_clause(result: Result, with_it: str, without: str) -> tuple[int, st
         step, limit = interval(read.step_ms(limited), " ms"), result.parameters["time_limit_s"]
         text = (
             f"with {unset.threads} threads each, the warm-up and two rounds overran the "
-            f"limit of {limit:g} s; with one, a step took {step}"
+            f"limit of {limit:g} s; with one each, a step took {step}"
         )
         return int(8 * read.step_s(limited).high < limit), text  # those are four steps, so at least twice as slow
     gain = read.speedup(limited, unset)

@@ -81,7 +81,7 @@ def _knee_clause(curve: Experiment) -> str:
 
 
 def _split_clause(curve: Experiment, split: Point) -> str:
-    gain = versus(f"{split.global_batch} pairs on {workers_noun(split)}", "on one", measured(curve, split))
+    gain = f"at {split.global_batch} pairs, {versus(workers_noun(split), 'one', measured(curve, split))}"
     forecast = maybe(predicted, curve, split)
     return gain + (f", where the curve predicts {interval(forecast, '×')}" if forecast else "")
 

@@ -216,7 +216,12 @@ def answer(result: Result) -> str:
             f"{looped} the speed under one loop that splits it, and at {processes} as processes with a batch each"
         )
 
-    return prose(gil, as_asked)
+    def processes_lost() -> str:
+        tiny = {"workers": runs.points[-1].workers, "worker_batch": result.parameters["op_batches"][0]}
+        gain = read.speedup(*(pick(result.experiments["op-size"], name, **tiny) for name in ("ddp", "threads")))
+        return f"once gradients are exchanged, though, {versus('processes', 'threads', gain)}" * (gain.high < 1)
+
+    return prose(gil, processes_lost, as_asked)
 
 
 def claims(result: Result) -> list[Claim]:

@@ -32,7 +32,7 @@ def many(result: Result) -> Iterator[Panel]:
     count = result.parameters["models"]
     plain = [point for point in points if point.tags["models"] == count and point.name in ORDINARY]
     rows = [(point.name, maybe(says.times_one_model, runs, point) or why_missing(point)) for point in plain]
-    note = f"At 1, the other {count - 1} come free. At {count}, sharing gains nothing. {plot.INTERVALS}"
+    note = f"At 1, all but one model come free. At {count}, sharing gains nothing. {plot.INTERVALS}"
     with _draw(
         f"The time of {count} small MLPs, against that of one", result, "many", note=note, rows=len(rows)
     ) as drawn:
@@ -52,7 +52,7 @@ def many(result: Result) -> Iterator[Panel]:
     counted = (
         "Peak tensors, plus what a process without MPS holds before it has any"
         if result.machine.gpus
-        else "Growth of resident memory during a step, without each process's own half gigabyte"
+        else "Growth of resident memory in a step, good to a few MiB, without each process's own half gigabyte"
     )
     with _draw(
         f"Memory for {count} small MLPs",

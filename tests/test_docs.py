@@ -1,0 +1,34 @@
+"""The docs agree with the product."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import scalelab
+
+ROOT = Path(__file__).parents[1]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r'(?:\]\(|src=")([\w./-]*)(?:#([\w-]+))?[)"]', page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_quotes_a_stored_diagnosis():
+    [quote] = re.findall(r"```\n(Verdict:.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    assert str(scalelab.load_answer(ROOT / "docs" / "example" / "diagnosis.json")).startswith(quote)
+
+
+def test_the_docs_list_the_public_names():
+    page = (ROOT / "docs" / "python.md").read_text("utf-8")
+    listed = re.findall(r"^\| `(\w+)`", page.partition("\n## ")[0], re.MULTILINE)
+    assert sorted(listed) == sorted(scalelab.__all__)
