@@ -67,7 +67,7 @@ def test_no_winner_is_named_on_a_busy_machine_or_with_an_unknown_batch(compare, 
 
 
 @pytest.mark.parametrize(
-    ("factor", "outcome"), [(1, "cannot tell"), (1.15, "within drift"), (2, "slower"), (0.5, "faster")]
+    ("factor", "outcome"), [(1, "cannot tell"), (1.15, "may be drift"), (2, "slower"), (0.5, "faster")]
 )
 def test_a_difference_must_exceed_what_runs_drift(compare, factor, outcome):
     slow_down(select((b := reference("raft-split")).experiments["stages"]), factor)
@@ -97,7 +97,46 @@ def test_times_are_better_when_lower_and_targets_must_match(compare):
 
     assert (row().unit, row().ratio) == ("s to target", pytest.approx(1 / 3, rel=1e-4))
     b.experiments["tuning"].facts["target_accuracy"] += 0.01
-    assert (row().unit, row().ratio) == ("samples/s", pytest.approx(1, rel=1e-4))
+    assert (row().outcome, row().note) == ("different work", "They differ in target accuracy.")
+
+
+def test_a_run_that_misses_the_target_is_never_faster(compare):
+    b = reference("batch-lr")
+    slow_down([point := pick(b.experiments["workers"], "one worker")], 0.1)
+    point.samples[0].reached = False
+    row = compare(reference("batch-lr"), b).table.query("experiment == 'workers'").iloc[0]
+    assert row.outcome == "cannot tell" and row.note.startswith("B: 1 of")
+
+
+def test_shorter_clips_are_not_a_faster_machine(compare):
+    b = reference("raft-split")
+    b.parameters["pairs"] //= 4
+    for name in ("stages", "split", "savings"):
+        slow_down(b.experiments[name].points, 0.25)
+    found = compare(reference("raft-split"), b)
+    assert set(found.table.query("experiment != 'curve'").outcome) == {"different work"}
+    assert "not clearly faster or slower" in str(found) and "median is 1.00×" in " ".join(str(found).split())
+
+
+def test_a_busy_run_gives_no_median(compare):
+    for experiment in (b := reference("raft-split")).experiments.values():
+        slow_down(experiment.points, 3)
+        experiment.other_cpu_cores = 12
+    answer = compare(reference("raft-split"), b).as_dict()["answer"]
+    assert answer.startswith("We cannot tell") and "median" not in answer
+
+
+def test_signs_of_another_job_are_in_the_answer(compare):
+    b = stored(ONE, HEALTHY)
+    assert "Check that" not in compare(stored(ONE, STARVED), b).as_dict()["answer"]
+    b.experiments["script"].facts["grad_bytes"] = 12345
+    assert "the models' sizes differ" in compare(stored(ONE, STARVED), b).as_dict()["answer"]
+
+
+def test_two_sides_are_named_by_what_tells_them_apart(tmp_path):
+    for name in ("v1", "v2"):
+        save_result(stored(ONE, HEALTHY), tmp_path / name / "results" / "diagnosis.json")
+    assert scalelab.compare_results(tmp_path / "v1/results", tmp_path / "v2/results").result.names == ("v1", "v2")
 
 
 def test_what_else_changed_is_said(compare):
@@ -106,7 +145,7 @@ def test_what_else_changed_is_said(compare):
     b.experiments["curve"].points.pop()
     (lost := b.experiments["split"].points[1]).status, lost.samples = "out-of-memory", []
     text = " ".join(str(found := compare(reference("raft-split"), b)).split())
-    assert "They differ in side" in text and "gpus → cores" in text and "counterpart: 1 setting of A" in text
+    assert "they did different work" in text and "gpus → cores" in text and "counterpart: 1 setting of A" in text
     assert "out of memory" in found.table[found.table.ratio.isna()].note.item()
 
 
@@ -128,6 +167,8 @@ def test_the_command_and_its_page(tmp_path, monkeypatch, capsys):
     [
         ("reference/batch-lr.json", "holds raft-split and reference/batch-lr.json holds batch-lr"),
         ("absent.json", "cannot be read"),
+        ("./reference", "cannot be read"),
+        ("x" * 300, "cannot be read"),
         (".", "holds none of"),
         ("forecast.json", "holds no measurements"),
         ("cut.json", "unfinished"),

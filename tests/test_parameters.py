@@ -52,8 +52,9 @@ def test_a_parameter_goes_to_the_studies_that_have_it():
 
 
 def test_a_stored_path_loses_its_folders(tmp_path):
-    (tmp_path / "raft.pt").touch()
-    session = Session("raft-split", "smoke", {"weights": tmp_path / "raft.pt"})
+    (folder := tmp_path / "our client's project").mkdir()
+    (folder / "raft.pt").touch()
+    session = Session("raft-split", "smoke", {"weights": folder / "raft.pt"})
     assert session.result.parameters["weights"] == "…/raft.pt"
 
 

@@ -40,7 +40,7 @@ def compare_results(a: PathLike, b: PathLike) -> "Difference":
     stored = Pairs(
         scalelab=__version__,
         study="difference",
-        names=(_name(a, ours), _name(b, theirs)),
+        names=_names(_place(a, ours), _place(b, theirs)),
         pairs=pairs,
         unpaired=unpaired,
     )
@@ -50,10 +50,16 @@ def compare_results(a: PathLike, b: PathLike) -> "Difference":
         raise BadInput(f"{a} or {b} is unfinished or damaged ({error!r}).") from None
 
 
-def _name(given: PathLike, held: dict[str, Result]) -> str:
-    """STUDY.json is known by its folder. The rest of the path is left out, so that a page can be shared."""
+def _place(given: PathLike, held: dict[str, Result]) -> tuple[str, ...]:
+    """STUDY.json is known by its folder."""
     path = located(given).resolve()
-    return printable(scrub(path.parent.name if path.is_file() and path.stem in held else path.name), 60)
+    return (path.parent if path.is_file() and path.stem in held else path).parts
+
+
+def _names(a: tuple[str, ...], b: tuple[str, ...]) -> tuple[str, str]:
+    """The last parts of two paths that differ. The rest is left out, so that a page can be shared."""
+    ours, theirs = next(((x, y) for x, y in zip(a[::-1], b[::-1], strict=False) if x != y), (a[-1], b[-1]))
+    return printable(scrub(ours), 60), printable(scrub(theirs), 60)
 
 
 def _cells(row: Row) -> list[str]:
@@ -68,6 +74,10 @@ def _cells(row: Row) -> list[str]:
         text(row.ratio, "×") * bool(row.ratio),
         row.outcome,
     ]
+
+
+def _clearness(row: Row) -> float:
+    return max(row.ratio.low, 1 / row.ratio.high) if row.ratio and not row.note else 0
 
 
 def _by_experiment(rows: list[Row]) -> dict[str, list[Row]]:
@@ -131,9 +141,7 @@ class Difference(Answer):
             rows = each.settings
             if len(self._contrasts) > 1 and len(rows) > BRIEF_ROWS:
                 lines += ["", f"The {BRIEF_ROWS} clearest differences. --json and --out have all, as does one file."]
-                rows = sorted(rows, key=lambda row: -max(row.ratio.low, 1 / row.ratio.high) if row.ratio else 0)[
-                    :BRIEF_ROWS
-                ]
+                rows = sorted(rows, key=_clearness, reverse=True)[:BRIEF_ROWS]
             for name, own in _by_experiment(rows).items():
                 lines += ["", *aligned([[printable(name), *COLUMNS[1:]], *map(_cells, own)], str.ljust)]
         return "\n".join(lines)

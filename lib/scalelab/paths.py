@@ -17,9 +17,5 @@ DOWNLOADS = _CACHE / "scalelab" if _INSTALLED else ROOT / "data" / "downloads"
 
 def located(given: PathLike) -> Path:
     """The path. Unless there is such a folder, "reference" is that of the shipped GPU results."""
-    path = Path(given)
-    return (
-        REFERENCE.joinpath(*path.parts[1:])
-        if path.parts[:1] == ("reference",) and not Path("reference").exists()
-        else path
-    )
+    first, _, rest = os.fspath(given).replace(os.sep, "/").partition("/")
+    return REFERENCE / rest.lstrip("/") if first == "reference" and not Path(first).is_dir() else Path(given)

@@ -30,3 +30,9 @@ def scrub(text: str) -> str:
         if name:
             text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stand_in, text)
     return text
+
+
+def scrub_path(text: str) -> str:
+    """For a value that may be one whole path, whose folders' names can then hold spaces and quotes."""
+    *folders, last = re.split(r"[/\\]", text.rstrip("/\\"))
+    return scrub(f"…/{last}") if folders else text

@@ -12,7 +12,7 @@ from scalelab import __version__
 from scalelab.catalog import ANSWERS, QUESTIONS
 from scalelab.errors import BadInput
 from scalelab.paths import PathLike, located
-from scalelab.privacy import scrub
+from scalelab.privacy import scrub_path
 
 FORMAT = 1
 
@@ -112,7 +112,7 @@ def new_result(study: str, profile: str, parameters: dict[str, Any], machine: Ma
         study=study,
         profile=profile,
         # Only a path can say whose machine this is.
-        parameters={k: scrub(v) if isinstance(v, str) and {"/", "\\"} & set(v) else v for k, v in parameters.items()},
+        parameters={name: scrub_path(value) if isinstance(value, str) else value for name, value in parameters.items()},
         machine=machine,
         measured_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
     )
@@ -127,12 +127,16 @@ def load_result(path: PathLike) -> Result:
 
 def load_results(path: PathLike) -> list[Result]:
     """A file's result, or those of the studies and the diagnosis in a folder."""
-    if not (folder := located(path)).is_dir():
-        return [load_result(path)]
-    files = [folder / f"{name}.json" for name in (*QUESTIONS, "diagnosis")]
-    if not any(file.exists() for file in files):
-        raise BadInput(f"{path} holds none of {', '.join(file.name for file in files)}.")
-    return [load_result(file) for file in files if file.exists()]
+    names = [f"{name}.json" for name in (*QUESTIONS, "diagnosis")]
+    try:
+        if not (folder := located(path)).is_dir():
+            return [load_result(path)]
+        files = [folder / name for name in names if (folder / name).exists()]
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+    if not files:
+        raise BadInput(f"{path} holds none of {', '.join(names)}.")
+    return list(map(load_result, files))
 
 
 def read_stored(path: PathLike) -> dict[str, Any]:

@@ -12,9 +12,6 @@ from scalelab.analysis.words import duration, durations, interval, machine_line,
 from scalelab.catalog import QUESTIONS
 from scalelab.results import Result
 
-# These decide how long or how often a setting is timed, and not what it does.
-TIMING_PARAMETERS = ("device", "rounds", "block_s", "timeout_s", "time_limit_s", "seeds", "budget_s", "script")
-
 
 @dataclass(frozen=True)
 class Contrast:
@@ -28,10 +25,13 @@ class Contrast:
 def contrast(a: Result, b: Result) -> Contrast:
     rows = list(pairing.rows(a, b))
     changed = [name for name in a.parameters | b.parameters if a.parameters.get(name) != b.parameters.get(name)]
-    ours, theirs = (_described(each) | {name: _typed(each.parameters.get(name)) for name in changed} for each in (a, b))
+    ours, theirs = (
+        _described(each) | {f"parameter {name}": _typed(each.parameters.get(name)) for name in changed}
+        for each in (a, b)
+    )
     overview = [(what, ours.get(what, "not measured"), theirs.get(what, "not measured")) for what in ours | theirs]
     answer = _of_diagnoses(a, b) if a.study == causes.STUDY else _of_settings(rows)
-    return Contrast(a.study, answer, _cautions(a, b, changed, len(rows)), overview, rows)
+    return Contrast(a.study, answer, _cautions(a, b, len(rows)), overview, rows)
 
 
 def _typed(value: Any) -> str:
@@ -59,12 +59,14 @@ def _described(result: Result) -> dict[str, str]:
 def _of_diagnoses(a: Result, b: Result) -> str:
     before, after = causes.breakdown(a), causes.breakdown(b)
     row = pairing.row((a, b), causes.EXPERIMENT, before.top, after.top)
-    lead = {
-        "faster": "B is faster than A.",
-        "slower": "B is slower than A.",
-        "within drift": "B differs from A, but two runs of one script can differ as much.",
-        "cannot tell": "We cannot tell which is faster.",
-    }[row.outcome]
+    ours, theirs = (f" on {plural(each.top.workers, 'worker')}" for each in (before, after))
+    first, second = ("A", "B") if ours == theirs else (f"A{ours}", f"B{theirs}")
+    if row.outcome in ("faster", "slower"):
+        lead = f"{second} is {row.outcome} than {first}."
+    elif row.ratio and row.outcome == "may be drift":
+        lead = f"{second} looks {'faster' if row.ratio.value > 1 else 'slower'} than {first}, but that may be drift."
+    else:
+        lead = "We cannot tell which is faster."
     speed = (
         f"On {workers_noun(after.top)}, B makes {interval(row.ratio, '×')} the "
         f"{'samples' if row.unit == 'samples/s' else 'steps'} per second of A on {workers_noun(before.top)}."
@@ -76,30 +78,47 @@ def _of_diagnoses(a: Result, b: Result) -> str:
         if before.verdict == after.verdict
         else f"goes from {before.verdict} to {after.verdict}"
     )
-    return " ".join(filter(None, [lead, speed, row.note, f"The verdict {change}."]))
+    return " ".join(filter(None, [lead, speed, row.note, _other_job(a, b), f"The verdict {change}."]))
+
+
+def _other_job(a: Result, b: Result) -> str:
+    """A diagnosis stores no arguments, so these are the only signs that two did not train the same thing."""
+    ours, theirs = (each.experiments[causes.EXPERIMENT] for each in (a, b))
+    signs = {
+        "the scripts' names differ": a.parameters.get("script") != b.parameters.get("script"),
+        "the models' sizes differ": ours.facts.get("grad_bytes") != theirs.facts.get("grad_bytes"),
+        "without a DataLoader, samples were counted along the input's first axis": any(
+            "no-loader" in each.notes for each in (ours, theirs)
+        ),
+    }
+    seen = [sign for sign, holds in signs.items() if holds]
+    return f"Check that a sample is the same work in both: {'; '.join(seen)}." * bool(seen)
 
 
 def _of_settings(rows: list[Row]) -> str:
-    if not any(row.ratio for row in rows):
-        return "We cannot tell which is faster. No setting was measured in both."
-    counts = Counter(row.outcome for row in rows)
-    clear = " and ".join(f"{outcome} in {counts[outcome]}" for outcome in ("faster", "slower") if counts[outcome])
-    total = plural(len(rows), "setting")
-    lead = f"B is {clear} of {total}." if clear else f"B is not clearly faster or slower in any of {total}."
-    text = f"{lead} The median is {number(statistics.median(row.ratio.value for row in rows if row.ratio))}× A's speed."
-    if drifting := counts["within drift"]:
-        text += f" In {drifting}, they differ, but maybe by no more than the {DRIFT}× that two runs can drift apart."
-    return text
+    counts, fair = Counter(row.outcome for row in rows), [row.ratio.value for row in rows if row.ratio and not row.note]
+    if fair:
+        clear = " and ".join(f"{outcome} in {counts[outcome]}" for outcome in ("faster", "slower") if counts[outcome])
+        total = plural(len(fair), "comparable setting")
+        said = [
+            f"B is {clear} of {total}." if clear else f"B is not clearly faster or slower in any of {total}.",
+            f"The median is {number(statistics.median(fair))}× A's speed.",
+        ]
+    else:
+        said = ["We cannot tell which is faster.", "No setting can be fairly compared."]
+    if drifting := counts["may be drift"]:
+        said.append(f"In {drifting}, they differ, but maybe only by the {DRIFT}× that two runs can drift apart.")
+    if other := counts["different work"]:
+        said.append(f"In {plural(other, 'setting')}, they did different work: measure both with the same parameters.")
+    return " ".join(said)
 
 
-def _cautions(a: Result, b: Result, changed: list[str], paired: int) -> list[str]:
+def _cautions(a: Result, b: Result, paired: int) -> list[str]:
     said = []
-    if work := [
-        name
-        for name in changed
-        if name not in TIMING_PARAMETERS and not isinstance(a.parameters.get(name) or b.parameters.get(name), list)
-    ]:
-        said.append(f"They differ in {', '.join(work)}, so settings of the same name may have done different work.")
+    if a.study not in (*QUESTIONS, causes.STUDY):
+        said.append("A result names only the class of your model, so check that both timed the same one.")
+    if a.study == "interconnect" and not (a.parameters.get("link_mbit_s") and b.parameters.get("link_mbit_s")):
+        said.append("Each run chooses its own link rates, and only equal ones are paired. -p link_mbit_s fixes them.")
     for side, result in (("A", a), ("B", b)):
         if busy := [f"“{name}”" for name in result.experiments if pairing.is_busy(result, name)]:
             said.append(

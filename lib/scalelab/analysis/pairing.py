@@ -14,12 +14,18 @@ from scalelab.results import Point, Result
 
 # Two runs were not interleaved, so they can differ by this factor with nothing changed. docs/figures.md has the check.
 DRIFT = 1.25
-Outcome = Literal["faster", "slower", "within drift", "cannot tell"]
+Outcome = Literal["faster", "slower", "may be drift", "different work", "cannot tell"]
+# Parameters that change what a sample costs without renaming the workload, with their experiments if not all.
+WORK: dict[str, tuple[str, ...]] = dict.fromkeys(("data", "frames_folder", "side", "iterations"), ()) | {
+    "pairs": ("stages", "split", "savings"),
+    "width": ("op-size", "causes", "one-process", "many", "function", "timeline"),
+    "large_width": ("large",),
+}
 # Points are paired by the first of these under which each is the only one in its experiment.
 LOOSENINGS = [
     (),
     ("kind", "threads", "lr", "model_steps"),
-    ("kind", "threads", "lr", "model_steps", "batch", "loaders"),
+    ("kind", "threads", "lr", "model_steps", "batch", "model_batch", "loaders"),
 ]
 
 
@@ -91,10 +97,30 @@ def _target(result: Result) -> float | None:
     )
 
 
+def _other_work(results: tuple[Result, Result], experiment: str, a: Point, b: Point) -> list[str]:
+    """What makes B's sample, or its run to the target, another task than A's."""
+    ours, theirs = (result.parameters for result in results)
+    found = [
+        name for name, own in WORK.items() if experiment in (own or [experiment]) and ours.get(name) != theirs.get(name)
+    ]
+    found += ["workload"] * (a.workload != b.workload)
+    return found + ["target accuracy"] * (_trains(a) and _target(results[0]) != _target(results[1]))
+
+
+def _trains(point: Point) -> bool:
+    return any(sample.reached is not None for sample in point.samples)
+
+
+def _times_to_target(_: Result, point: Point) -> list[float]:
+    if missed := sum(not run.reached for run in usable(point).samples):
+        raise NotMeasured(f"{missed} of {len(point.samples)} runs missed the target.")
+    return [run.elapsed_s for run in point.samples]
+
+
 def _quantity(results: tuple[Result, Result], a: Point, b: Point) -> tuple[str, Callable[[Result, Point], list[float]]]:
     """A unit, and what gives a point's values in it."""
-    if _target(results[0]) == _target(results[1]) and all(run.reached for run in a.samples + b.samples) and a.samples:
-        return "s to target", lambda _, point: [run.elapsed_s for run in usable(point).samples]
+    if _trains(a) or _trains(b):
+        return "s to target", _times_to_target
     if "message_bytes" in a.tags or not all(map(batch_known, results)):
         return "ms a step", lambda _, point: [1000 * each for each in step_times(point).values()]
     return "samples/s", lambda result, point: [
@@ -116,19 +142,14 @@ def row(results: tuple[Result, Result], experiment: str, a: Point, b: Point) -> 
     notes += ["The samples in a step are not known."] * (not all(map(batch_known, results)))
     ratio = maybe(unpaired_ratio, *(reversed(values) if unit == "samples/s" else values))
     outcome: Outcome = "cannot tell"
-    if ratio and ratio.side_of(1) and not notes:
-        outcome = "faster" if ratio.low > DRIFT else "slower" if ratio.high < 1 / DRIFT else "within drift"
+    if work := _other_work(results, experiment, a, b):
+        outcome = "different work"
+        notes.append(f"They differ in {', '.join(work)}.")
+    elif ratio and ratio.side_of(1) and not notes:
+        outcome = "faster" if ratio.low > DRIFT else "slower" if ratio.high < 1 / DRIFT else "may be drift"
     label = _label(a, b, results[0].experiments[experiment].points)
-    return Row(
-        experiment,
-        label,
-        unit,
-        maybe(geometric, values[0]),
-        maybe(geometric, values[1]),
-        ratio,
-        outcome,
-        " ".join(notes),
-    )
+    ours, theirs = (maybe(geometric, each) for each in values)
+    return Row(experiment, label, unit, ours, theirs, ratio, outcome, " ".join(notes))
 
 
 def compared_points(result: Result, experiment: str) -> list[Point]:

@@ -41,9 +41,7 @@ def throughput(result: Result) -> Iterator[Panel]:
         return plot.exact(max(read.fact(point, "peak_bytes"), 4096) / 2**20)
 
     yield sweep("Throughput", read.samples_per_s, "samples per second")
-    counted = (
-        "Weights, optimizer state and activations" if gpu else "Growth of resident memory in a step, good to a few MiB"
-    )
+    counted = "Weights, optimizer state and activations" if gpu else "Resident memory's growth, to a few MiB"
     yield sweep("Peak memory", megabytes, "peak memory (MiB)", note=f"{counted}, read once, so without an interval.")
     if gpu:
         yield sweep("GPU utilisation", read.gpu_pct, "time with a kernel running (%)", top=105)

@@ -13,7 +13,8 @@ from scalelab.results import Result
 LOOKS = {
     "faster": (COLOURS[2], ">"),
     "slower": (COLOURS[1], "<"),
-    "within drift": (GREY, "s"),
+    "may be drift": (GREY, "s"),
+    "different work": (COLOURS[4], "x"),
     "cannot tell": (GREY, "o"),
 }
 
