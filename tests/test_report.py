@@ -113,7 +113,10 @@ def test_text_in_a_result_stays_text(tmp_path):
     (tmp_path / "raft-split.json").write_text(json.dumps(stored))
     assert scalelab("report", "--from", tmp_path, "--out", tmp_path / "out").returncode == 0
     assert_shareable(tmp_path / "out")
-    assert "&lt;script&gt;$x^$ {{ 7 * 7 }}" in (tmp_path / "out" / "index.html").read_text("utf-8")
+    index = (tmp_path / "out" / "index.html").read_text("utf-8")
+    assert (
+        "&lt;script&gt;$x^$ {{ 7 * 7 }}" in index and "Not in this report: batch-lr, threads-processes, inter" in index
+    )
 
 
 @pytest.mark.parametrize(

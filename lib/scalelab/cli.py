@@ -147,9 +147,10 @@ def diagnose(
 @JSON_OPTION
 @click.argument("files", nargs=-1, metavar="FILE_OR_DIR...")
 def explain(files: tuple[str, ...], out: Path | None, as_json: bool) -> None:
-    """Explain NCCL logs, topologies, nccl-tests output, GPU logs, profiler traces and timing tables.
+    """Explain logs, traces and timing tables.
 
-    Files are recognised by their content, and read together. A dash, or no file after a pipe, is standard input.
+    It reads NCCL logs, topologies, nccl-tests output, GPU logs, profiler traces and tables. Files are recognised by
+    their content, and read together. A dash, or no file after a pipe, is standard input.
     """
     from scalelab.explanation import explain_files
 
@@ -199,9 +200,9 @@ def forecast(out: Path | None, as_json: bool, **given: Any) -> None:
 @click.argument("a")
 @click.argument("b")
 def compare(a: str, b: str, out: Path | None, as_json: bool) -> None:
-    """Set two stored results side by side, such as before and after a fix.
+    """Set two stored results side by side.
 
-    Each is a result file, a folder of them, or “reference” for the stored GPU runs.
+    Compare before and after a fix, or two machines. Each is a result file, a folder of them, or “reference” for the stored GPU runs.
     """
     from scalelab.difference import compare_results
 

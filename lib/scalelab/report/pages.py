@@ -71,4 +71,5 @@ def write_index(out: Path, failures: dict[str, str]) -> None:
         for study, question in QUESTIONS.items()
         if (page := _published(study, out)) or study in failures
     ]
-    write_atomically(out / "index.html", TEMPLATES.get_template("index.html").render(entries=entries))
+    absent = [study for study in QUESTIONS if all(entry["study"] != study for entry in entries)]
+    write_atomically(out / "index.html", TEMPLATES.get_template("index.html").render(entries=entries, absent=absent))
