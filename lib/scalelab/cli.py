@@ -202,7 +202,8 @@ def forecast(out: Path | None, as_json: bool, **given: Any) -> None:
 def compare(a: str, b: str, out: Path | None, as_json: bool) -> None:
     """Set two stored results side by side.
 
-    Compare before and after a fix, or two machines. Each is a result file, a folder of them, or “reference” for the stored GPU runs.
+    Compare before and after a fix, or two machines. Each is a result file, a folder of them, or “reference”
+    for the stored GPU runs.
     """
     from scalelab.difference import compare_results
 
