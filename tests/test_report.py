@@ -114,10 +114,8 @@ def test_text_in_a_result_stays_text(tmp_path):
     assert scalelab("report", "--from", tmp_path, "--out", tmp_path / "out").returncode == 0
     assert_shareable(tmp_path / "out")
     index = (tmp_path / "out" / "index.html").read_text("utf-8")
-    assert (
-        "&lt;script&gt;$x^$ {{ 7 * 7 }}" in index
+    assert "&lt;script&gt;$x^$ {{ 7 * 7 }}" in index
     assert "Not in this report: batch-lr, threads-processes, inter" in index
-    )
 
 
 @pytest.mark.parametrize(
