@@ -26,8 +26,7 @@ def contrast(a: Result, b: Result) -> Contrast:
     rows = list(pairing.rows(a, b))
     changed = [name for name in a.parameters | b.parameters if a.parameters.get(name) != b.parameters.get(name)]
     ours, theirs = (
-        _described(each) | {f"parameter {name}": _typed(each.parameters.get(name)) for name in changed}
-        for each in (a, b)
+        _described(each) | {f"given {name}": _typed(each.parameters.get(name)) for name in changed} for each in (a, b)
     )
     overview = [(what, ours.get(what, "not measured"), theirs.get(what, "not measured")) for what in ours | theirs]
     answer = _of_diagnoses(a, b) if a.study == causes.STUDY else _of_settings(rows)
@@ -35,7 +34,7 @@ def contrast(a: Result, b: Result) -> Contrast:
 
 
 def _typed(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list) else "default" if value is None else str(value)
+    return ", ".join(map(str, value)) if isinstance(value, list) else "default" if value is None else str(value)
 
 
 def _described(result: Result) -> dict[str, str]:
