@@ -7,6 +7,7 @@ import pytest
 
 import scalelab
 from interface import interface
+from scalelab.analysis.verdict import verdict
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -32,10 +33,19 @@ def test_a_format_1_answer_opens_whole(kind, key, said):
     assert said in str(answer.as_dict()[key]) and str(answer)
 
 
-def test_a_format_1_study_opens_whole():
-    study = scalelab.open_study("raft-split", {"stored": (file := RELEASED / "raft-split.json")})
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("batch-lr", "0.33× (0.32 to 0.34)"),
+        ("threads-processes", "6.9× (5.9 to 7.9)"),
+        ("raft-split", "1.63× (1.60 to 1.65)"),
+        ("interconnect", "0.48× (0.46 to 0.50)"),
+        ("gpu-sharing", "0.95× (0.86 to 1.05)"),
+    ],
+)
+def test_a_format_1_study_opens_whole(name, said):
+    study = scalelab.open_study(name, {"stored": (file := RELEASED / f"{name}.json")})
     assert study.result.model_dump(mode="json", exclude_unset=True) == json.loads(file.read_bytes())
-    assert (
-        "1.63× (1.60 to 1.65)"
-        in scalelab.compare_results(file, file).as_dict()["results"][0]["overview"]["answer"]["a"]
-    )
+    assert said in verdict(study.result).answer
+    for experiment in study.result.experiments:
+        study.run(experiment)
