@@ -14,7 +14,7 @@ from scalelab.report.plot import Panel
 # Inline, because JupyterLab has none of the report's style sheet.
 BOX = "border-left:4px solid {};padding:.3em .9em;margin:.6em 0;max-width:46em"
 QUOTES = "white-space:pre-wrap;overflow-wrap:anywhere;margin:0 0 1.2em 1.2em;max-width:55em"
-WRAPPED = 'style="white-space:normal;overflow-wrap:anywhere;text-align:left;vertical-align:top;min-width:8em"'
+WRAPPED = 'style="white-space:normal;overflow-wrap:anywhere;text-align:left;vertical-align:top;min-width:min(8em,20vw)"'
 BLUE, AMBER = "#0072B2", "#E69F00"
 
 
