@@ -74,6 +74,15 @@ def test_a_kill_by_the_system_counts_as_out_of_memory(pool):
         pool.call(lambda: os.kill(os.getpid(), signal.SIGKILL), timeout_s=200)
 
 
+def test_a_loaders_sockets_are_in_the_folder_that_the_pool_removes(pool):
+    def socket_folder():
+        from multiprocessing.util import get_temp_dir
+
+        return get_temp_dir()
+
+    assert pool.call(socket_folder, timeout_s=200) == [str(pool.folder)]
+
+
 def test_what_cannot_be_sent_is_refused():
     with worker_pool() as pool, pytest.raises(BadInput, match="cannot be sent"):
         pool.call(print, (n for n in range(3)), timeout_s=1)

@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from multiprocessing import current_process  # noqa: TID251
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,6 +31,8 @@ def main(rank: str, folder: str) -> None:
     with suppress(OSError):  # when memory runs out, Linux should take this process and not the user's notebook
         Path("/proc/self/oom_score_adj").write_text("1000")
     os.environ["RANK"] = rank
+    # A DataLoader's sockets would outlive this process, which is killed. TMPDIR would also move torch's caches.
+    current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
 
     import torch._dynamo  # noqa: F401  The first optimizer would import it, and charge seconds to its setting.
 
