@@ -35,7 +35,7 @@ def target(result: Result) -> str:
 
 def _finished(point: Point) -> Point:
     """Only if every seed reached the target: an average over the lucky ones would flatter the setting."""
-    if missed := sum(not run.reached for run in read.usable(point).samples):
+    if missed := read.missed_seeds(point):
         raise NotMeasured(
             f"“{point.name}” at batch {point.global_batch} missed the target in {missed} of {len(point.samples)} seeds."
         )
@@ -125,7 +125,7 @@ def tuning(result: Result) -> list[str]:
     origin = "as you asked" if result.parameters["target_accuracy"] else "just under the best of a short pilot run"
     best = ok(select(trials, "best"))
     rates = ", ".join(f"{point.tags['lr']:g} at batch {point.global_batch:,}" for point in best)
-    missed = [f"{point.global_batch:,}" for point in best if not all(run.reached for run in point.samples)]
+    missed = [f"{point.global_batch:,}" for point in best if read.missed_seeds(point)]
     return sentences(
         lambda: f"the target is {target(result)} on the test images, {origin}",
         lambda: f"the best learning rates were {rates}" * bool(best),

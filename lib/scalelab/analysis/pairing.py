@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from scalelab.analysis import causes
 from scalelab.analysis.findings import busy_machine
-from scalelab.analysis.points import maybe, rates, step_times, usable
+from scalelab.analysis.points import maybe, missed_seeds, rates, step_times
 from scalelab.analysis.stats import Estimate, NotMeasured, geometric, unpaired_ratio
 from scalelab.analysis.words import plural
 from scalelab.results import Point, Result
@@ -48,7 +48,8 @@ def _traits(point: Point) -> dict[str, Any]:
     return own | tags | {"emulated": "emulated" in tags, "one rank alone": point.strategy == "alone"}
 
 
-def pair_points(ours: list[Point], theirs: list[Point]) -> list[tuple[Point, Point]]:
+def pair_points(results: tuple[Result, Result], experiment: str) -> list[tuple[Point, Point]]:
+    ours, theirs = (compared_points(result, experiment) for result in results)
     partners: dict[int, Point] = {}
     for ignored in LOOSENINGS:
         keys = [
@@ -112,7 +113,7 @@ def _trains(point: Point) -> bool:
 
 
 def _times_to_target(_: Result, point: Point) -> list[float]:
-    if missed := sum(not run.reached for run in usable(point).samples):
+    if missed := missed_seeds(point):
         raise NotMeasured(f"{missed} of {len(point.samples)} runs missed the target.")
     return [run.elapsed_s for run in point.samples]
 
@@ -162,5 +163,5 @@ def compared_points(result: Result, experiment: str) -> list[Point]:
 
 def rows(a: Result, b: Result) -> Iterator[Row]:
     for experiment in (name for name in a.experiments if name in b.experiments):
-        for ours, theirs in pair_points(compared_points(a, experiment), compared_points(b, experiment)):
+        for ours, theirs in pair_points((a, b), experiment):
             yield row((a, b), experiment, ours, theirs)

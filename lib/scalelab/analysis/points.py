@@ -48,6 +48,11 @@ def maybe(quantity: Callable[..., Any], *args: Any) -> Any:
         return None
 
 
+def missed_seeds(point: Point) -> int:
+    """How many of a training setting's runs did not reach the target."""
+    return sum(not run.reached for run in usable(point).samples)
+
+
 def step_times(point: Point) -> dict[int, float]:
     return {sample.round: sample.elapsed_s / sample.steps for sample in usable(point).samples}
 

@@ -217,8 +217,8 @@ def answer(result: Result) -> str:
         )
 
     def processes_lost() -> str:
-        tiny = {"workers": runs.points[-1].workers, "worker_batch": result.parameters["op_batches"][0]}
-        gain = read.speedup(*(pick(result.experiments["op-size"], name, **tiny) for name in ("ddp", "threads")))
+        sized, tiny = result.experiments["op-size"], ends(result)["tiny"]
+        gain = read.speedup(widest(sized, "ddp", worker_batch=tiny), widest(sized, "threads", worker_batch=tiny))
         return f"once gradients are exchanged, though, {versus('processes', 'threads', gain)}" * (gain.high < 1)
 
     return prose(gil, processes_lost, as_asked)

@@ -4,7 +4,7 @@ import textwrap
 
 from matplotlib import ticker
 
-from scalelab.analysis.pairing import DRIFT, Row, compared_points, pair_points
+from scalelab.analysis.pairing import DRIFT, Row, pair_points
 from scalelab.analysis.words import rounded, workers_were
 from scalelab.report import plot
 from scalelab.report.plot import COLOURS, GREY, Panel, panel
@@ -22,7 +22,7 @@ LOOKS = {
 def ratios(rows: list[Row], results: tuple[Result, Result]) -> Panel:
     """The settings of one experiment that were measured in both."""
     name, found = rows[0].experiment, [(row, row.ratio) for row in rows if row.ratio]
-    pairs = pair_points(*(compared_points(each, name) for each in results))
+    pairs = pair_points(results, name)
     a, b = (
         workers_were([pair[side] for pair in pairs], each.experiments[name], each.machine).partition(": ")[2]
         for side, each in enumerate(results)
@@ -43,7 +43,7 @@ def ratios(rows: list[Row], results: tuple[Result, Result]) -> Panel:
             axes.text(
                 1.03, at, f"{rounded(ratio, '×')[0]}×", va="center", fontsize=9, transform=axes.get_yaxis_transform()
             )
-        values = [2 / 3, 3 / 2, *(ratio.value for _, ratio in found)]
+        values = [2 / 3, 3 / 2, *(ratio.value for _, ratio in found)]  # so that the ticks at 0.5 and 2 show
         low, high = min(values) / 1.4, max(values) * 1.4
         axes.set(xscale="log", xlim=(low, high))
         axes.xaxis.set_major_locator(ticker.LogLocator(2 if high / low < 40 else 10, numticks=6))
