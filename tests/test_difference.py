@@ -146,6 +146,7 @@ def test_what_else_changed_is_said(compare):
     (lost := b.experiments["split"].points[1]).status, lost.samples = "out-of-memory", []
     text = " ".join(str(found := compare(reference("raft-split"), b)).split())
     assert "they did different work" in text and "gpus → cores" in text and "counterpart: 1 setting of A" in text
+    assert found.table.note.str.contains("They differ in side").all()
     assert "out of memory" in found.table[found.table.ratio.isna()].note.item()
 
 

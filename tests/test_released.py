@@ -7,7 +7,6 @@ import pytest
 
 import scalelab
 from interface import interface
-from scalelab.analysis.verdict import verdict
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -46,6 +45,6 @@ def test_a_format_1_answer_opens_whole(kind, key, said):
 def test_a_format_1_study_opens_whole(name, said):
     study = scalelab.open_study(name, {"stored": (file := RELEASED / f"{name}.json")})
     assert study.result.model_dump(mode="json", exclude_unset=True) == json.loads(file.read_bytes())
-    assert said in verdict(study.result).answer
+    assert said in scalelab.compare_results(file, file).as_dict()["results"][0]["overview"]["answer"]["a"]
     for experiment in study.result.experiments:
         study.run(experiment)
