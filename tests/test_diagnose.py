@@ -150,17 +150,17 @@ def test_a_small_budget_reports_what_it_has():
     ],
 )
 def test_a_failing_script_is_quoted(fate, message, monkeypatch):
-    limit_s = launch.Launch.startup_limit_s
+    def limit_s(self):
+        """Runs out when the script has got far enough, however long a busy machine takes for that."""
+        if fate == "never-update":
+            return 0 if self.ticks > 5 else 600
+        return 0 if "own words" in self.cluster.call(0, "outputs", self.number)[0] else 600
 
-    def short_once_it_runs(self):  # however slowly a busy machine starts it
-        limit_s(self)
-        return 2 if "own words" in "".join(self.cluster.call(0, "outputs", self.number)) else 600
-
-    monkeypatch.setattr(launch, "LEAST_PATIENCE_S", 4 if fate == "hang" else 60)
+    monkeypatch.setattr(launch, "LEAST_PATIENCE_S", 10 if fate == "hang" else 600)
     if fate.startswith("never"):
-        monkeypatch.setattr(launch.Launch, "startup_limit_s", short_once_it_runs)
+        monkeypatch.setattr(launch.Launch, "startup_limit_s", limit_s)
     with pytest.raises(scalelab.RunFailed, match=f"(?s){message}") as failure:
-        diagnose("single.py", "--fate", fate, "--workers", 1, startup_s=1 if fate.startswith("never") else 600)
+        diagnose("single.py", "--fate", fate, "--workers", 2, startup_s=1 if fate.startswith("never") else 600)
     assert "the script's own words" in str(failure.value)
 
 
