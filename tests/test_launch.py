@@ -11,6 +11,7 @@ import pytest
 
 from scalelab.errors import BadInput, RunFailed
 from scalelab.measure.launch import OutOfMemory, TimedOut, worker_pool
+from scalelab.measure.processes import tail
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals")
 
@@ -66,6 +67,18 @@ def test_a_crash_names_its_signal(pool):
 
     with pytest.raises(RunFailed, match=r"(?s)signal 11.*segfaulting"):
         pool.call(segfaulting, timeout_s=200)
+
+
+def test_deep_stacks_hide_neither_the_last_words_nor_each_other(tmp_path):
+    def stack(innermost):
+        frames = [innermost, *["wrapper"] * 90, "main"]
+        return "Stack (most recent call first):\n" + "".join(f'  File "a.py", line 1 in {name}\n' for name in frames)
+
+    dumps = stack("read_image") + stack("idle") * 16 + stack("next_batch") + "Extension modules: " + "numpy, " * 900
+    (log := tmp_path / "log").write_text("chatter\n" * 5000 + "the last words\n" + dumps)
+    text = tail(log)
+    assert [text.count(each) for each in ("the last words", "read_image", "idle", "next_batch")] == [1] * 4
+    assert text.count("in main") == 3 and "numpy" not in text and len(text.splitlines()) < 150
 
 
 @LINUX

@@ -26,6 +26,10 @@ def wait_for_ever():
     time.sleep(1e6)
 
 
+def deep_in_a_framework(levels):
+    return deep_in_a_framework(levels - 1) if levels else wait_for_ever()
+
+
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = nn.DataParallel(nn.Linear(8, 1).to(device), args.replicas or [0] * (device == "cuda") or None)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -37,7 +41,7 @@ for step, batch in enumerate(batch for _ in itertools.count() for batch in loade
     if step == args.at and args.fate == "crash":
         raise ValueError("a bad label")
     if step == args.at and args.fate == "hang":
-        wait_for_ever()
+        deep_in_a_framework(60)
     loss = model(batch.pop("x").to(device)).square().mean()
     if args.fate != "never-backward":
         loss.backward()

@@ -232,5 +232,5 @@ class Launch:
 
 
 def quoted(output: str, whose: str = "Its") -> str:
-    lines = [line for line in output.splitlines() if not re.search(r"diagnose.inside.*line \d+ in", line)][-40:]
+    lines = [line for line in output.splitlines() if not re.search(r"diagnose.inside.*line \d+ in", line)]
     return f"\n{whose} output:\n" + "\n".join(f"  | {line}" for line in lines) if lines else "\nIt printed nothing."

@@ -104,9 +104,10 @@ class Node:
         for process in self.launches.get(launch, []) if SHOW_STACK else []:
             with suppress(psutil.Error):
                 for member in [*(leader := psutil.Process(process.pid)).children(recursive=True), leader]:
-                    if member.exe() == leader.exe() and "resource_tracker" not in " ".join(member.cmdline()):
-                        member.send_signal(SHOW_STACK)
-                        time.sleep(0.05)  # they share a log
+                    with suppress(psutil.Error):  # a loader's worker ends with each epoch
+                        if member.exe() == leader.exe() and "resource_tracker" not in " ".join(member.cmdline()):
+                            member.send_signal(SHOW_STACK)
+                            time.sleep(0.05)  # they share a log
 
     def nccl_lines(self, launch: int) -> list[str]:
         log = "\n".join(file.read_text(errors="replace") for file in (self.folder / str(launch)).glob("nccl.*"))

@@ -12,7 +12,11 @@ from typing import Any
 
 import psutil
 
-LOG_TAIL_BYTES = 4000
+READ_BYTES, TAIL_CHARACTERS, TAIL_LINES = 2**20, 4000, 40
+MOST_STACKS, INNER_FRAMES, OUTER_FRAMES = 8, 20, 4
+# What faulthandler prints for a thread, and after a fatal signal.
+STACK = re.compile(r"((?:Stack|Thread 0x|Current thread 0x).*\(most recent call first\):)\r?\n((?:  .*\n)*)")
+MODULE_LIST = re.compile(r"^Extension modules: .*", re.MULTILINE)
 LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK} if LOOPBACK else {}
 NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,P2P,SHM,NET"}
@@ -53,7 +57,19 @@ def how_it_ended(status: int) -> str:
     return f"of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
 
 
+def _shortened(frames: list[str]) -> list[str]:
+    if len(frames) <= INNER_FRAMES + OUTER_FRAMES:
+        return frames
+    return [*frames[:INNER_FRAMES], "  ...", *frames[-OUTER_FRAMES:]]
+
+
 def tail(log: Path) -> str:
+    """A process's last words, then any stacks that it dumped. Each has its own room, or deep stacks would take all."""
     with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - LOG_TAIL_BYTES))
-        return file.read().decode(errors="replace").strip()
+        file.seek(max(0, log.stat().st_size - READ_BYTES))
+        text = file.read(READ_BYTES).decode(errors="replace")
+    lines = MODULE_LIST.sub("", STACK.sub("", text)).strip()[-TAIL_CHARACTERS:].splitlines()[-TAIL_LINES:]
+    headings = {frames: heading for heading, frames in STACK.findall(text)}  # idle workers share one
+    for frames, heading in list(headings.items())[-MOST_STACKS:]:
+        lines += [heading, *_shortened(frames.splitlines())]
+    return "\n".join(lines)
