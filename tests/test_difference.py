@@ -9,10 +9,12 @@ from scipy import stats
 
 import scalelab
 from scalelab import paths
+from scalelab.analysis.pairing import WORK
 from scalelab.analysis.points import pick, select
 from scalelab.analysis.stats import unpaired_ratio
 from scalelab.catalog import QUESTIONS
 from scalelab.results import save_result
+from scalelab.studies.session import parameter_names
 from test_analysis import reference, slow_down
 from test_causes import ONE, chain, stored
 from test_report import assert_shareable, in_process
@@ -116,6 +118,21 @@ def test_shorter_clips_are_not_a_faster_machine(compare):
     found = compare(reference("raft-split"), b)
     assert set(found.table.query("experiment != 'curve'").outcome) == {"different work"}
     assert "not clearly faster or slower" in str(found) and "median is 1.00×" in " ".join(str(found).split())
+
+
+NOT_HIDDEN_WORK = {
+    "how it is measured": "device rounds block_s timeout_s time_limit_s seeds max_steps",
+    "renames the workload or the target": "model sweep_model crop_model raft target_accuracy",
+    "shows in the setting": "workers loader_workers models model_counts link_mbit_s emulate message_kib call_steps",
+    "a batch size": "batch batches sweep_batches crop_batch op_batches clips split_pairs large_batch pair_batch",
+    "another way to the same result": "warmup_steps worker_batch global_batch weights",
+}
+
+
+@pytest.mark.parametrize("study", QUESTIONS)
+def test_every_parameter_is_known_to_change_the_work_or_not(study):
+    unknown = set(parameter_names(study)) - set(WORK) - set(" ".join(NOT_HIDDEN_WORK.values()).split())
+    assert not unknown, "Add these to WORK if they change what a sample costs, and else to NOT_HIDDEN_WORK."
 
 
 def test_a_busy_run_gives_no_median(compare):
