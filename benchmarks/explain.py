@@ -21,7 +21,7 @@ print("reading_s", time.perf_counter() - start)
 """
 OURS = """
 import sys, time
-from scalelab.explanation import explain_files
+from scalelab.explain.explanation import explain_files
 start = time.perf_counter()
 explain_files(sys.argv[1])
 print("reading_s", time.perf_counter() - start)

@@ -10,15 +10,15 @@ from itertools import repeat
 import click
 import torch
 
-from scalelab.analysis.findings import busy_machine
-from scalelab.analysis.points import speedup
-from scalelab.measure.launch import worker_pool
-from scalelab.measure.machine import describe_machine
-from scalelab.measure.rounds import BLOCK_S, ROUNDS, progress, run_rounds
-from scalelab.measure.setting import Setting
-from scalelab.measure.timer import Timer
+from scalelab.results.findings import busy_machine
+from scalelab.results.points import speedup
 from scalelab.strategies.job import Job, Step, Strategy, Worker
 from scalelab.strategies.parallel import single
+from scalelab.timing.machine import describe_machine
+from scalelab.timing.pool import worker_pool
+from scalelab.timing.rounds import BLOCK_S, ROUNDS, progress, run_rounds
+from scalelab.timing.setting import Setting
+from scalelab.timing.timer import Timer
 from scalelab.workloads.models import classifier
 from scalelab.workloads.workload import Batch
 

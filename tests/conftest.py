@@ -5,8 +5,8 @@ import psutil
 import pytest
 import torch
 
-from scalelab import paths
-from scalelab.measure.launch import worker_pool
+from scalelab.results import paths
+from scalelab.timing.pool import worker_pool
 
 
 def pytest_collection_modifyitems(items):

@@ -7,8 +7,8 @@ import json
 import nbformat
 
 import scalelab
-from scalelab import paths
 from scalelab.cli import cli
+from scalelab.results import paths
 
 
 def arguments(function):

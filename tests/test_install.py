@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from scalelab import paths
-from scalelab.results import load_result
+from scalelab.results import paths
+from scalelab.results.format import load_result
 
 
 @pytest.fixture(scope="module")

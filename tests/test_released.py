@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import scalelab
-from interface import interface
+from tests.interface import interface
 
 RELEASED = Path(__file__).parent / "released"
 

@@ -1,8 +1,9 @@
 """scalelab: find out by experiment why more GPUs, processes or threads made training slower.
 
-The names in `__all__` are the public interface. Every module below may change between releases.
+The names in `__all__` are the public interface. Every other module may change between releases.
 """
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -12,18 +13,39 @@ __version__ = "0.1.0"
 _HOMES = {
     "BadInput": "errors",
     "RunFailed": "errors",
-    "compare_results": "difference",
-    "compare_strategies": "comparison",
-    "diagnose_script": "diagnosis",
-    "explain_files": "explanation",
-    "forecast_scaling": "forecast",
-    "load_answer": "answers",
-    "load_result": "results",
-    "load_table": "analysis.table",
-    "open_study": "notebook",
-    "train_many": "many",
+    "compare_results": "compare.results",
+    "compare_strategies": "compare.strategies",
+    "diagnose_script": "diagnose.diagnosis",
+    "explain_files": "explain.explanation",
+    "forecast_scaling": "forecast.forecast",
+    "load_result": "results.format",
+    "load_table": "results.table",
+    "open_study": "studies.study",
+    "train_many": "strategies.many.train",
 }
-__all__ = list(_HOMES)
+_ANSWERS = {
+    "diagnosis": "diagnose.diagnosis",
+    "explanation": "explain.explanation",
+    "forecast": "forecast.forecast",
+    "difference": "compare.results",
+}
+__all__ = [*_HOMES, "load_answer"]
+
+
+def load_answer(path: str | os.PathLike[str]) -> Any:
+    """Read a stored diagnosis, explanation, forecast or difference."""
+    from scalelab.errors import BadInput
+    from scalelab.results.format import read_stored, validate_stored
+
+    if (kind := str((stored := read_stored(path)).get("study"))) not in _ANSWERS:
+        raise BadInput(f"{path} holds a result of {kind!r}, and not a diagnosis, explanation, forecast or difference.")
+    answer = getattr(import_module(f"scalelab.{_ANSWERS[kind]}"), kind.capitalize())
+    result = validate_stored(stored, answer.STORED, path)
+    try:
+        (found := answer(result)).as_dict()
+    except (LookupError, ValueError, TypeError) as error:
+        raise BadInput(f"{path} is an incomplete {kind} ({error!r}).") from None
+    return found
 
 
 def __getattr__(name: str) -> Any:

@@ -14,17 +14,21 @@ from typing import Any
 
 import click
 
-from scalelab import __version__, paths, runs
-from scalelab.catalog import ANSWERS, PROFILES, QUESTIONS
+from scalelab import __version__
+from scalelab.compare.command import compare
+from scalelab.diagnose.command import diagnose
 from scalelab.errors import BadInput, RunFailed
+from scalelab.explain.command import explain
+from scalelab.forecast.command import forecast
 from scalelab.report import NoJupyter, needs_jupyter
+from scalelab.results import paths
+from scalelab.studies import runs
+from scalelab.studies.catalog import PROFILES, QUESTIONS
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EPILOG = (
     f"\b\nStudies: {', '.join(QUESTIONS)}. Without one, all of them.\nEach notebook's first cell lists its parameters."
 )
-JSON_OPTION = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
-PAGE_OPTION = click.option("--out", type=FOLDER, help="Also write a page with plots into this folder.")
 Pairs = tuple[tuple[str, str], ...]
 
 
@@ -52,7 +56,7 @@ def study_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--out", type=FOLDER, default="results/measured", show_default=True, help="Where the results go.")
 def measure(studies: tuple[str, ...], profile: str | None, pairs: Pairs, fresh: bool, out: Path) -> None:
     """Measure studies into STUDY.json files. Needs no Jupyter."""
-    from scalelab.results import save_result
+    from scalelab.results.format import save_result
 
     def store(result: Any) -> None:
         save_result(result, out / f"{result.study}.json")
@@ -79,8 +83,9 @@ def report(
 ) -> None:
     """Measure studies and render their notebooks into HTML."""
     needs_jupyter("" if source else " Or store the results with “scalelab measure”, and render them elsewhere.")
-    from scalelab.answers import load_answer
+    from scalelab import load_answer
     from scalelab.report.pages import publish, write_index
+    from scalelab.results.format import ANSWERS
 
     shipped = source is not None and paths.located(source) != source
     out, source = out or Path("results", "gpu" if shipped else "report"), source and paths.located(source)
@@ -111,107 +116,6 @@ def report(
     runs.finish(failures)
 
 
-def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
-    try:
-        return None if text is None else [int(part) for part in text.split(",")]
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is not a list of counts, such as 1,2,4.") from None
-
-
-@cli.command(context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--workers", callback=_counts, metavar="1,2", help="Worker counts.  [default: 1 and all GPUs, or 1,2 on a CPU]"
-)
-@click.option("--budget", default=120.0, show_default=True, metavar="SECONDS", help="Time to take, start-up aside.")
-@click.option("--startup", type=float, metavar="SECONDS", help="Time for a first step.  [default: the budget, or 60]")
-@click.option("--writable", type=FOLDER, multiple=True, help="A folder that the script may really change.")
-@click.option("--out", type=FOLDER, default="results/diagnosis", show_default=True, help="Where the report goes.")
-@JSON_OPTION
-@click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
-@click.argument("script")
-@click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def diagnose(
-    script: str, args: tuple[str, ...], budget: float, startup: float | None, out: Path, as_json: bool, **more: Any
-) -> None:
-    """Say why an unmodified training script does not scale. Options go before SCRIPT."""
-    from scalelab.diagnose.cluster import torchrun_rank
-    from scalelab.diagnosis import diagnose_script
-
-    with _output_folder(None if torchrun_rank()[0] else out):
-        if diagnosis := diagnose_script(script, args, budget_s=budget, startup_s=startup, **more):
-            _answer(diagnosis, as_json, out)
-
-
-@cli.command()
-@PAGE_OPTION
-@JSON_OPTION
-@click.argument("files", nargs=-1, metavar="FILE_OR_DIR...")
-def explain(files: tuple[str, ...], out: Path | None, as_json: bool) -> None:
-    """Explain logs, traces and timing tables.
-
-    It reads NCCL logs, topologies, nccl-tests output, GPU logs, profiler traces and tables. Files are recognised by
-    their content, and read together. A dash, or no file after a pipe, is standard input.
-    """
-    from scalelab.explanation import explain_files
-
-    if not files and sys.stdin.isatty():
-        raise BadInput("Give a file or a folder, or pipe one in.")
-    with _output_folder(out):
-        _answer(explain_files(files or "-"), as_json, out)
-
-
-@cli.command()
-@click.option("--step-s", type=float, help="One worker's step time.")
-@click.option("--worker-batch", type=float, help="Its samples in a step.")
-@click.option("--grad-mb", type=float, help="The gradients' size: 4 MB for a million float32 weights.")
-@click.option("--diagnosis", metavar="PATH", help="Take those three from a result of `scalelab diagnose`.")
-@click.option("--gpus-per-node", default=8, show_default=True)
-@click.option("--intra-gbytes-s", type=float, help="Bus bandwidth within a node.")
-@click.option("--inter-gbytes-s", type=float, help="Bus bandwidth between nodes: 12.5 for 100 Gb/s.")
-@click.option(
-    "--intra", metavar="LINK", help="Or a preset such as nvlink-a100, nccl-tests output, or interconnect.json."
-)
-@click.option("--inter", metavar="LINK", help="The same between nodes, such as ib-100g or ethernet-25g.")
-@click.option("--overlap", type=float, help="The share of a step that can hide the all-reduce.  [default: 0]")
-@click.option("--workers", callback=_counts, metavar="4,8,16", help="Worker counts.  [default: 2 to 1,024]")
-@click.option("--global-batch", type=float, help="Scale strongly, splitting this batch. Needs a curve.")
-@click.option("--curve", metavar="8:0.05,32:0.07", help="One worker's measured step time by batch, or batch-lr.json.")
-@click.option("--critical-batch", metavar="N", help="Also forecast time to accuracy. A number, or batch-lr.json.")
-@click.option("--fewest-steps", type=float, help="Steps to accuracy at a very large batch.")
-@PAGE_OPTION
-@JSON_OPTION
-def forecast(out: Path | None, as_json: bool, **given: Any) -> None:
-    """Model throughput and efficiency on more GPUs."""
-    from scalelab.forecast import forecast_scaling
-
-    for name in ("intra", "inter"):
-        if (typed := given.pop(f"{name}_gbytes_s")) is not None:
-            if given[name]:
-                raise BadInput(f"Give --{name} or --{name}-gbytes-s, and not both.")
-            given[name] = typed
-    found = forecast_scaling(**{name: value for name, value in given.items() if value is not None})
-    with _output_folder(out):
-        _answer(found, as_json, out)
-
-
-@cli.command()
-@PAGE_OPTION
-@JSON_OPTION
-@click.argument("a")
-@click.argument("b")
-def compare(a: str, b: str, out: Path | None, as_json: bool) -> None:
-    """Set two stored results side by side.
-
-    Compare before and after a fix, or two machines. Each is a result file, a folder of them, or “reference”
-    for the stored GPU runs.
-    """
-    from scalelab.difference import compare_results
-
-    found = compare_results(a, b)
-    with _output_folder(out):
-        _answer(found, as_json, out)
-
-
 @cli.command()
 @click.argument("folder", type=FOLDER, default="scalelab-notebooks")
 def notebooks(folder: Path) -> None:
@@ -228,6 +132,41 @@ def notebooks(folder: Path) -> None:
         raise BadInput(f"Cannot write to {folder}: {error.strerror}.") from None
     install = "" if find_spec("jupyterlab") else "pip install jupyterlab && "
     click.echo(f"Open them with: {install}jupyter lab {shlex.quote(str(folder))}")
+
+
+def _add_tool(command: click.Command, page_help: str, default_out: str | None = None) -> None:
+    """Give a tool's command --out and --json, and print the answer that it returns."""
+    find: Any = command.callback
+
+    def run(out: Path | None, as_json: bool, **given: Any) -> None:
+        # Under torchrun, only a diagnosis's first rank writes.
+        assists = command is diagnose and "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
+        try:
+            with _output_folder(None if assists else out):
+                if found := find(**given):
+                    _answer(found, as_json, out)
+        except BadInput as error:
+            raise BadInput(_with_flags(str(error), command)) from None
+
+    at = next((at for at, each in enumerate(command.params) if "-m" in each.opts), len(command.params))
+    command.params[at:at] = [
+        click.Option(["--out"], type=FOLDER, default=default_out, show_default=True, help=page_help),
+        click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object instead of text."),
+    ]
+    command.callback = run
+    cli.add_command(command)
+
+
+_add_tool(diagnose, "Where the report goes.", "results/diagnosis")
+for _tool in (explain, forecast, compare):
+    _add_tool(_tool, "Also write a page with plots into this folder.")
+
+
+def _with_flags(message: str, command: click.Command) -> str:
+    """The library's messages name an argument as `step_s`. Here it is --step-s."""
+    for option in command.params:
+        message = message.replace(f"`{option.name}`", option.opts[0])
+    return message
 
 
 def _answer(found: Any, as_json: bool, out: Path | None) -> None:

@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from scalelab.analysis import points as read
-from scalelab.analysis.curves import fit_critical_batch, knee
-from scalelab.analysis.findings import Finding, cured
-from scalelab.analysis.points import INPUT_BOUND_PCT, maybe, ok, pick, select
-from scalelab.analysis.stats import Estimate, NotMeasured, geometric, ratio
-from scalelab.analysis.words import (
+from scalelab.results import points as read
+from scalelab.results.curves import fit_critical_batch, knee
+from scalelab.results.findings import Finding, cured
+from scalelab.results.format import Experiment, Point, Result
+from scalelab.results.points import INPUT_BOUND_PCT, maybe, ok, pick, select
+from scalelab.results.stats import Estimate, NotMeasured, geometric, ratio
+from scalelab.results.words import (
     Claim,
     Outcome,
     claim,
@@ -22,7 +23,6 @@ from scalelab.analysis.words import (
     versus,
     workers_noun,
 )
-from scalelab.results import Experiment, Point, Result
 
 RULES = ["tuned", "fixed", "square root", "linear", "linear with warm-up"]
 WAYS = ["fixed global batch", "scaled batch", "scaled batch and rate"]

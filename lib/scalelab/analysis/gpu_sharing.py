@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from scalelab import paths
-from scalelab.analysis import points as read
-from scalelab.analysis.findings import Finding, cured
-from scalelab.analysis.points import maybe, ok, pick, select
-from scalelab.analysis.stats import Estimate, NotMeasured, ratio
-from scalelab.analysis.words import (
+from scalelab.results import paths
+from scalelab.results import points as read
+from scalelab.results.findings import Finding, cured
+from scalelab.results.format import Experiment, Point, Result, load_result
+from scalelab.results.points import maybe, ok, pick, select
+from scalelab.results.stats import Estimate, NotMeasured, ratio
+from scalelab.results.words import (
     Claim,
     Outcome,
     claim,
@@ -20,7 +21,6 @@ from scalelab.analysis.words import (
     size,
     versus,
 )
-from scalelab.results import Experiment, Point, Result, load_result
 
 ASKERS_BOUND = 1.5  # "under 1.5× the time of one", which also serves as the bound of "barely"
 

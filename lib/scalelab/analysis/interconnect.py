@@ -3,12 +3,14 @@
 import statistics
 from functools import partial
 
-from scalelab.analysis import link
-from scalelab.analysis import points as read
-from scalelab.analysis.findings import Finding, cured
-from scalelab.analysis.points import maybe, ok, pick, select
-from scalelab.analysis.stats import Estimate, NotMeasured, geometric, mean, ratio
-from scalelab.analysis.words import (
+from scalelab.results import link
+from scalelab.results import points as read
+from scalelab.results.findings import Finding, cured
+from scalelab.results.format import Experiment, Point, Result
+from scalelab.results.nccl import transports
+from scalelab.results.points import maybe, ok, pick, select
+from scalelab.results.stats import Estimate, NotMeasured, geometric, mean, ratio
+from scalelab.results.words import (
     Claim,
     Outcome,
     claim,
@@ -22,8 +24,6 @@ from scalelab.analysis.words import (
     versus,
     workers_noun,
 )
-from scalelab.evidence.nccl_log import transports
-from scalelab.results import Experiment, Point, Result
 
 FLOOR = "no transport"
 REMEDIES = [

@@ -3,12 +3,13 @@
 from functools import partial
 from itertools import pairwise
 
-from scalelab.analysis import points as read
-from scalelab.analysis.curves import Knee, knee
-from scalelab.analysis.findings import Finding, cured
-from scalelab.analysis.points import maybe, ok, pick, select
-from scalelab.analysis.stats import Estimate, NotMeasured, ratio
-from scalelab.analysis.words import (
+from scalelab.results import points as read
+from scalelab.results.curves import Knee, knee
+from scalelab.results.findings import Finding, cured
+from scalelab.results.format import Experiment, Point, Result
+from scalelab.results.points import maybe, ok, pick, select
+from scalelab.results.stats import Estimate, NotMeasured, ratio
+from scalelab.results.words import (
     Claim,
     Outcome,
     claim,
@@ -25,7 +26,6 @@ from scalelab.analysis.words import (
     versus,
     workers_noun,
 )
-from scalelab.results import Experiment, Point, Result
 
 LABELS = {
     "threads": "half the batch each, on threads",

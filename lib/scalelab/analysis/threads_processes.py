@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from scalelab.analysis import points as read
-from scalelab.analysis.findings import Finding, cured
-from scalelab.analysis.points import MATERIAL, maybe, ok, pick, select
-from scalelab.analysis.stats import Estimate, NotMeasured, ratio
-from scalelab.analysis.words import (
+from scalelab.results import points as read
+from scalelab.results.findings import Finding, cured
+from scalelab.results.format import Experiment, Point, Result
+from scalelab.results.points import MATERIAL, maybe, ok, pick, select
+from scalelab.results.stats import Estimate, NotMeasured, ratio
+from scalelab.results.words import (
     Claim,
     Outcome,
     claim,
@@ -20,7 +21,6 @@ from scalelab.analysis.words import (
     versus,
     workers_noun,
 )
-from scalelab.results import Experiment, Point, Result
 
 LABELS = {"loop": "one Python loop", "threads": "threads", "dataparallel": "nn.DataParallel", "ddp": "DDP processes"}
 # Each cost is the step time of one setting over that of the setting before it.

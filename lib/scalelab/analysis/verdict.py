@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from scalelab.analysis.findings import Finding, busy_machine
-from scalelab.analysis.words import Claim
-from scalelab.catalog import module_of
-from scalelab.results import Result
+from scalelab.results.findings import Finding, busy_machine
+from scalelab.results.format import Result
+from scalelab.results.words import Claim
+from scalelab.studies.catalog import module_of
 
 
 @dataclass(frozen=True)

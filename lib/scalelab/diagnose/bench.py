@@ -10,8 +10,8 @@ from scalelab.diagnose.lineup import last_line
 from scalelab.diagnose.plan import Run, Trial, worker_kind
 from scalelab.diagnose.wire import Message
 from scalelab.errors import RunFailed
-from scalelab.privacy import scrub
-from scalelab.results import Point, Sample
+from scalelab.results.format import Point, Sample
+from scalelab.results.privacy import scrub
 
 MOST_RESTARTS, FEWEST_STEPS = 6, 12
 TIMELINE_RANKS, TIMELINE_TICKS = 16, 24

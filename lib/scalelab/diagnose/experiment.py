@@ -7,10 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from scalelab.analysis import causes
-from scalelab.analysis.points import maybe
-from scalelab.analysis.stats import mean
-from scalelab.diagnose import plan, samples, survey
+from scalelab.diagnose import causes, plan, samples, survey
 from scalelab.diagnose.bench import Bench, check_life, time_epoch_start
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.describe import describe
@@ -18,8 +15,10 @@ from scalelab.diagnose.launch import Budget, Crashed, Ended, Launch, OutOfTime
 from scalelab.diagnose.lineup import Lineup, last_line, line_up
 from scalelab.diagnose.plan import Run, Trial
 from scalelab.errors import RunFailed
-from scalelab.evidence.nccl_log import telling_lines, transports
-from scalelab.results import Experiment, Machine, Result, new_result
+from scalelab.results.format import Experiment, Machine, Result, new_result
+from scalelab.results.nccl import telling_lines, transports
+from scalelab.results.points import maybe
+from scalelab.results.stats import mean
 
 FEWEST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 5, 40
 # Once the verdict stands, it stops when the steps' intervals are this narrow, or when it has taken this long.

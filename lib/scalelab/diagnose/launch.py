@@ -14,7 +14,7 @@ from typing import Any
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.wire import Message, Wire
 from scalelab.errors import RunFailed
-from scalelab.measure.processes import how_it_ended, own_host
+from scalelab.timing.processes import how_it_ended, own_host
 
 POLL_S, LEAST_PATIENCE_S, SLOWEST = 0.25, 30, 10  # a block counts as hung after 30 s and ten times its usual time
 COMPILING_PATIENCE = 5

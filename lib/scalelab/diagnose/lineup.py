@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.launch import Budget, Crashed, Ended, Launch
 from scalelab.errors import BadInput, RunFailed
-from scalelab.measure.processes import NO_MEMORY
-from scalelab.privacy import scrub
+from scalelab.results.privacy import scrub
+from scalelab.timing.processes import NO_MEMORY
 
 LEAST_FREE_SHARE = 0.55  # of a card, for another launch to fit beside the one-worker one
 

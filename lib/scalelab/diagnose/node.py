@@ -18,9 +18,9 @@ import psutil
 
 from scalelab.diagnose import reaper
 from scalelab.diagnose.wire import SETTINGS, SHOW_STACK, with_boot
-from scalelab.evidence.nccl_log import telling_lines
-from scalelab.measure import processes, telemetry
-from scalelab.measure.machine import usable_cores
+from scalelab.results.nccl import telling_lines
+from scalelab.timing import processes, telemetry
+from scalelab.timing.machine import usable_cores
 
 CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 

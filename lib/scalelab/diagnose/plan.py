@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from scalelab.diagnose.launch import Launch
 from scalelab.diagnose.survey import Shape
 from scalelab.diagnose.wire import Message
-from scalelab.results import WorkerKind
+from scalelab.results.format import WorkerKind
 
 WARMED_BELOW_S = 0.03  # on a CPU, a longer step loses less to cold caches than an untimed one takes of the budget
 MOST_LEAD_S = 1.0

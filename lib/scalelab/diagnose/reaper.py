@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 from scalelab.diagnose.wire import SETTINGS
-from scalelab.measure.processes import kill
+from scalelab.timing.processes import kill
 
 
 def members(leaders: list[int], sign: str) -> list[psutil.Process]:

@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from scalelab.analysis.findings import Finding
 from scalelab.analysis.verdict import Verdict
-from scalelab.analysis.words import number
 from scalelab.report.plot import Panel
+from scalelab.results.findings import Finding
+from scalelab.results.words import number
 
 # Inline, because JupyterLab has none of the report's style sheet.
 BOX = "border-left:4px solid {};padding:.3em .9em;margin:.6em 0;max-width:46em"

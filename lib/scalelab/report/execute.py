@@ -11,8 +11,8 @@ import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
-from scalelab import paths
 from scalelab.errors import RunFailed
+from scalelab.results import paths
 
 CELL_LIMIT_S = 600
 TERMINAL_COLOURS = re.compile(r"\x1b\[[0-9;]*m")

@@ -10,11 +10,11 @@ from markupsafe import Markup
 from nbconvert.filters import markdown2html
 
 from scalelab.analysis.verdict import verdict
-from scalelab.analysis.words import machine_line
-from scalelab.catalog import QUESTIONS
-from scalelab.privacy import scrub
 from scalelab.report.execute import execute
-from scalelab.results import Result, load_result, save_result, write_atomically
+from scalelab.results.format import Result, load_result, save_result, write_atomically
+from scalelab.results.privacy import scrub
+from scalelab.results.words import machine_line
+from scalelab.studies.catalog import QUESTIONS
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("scalelab.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True

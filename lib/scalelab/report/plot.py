@@ -17,10 +17,10 @@ import seaborn
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from scalelab.analysis.points import STATUS_WORDS, maybe, phase_pct, step_ms
-from scalelab.analysis.stats import Estimate
-from scalelab.analysis.words import duration, rounded, workers_were
-from scalelab.results import Point, Result
+from scalelab.results.format import Point, Result
+from scalelab.results.points import STATUS_WORDS, maybe, phase_pct, step_ms
+from scalelab.results.stats import Estimate
+from scalelab.results.words import duration, rounded, workers_were
 
 # Okabe and Ito's colours, which stay apart under the common colour blindnesses. Markers repeat the distinction.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#000000"]

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 
-from scalelab.strategies import lanes
 from scalelab.strategies.job import Job, Step
+from scalelab.strategies.many import methods as lanes
 from scalelab.workloads.workload import Batch, Workload
 
 LR, MOMENTUM = 0.01, 0.9

@@ -6,17 +6,17 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from scalelab import arguments as types
-from scalelab.measure.launch import OutOfMemory
-from scalelab.measure.machine import worker_counts, worker_kind
-from scalelab.measure.rounds import progress
-from scalelab.measure.setting import Setting, Training
-from scalelab.measure.training import tune
-from scalelab.privacy import scrub
-from scalelab.results import Experiment, Machine
+from scalelab.results import arguments as types
+from scalelab.results.format import Experiment, Machine
+from scalelab.results.privacy import scrub
 from scalelab.strategies.parallel import ddp, single
 from scalelab.studies.parameters import Common, ModelName, check_split
 from scalelab.studies.session import Session
+from scalelab.timing.machine import worker_counts, worker_kind
+from scalelab.timing.pool import OutOfMemory
+from scalelab.timing.rounds import progress
+from scalelab.timing.setting import Setting, Training
+from scalelab.timing.training import tune
 from scalelab.workloads import vision
 from scalelab.workloads.models import classifier
 from scalelab.workloads.regions import region_classifier

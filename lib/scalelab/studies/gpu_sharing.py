@@ -6,22 +6,22 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from scalelab import arguments as types
 from scalelab.errors import RunFailed
-from scalelab.evidence import trace
-from scalelab.many import train_many
-from scalelab.measure import memory, mps
-from scalelab.measure.machine import worker_kind
-from scalelab.measure.setting import Setting
-from scalelab.measure.telemetry import mig_enabled
-from scalelab.measure.timeline import profiled_kernels
-from scalelab.privacy import scrub
-from scalelab.results import Experiment, Machine, WorkerKind
+from scalelab.explain import trace
+from scalelab.results import arguments as types
+from scalelab.results.format import Experiment, Machine, WorkerKind
+from scalelab.results.privacy import scrub
 from scalelab.strategies import sharing
 from scalelab.strategies.job import Job, Step
-from scalelab.strategies.lanes import STEPS_PER_GRAPH
+from scalelab.strategies.many.methods import STEPS_PER_GRAPH
+from scalelab.strategies.many.train import train_many
 from scalelab.studies.parameters import Common
 from scalelab.studies.session import Session
+from scalelab.timing import memory, mps
+from scalelab.timing.machine import worker_kind
+from scalelab.timing.setting import Setting
+from scalelab.timing.telemetry import mig_enabled
+from scalelab.timing.timeline import profiled_kernels
 from scalelab.workloads import vision
 from scalelab.workloads.models import classifier
 from scalelab.workloads.workload import Workload, self_contained

@@ -6,21 +6,21 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from scalelab import arguments as types
-from scalelab.analysis import link
-from scalelab.analysis.points import maybe, step_s
 from scalelab.errors import BadInput, RunFailed
-from scalelab.evidence.nccl_log import telling_lines
-from scalelab.measure import links
-from scalelab.measure.launch import worker_pool
-from scalelab.measure.machine import worker_kind
-from scalelab.measure.setting import Setting
-from scalelab.privacy import scrub
-from scalelab.results import Experiment, Machine
+from scalelab.results import arguments as types
+from scalelab.results import link
+from scalelab.results.format import Experiment, Machine
+from scalelab.results.nccl import telling_lines
+from scalelab.results.points import maybe, step_s
+from scalelab.results.privacy import scrub
 from scalelab.strategies import exchange
 from scalelab.strategies.job import trainable
 from scalelab.studies.parameters import Common, ModelName
 from scalelab.studies.session import Session
+from scalelab.timing import links
+from scalelab.timing.machine import worker_kind
+from scalelab.timing.pool import worker_pool
+from scalelab.timing.setting import Setting
 from scalelab.workloads import vision
 from scalelab.workloads.models import classifier
 from scalelab.workloads.workload import Workload, self_contained

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from scalelab.measure.setting import Setting
-from scalelab.results import WorkerKind
+from scalelab.results.format import WorkerKind
 from scalelab.strategies.parallel import dataparallel, ddp, loop, threads
+from scalelab.timing.setting import Setting
 
 PARALLEL = {"loop": loop, "threads": threads, "dataparallel": dataparallel, "ddp": ddp}
 NO_DATAPARALLEL = "nn.DataParallel does nothing without a GPU."

@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
-from scalelab.arguments import Repeats, Seconds, Text, absolute
 from scalelab.errors import BadInput
-from scalelab.measure.machine import worker_kind
-from scalelab.measure.rounds import TIMEOUT_S
-from scalelab.results import Machine
+from scalelab.results.arguments import Repeats, Seconds, Text, absolute
+from scalelab.results.format import Machine
+from scalelab.timing.machine import worker_kind
+from scalelab.timing.rounds import TIMEOUT_S
 from scalelab.workloads import images, vision
 from scalelab.workloads.models import MODELS
 

@@ -6,22 +6,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from scalelab import arguments as types
-from scalelab.measure.devices import partition_size
-from scalelab.measure.launch import OutOfMemory
-from scalelab.measure.machine import worker_kind
-from scalelab.measure.setting import Setting
-from scalelab.measure.telemetry import UTILIZATION_BLOCK_S
-from scalelab.results import Experiment, Machine, WorkerKind
+from scalelab.results import arguments as types
+from scalelab.results.format import Experiment, Machine, WorkerKind
 from scalelab.strategies.parallel import single
 from scalelab.strategies.stages import inference, stage_per_worker, stages_in_turn
 from scalelab.studies.lineup import spread
 from scalelab.studies.parameters import Common
 from scalelab.studies.session import Session
+from scalelab.timing.devices import partition_size
+from scalelab.timing.machine import worker_kind
+from scalelab.timing.pool import OutOfMemory
+from scalelab.timing.setting import Setting
+from scalelab.timing.telemetry import UTILIZATION_BLOCK_S
 from scalelab.workloads import vision
-from scalelab.workloads.clips import list_clips
-from scalelab.workloads.flow import Savings
-from scalelab.workloads.video import Video, cached_flow, flow_error, flow_only, pipeline
+from scalelab.workloads.video.clips import list_clips
+from scalelab.workloads.video.pipeline import Video, cached_flow, flow_error, flow_only, pipeline
+from scalelab.workloads.video.raft import Savings
 
 # Enough to fill the other worker, and little enough that it stops soon after a block.
 NEIGHBOUR_PAIRS = {"partitions": 64, "cores": 1}

@@ -5,11 +5,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from scalelab.arguments import refuse_unknown
 from scalelab.errors import BadInput, Lacking
-from scalelab.measure.launch import worker_pool
-from scalelab.results import Result, load_result, save_result
+from scalelab.results.arguments import refuse_unknown
+from scalelab.results.format import Result, load_result, save_result
 from scalelab.studies.session import Session, parameter_names
+from scalelab.timing.pool import worker_pool
 
 UNFINISHED = ".unfinished"
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from scalelab.arguments import refuse_unknown, validated
-from scalelab.catalog import PROFILES, module_of
 from scalelab.errors import BadInput
-from scalelab.measure.launch import Site, Unavailable, worker_pool
-from scalelab.measure.machine import describe_machine
-from scalelab.measure.rounds import run_rounds
-from scalelab.measure.setting import Setting
-from scalelab.measure.telemetry import UTILIZATION_BLOCK_S
-from scalelab.privacy import scrub
-from scalelab.results import Experiment, new_result
+from scalelab.results.arguments import refuse_unknown, validated
+from scalelab.results.format import Experiment, new_result
+from scalelab.results.privacy import scrub
+from scalelab.studies.catalog import PROFILES, module_of
+from scalelab.timing.machine import describe_machine
+from scalelab.timing.pool import Site, Unavailable, worker_pool
+from scalelab.timing.rounds import run_rounds
+from scalelab.timing.setting import Setting
+from scalelab.timing.telemetry import UTILIZATION_BLOCK_S
 
 SLOW_ROUNDS = 4  # for experiments whose blocks must be long
 

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from scalelab import arguments as types
-from scalelab.measure.devices import PARTITIONS, partition_size
-from scalelab.measure.machine import worker_counts, worker_kind
-from scalelab.measure.setting import Setting
-from scalelab.results import Experiment, Machine
+from scalelab.results import arguments as types
+from scalelab.results.format import Experiment, Machine
 from scalelab.strategies.controls import graphed_loop, rebuilding_threads, traced_threads, unsynced
 from scalelab.strategies.parallel import single
 from scalelab.studies.lineup import PARALLEL, spread
 from scalelab.studies.parameters import Common, ModelName, check_split
 from scalelab.studies.session import Session
+from scalelab.timing.devices import PARTITIONS, partition_size
+from scalelab.timing.machine import worker_counts, worker_kind
+from scalelab.timing.setting import Setting
 from scalelab.workloads.models import classifier
 
 CPU_BATCH = 32  # the oversubscribed step is then tens of milliseconds when healthy

@@ -12,8 +12,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from scalelab import paths
 from scalelab.errors import BadInput
+from scalelab.results import paths
 from scalelab.workloads import vision
 
 NAMED = ("fashion-mnist", "cifar10")

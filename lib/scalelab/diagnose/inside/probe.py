@@ -26,7 +26,7 @@ from scalelab.diagnose.inside.loaders import Loaders
 from scalelab.diagnose.inside.patching import untraced, wrap
 from scalelab.diagnose.inside.watch import Watch
 from scalelab.diagnose.wire import Message, Wire, connect
-from scalelab.measure.clock import Clock
+from scalelab.timing.clock import Clock
 
 HEARTBEAT_S = 1.0
 
@@ -232,7 +232,7 @@ class Probe:
         return self.watch.dataset_fingerprints()
 
     def _answer_machine(self, _: Message) -> Any:
-        from scalelab.measure.machine import describe_machine
+        from scalelab.timing.machine import describe_machine
 
         free, total = torch.cuda.mem_get_info(self.device) if self.device.type == "cuda" else (1, 1)
         machine = describe_machine("cuda" if self.device.type == "cuda" else "cpu")

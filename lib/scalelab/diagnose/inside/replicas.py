@@ -10,7 +10,7 @@ from torch import nn
 
 from scalelab.diagnose.inside.batches import rebuilt, tensors
 from scalelab.diagnose.inside.patching import untraced, wrapped
-from scalelab.measure.clock import Clock
+from scalelab.timing.clock import Clock
 
 PARTS = ("scatter", "replicate", "gather")
 

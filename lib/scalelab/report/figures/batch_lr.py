@@ -7,14 +7,14 @@ from operator import attrgetter
 import numpy as np
 
 from scalelab.analysis import batch_lr as says
-from scalelab.analysis import points as read
-from scalelab.analysis.curves import knee
-from scalelab.analysis.points import maybe, ok, pick, select
-from scalelab.analysis.stats import Estimate, geometric
-from scalelab.analysis.words import plural
 from scalelab.report import plot
 from scalelab.report.plot import Panel, panel
-from scalelab.results import Point, Result
+from scalelab.results import points as read
+from scalelab.results.curves import knee
+from scalelab.results.format import Point, Result
+from scalelab.results.points import maybe, ok, pick, select
+from scalelab.results.stats import Estimate, geometric
+from scalelab.results.words import plural
 
 BATCH = attrgetter("global_batch")
 SEEDS = "Whiskers: 95% intervals over seeds."

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from scalelab.analysis import gpu_sharing as says
-from scalelab.analysis.points import maybe, select
-from scalelab.analysis.words import plural
 from scalelab.report import plot
 from scalelab.report.plot import Panel, panel, why_missing
-from scalelab.results import Point, Result
+from scalelab.results.format import Point, Result
+from scalelab.results.points import maybe, select
+from scalelab.results.words import plural
 
 ORDINARY = ("in turn", "threads", "processes", "processes under MPS")  # the ways that need no change to the model
 

@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from scalelab.analysis import interconnect as says
-from scalelab.analysis import link
-from scalelab.analysis import points as read
-from scalelab.analysis.points import maybe, pick, select
 from scalelab.report import plot
 from scalelab.report.plot import Panel, panel, why_missing
-from scalelab.results import Experiment, Point, Result
+from scalelab.results import link
+from scalelab.results import points as read
+from scalelab.results.format import Experiment, Point, Result
+from scalelab.results.points import maybe, pick, select
 
 
 def _kib(point: Point) -> float:

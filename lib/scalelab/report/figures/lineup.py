@@ -3,12 +3,12 @@
 from functools import partial
 from operator import attrgetter
 
-from scalelab.analysis.points import maybe, pick, select, step_s
 from scalelab.analysis.threads_processes import LABELS, against_single
-from scalelab.analysis.words import number
 from scalelab.report import plot
 from scalelab.report.plot import Panel, panel
-from scalelab.results import Result
+from scalelab.results.format import Result
+from scalelab.results.points import maybe, pick, select, step_s
+from scalelab.results.words import number
 
 
 def speedups(result: Result, experiment: str, scaling: str) -> Panel:

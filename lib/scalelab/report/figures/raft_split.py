@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
 
-from scalelab.analysis import points as read
 from scalelab.analysis import raft_split as says
-from scalelab.analysis.points import maybe, select
-from scalelab.analysis.stats import Estimate
-from scalelab.analysis.words import workers_noun
 from scalelab.report import plot
 from scalelab.report.plot import Panel, panel, why_missing
-from scalelab.results import Point, Result
+from scalelab.results import points as read
+from scalelab.results.format import Point, Result
+from scalelab.results.points import maybe, select
+from scalelab.results.stats import Estimate
+from scalelab.results.words import workers_noun
 
 PAIRS = attrgetter("global_batch")
 STAGES = {

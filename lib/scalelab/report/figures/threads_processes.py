@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
-from scalelab.analysis import points as read
 from scalelab.analysis import threads_processes as says
-from scalelab.analysis.points import maybe, pick, select
-from scalelab.analysis.words import plural, workers_noun
 from scalelab.report import plot
 from scalelab.report.figures import lineup
 from scalelab.report.plot import Panel, panel, why_missing
-from scalelab.results import Result
+from scalelab.results import points as read
+from scalelab.results.format import Result
+from scalelab.results.points import maybe, pick, select
+from scalelab.results.words import plural, workers_noun
 
 LADDER = {
     "lone processes": "processes that exchange nothing",

@@ -1,0 +1,210 @@
+"""`diagnose_script`, and the diagnosis that it returns."""
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from scalelab.diagnose import advice, causes, cluster, experiment
+from scalelab.diagnose.launch import Budget
+from scalelab.errors import BadInput
+from scalelab.report.answers import Answer, paragraph
+from scalelab.results.findings import Finding
+from scalelab.results.format import Result
+from scalelab.results.paths import PathLike
+from scalelab.results.points import maybe, speedup
+from scalelab.results.stats import Estimate
+from scalelab.results.words import duration, durations, machine_line
+
+LEAST_STARTUP_S = 60
+REPORT_S, REPORT_SHARE = 8, 0.2  # of the budget, the smaller, is kept for ending the script and writing the page
+LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "srun", "mpirun")
+
+
+def diagnose_script(
+    script: PathLike,
+    args: Sequence[Any] = (),
+    *,
+    workers: Sequence[int] | None = None,
+    budget_s: float = 120,
+    startup_s: float | None = None,
+    module: bool = False,
+    writable: Sequence[PathLike] = (),
+) -> "Diagnosis | None":
+    """Find out by experiment how an unmodified training script scales, and why. docs/diagnose.md has the details.
+
+    Under torchrun, every rank calls this, and all but the first get None.
+    """
+    command = _command(os.fspath(script), args, module)
+    counts, folders = _counts(workers), _folders(writable)
+    startup_s = max(LEAST_STARTUP_S, _seconds("The budget", budget_s)) if startup_s is None else startup_s
+    budget = Budget(budget_s - min(REPORT_S, REPORT_SHARE * budget_s), _seconds("The start-up limit", startup_s))
+    if cluster.torchrun_rank()[0]:
+        cluster.assist(command, folders)
+        return None
+    # The arguments are left out, since they may hold a key.
+    parameters = {"script": Path(script).name, "workers": counts, "budget_s": budget_s}
+    with budget.aside():
+        opened = cluster.open_cluster(command, folders)
+    try:
+        return Diagnosis(experiment.diagnose(opened, budget, counts, parameters, _say))
+    finally:
+        opened.close()
+        _say("")
+
+
+def _say(text: str) -> None:
+    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+        print(f"\r{text:<60}", end="" if text else "\r", file=stream, flush=True)
+    elif text and not text.startswith("Measuring"):
+        print(text, file=sys.stderr)
+
+
+def _command(script: str, args: Sequence[Any], module: bool) -> list[str]:
+    if isinstance(args, str):
+        raise BadInput("args is a list of the script's arguments, not one string.")
+    if module and not all(part.isidentifier() for part in script.split(".")):
+        raise BadInput(f"{script!r} is not a module's name, such as package.train.")
+    if not module:
+        if Path(script).name in LAUNCHERS:
+            raise BadInput(f"Give the script itself, without {script}: scalelab starts the workers.")
+        if not Path(script).is_file():
+            raise BadInput(f"There is no script {script}." + " It is a folder." * Path(script).is_dir())
+        if Path(script).suffix in (".sh", ".ipynb", ".sbatch", ".slurm", ".yaml", ".yml"):
+            raise BadInput(f"{script} is not a Python script. Give the .py file that trains, with its arguments.")
+    return [*(["-m", script] if module else [str(Path(script).absolute())]), *map(str, args)]
+
+
+def _counts(workers: Sequence[int] | None) -> list[int] | None:
+    counts = [workers] if isinstance(workers, int) else workers
+    if counts is not None and not (counts and all(type(count) is int and 0 < count <= 4096 for count in counts)):
+        raise BadInput(f"workers must be a list of counts from 1 up, such as 1,2,4, and not {workers!r}.")
+    return counts and sorted(set(counts) if len(set(counts)) > 1 else {1, *counts})  # type: ignore[return-value]
+
+
+def _folders(writable: Sequence[PathLike]) -> list[str]:
+    folders = [Path(each) for each in ([writable] if isinstance(writable, str | os.PathLike) else writable)]
+    for folder in folders:
+        if not folder.is_dir():
+            raise BadInput(f"{folder} cannot be made writable: there is no such folder.")
+    return [str(folder.absolute()) for folder in folders]
+
+
+def _seconds(what: str, value: float) -> float:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise BadInput(f"{what} must be a positive number of seconds, and not {value!r}.")
+    return value
+
+
+def _interval(estimate: Estimate | None) -> dict[str, float] | None:
+    return asdict(estimate) if estimate else None
+
+
+class Diagnosis(Answer):
+    STORED, PARTS = Result, ("findings", "waterfall", "timeline", "numbers")
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self._found = causes.breakdown(result)
+        self.verdict: str = self._found.verdict
+        self.findings: list[Finding] = advice.findings(self._found, result)
+
+    def as_dict(self) -> dict[str, Any]:
+        found, measured = self._found, self.result.experiments[causes.EXPERIMENT]
+        known = measured.facts["batch_known"]
+        return {
+            "verdict": self.verdict,
+            "answer": advice.answer(found),
+            "workers": found.top.workers,
+            "worker_kind": found.top.worker_kind,
+            "speedup": _interval(found.speedup),
+            "efficiency": _interval(found.efficiency),
+            "step_s": found.step_s,
+            "ideal_step_s": found.ideal_s,
+            "scaling_mode": found.scaling,
+            "baseline": found.baseline and found.baseline.strategy,
+            "input_share": _interval(found.input_share),
+            "scaling": [
+                {
+                    "workers": point.workers,
+                    "speedup": _interval(maybe(speedup, point, found.baseline) if found.baseline else None),
+                    "step_s": causes.mean_step(point).value,
+                    "global_batch": point.global_batch if known else None,
+                }
+                for point in causes.counts(measured)
+            ],
+            "causes": [
+                {
+                    "id": cause.id,
+                    "seconds": cause.seconds.value,
+                    "low": cause.seconds.low,
+                    "high": cause.seconds.high,
+                    "step_s_without": cause.step_s_without,
+                }
+                for cause in found.causes
+            ],
+            "unexplained_s": found.unexplained_s,
+            "not_measured": advice.unmeasured(found, measured),
+            "findings": [finding.as_dict() for finding in self.findings],
+        }
+
+    def _heading(self) -> tuple[str, str, str]:
+        title = f"How does {self.result.parameters['script']} scale?"
+        return f"A scalelab diagnosis: {self.verdict}", title, advice.answer(self._found)
+
+    def _rest(self) -> list[tuple[str, str, str]]:
+        """Where the rest of the step went, for the causes that matter."""
+        found = self._found
+        rows = [
+            (cause.id, durations(cause.seconds, found.step_s), duration(cause.step_s_without))
+            for cause in found.causes
+            if found.baseline and abs(cause.seconds.value) >= (0.02 if cause.seconds.side_of(0) else 0.1) * found.step_s
+        ]
+        if abs(found.unexplained_s or 0) >= 0.02 * found.step_s:
+            rows.append(("unexplained", duration(found.unexplained_s or 0, found.step_s), ""))
+        return rows
+
+    def __str__(self) -> str:
+        found = self._found
+        lines = [paragraph(f"Verdict: {self.verdict}. {advice.answer(found)}")]
+        if found.baseline and found.ideal_s and not found.busy:
+            lines.append(f"\nA step takes {duration(found.step_s)}, and would ideally take {duration(found.ideal_s)}.")
+            for name, seconds, without in self._rest():
+                lines.append(f"  {name:<14}{seconds:<28}{'without it, ' * bool(without)}{without}".rstrip())
+        first = next((finding for finding in self.findings if finding.severity != "info"), None)
+        # Lesser causes are in the table, and lesser findings have their remedies on the page.
+        said = [each for each in self.findings if each is first or each.id not in advice.MEANINGS]
+        for finding in said:
+            lead = "Do first" if finding is first else "Note" if finding.severity == "info" else "Also"
+            remedy = finding.remedy if finding is first or finding.severity == "problem" or finding.step_s_after else ""
+            text = paragraph(f"{lead} ({finding.id}): {finding.message} {remedy}", "  ")
+            lines.append("\n" * (finding is said[0]) + text)
+        return "\n".join(lines)
+
+    def _show_findings(self, display: Any) -> None:
+        display.show_findings(self.findings)
+        display.show_panels(self._figure("remedies"))
+
+    def _show_waterfall(self, display: Any) -> None:
+        display.show_panels(self._figure("waterfall"), "There is no baseline, and so no ideal step.")
+        if rows := self._rest():
+            display.show_table(rows, ["cause", "adds to a step", "step without it"])
+
+    def _show_timeline(self, display: Any) -> None:
+        display.show_panels(self._figure("timeline"), "There was no time left to record a timeline.")
+
+    def _show_numbers(self, display: Any) -> None:
+        from scalelab.results.table import table
+
+        numbers = display.table_html(table(self.result.experiments[causes.EXPERIMENT]))
+        where = display.box(machine_line(self.result.machine), lead=f"Measured {self.result.measured_at} on:")
+        display.show_html(where + display.folded("Every setting", numbers), "")
+
+    def _figure(self, name: str) -> Any:
+        from scalelab.diagnose import figures
+
+        return getattr(figures, name)(self._found, self.result)

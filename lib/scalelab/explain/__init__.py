@@ -1,0 +1,1 @@
+"""`scalelab explain`: one reader for each kind of file, and its findings."""

@@ -1,0 +1,129 @@
+"""Splits a table as people type, paste or export it, and reads the numbers in its cells."""
+
+import csv
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from scalelab.explain.files import Unreadable
+from scalelab.explain.record import printable
+
+DELIMITERS = ("\t", "|", ";", ",", "  ", " ")
+NUMBER = re.compile(
+    r"(?:\d{1,3}(?:[ '’_]\d{3})+(?!\d)(?:[.,]\d+)?|\d(?:[\d.,]*\d)?|[.,]\d+)(?:[eE][+-]?\d{1,2}(?!\d))?"
+)
+SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+SPELLINGS = {
+    r"micro ?sec(?:ond)?s?|usecs?": "us",
+    r"milli ?sec(?:ond)?s?|msecs?|millis": "ms",
+    r"sec(?:ond)?s?": "s",
+    r"min(?:ute)?s?": "m",
+    r"hours?|hrs?": "h",
+    r"days?": "d",
+}
+
+
+class Row(NamedTuple):
+    line: int
+    text: str
+    cells: list[str]
+
+
+def splits(text: str) -> Iterator[tuple[str, list[Row]]]:
+    """The table under each delimiter that it could have."""
+    text = re.sub("[│┃║]", "|", unicodedata.normalize("NFKC", text))
+    lines = text.split("\n")
+    for delimiter in DELIMITERS:
+        if delimiter not in text:
+            continue
+        rows = []
+        if delimiter.isspace() and delimiter != "\t":
+            parsed = [(number, re.split(f"{delimiter}+", line.strip())) for number, line in enumerate(lines, 1)]
+        else:
+            reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+            try:
+                parsed = [(reader.line_num, cells) for cells in reader]
+            except csv.Error:
+                continue
+        for number, cells in parsed:
+            cells = [" ".join(re.sub(r"[*`]|^\s*=?[\"']|[\"']\s*$", "", cell).split()) for cell in cells]
+            if re.search(r"\w", "".join(cells).replace("_", "")):  # not a rule, or an empty row
+                rows.append(Row(number, lines[number - 1], cells))
+        yield delimiter, rows
+
+
+def words(text: str) -> str:
+    """Lower-case words with single spaces, "per" for a slash, and time units in their short form."""
+    text = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", text).lower().replace("/", " per ").replace("#", " num ")
+    text = " ".join(re.findall(r"[^\W\d_]+", text))
+    for spelling, short in SPELLINGS.items():
+        text = re.sub(rf"\b(?:{spelling})\b", short, text)
+    return text
+
+
+def count(cell: str, of_nodes: bool = False) -> int | None:
+    """The workers in a cell such as "8", "1,024", "4.0", "2 x 8", "2× V100" or "2 nodes (16 GPUs)"."""
+    cell = re.sub(r"^(?:single|one)\b", "1", cell[:100].lower())
+    if found := re.match(r"(\d{1,5}) ?(?:nodes? ?)?[x×*] ?(\d{1,3})(?= ?gpu| |$)", cell):
+        return int(found[1]) * int(found[2]) or None
+    if not of_nodes and re.search(r"each|per\b", cell):
+        return None
+    if not of_nodes and (found := re.search(r"(?:^|\(|^[^\d]+ )(\d{1,7}) ?[x×]? ?gpus?\b", cell)):
+        return int(found[1]) or None
+    found = re.fullmatch(
+        r"(\d{1,3}(?:[ ,.'’]\d{3}){1,2}|\d{1,7})(?:[.,]0{1,2})?( ?[x×(].*| ?[a-z]{2}.*| [a-z]\d.*)?", cell
+    )
+    if not found or (not of_nodes and (found[2] or "").strip().startswith("node")):
+        return None
+    return int(re.sub(r"\D", "", found[1])) or None
+
+
+def decimal_mark(cells: list[str]) -> str:
+    """ "." or ",", if any cell shows which it is. "1,234" and "1.234" do not."""
+    for cell in cells:
+        for number in NUMBER.findall(cell):
+            if marks := re.findall("[.,]", number):
+                if len(marks) > 1 and len(set(marks)) == 1:
+                    return "." if marks[0] == "," else ","
+                if len(marks) > 1 or not re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number):
+                    return str(marks[-1])
+    return ""
+
+
+def column_mark(cells: list[tuple[int, str]], table_mark: str, delimiter: str) -> str:
+    """The decimal mark for a column of (line, cell). Refuses to guess where the guess would change a ratio."""
+    if mark := decimal_mark([cell for _, cell in cells]) or table_mark:
+        return mark
+    numbers = [(line, found[0]) for line, cell in cells if (found := NUMBER.search(cell))]
+    plain = [float(re.sub(r"[ '’_]", "", number)) for _, number in numbers if not re.search("[.,]", number)]
+    for line, number in numbers:
+        # Beside 950, nobody means 1,800 as 1.8; beside 2, nobody means 1.250 as 1250.
+        if plain and (("." in number and max(plain) >= 100) or ("," in number and max(plain) < 100)):
+            raise Unreadable(f"On line {line}, “{number}” may be a fraction or thousands. Write it without doubt.")
+    return "," if delimiter == ";" and not plain and any("," in number for _, number in numbers) else "."
+
+
+def to_float(number: str, mark: str, line: int) -> float:
+    whole, _, fraction = re.sub(r"[ '’_]", "", number).partition(mark)
+    if re.search("[.,]", fraction) or not re.fullmatch(r"\d*|\d{1,3}(?:[.,]\d{3})+|\d+[eE][+-]?\d+", whole):
+        raise Unreadable(f"On line {line}, “{printable(number, 30)}” does not fit the other numbers' decimal mark.")
+    return float(re.sub("[.,]", "", whole) + f".{fraction}" * bool(fraction))
+
+
+def amount(cell: str, mark: str, line: int) -> tuple[float, str] | None:
+    """A cell's value and its own unit, which for a time such as 1:02:03 or 1h 30m is "s". None if it has no number."""
+    cell = re.sub(r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*", "", cell.replace("−", "-"))
+    if cell.startswith("#") or not (numbers := NUMBER.findall(cell)):  # "#DIV/0!" is a spreadsheet's way to say none
+        return None
+    lead, *units = (words(part) for part in NUMBER.split(cell))
+    values = [to_float(number, mark, line) for number in numbers]
+    if re.fullmatch(r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?", cell):
+        return sum(value * 60**power for power, value in enumerate(reversed(values))), "s" if len(values) == 3 else ":"
+    if len(values) > 1 and all(unit in SECONDS for unit in units) and not lead:
+        return sum(value * SECONDS[unit] for value, unit in zip(values, units, strict=True)), "s"
+    if len(values) > 1 or lead or re.search("[-<>%]", NUMBER.sub("", cell)):
+        raise Unreadable(f"On line {line}, “{printable(cell, 40)}” is not one positive number.")
+    if suffix := re.search(r"\d ?([kKMB])(?![A-Za-z])", cell):  # a lower-case m is minutes
+        return values[0] * {"K": 1e3, "M": 1e6, "B": 1e9}[suffix[1].upper()], words(cell[suffix.end() :])
+    return values[0], units[0]

@@ -1,0 +1,129 @@
+"""`explain_files`, and the explanation that it returns."""
+
+import os
+from collections.abc import Sequence
+from itertools import chain, groupby
+from typing import Any
+
+from scalelab import __version__
+from scalelab.errors import BadInput
+from scalelab.explain import hardware_findings, nccl_findings, run_findings
+from scalelab.explain.files import find
+from scalelab.explain.reading import read_file
+from scalelab.explain.record import Evidence, printable
+from scalelab.report.answers import Answer, paragraph
+from scalelab.results.findings import Finding, by_severity
+from scalelab.results.format import Stored
+from scalelab.results.paths import PathLike
+from scalelab.results.words import plural
+
+
+class Readings(Stored):
+    files: list[Evidence]  # a file that holds several kinds has several in a row, under one name
+
+
+def explain_files(paths: PathLike | Sequence[PathLike]) -> "Explanation":
+    """Read logs, traces and tables together. A path may be a folder, or "-" for standard input."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    found: list[Evidence] = []
+    named: dict[str, str] = {}
+    for path, name, error in chain.from_iterable(map(find, dict.fromkeys(os.fspath(each) for each in given))):
+        name = printable(name) or "."
+        name += f" ({len(named) + 1})" * (name in named)
+        named[name] = path
+        for evidence in [Evidence(kind="unknown", error=error)] if error else read_file(path):
+            found.append(evidence.model_copy(update={"name": name}))
+    if all(evidence.error for evidence in found):
+        reasons = [f"{printable(named[each.name])}: {each.error}" for each in found[:20]]
+        raise BadInput("\n".join(reasons) or "Give at least one file or folder.")
+    return Explanation(Readings(scalelab=__version__, study="explanation", files=found), named)
+
+
+def _findings(files: list[Evidence]) -> list[Finding]:
+    def of(kind: str) -> list[Evidence]:
+        return [each for each in files if each.kind == kind]
+
+    nvlinked = nccl_findings.nvlinked(of("topology"))
+    found = list(nccl_findings.findings(of("nccl-log"), nvlinked))
+    found += [finding for each in of("nccl-tests") for finding in hardware_findings.nccl_tests(each, nvlinked)]
+    quoted = {quote.file for finding in found for quote in finding.quotes if quote.text.startswith("GPU0")}
+    for each in of("topology"):  # one that strengthened another finding needs none of its own
+        found += hardware_findings.topology(each) if each.name not in quoted else []
+    found += [finding for each in of("gpu-log") for finding in hardware_findings.gpu_log(each)]
+    found += [finding for job in run_findings.trace_jobs(of("trace")) for finding in run_findings.traces(job)]
+    found += [finding for each in of("timings") for finding in run_findings.timings(each)]
+    found += [Finding("unreadable-file", "warning", f"{each.name}: {each.error}", "") for each in of("unknown")]
+    return by_severity(found)
+
+
+class Explanation(Answer):
+    STORED, PARTS = Readings, ("findings", "figures", "files")
+
+    def __init__(self, result: Readings, paths: dict[str, str] | None = None) -> None:
+        super().__init__(result)
+        self._paths = paths or {}  # they are not stored, so that a page can be shared
+        self.findings = _findings(result.files)
+
+    def _files(self) -> list[list[Evidence]]:
+        return [list(parts) for _, parts in groupby(self.result.files, lambda each: each.name)]
+
+    def as_dict(self) -> dict[str, Any]:
+        files = [
+            {
+                "path": self._paths.get(main.name, main.name),
+                "kind": main.kind,
+                "facts": {name: value for each in more for name, value in each.facts.items()} | main.facts,
+                "also": [each.kind for each in more],
+                "error": main.error or None,
+            }
+            for main, *more in self._files()
+        ]
+        return {"files": files, "findings": [finding.as_dict() for finding in self.findings]}
+
+    def _heading(self) -> tuple[str, str, str]:
+        files, counts = (
+            self._files(),
+            {level: sum(f.severity == level for f in self.findings) for level in ("problem", "warning")},
+        )
+        tally = " and ".join(plural(count, level) for level, count in counts.items() if count) or "no problem"
+        title = f"What does {files[0][0].name} say?" if len(files) == 1 else f"What do these {len(files)} files say?"
+        return f"A scalelab explanation: {tally}", title, "".join(finding.message for finding in self.findings[:1])
+
+    def __str__(self) -> str:
+        lines = [f"{parts[0].name}: {', '.join(each.kind for each in parts)}" for parts in self._files()]
+        lines = lines if len(lines) <= 12 else [*lines[:10], f"and {len(lines) - 10} more files"]
+        for finding in self.findings:
+            lines += ["", paragraph(f"{finding.severity.capitalize()} ({finding.id}): {finding.message}", "  ")]
+            lines += [f"    {quote}" for quote in finding.quotes]
+            lines += [paragraph(f"  Remedy: {finding.remedy}", "  ")] * bool(finding.remedy)
+        return "\n".join(lines)
+
+    def _show_findings(self, display: Any) -> None:
+        display.show_findings(self.findings)
+
+    def _show_figures(self, display: Any) -> None:
+        from scalelab.explain.figures import figures
+
+        display.show_panels(figures(self.result.files), "These files hold nothing to plot.")
+
+    def _show_files(self, display: Any) -> None:
+        def text(value: Any) -> str:
+            if isinstance(value, dict):
+                return ", ".join(f"{key} {text(each)}" for key, each in value.items())
+            return (
+                ", ".join(map(text, value))
+                if isinstance(value, list)
+                else f"{value:.4g}"
+                if isinstance(value, float)
+                else str(value)
+            )
+
+        for each in self.result.files:
+            facts = [
+                (name, "not stated" if value is None else printable(text(value)))
+                for name, value in each.facts.items()
+                if name != "series"
+            ]
+            display.show_table(
+                facts or [("error", each.error)], ["fact", "value"], folded_under=f"{each.name}: {each.kind}"
+            )

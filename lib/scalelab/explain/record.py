@@ -1,0 +1,31 @@
+"""What a reader takes from a file."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from scalelab.results.findings import Quote
+from scalelab.results.format import Record
+
+Kind = Literal["nccl-log", "topology", "nccl-tests", "trace", "gpu-log", "timings", "unknown"]
+Line = tuple[int, str]  # its number and its text
+LONGEST_QUOTE = 200
+
+
+class Evidence(Record):
+    name: str = ""
+    kind: Kind
+    facts: dict[str, Any] = Field(default_factory=dict)  # None where the file does not say
+    quotes: dict[str, Line] = Field(default_factory=dict)  # by topic
+    details: dict[str, Any] = Field(default_factory=dict)  # what findings and figures need beyond the facts
+    error: str = ""
+
+
+def cite(evidence: Evidence, *topics: str) -> tuple[Quote, ...]:
+    return tuple(Quote(evidence.name, *evidence.quotes[topic]) for topic in topics)
+
+
+def printable(text: str, most: int = LONGEST_QUOTE) -> str:
+    """Safe for a terminal, on one line, and not too long."""
+    text = " ".join("".join(char if char.isprintable() else " " for char in text[: 20 * most]).split())
+    return text if len(text) <= most else text[: most - 1] + "…"

@@ -1,0 +1,194 @@
+"""What traces and timing tables say about a run."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from scalelab.diagnose.advice import REMEDIES
+from scalelab.diagnose.causes import GOOD_EFFICIENCY
+from scalelab.explain.record import Evidence, cite
+from scalelab.results.findings import Finding
+from scalelab.results.points import INPUT_BOUND_PCT
+from scalelab.results.words import duration, number, plural
+
+LARGE_PCT, IDLE_PCT = INPUT_BOUND_PCT, 35
+LATE_SHARE, LATE_RATIO = 0.1, 0.6  # the others wait this much of a step longer, and it at most this share of their time
+MOST_SERIES = 12
+
+
+def trace_jobs(traces: list[Evidence]) -> list[list[Evidence]]:
+    """Traces belong together if they are different ranks' views of the same steps."""
+    jobs: dict[Any, list[dict[Any, Evidence]]] = defaultdict(list)
+    for trace in traces:
+        facts = trace.facts
+        alike = jobs[facts["world_size"], facts["backend"], facts["device"], tuple(facts["steps"])]
+        if facts["rank"] is None or not alike or facts["rank"] in alike[-1] or None in alike[-1]:
+            alike.append({})
+        alike[-1][facts["rank"]] = trace
+    return [[job[rank] for rank in sorted(job)] for alike in jobs.values() for job in alike]
+
+
+def traces(job: list[Evidence]) -> Iterator[Finding]:
+    facts, on_gpu = job[0].facts, job[0].facts["device"] == "gpu"
+    pct = {name: statistics.fmean(each.details["shares"][name] for each in job) for name in job[0].details["shares"]}
+    where = f"In {job[0].name}" + f" and {plural(len(job) - 1, 'more rank')}" * (len(job) > 1)
+    loader = (
+        ""
+        if all(each.facts["loader_wait_pct"] is None for each in job)
+        else f" waiting for the loader {pct['loader']:.0f}%,"
+    )
+    summary = (
+        f"{where}, computing takes {pct['compute']:.0f}% of the time,{loader} communication that computing "
+        "does not hide "
+        f"{pct['communication']:.0f}%, and {'idling or copying' if on_gpu else 'the rest'} {pct['other']:.0f}%."
+    )
+    if facts["exposed_communication_pct"] is None:
+        message = (
+            f"{where}, the job uses NCCL, but no GPU activity was recorded, so we cannot tell where the time goes."
+        )
+        yield Finding("cannot-tell", "info", message, "Add ProfilerActivity.CUDA to the profiler's activities.")
+        return
+    waits = {"loader": pct["loader"] > LARGE_PCT, "communication": pct["communication"] > LARGE_PCT}
+    waits["other"] = pct["other"] > IDLE_PCT
+    found: list[Finding] = []
+    for name in sorted(filter(waits.get, waits), key=pct.__getitem__, reverse=True):
+        finding = _wait(name, on_gpu, whole_job=len(job) == facts["world_size"])
+        found.append(
+            replace(
+                finding,
+                message=f"{finding.message} {f'It is {pct[name]:.0f}% of the time there.' if found else summary}",
+            )
+        )
+    yield from _late_rank(job)
+    if count := sum(each.facts["events_left_out"] for each in job):
+        yield (Finding("rows-left-out", "info", f"{where}, {plural(count, 'event')} had no usable time.", ""))
+    if not found and pct["compute"] > 50:
+        yield Finding("compute-bound", "info", f"Most of the time goes to computing. {summary}", "")
+    elif not found:
+        yield Finding("several-costs", "info", f"No one cost stands out. {summary}", "")
+    yield from found
+
+
+def _wait(name: str, on_gpu: bool, whole_job: bool) -> Finding:
+    if name == "loader":
+        remedy = "Give the DataLoader more workers, with persistent_workers=True, or make samples cheaper to load."
+        return Finding("input-bound", "problem", "The loader holds training up.", remedy)
+    if name == "communication":
+        message = "Communication, which includes the wait for the latest rank, holds training up."
+        first = "Explain all ranks' traces together to see whether one is late. " * (not whole_job)
+        return Finding("exposed-communication", "warning", message, first + REMEDIES["communication"])
+    if on_gpu:
+        remedy = (
+            "The host does not feed it: look for small kernels, .item() calls and loading that the trace does not "
+            "mark. The profiler itself slows the host, so confirm with “scalelab diagnose”."
+        )
+        return Finding("gpu-idle", "warning", "The GPU often has nothing to compute.", remedy)
+    message = "We cannot tell what fills the time that is in no recorded operation."
+    return Finding("cannot-tell", "info", message, "If the job uses a GPU, profile its CUDA activities too.")
+
+
+def _late_rank(job: list[Evidence]) -> Iterator[Finding]:
+    """A collective ends for all ranks at once, so the one that spends least time in it came last."""
+    if len(job) < 2:
+        return
+    late, *others = sorted(job, key=lambda trace: trace.details["communication_s"])
+    own_s, usual_s = (
+        late.details["communication_s"],
+        statistics.median(each.details["communication_s"] for each in others),
+    )
+    if own_s < LATE_RATIO * usual_s and usual_s - own_s > LATE_SHARE * late.details["whole_s"]:
+        some = f" Only {len(job)} of {late.facts['world_size']} ranks are here." * (
+            len(job) < (late.facts["world_size"] or 0)
+        )
+        steps = " That is from one step, so it may be chance." * (len(late.facts["steps"]) == 1)
+        message = (
+            f"Rank {late.facts['rank']} is late: it spends {duration(own_s)} of a step in collectives, and the others, "
+            f"which wait for it, a median of {duration(usual_s)}.{some}{steps}"
+        )
+        yield Finding("late-rank", "warning", message, REMEDIES["imbalance"])
+
+
+def _speed(speedup: float, workers: list[int]) -> str:
+    return f"{speedup:.2f}× (efficiency {number(100 * speedup * workers[0] / workers[-1], 2)}%)"
+
+
+def timings(evidence: Evidence) -> Iterator[Finding]:
+    for series in evidence.facts["series"][:MOST_SERIES]:
+        workers, speedup, name = series["workers"], series["speedup"], series["name"]
+        quotes = cite(evidence, f"header {name}", f"first {name}", f"last {name}")
+        span = f"{f'For {name}, from' if name else 'From'} {workers[0]} to {workers[-1]} workers"
+        if speedup is None:
+            both = ", or ".join(
+                f"{_speed(each['speedups'][-1], workers)} if {each['if']}" for each in series["readings"]
+            )
+            yield Finding(
+                "ambiguous-table",
+                "warning",
+                f"We cannot tell the speed-up. {span} it is {both}.",
+                _settle(series),
+                quotes=quotes,
+            )
+            continue
+        message, ratio = (
+            f"{span} the speed-up in samples per second is {_speed(speedup, workers)}, by “{series['column']}”.",
+            series["steps_per_s_ratio"],
+        )
+        if series["measure"] == "epoch":
+            message += " That assumes the same samples in all runs, split among the workers."
+        if series.get("may_count_loaders"):
+            message += " If num_workers is a DataLoader's, this is the gain from loader workers, and not scaling."
+        if ratio and speedup > 1 and ratio < 1 and speedup > 1.1 * ratio:
+            misread = (
+                f"A step takes {1 / ratio:.2f}× as long, which looks like a slowdown, but it holds "
+                f"{number(speedup / ratio, 2)}× the samples."
+            )
+            yield Finding(
+                "step-time-misread",
+                "warning",
+                f"{misread} {message}",
+                "Compare samples per second, not steps.",
+                quotes=quotes,
+            )
+        elif (stated := series["stated_speedup"]) and not 0.9 < stated / speedup < 1.1:
+            yield Finding(
+                "step-time-misread",
+                "warning",
+                f"The table states a speed-up of {stated:.3g} between those rows. {message}",
+                "Compare samples per second, not steps.",
+                quotes=quotes,
+            )
+        if series["efficiency"] >= GOOD_EFFICIENCY:
+            yield Finding("scales-well", "info", message, "", quotes=quotes)
+        else:
+            remedy = "A table cannot show why. Run “scalelab diagnose” on the script, or explain its NCCL log."
+            yield Finding(
+                *(("slower-with-more", "problem") if speedup < 1 else ("scales-poorly", "warning")),
+                message,
+                remedy,
+                quotes=quotes,
+            )  # type: ignore[arg-type, misc]
+    if (more := len(evidence.facts["series"]) - MOST_SERIES) > 0:
+        yield Finding("rows-left-out", "info", f"{more} more series of {evidence.name} are only in the JSON.", "")
+    if count := evidence.facts["rows_left_out"]:
+        yield Finding(
+            "rows-left-out",
+            "info",
+            f"{plural(count, 'row')} had no timing, or no other row to compare with.",
+            "",
+            quotes=cite(evidence, "left out"),
+        )
+
+
+def _settle(series: dict[str, Any]) -> str:
+    doubts, steps = " ".join(each["if"] for each in series["readings"]), []
+    if "the time is" in doubts:
+        steps.append("name the time column seconds_per_step or epoch_seconds")
+    if "the batch" in doubts or "global batch" in doubts:
+        steps.append(
+            f"{'name the batch column' if 'is global' in doubts else 'add a column'} global_batch or batch_per_gpu"
+        )
+    if "a step is" in doubts:
+        steps.append("give the samples of one timed step as global_batch")
+    return f"To settle it, {', and '.join(steps)}."

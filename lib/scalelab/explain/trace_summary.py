@@ -1,0 +1,140 @@
+"""Sums up a trace: where a rank's time went.
+
+`idle_pct`, `compute_pct` and `overlap_pct` follow Holistic Trace Analysis. They cover the time from the first GPU
+activity to the last, and leave out the last profiler step, which is often cut, unless it is the only one.
+"""
+
+import re
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from scalelab.explain.files import Unreadable
+from scalelab.explain.record import Evidence, printable
+from scalelab.explain.trace import Event, Job, Trace
+
+ON_GPU = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset", "cuda_sync"}
+LAUNCHES = {"cuda_runtime", "cuda_driver", "runtime"}
+STEP = re.compile(r"ProfilerStep#(\d{1,12})")
+Spans = np.ndarray  # rows of (start, end), in order and apart
+
+
+def _category(cat: str | None, name: str | None) -> str:
+    cat, name = (cat or "").lower(), name or ""
+    if cat in ON_GPU:
+        if name.startswith(("nccl", "rccl")) and "Kernel" in name:
+            return "gpu communication"
+        moves = "Memcpy" in name or "Sync" in name or name.startswith(("Memset", "dma"))
+        return "gpu other" if moves or cat != "kernel" else "gpu compute"
+    if cat.startswith("gpu_") or cat == "python_function":
+        return ""
+    if cat in LAUNCHES:
+        return "launch"
+    if STEP.match(name):
+        return "step"
+    if name.startswith("enumerate(DataLoader)"):
+        return "loader"
+    if name.startswith("nccl:"):
+        return "nccl call"
+    if name.startswith(("gloo:", "mpi:")):
+        return "cpu communication"
+    return (
+        "cpu compute" if cat in ("cpu_op", "operator", "") and not name.startswith(("c10d::", "record_param")) else ""
+    )
+
+
+def _spans(events: list[Event], window: tuple[float, float] = (-np.inf, np.inf)) -> Spans:
+    spans = np.array([(event.ts, event.dur) for event in events], dtype=float).reshape(-1, 2)
+    spans[:, 1] += spans[:, 0]
+    return _union(spans.clip(*window))
+
+
+def _union(*parts: Spans) -> Spans:
+    if not len(spans := np.concatenate(parts)):
+        return spans
+    spans = spans[spans[:, 0].argsort()]
+    reached = np.maximum.accumulate(spans[:, 1])
+    opens = np.r_[True, spans[1:, 0] > reached[:-1]]
+    return np.stack([spans[opens, 0], reached[np.r_[opens[1:], True]]], axis=1)
+
+
+def _length(spans: Spans) -> float:
+    return float((spans[:, 1] - spans[:, 0]).sum())
+
+
+def _beyond(spans: Spans, cover: Spans) -> float:
+    """The time in `spans` that `cover` leaves bare."""
+    return max(0.0, _length(_union(spans, cover)) - _length(cover))
+
+
+def summarise(trace: Trace) -> Evidence:
+    events: dict[str, list[Event]] = defaultdict(list)
+    category = cache(_category)
+    for event in trace.trace_events:
+        if event.ph == "X":
+            events[category(event.cat, event.name) if _is_timed(event) else "damaged"].append(event)
+    events["gpu other"] = [each for each in events["gpu other"] if each.cat != "cuda_sync" or _on_a_stream(each)]
+    gpu_kinds = ("gpu compute", "gpu communication", "gpu other")
+    steps = sorted(events["step"], key=lambda event: event.ts or 0)
+    if len(steps) > 1:
+        last_us = steps.pop().ts or 0
+        early = {event.args.correlation for event in events["launch"] if event.args and (event.ts or 0) < last_us}
+        for kind in gpu_kinds:  # a kernel belongs to the step that launched it
+            events[kind] = [
+                e for e in events[kind] if (e.args and e.args.correlation in early if early else (e.ts or 0) < last_us)
+            ]
+    compute, communication, other = (_spans(events[kind]) for kind in gpu_kinds)
+    on_gpu = len(compute) + len(communication) > 0
+    extent = _spans(steps or [event for kind, each in events.items() if kind not in ("", "damaged") for event in each])
+    if not len(extent) or not (whole_us := extent[-1, 1] - extent[0, 0]):
+        raise Unreadable("It is a trace, but holds no timed operation of torch.profiler.")
+    window = extent[0, 0], extent[-1, 1]
+
+    info, loader = trace.distributed_info or Job(), _spans(events["loader"], window)
+    facts: dict[str, Any] = {
+        "rank": info.rank,
+        "world_size": info.world_size,
+        "backend": info.backend and printable(info.backend, 40),
+        "events_left_out": len(events["damaged"]),
+        "device": "gpu" if on_gpu else "cpu",
+        "steps": [int(found[1]) for step in steps if (found := STEP.match(step.name or ""))],
+        "step_s": float(whole_us) / len(steps) / 1e6 if steps else None,
+        "idle_pct": None,
+        "compute_pct": None,
+        "overlap_pct": None,
+    }
+    if on_gpu:
+        busy = _union(compute, communication, other)
+        span_us, waiting_us = busy[-1, 1] - busy[0, 0] or 1, _beyond(loader, busy)
+        facts["idle_pct"] = float(100 * max(0, 1 - _length(busy) / span_us))
+        facts["compute_pct"] = float(100 * _length(compute) / span_us)
+        if _length(communication):
+            facts["overlap_pct"] = 100 * max(0.0, 1 - _beyond(communication, compute) / _length(communication))
+        whole_us = max(window[1], busy[-1, 1]) - min(window[0], busy[0, 0])
+        compute_us = _length(compute)
+    else:  # operations inside the loader are part of loading
+        compute, communication = _spans(events["cpu compute"], window), _spans(events["cpu communication"], window)
+        waiting_us, compute_us = _length(loader), _beyond(compute, loader)
+        compute = _union(compute, loader)
+    shares = {"compute": compute_us, "communication": _beyond(communication, compute), "loader": waiting_us}
+    shares = {name: float(100 * each / whole_us) for name, each in shares.items()}
+    # The host's view of a GPU job, whose waits look like computing.
+    blind = not on_gpu and (info.backend == "nccl" or bool(events["nccl call"]))
+    facts["exposed_communication_pct"] = None if blind else shares["communication"]
+    facts["loader_wait_pct"] = shares["loader"] if len(loader) else None
+    details = {
+        "shares": shares | {"other": max(0.0, 100 - sum(shares.values()))},
+        "communication_s": _length(communication) / 1e6 / max(1, len(steps)),
+        "whole_s": float(whole_us) / 1e6 / max(1, len(steps)),
+    }
+    return Evidence(kind="trace", facts=facts, details=details)
+
+
+def _is_timed(event: Event) -> bool:
+    return event.ts is not None and event.dur is not None and abs(event.ts) < 1e19 and 0 <= event.dur < 1e15
+
+
+def _on_a_stream(event: Event) -> bool:
+    return bool(event.args and isinstance(event.args.stream, int) and 0 <= event.args.stream < 2**31)

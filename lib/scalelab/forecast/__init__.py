@@ -1,0 +1,1 @@
+"""`scalelab forecast`: a model of more GPUs than were measured."""

@@ -1,0 +1,142 @@
+"""Takes a forecast's numbers from where users have them: presets, nccl-tests output and scalelab's own results."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from scalelab.analysis import batch_lr, interconnect
+from scalelab.diagnose import causes
+from scalelab.errors import BadInput
+from scalelab.explain.hardware_findings import FULL_RATE_BYTES, RUN_TESTS
+from scalelab.explain.reading import read_file
+from scalelab.forecast.model import Link
+from scalelab.results import link
+from scalelab.results.format import Result, load_result
+from scalelab.results.paths import located
+from scalelab.results.points import INPUT_BOUND_PCT, maybe, ok, step_s
+from scalelab.results.stats import NotMeasured
+
+REACHED = 0.78  # of the nominal rate within a node: public nccl-tests output of 8 A100s shows 235 of 300 GB/s
+RDMA_S, TCP_S = 10e-6, 100e-6  # for each doubling, rounded from public nccl-tests output
+_WITHIN = {"pcie3": 15.75, "pcie4": 31.5, "pcie5": 63, "nvlink-v100": 150, "nvlink-a100": 300, "nvlink-h100": 450}
+PRESETS = (
+    {name: (REACHED * rate, RDMA_S) for name, rate in _WITHIN.items()}
+    | {f"ethernet-{gbit}g": (link.TCP_PAYLOAD * gbit / 8, TCP_S) for gbit in (1, 10, 25, 100)}
+    | {f"ib-{gbit}g": (gbit / 8, RDMA_S) for gbit in (100, 200, 400)}
+    | {f"ib-8x{gbit}g": (float(gbit), RDMA_S) for gbit in (200, 400)}
+)
+
+
+def _result(given: Any, study: str) -> Result:
+    path = located(given) / f"{study}.json" if located(given).is_dir() else located(given)
+    if (result := load_result(path)).study != study:
+        raise BadInput(f"{path} holds a result of {result.study!r}, not of {study}.")
+    return result
+
+
+def _experiment(given: Any, study: str, name: str) -> Any:
+    if name not in (result := _result(given, study)).experiments:
+        raise BadInput(f"{given} is unfinished: it lacks {name}.")
+    return result.experiments[name]
+
+
+def read_link(given: Any, within_node: bool) -> Link:
+    """From GB/s, a preset's name, nccl-tests output or an interconnect result."""
+    if isinstance(given, int | float):
+        return Link(gbytes_s=given)
+    if (name := str(given).lower()) in PRESETS:
+        return Link(gbytes_s=PRESETS[name][0], latency_s=PRESETS[name][1], source=f"the preset {name}, not measured")
+    if not (path := located(given)).exists():
+        raise BadInput(f"{given} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
+    if path.is_dir() or path.suffix == ".json":
+        return _measured_link(path, within_node)
+    found = read_file(str(path))
+    if not (tests := next((each for each in found if each.kind == "nccl-tests"), None)):
+        raise BadInput(f"{given} holds no nccl-tests table. {found[0].error}")
+    facts, largest = tests.facts, tests.facts["largest_row"]
+    if largest["bytes"] < FULL_RATE_BYTES or not facts["busbw_gb_s"]:
+        raise BadInput(f"{given} has no large message between two ranks to show the bandwidth. {RUN_TESTS}")
+    if facts["hosts"] == 1 and not within_node:
+        raise BadInput(f"{given} was run on one host, so it says nothing of the link between nodes.")
+    doubts = [f", which timed {facts['collective']} and not an all-reduce"] * (
+        facts["collective"] not in (None, "all_reduce")
+    )
+    doubts += [f", which spans {facts['hosts']} hosts and so understates a node"] * (
+        within_node and (facts["hosts"] or 1) > 1
+    )
+    latency_s = (facts["latency_us"] or 0) / 1e6 / math.log2(max(2, facts["ranks"] or 2))
+    return Link(gbytes_s=facts["busbw_gb_s"], latency_s=latency_s, source=f"nccl-tests, {path.name}{''.join(doubts)}")
+
+
+def _measured_link(path: Path, within_node: bool) -> Link:
+    """NCCL's before Gloo's, and then the fastest. Only sockets say anything about a link between nodes."""
+    runs = _experiment(path, "interconnect", "all-reduce")
+    names = [name for name in interconnect.transport_names(runs) if within_node or re.search("socket|TCP", name)]
+    if not (fits := {name: fit for name in names if (fit := maybe(interconnect.fitted, runs, name))}):
+        raise BadInput(f"{path} has no transport whose latency and bandwidth could be fitted.")
+    name = max(fits, key=lambda name: ("NCCL" in name, fits[name][1].value))
+    source = f"“{name}” in an interconnect result, measured on one machine"
+    return Link(gbytes_s=fits[name][1].value / 1e9, latency_s=fits[name][0].value, source=source)
+
+
+def read_curve(given: Any) -> list[tuple[float, float]]:
+    """From "8:0.05,16:0.06", a mapping from batch to step time, or a batch-lr result."""
+    if isinstance(given, dict):
+        return sorted(given.items())
+    if located(given).exists():
+        points = ok(_experiment(given, "batch-lr", "throughput").points)
+        return sorted((point.global_batch, found.value) for point in points if (found := maybe(step_s, point)))
+    try:
+        return sorted(
+            {float(batch): float(time) for batch, time in (p.split(":") for p in str(given).split(","))}.items()
+        )
+    except ValueError:
+        raise BadInput(
+            f"The curve {given!r} is neither a file nor batch:seconds pairs, such as 8:0.05,32:0.07."
+        ) from None
+
+
+def read_critical_batch(given: Any) -> dict[str, Any]:
+    """From a number or a batch-lr result."""
+    try:
+        return {"critical_batch": float(given)}
+    except (TypeError, ValueError):
+        pass
+    try:
+        critical, fewest = batch_lr.critical_batch(_experiment(given, "batch-lr", "rules"))
+    except NotMeasured as reason:
+        raise BadInput(f"{given} gives no critical batch size. {reason}") from None
+    note = (
+        "The critical batch size and the steps to accuracy are those of the batch-lr result's model, data and target."
+    )
+    return {"critical_batch": critical.value, "fewest_steps": fewest.value, "notes": [note]}
+
+
+def read_diagnosis(given: Any) -> dict[str, Any]:
+    """One worker's step with its input, and at a smaller batch too if the script scales strongly."""
+    result = _result(given, causes.STUDY)
+    experiment = _experiment(given, causes.STUDY, causes.EXPERIMENT)
+    found = causes.breakdown(result)
+    if found.busy:
+        raise BadInput(f"{given} was measured while other programs used {found.busy}. Diagnose again.")
+    if not (one := causes.measured(experiment, "as is", 1)) or not experiment.facts["batch_known"]:
+        raise BadInput(f"{given} has no step of one worker with a known batch. Diagnose with --workers 1.")
+    if "sharding" in experiment.notes:
+        raise BadInput(
+            f"{given} is of a script under {experiment.notes['sharding']}, and the forecast models only DDP."
+        )
+    curve = {float(one.global_batch): causes.mean_step(one).value}
+    for cause in found.causes:
+        if cause.id == "fixed-cost" and found.scaling != "weak" and found.ideal_s:
+            curve[found.top.global_batch / found.top.workers] = found.ideal_s + cause.seconds.value
+    notes = [f"The step and the gradients are from a diagnosis of {result.parameters['script']}."]
+    if found.input_share and 100 * found.input_share.value > INPUT_BOUND_PCT:
+        notes.append("That script waits for its input, which is likely to get worse with more workers.")
+    facts = experiment.facts
+    inputs = {
+        "curve": sorted(curve.items()),
+        "worker_batch": one.global_batch,
+        "grad_bytes": facts["grad_bytes"] or None,
+    }
+    return inputs | {"exchanges": max(1, round(facts["syncs_per_step"])), "notes": notes}

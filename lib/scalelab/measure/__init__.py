@@ -1,1 +1,0 @@
-"""The timed loop, worker launch, telemetry and the machine's description."""

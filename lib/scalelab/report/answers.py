@@ -1,0 +1,70 @@
+"""What a diagnosis, an explanation, a forecast and a difference share: each is text, JSON, a file and a page."""
+
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from scalelab.errors import BadInput
+from scalelab.report import needs_jupyter
+from scalelab.results.format import Stored, save_result
+from scalelab.results.paths import PathLike
+
+
+def paragraph(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def aligned(rows: list[list[str]], justify: Callable[[str, int], str]) -> list[str]:
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    return ["  ".join(map(justify, cells, widths)).rstrip() for cells in rows]
+
+
+class Answer:
+    """Print it, or let a notebook show it."""
+
+    STORED: ClassVar[type[Stored]]
+    PARTS: ClassVar[tuple[str, ...]]  # each has a method _show_PART
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+
+    def as_dict(self) -> dict[str, Any]:
+        """What the command prints with --json."""
+        raise NotImplementedError
+
+    def _heading(self) -> tuple[str, str, str]:
+        """A page's kind, title and answer."""
+        raise NotImplementedError
+
+    def save(self, path: PathLike) -> None:
+        """Write the result file, which `load_answer` reads."""
+        save_result(self.result, Path(path))
+
+    def report(self, folder: PathLike) -> Path:
+        """Write the result file, and the page and notebook that show it. Returns the page's path."""
+        self.save(stored := Path(folder, f"{self.result.study}.json"))
+        for suffix in (".html", ".ipynb"):  # an earlier page would pass for this one
+            stored.with_suffix(suffix).unlink(missing_ok=True)
+        needs_jupyter()
+        from scalelab.report.pages import write_page
+
+        kind, title, answer = self._heading()
+        return write_page(stored, title, kind, {"answer": answer})
+
+    def show(self, part: str | None = None) -> None:
+        """In a notebook, show one of `PARTS`, or the answer and all of them."""
+        from scalelab.report import display
+
+        if part not in (None, *self.PARTS):
+            raise BadInput(f"There is no part {part!r}. There are {', '.join(self.PARTS)}.")
+        if part is None:
+            display.show_html(display.box(self._heading()[2]), str(self))
+        for each in [part] if part else self.PARTS:
+            getattr(self, f"_show_{each}")(display)
+
+    def _ipython_display_(self) -> None:
+        self.show()
+
+    def __repr__(self) -> str:
+        return str(self)

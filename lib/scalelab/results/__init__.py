@@ -1,0 +1,1 @@
+"""The file format, tables, intervals and findings. Imports no torch."""

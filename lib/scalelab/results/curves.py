@@ -1,0 +1,37 @@
+"""Two curves against batch size: where a step stops being free, and where a larger batch stops saving steps."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from scalelab.results.format import Point
+from scalelab.results.points import ok, rates, samples_per_s, step_times
+from scalelab.results.stats import Estimate, NotMeasured, geometric
+
+
+@dataclass(frozen=True)
+class Knee:
+    batch: Estimate
+    where: Literal["below", "within", "above"]  # the measured batch sizes, with a factor of two to spare
+
+
+def knee(points: list[Point]) -> Knee:
+    """Where the flat line through the smallest batch's step time meets the best rate's proportional line."""
+    points = sorted(ok(points), key=lambda point: point.global_batch)
+    if len(points) < 2:
+        raise NotMeasured("A knee needs at least two batch sizes that ran.")
+    floor_s, best = step_times(points[0]), rates(max(points, key=lambda point: samples_per_s(point).value))
+    batch = geometric(floor_s[number] * best[number] for number in floor_s if number in best)
+    if batch.value < 2 * points[0].global_batch:
+        return Knee(batch, "below")
+    return Knee(batch, "above" if batch.value > points[-1].global_batch / 2 else "within")
+
+
+def fit_critical_batch(steps: dict[int, float]) -> tuple[float, float]:
+    """Fit steps = fewest × (1 + critical / batch) on a log scale (McCandlish et al.). Returns (critical, fewest)."""
+    batches, logs = np.array(list(steps), dtype=float), np.log(list(steps.values()))
+    candidates = np.geomspace(batches.min() / 30, batches.max() * 30, 2000)
+    log_fewest = logs - np.log1p(candidates[:, None] / batches)
+    best = int(log_fewest.var(axis=1).argmin())
+    return float(candidates[best]), float(np.exp(log_fewest[best].mean()))

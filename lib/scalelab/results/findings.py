@@ -1,0 +1,60 @@
+"""The one kind of finding, and the finding that any run can raise."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, get_args
+
+from scalelab.results.format import Experiment, Machine
+from scalelab.results.words import duration
+
+BUSY_CORE_SHARE = 0.1  # of the usable cores; an idle system's own work stays far below it
+BUSY_GPU_PCT = 10  # a desktop drawn on the same card stays below it
+Severity = Literal["problem", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Quote:
+    file: str
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.text}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: Severity
+    message: str
+    remedy: str
+    step_s_after: float | None = None  # measured with the remedy applied
+    quotes: tuple[Quote, ...] = ()  # the lines that it rests on
+
+    def as_dict(self) -> dict[str, Any]:
+        """The message carries the quotes too, for programs that show nothing else."""
+        return asdict(self) | {"message": " ".join([self.message, *(f"“{quote.text}”" for quote in self.quotes)])}
+
+
+def cured(name: str, severity: Severity, message: str, remedy: str, step_s: float) -> Finding:
+    """A finding whose remedy was timed."""
+    return Finding(name, severity, message, f"{remedy} The step then took {duration(step_s)}.", step_s)
+
+
+def by_severity(findings: list[Finding]) -> list[Finding]:
+    """Problems first. Within a severity, the order stays."""
+    return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
+
+
+def busy_machine(experiments: dict[str, Experiment], machine: Machine) -> list[Finding]:
+    loads = []
+    for name, experiment in experiments.items():
+        if (cores := experiment.other_cpu_cores or 0) > BUSY_CORE_SHARE * machine.cores:
+            loads.append(f"{cores:.1f} CPU cores during “{name}”")
+        if (pct := experiment.other_gpu_pct or 0) > BUSY_GPU_PCT:
+            loads.append(f"{pct:.0f}% of a GPU during “{name}”")
+    if not loads:
+        return []
+    message = (
+        f"Other programs used {', '.join(loads)}. That slows many workers more than one, so do not trust those timings."
+    )
+    return [Finding("busy-machine", "warning", message, "Stop the other programs and measure again.")]

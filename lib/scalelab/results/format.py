@@ -1,0 +1,191 @@
+"""The result file: what was run, on what, and the raw samples. docs/results.md describes each field."""
+
+import json
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from scalelab import __version__
+from scalelab.errors import BadInput
+from scalelab.results.paths import PathLike, located
+from scalelab.results.privacy import scrub_path
+from scalelab.studies.catalog import QUESTIONS
+
+FORMAT = 1
+ANSWERS = ("diagnosis", "explanation", "forecast", "difference")  # the tools' kinds of result
+
+WorkerKind = Literal["gpus", "partitions", "shared-gpu", "cores", "shared-cores"]
+CPU_KINDS = ("cores", "shared-cores")
+Status = Literal["ok", "out-of-memory", "timeout", "skipped"]
+Tag = str | int | float | bool
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Gpu(Record):
+    name: str
+    memory_bytes: int
+    multiprocessors: int
+
+
+class Machine(Record):
+    system: str
+    cpu: str
+    cores: int
+    memory_bytes: int
+    gpus: list[Gpu]
+    python: str
+    torch: str
+
+
+class Sample(Record):
+    """One setting in one round: a block of timed steps, or one training run."""
+
+    round: int
+    steps: PositiveInt
+    elapsed_s: PositiveFloat
+    phases_s: dict[str, NonNegativeFloat] = {}  # per step
+    cpu_cores: float | None = None
+    gpu_utilization_pct: float | None = None
+    trace: list[tuple[float, float]] = []  # (seconds into the block, per cent busy)
+    reached: bool | None = None
+    accuracy: float | None = None
+    noise_scale: float | None = None
+    rank_step_s: list[PositiveFloat] = []  # each rank's own step, where the ranks did not wait for each other
+
+
+class Point(Record):
+    """One setting and everything measured of it."""
+
+    name: str
+    workload: str
+    strategy: str
+    workers: PositiveInt
+    worker_kind: WorkerKind
+    global_batch: PositiveInt
+    threads: PositiveInt = 1
+    loader_workers: int | None = None
+    tags: dict[str, Tag] = {}
+    status: Status = "ok"
+    note: str = ""
+    facts: dict[str, float] = {}
+    samples: list[Sample] = []
+    log: list[str] = []  # lines that show what happened, such as NCCL's choice of transport
+    kernels: list[tuple[int, float, float]] = []  # a short timeline of (stream, start_us, duration_us)
+    spans: list[tuple[int, str, float, float]] = []  # a short timeline of (rank, phase, start_s, duration_s)
+
+
+class Experiment(Record):
+    points: list[Point]
+    other_cpu_cores: float | None = None
+    other_gpu_pct: float | None = None
+    facts: dict[str, float] = {}
+    notes: dict[str, str] = {}  # by topic: what a diagnosis saw, or why it could not measure something
+
+
+class Stored(Record):
+    """What every result file begins with."""
+
+    format: int = FORMAT
+    scalelab: str
+    study: str
+
+
+class Result(Stored):
+    profile: str
+    parameters: dict[str, Any]
+    machine: Machine
+    measured_at: str
+    experiments: dict[str, Experiment] = Field(default_factory=dict)
+
+
+S = TypeVar("S", bound=Stored)
+
+
+def new_result(study: str, profile: str, parameters: dict[str, Any], machine: Machine) -> Result:
+    return Result(
+        scalelab=__version__,
+        study=study,
+        profile=profile,
+        # Only a path can say whose machine this is.
+        parameters={name: scrub_path(value) if isinstance(value, str) else value for name, value in parameters.items()},
+        machine=machine,
+        measured_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+    )
+
+
+def load_result(path: PathLike) -> Result:
+    """Read the result file of a study, a diagnosis or `compare_strategies`."""
+    if (stored := read_stored(path)).get("study") in ANSWERS and stored["study"] != "diagnosis":
+        raise BadInput(f"{path} holds no measurements, but scalelab's {stored['study']}. load_answer reads it.")
+    return validate_stored(stored, Result, path)
+
+
+def load_results(path: PathLike) -> list[Result]:
+    """A file's result, or those of the studies and the diagnosis in a folder."""
+    names = [f"{name}.json" for name in (*QUESTIONS, "diagnosis")]
+    try:
+        if not (folder := located(path)).is_dir():
+            return [load_result(path)]
+        files = [folder / name for name in names if (folder / name).exists()]
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+    if not files:
+        raise BadInput(f"{path} holds none of {', '.join(names)}.")
+    return list(map(load_result, files))
+
+
+def read_stored(path: PathLike) -> dict[str, Any]:
+    path = located(path)
+    try:
+        stored = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not JSON, or is damaged: {error}.") from error
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise BadInput(f"{path} is not a scalelab result: it has no format number.")
+    if stored["format"] != FORMAT:
+        raise BadInput(f"{path} has format {stored['format']}, and this scalelab reads {FORMAT}. Upgrade scalelab.")
+    return stored
+
+
+def validate_stored(stored: dict[str, Any], kind: type[S], path: PathLike) -> S:
+    try:
+        return kind.model_validate(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadInput(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+
+
+def save_result(result: Stored, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    stored = {"format": result.format} | result.model_dump(mode="json", exclude_defaults=True)
+    write_atomically(path, json.dumps(_rounded(stored), ensure_ascii=False, separators=(",", ":")) + "\n")
+
+
+def _rounded(value: Any) -> Any:
+    """Six digits are far below any timing's noise, and halve the file."""
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
+    return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Leave either the old file or the whole new one, whatever happens."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,76 @@
+"""Results as tidy tables: a row for each setting, or for each of its samples."""
+
+import statistics
+from typing import Any, Literal
+
+import pandas as pd
+
+from scalelab.errors import BadInput
+from scalelab.results import points as read
+from scalelab.results.format import Experiment, Point, load_results
+from scalelab.results.paths import PathLike
+from scalelab.results.words import machine_line
+
+Row = dict[str, Any]
+
+
+def load_table(path: PathLike, rows: Literal["settings", "samples"] = "settings") -> pd.DataFrame:
+    """A result file, or a folder of them, as one table. Columns that no row fills are left out."""
+    if rows not in ("settings", "samples"):
+        raise BadInput(f'rows is "settings" or "samples", and not {rows!r}.')
+    return _frame(
+        [
+            {"study": result.study, "experiment": name, "workload": point.workload, "strategy": point.strategy}
+            | row
+            | {"machine": machine_line(result.machine), "measured_at": result.measured_at}
+            for result in load_results(path)
+            for name, experiment in result.experiments.items()
+            for point in experiment.points
+            for row in ([_setting(point, experiment)] if rows == "settings" else _samples(point, experiment))
+        ]
+    )
+
+
+def table(experiment: Experiment) -> pd.DataFrame:
+    return _frame([_setting(point, experiment) for point in experiment.points])
+
+
+def _frame(rows: list[Row]) -> pd.DataFrame:
+    return pd.DataFrame(rows).dropna(axis="columns", how="all")
+
+
+def _identity(point: Point) -> Row:
+    row = point.model_dump(include={"name", "workers", "worker_kind", "global_batch", "threads", "loader_workers"})
+    return row | point.tags | {"status": point.status}
+
+
+def _counts_samples(point: Point, experiment: Experiment) -> bool:
+    return "message_bytes" not in point.tags and bool(experiment.facts.get("batch_known", 1))
+
+
+def _setting(point: Point, experiment: Experiment) -> Row:
+    row = _identity(point) | {"rounds": len(point.samples)}
+    with_intervals = {"step_s": read.step_s} | (
+        {"samples_per_s": read.samples_per_s} if _counts_samples(point, experiment) else {}
+    )
+    for name, quantity in with_intervals.items():
+        if found := read.maybe(quantity, point):
+            row |= found.columns(name)
+    for name, quantity in {"gpu_pct": read.gpu_pct, "cpu_cores": read.cpu_cores}.items():
+        row[name] = found.value if (found := read.maybe(quantity, point)) else None
+    if runs := [sample for sample in point.samples if sample.reached is not None]:
+        row["runs_reached"] = sum(bool(run.reached) for run in runs)
+        row["steps"] = statistics.fmean(run.steps for run in runs)
+    for phase in point.samples[0].phases_s if point.samples else []:
+        row[f"{phase}_s"] = statistics.fmean(sample.phases_s.get(phase, 0) for sample in point.samples)
+    return row | point.facts | {"note": point.note or None}
+
+
+def _samples(point: Point, experiment: Experiment) -> list[Row]:
+    rows = []
+    for sample in point.samples:
+        step_s = sample.elapsed_s / sample.steps
+        row = _identity(point) | sample.model_dump(exclude={"phases_s", "trace", "rank_step_s"}) | {"step_s": step_s}
+        row["samples_per_s"] = point.global_batch / step_s if _counts_samples(point, experiment) else None
+        rows.append(row | {f"{phase}_s": seconds for phase, seconds in sample.phases_s.items()})
+    return rows

@@ -1,0 +1,1 @@
+"""`train_many`: many copies of a model on one device."""

@@ -1,0 +1,175 @@
+"""Trains many copies of the reader's model on one device, in the fastest way that the model allows."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from scalelab.errors import BadInput
+from scalelab.results import arguments as types
+from scalelab.strategies.job import trainable
+from scalelab.strategies.many import checks as obstacles
+from scalelab.strategies.many import methods as lanes
+from scalelab.timing.batches import Fetcher
+from scalelab.timing.rounds import progress
+from scalelab.workloads.own import own_workload
+from scalelab.workloads.workload import Workload
+
+Method = Literal["vmap in a graph", "graphs on streams", "vmap", "in turn"]
+AtLeastZero = Annotated[float, types.Number, Field(ge=0)]
+
+
+@dataclass(frozen=True, repr=False)
+class Trained:
+    """Made by `train_many`."""
+
+    models: list[nn.Module]  # ordinary modules, on the device and in training mode
+    losses: Tensor  # (models, steps), on the CPU
+    method: str  # the one that ran
+    note: str  # why a faster one did not, if that is so
+
+    def __repr__(self) -> str:
+        last = ", ".join(f"{loss:.3g}" for loss in self.losses[:, -1].tolist())
+        return f"<{len(self.models)} models trained by “{self.method}”, last losses {last}> {self.note}".strip()
+
+
+class _Arguments(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    steps: types.Count
+    lr: Annotated[list[AtLeastZero], Field(min_length=1)]
+    seeds: Annotated[list[Annotated[int, types.Number, Field(ge=0, lt=2**63)]], Field(min_length=1)] | None
+    batch: types.Count
+    optimizer: Literal["sgd", "adam"]
+    momentum: AtLeastZero
+    weight_decay: AtLeastZero
+    method: Method | None
+
+
+def train_many(
+    model: Callable[[], nn.Module] | nn.Module,
+    data: Any,
+    *,
+    steps: int,
+    lr: float | Sequence[float],
+    seeds: Sequence[int] | None = None,
+    batch: int = 64,
+    optimizer: Literal["sgd", "adam"] = "sgd",
+    momentum: float = 0,
+    weight_decay: float = 0,
+    loss: Callable[[Any, Any], Tensor] = nn.functional.cross_entropy,
+    device: str | torch.device = "auto",
+    method: Method | None = None,
+) -> Trained:
+    """Train one copy of `model` for each learning rate and seed, as separate training loops would.
+
+    model: a function that builds a module, called once under each seed. Copies of a module keep its weights instead.
+    data: a pair of tensors, a data set or DataLoader of (input, target), or a name or folder of images. It is read once
+        and kept on the device.
+    lr, seeds: one for each copy, or one for all. A seed also sets the order of the copy's batches. Default 0, 1, 2…
+    method: where to start in the list of methods, instead of at the fastest.
+    """
+    given = {"steps": steps, "lr": np.atleast_1d(lr).tolist(), "seeds": seeds, "batch": batch, "method": method}
+    given |= {"optimizer": optimizer, "momentum": momentum, "weight_decay": weight_decay}
+    p = types.validated(_Arguments, given, "train_many")
+    own_seeds = p.seeds or list(range(len(p.lr)))
+    count = max(len(p.lr), len(own_seeds))
+    if {len(p.lr), len(own_seeds)} - {1, count}:
+        raise BadInput(f"train_many: there are {len(p.lr)} learning rates but {len(own_seeds)} seeds.")
+    if p.momentum and p.optimizer == "adam":
+        raise BadInput("train_many: momentum is for sgd only.")
+    copies = list(zip(own_seeds * (count // len(own_seeds)), p.lr * (count // len(p.lr)), strict=True))
+
+    where, workload = _device(device), own_workload(model, data)
+    gpu = where.type == "cuda"
+    with torch.cuda.device(where) if gpu else nullcontext(), torch.random.fork_rng([where] * gpu), torch.enable_grad():
+        inputs, targets = (tensor.to(where) for tensor in _tensors(workload.data(), workload.collate))
+        plan = lanes.Plan(inputs, targets, p.batch, loss, p.optimizer, p.momentum, p.weight_decay)
+        trained = _fastest(workload, plan, copies, p.steps, p.method)
+    if trained.note:
+        warnings.warn(trained.note, stacklevel=2)
+    return trained
+
+
+def _device(device: str | torch.device) -> torch.device:
+    try:
+        where = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
+    except (RuntimeError, TypeError):
+        where = torch.device("meta")
+    if where.type == "cpu" or (where.type == "cuda" and (where.index or 0) < torch.cuda.device_count()):
+        return where
+    raise BadInput(
+        f"train_many: device cannot be {device!r}. Torch sees the CPU and {torch.cuda.device_count()} GPU(s)."
+    )
+
+
+def _tensors(data: Any, collate: Any) -> tuple[Tensor, Tensor]:
+    plain = type(data) is TensorDataset and collate is torch.utils.data.default_collate
+    found = data.tensors if plain else Fetcher(data, collate)[torch.arange(len(data))]
+    if len(found) != 2 or not all(isinstance(part, Tensor) for part in found):
+        raise BadInput("train_many: each item of the data must be one input tensor and one target.")
+    return found[0].detach(), found[1].detach()
+
+
+def _built(workload: Workload, plan: lanes.Plan, seed: int) -> nn.Module:
+    model = lanes.seeded(workload.model, seed, plan.inputs.device)
+    if any(map(nn.parameter.is_lazy, model.parameters())):  # its weights are drawn at its first call
+        with torch.no_grad():
+            model.eval()(obstacles.first_batch(plan)[0])
+        model.train()
+    return model
+
+
+def _members(workload: Workload, plan: lanes.Plan, copies: list[tuple[int, float]]) -> list[lanes.Member]:
+    members = [lanes.Member(_built(workload, plan, seed), seed, lr) for seed, lr in copies]
+    weights = [id(weight) for member in members for weight in trainable(member.model)]
+    if len(set(weights)) < len(weights):
+        raise BadInput(
+            "train_many: model must build a new module at each call, but its copies share trainable weights."
+        )
+    return members
+
+
+def _fastest(
+    workload: Workload, plan: lanes.Plan, copies: list[tuple[int, float]], steps: int, first: str | None
+) -> Trained:
+    """Go down the list of methods until one runs."""
+    found, names = obstacles.of_one_model(_built(workload, plan, copies[0][0]), plan), list(lanes.METHODS)
+    names = names[names.index(first or names[0]) :]
+    reasons = ["CUDA graphs need a GPU"] if first and "graph" in first and not plan.inputs.is_cuda else []
+    for name in (name for name in names if plan.inputs.is_cuda or "graph" not in name):
+        if ruled_out := [why for word, why in found.items() if word in name]:
+            reasons += ruled_out
+            continue
+        members = _members(workload, plan, copies)
+        try:
+            if "vmap" in name:
+                obstacles.check_stack([member.model for member in members], plan)
+            losses = _train(lanes.METHODS[name](members, plan), plan, steps)
+            break
+        except Exception as error:  # a model can be unfit for vmap or for a capture in any number of ways
+            if name == names[-1]:
+                raise
+            reasons.append(f"“{name}” failed ({(str(error).strip() or repr(error)).splitlines()[0][:160]})")
+    note = f"Fell back to “{name}”: {'; '.join(dict.fromkeys(reasons))}." if reasons else ""
+    return Trained([member.model for member in members], losses, name, note)
+
+
+def _train(own: list[lanes.Lane], plan: lanes.Plan, steps: int) -> Tensor:
+    advances, curves = [lanes.advancing(lane, plan, lanes.STEPS_PER_GRAPH) for lane in own], []
+    with progress("Training", steps, delay_s=2) as bar:
+        for done in range(0, steps, lanes.STEPS_PER_GRAPH):
+            count = min(lanes.STEPS_PER_GRAPH, steps - done)
+            curves.append([advance(count) for advance in advances])
+            bar.update(count)
+    lanes.join(own)
+    for lane in own:
+        lane.finish()
+    return torch.cat([torch.cat(parts) for parts in zip(*curves, strict=True)], dim=1).T.cpu()

@@ -1,0 +1,1 @@
+"""Settings, the clock, worker processes, rounds, telemetry and the machine."""

@@ -1,0 +1,82 @@
+"""What this machine has. Nothing here names the machine or its user."""
+
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from scalelab.errors import BadInput
+from scalelab.results.format import Gpu, Machine, WorkerKind
+
+
+def allowed_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float | None:
+    """The tightest CPU quota on this process's cgroups and their parents, in cores."""
+    folders = {root, root / "cpu"}
+    with suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own = Path(path.lstrip("/"))
+            folders |= {root / controllers / part for part in (own, *own.parents)}
+    quotas = []
+    for folder in folders:
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
+                quotas += [quota / period] if quota > 0 else []
+    return min(quotas, default=None)
+
+
+def usable_cores() -> int:
+    cores = len(allowed_cpus())
+    return max(1, min(cores, int(cgroup_quota() or cores)))
+
+
+def describe_machine(device: str = "auto") -> Machine:
+    """The machine as a run on `device` ("auto", "cpu" or "cuda") may use it."""
+    import torch  # here, because a diagnosis counts cores in a process that has no use for torch
+
+    count = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
+    if device == "cuda" and not count:
+        raise BadInput("device is cuda, but torch sees no CUDA GPU on this machine.")
+    cards = [torch.cuda.get_device_properties(index) for index in range(count)]
+    return Machine(
+        system=f"{platform.system()} {platform.machine()}",
+        cpu=_cpu_name(),
+        cores=usable_cores(),
+        memory_bytes=psutil.virtual_memory().total,
+        gpus=[Gpu(name=c.name, memory_bytes=c.total_memory, multiprocessors=c.multi_processor_count) for c in cards],
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+    )
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return " ".join(line.partition(":")[2].split())
+    return platform.processor() or platform.machine()
+
+
+def worker_kind(machine: Machine, workers: int) -> WorkerKind:
+    """The best that this machine offers for `workers` workers."""
+    gpus = len(machine.gpus)
+    if not gpus:
+        return "cores" if workers <= machine.cores else "shared-cores"
+    if 1 < gpus < workers:
+        raise BadInput(f"{workers} workers were asked for, but this machine has {gpus} GPUs.")
+    return "gpus" if workers <= gpus else "shared-gpu"
+
+
+def worker_counts(machine: Machine, most: int) -> list[int]:
+    """1, 2, 4 and so on, up to `most` or to the separate GPUs or cores that there are."""
+    available = most if len(machine.gpus) == 1 else len(machine.gpus) or machine.cores
+    return [2**power for power in range(max(2, min(most, available)).bit_length())]

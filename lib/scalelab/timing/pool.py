@@ -1,0 +1,201 @@
+"""A pool of fresh Python processes that run functions on request, and never outlive their caller.
+
+Functions travel by cloudpickle, so a model defined in a notebook cell works, and a script needs no main guard.
+"""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from scalelab.errors import BadInput, RunFailed
+from scalelab.timing.processes import ON_LOOPBACK, how_it_ended, kill, own_imports, start, tail
+
+STARTUP_LIMIT_S = 300  # importing torch from a cold network file system can take minutes
+
+
+class OutOfMemory(RunFailed):
+    pass
+
+
+class TimedOut(RunFailed):
+    pass
+
+
+class Unavailable(Exception):
+    """This machine cannot provide a site. The message is a sentence that says why."""
+
+
+# For each rank, the command to start its Python under, and additions to its environment.
+Placement = Callable[[int], tuple[list[str], dict[str, str]]]
+# Somewhere special to start workers, such as network namespaces or an MPS server. It lasts as long as its block.
+Site = Callable[[], AbstractContextManager[Placement]]
+
+
+class Pool:
+    """Worker processes, started when first needed. Any failure ends them all; the next call starts new ones."""
+
+    def __init__(self, place: Placement = lambda rank: ([], {})) -> None:
+        self._place, self._sites, self._open_sites = place, dict[Site, Pool](), ExitStack()
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._replies: queue.Queue[tuple[int, str, Any]] = queue.Queue()
+
+    @property
+    def folder(self) -> Path:
+        """A private folder for logs and rendezvous files, which lasts as long as the processes."""
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="scalelab-", ignore_cleanup_errors=True)
+        return Path(self._folder.name)
+
+    def at(self, site: Site | None) -> "Pool":
+        """The pool of a site, which is opened on first use."""
+        if site is not None and site not in self._sites:
+            self._sites[site] = pool = Pool(self._open_sites.enter_context(site()))
+            self._open_sites.callback(pool.close)
+        return self if site is None else self._sites[site]
+
+    def close_sites(self) -> None:
+        self._sites = {}
+        self._open_sites.close()
+
+    def pids(self) -> list[int]:
+        return [process.pid for pool in (self, *self._sites.values()) for process in pool.processes]
+
+    def call(self, function: Callable[..., Any], *args: Any, processes: int = 1, timeout_s: float) -> list[Any]:
+        """Run `function(*args)` in the first `processes` workers at once, and return what each returned."""
+        try:
+            request = pickle.dumps(cloudpickle.dumps((function, args)))
+        except Exception as error:
+            raise BadInput(f"The model or data cannot be sent to a worker process: {error}") from error
+        try:
+            self.grow(processes)
+            for process in self.processes[:processes]:
+                assert process.stdin
+                with suppress(OSError):  # a dead worker is reported below, with its output
+                    process.stdin.write(request)
+                    process.stdin.flush()
+            return self._collect(range(processes), timeout_s)
+        except BaseException:
+            self.close()
+            raise
+
+    def grow(self, count: int) -> None:
+        new = range(len(self.processes), count)
+        environment = os.environ | own_imports()
+        environment |= {
+            # The same at every worker count; a setting that wants more threads asks for them.
+            "OMP_NUM_THREADS": "1",
+            "MKL_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+            # glibc raises these as a process frees large blocks, so a worker that has run more settings would take
+            # fewer page faults than its peers. All start at the values where that ends.
+            "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+            "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+        }
+        for rank in new:
+            prefix, additions = self._place(rank)
+            process = start(
+                [*prefix, sys.executable, "-u", "-P", "-m", "scalelab.timing.serve", str(rank), str(self.folder)],
+                environment | ON_LOOPBACK | additions,
+                self.log(rank),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            self.processes.append(process)
+            threading.Thread(target=_read_replies, args=(rank, process, self._replies), daemon=True).start()
+        self._collect(new, STARTUP_LIMIT_S)
+
+    def _collect(self, ranks: range, timeout_s: float) -> list[Any]:
+        deadline, values = time.monotonic() + timeout_s, dict[int, Any]()
+        while len(values) < len(ranks):
+            try:
+                rank, outcome, value = self._replies.get(timeout=0.2)
+            except queue.Empty:
+                self._check_alive()
+                if time.monotonic() > deadline:
+                    raise self._timed_out([rank for rank in ranks if rank not in values], timeout_s) from None
+                continue
+            if outcome == "ok":
+                values[rank] = value
+            elif outcome == "bad-input":
+                raise BadInput(value)
+            elif outcome == "out-of-memory":
+                raise OutOfMemory(value)
+            else:
+                if len(ranks) > 1:  # a worker that died is the cause of its peers' errors, so it goes first
+                    time.sleep(0.2)
+                    self._check_alive()
+                raise RunFailed(f"Worker {rank} failed:\n{value}")
+        return [values[rank] for rank in ranks]
+
+    def _check_alive(self) -> None:
+        for rank, process in enumerate(self.processes):
+            if (status := process.poll()) == -9:
+                raise OutOfMemory("The system killed the worker, as it does when memory runs out.")
+            if status is not None:
+                raise RunFailed(f"Worker {rank} died {how_it_ended(status)}. Its last output:\n{tail(self.log(rank))}")
+
+    def _timed_out(self, late: list[int], timeout_s: float) -> TimedOut:
+        if hasattr(signal, "SIGUSR1"):  # makes a worker print where each of its threads is
+            for rank in late:
+                self.processes[rank].send_signal(signal.SIGUSR1)
+            time.sleep(0.5)
+        stacks = "\n".join(f"Worker {rank}:\n{tail(self.log(rank))}" for rank in late)
+        return TimedOut(f"Timed out: no answer within {timeout_s:.3g} s (timeout_s sets the limit).\n{stacks}")
+
+    def log(self, rank: int) -> Path:
+        """What a worker has printed."""
+        return self.folder / f"{rank}.log"
+
+    def close(self) -> None:
+        """Kill the workers. Their results are already here, and a Gloo process sometimes aborts on a normal exit."""
+        for process in self.processes:
+            kill(process.pid)
+        for process in self.processes:
+            process.wait()
+            with suppress(OSError):
+                assert process.stdin
+                process.stdin.close()
+        if self._folder:
+            self._folder.cleanup()
+        self.processes, self._folder, self._replies = [], None, queue.Queue()
+
+
+def _read_replies(rank: int, process: "subprocess.Popen[bytes]", replies: "queue.Queue[tuple[int, str, Any]]") -> None:
+    assert process.stdout
+    with process.stdout, suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            outcome, value = pickle.load(process.stdout)
+            replies.put((rank, outcome, value))
+
+
+_current: ContextVar[Pool | None] = ContextVar("pool", default=None)
+
+
+@contextmanager
+def worker_pool() -> Iterator[Pool]:
+    """A pool that ends with the block. Nested blocks share the outermost one, since a worker takes seconds to start."""
+    if outer := _current.get():
+        yield outer
+        return
+    token = _current.set(pool := Pool())
+    try:
+        yield pool
+    finally:
+        _current.reset(token)
+        try:
+            pool.close()
+        finally:
+            pool.close_sites()

@@ -1,0 +1,86 @@
+"""The functions that `rounds` calls in worker processes, and what those keep between calls."""
+
+import gc
+import os
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from scalelab.results.format import Sample
+from scalelab.timing import memory
+from scalelab.timing.runner import Runner
+from scalelab.timing.setting import Setting
+from scalelab.timing.training import train
+
+_settings: dict[int, Setting] = {}
+_runners: dict[int, Runner] = {}
+_groups: dict[tuple[int, str], Any] = {}
+
+
+def _rank() -> int:
+    return int(os.environ["RANK"])
+
+
+def _group(setting: Setting) -> Any:
+    return _groups[setting.workers, setting.backend] if setting.process_per_worker else None
+
+
+def _gpus(setting: Setting) -> list[int]:
+    if setting.kind != "gpus":
+        return [0] if setting.on_gpu else []
+    return [_rank()] if setting.process_per_worker else list(range(setting.workers))
+
+
+def install(settings: dict[int, Setting], processes: int, rendezvous: str) -> None:
+    """Take an experiment's settings, and join its process groups. The rendezvous is a file, so no port listens."""
+    _settings.update(settings)
+    if wanted := sorted({(s.workers, s.backend) for s in settings.values() if s.process_per_worker}):
+        dist.init_process_group("gloo", store=dist.FileStore(rendezvous, processes), rank=_rank(), world_size=processes)
+        for size, backend in wanted:
+            _groups[size, backend] = dist.new_group(list(range(size)), backend=backend)
+
+
+def prepare(index: int) -> dict[str, float]:
+    """Build a setting and run two steps: the first sets libraries up, and in the second DDP rebuilds its buckets."""
+    setting, start = _settings[index], time.perf_counter()
+    if setting.on_gpu:
+        torch.cuda.init()
+    peak = memory.watch_gpus(_gpus(setting)) if setting.on_gpu else None
+    runner = _runners[index] = Runner(setting, _rank(), _group(setting))
+    runner.run(1)
+    facts = {"startup_s": time.perf_counter() - start}
+    peak = peak or memory.watch_process()
+    facts["second_step_s"] = runner.run(1).elapsed_s
+    if peak:
+        facts["peak_bytes"] = peak()
+    memory.release_large_caches(_gpus(setting))
+    gc.collect()
+    gc.freeze()  # or a full collection would walk torch's modules and every other setting, inside some block
+    return facts
+
+
+def block(index: int, steps: int, settle: int) -> tuple[Sample, float]:
+    timed = _runners[index].block(steps, settle)
+    memory.release_large_caches(_gpus(_settings[index]))
+    return timed
+
+
+def train_once(index: int, seed: int) -> tuple[Sample, float]:
+    started = time.time()
+    return train(_settings[index], seed, _rank(), _group(_settings[index])), started
+
+
+def release() -> None:
+    """Forget the experiment."""
+    while _runners:
+        _runners.popitem()[1].close()
+    _settings.clear()
+    _groups.clear()
+    gc.unfreeze()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if dist.is_initialized():
+        dist.destroy_process_group()

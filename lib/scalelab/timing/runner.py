@@ -1,0 +1,114 @@
+"""Inside a worker process: builds a setting into a model, a step and its batches, and runs blocks of steps."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from scalelab.results.format import Sample
+from scalelab.strategies.job import Job, trainable
+from scalelab.timing.batches import PREFETCH, batches
+from scalelab.timing.devices import worker_at
+from scalelab.timing.links import limit_link
+from scalelab.timing.setting import Setting
+from scalelab.timing.timer import Timer
+from scalelab.workloads.workload import for_training
+
+
+class Runner:
+    def __init__(self, setting: Setting, rank: int = 0, group: Any = None, seed: int = 0, first: int = 0) -> None:
+        """`first` is the first worker to use, where that is not the first of its kind."""
+        self.setting = setting
+        own = [rank] if setting.process_per_worker else range(first, first + setting.workers)
+        # Processes that share a card each have a context of their own, and use its default stream.
+        shares_card = setting.process_per_worker and setting.kind == "shared-gpu"
+        workers = [worker_at(setting.kind, 0 if shares_card else index) for index in own]
+        self.timer = Timer(workers, setting.phases)
+        self._claim_resources()
+        torch.manual_seed(seed)
+        with workers[0].active():
+            model = for_training(setting.workload.model().to(workers[0].device))
+            optimizer = setting.workload.optimizer(weights) if (weights := trainable(model)) else None
+            self.job = Job(model, setting.workload.loss, optimizer, workers, ExitStack(), self.timer.mark, group)
+            self.step = setting.strategy(self.job)
+            self.batches = batches(setting, workers[0], rank, seed)
+        self.neighbour = None
+        if setting.neighbour_batch:
+            self.neighbour = Runner(replace(setting, global_batch=setting.neighbour_batch, neighbour_batch=0), first=1)
+
+    def _claim_resources(self) -> None:
+        """Other settings share this process, and may have left these otherwise."""
+        torch.set_num_threads(self.setting.threads)
+        if self.setting.link_mbit_s:
+            limit_link(self.setting.link_mbit_s)
+
+    def run(self, steps: int) -> Sample:
+        with self.job.workers[0].active():
+            return self.timer.time(self.step, self.batches, steps)
+
+    def block(self, steps: int, settle: int) -> tuple[Sample, float]:
+        """Time `steps` steps after `settle` untimed ones. Also returns the time of day when timing began."""
+        self._claim_resources()
+        loaders = self.setting.loader_workers or 0
+        with self._busy_neighbour():
+            # The loader filled its queue while other settings ran. Timed, those batches would look free.
+            for _ in range(loaders * PREFETCH):
+                next(self.batches)
+            if settle + loaders:
+                self.run(settle + loaders)
+            if self.job.group is not None:
+                device = self.job.workers[0].device if self.setting.backend == "nccl" else "cpu"
+                dist.all_reduce(torch.zeros(1, device=device), group=self.job.group)  # all ranks start together
+            loaders_before_s = _children_cpu_s() if loaders else 0
+            started, sample = time.time(), self.run(steps)
+        if loaders:
+            sample.cpu_cores = (sample.cpu_cores or 0) + (_children_cpu_s() - loaders_before_s) / sample.elapsed_s
+            _wait_until_children_sleep()
+        if self.setting.trace and not self.setting.on_gpu:
+            sample.trace = self.timer.busy_trace()
+        return sample, started
+
+    @contextmanager
+    def _busy_neighbour(self) -> Iterator[None]:
+        if self.neighbour is None:
+            yield
+            return
+        neighbour, done = self.neighbour, threading.Event()
+
+        def keep_busy() -> None:
+            while not done.is_set():
+                neighbour.run(1)
+
+        with ThreadPoolExecutor(1) as executor:
+            busy = executor.submit(keep_busy)
+            try:
+                yield
+            finally:
+                done.set()
+                busy.result()
+
+    def close(self) -> None:
+        self.job.cleanup.close()
+        del self.batches  # ends the loader workers
+        if self.neighbour:
+            self.neighbour.close()
+
+
+def _children_cpu_s() -> float:
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+
+
+def _wait_until_children_sleep(limit_s: float = 10) -> None:
+    """Loader workers go on until their queues are full, and would take cores from the next setting."""
+    children, deadline, quiet = psutil.Process().children(), time.monotonic() + limit_s, 0
+    with suppress(psutil.Error):
+        while quiet < 3 and time.monotonic() < deadline:
+            quiet = 0 if any(child.status() == psutil.STATUS_RUNNING for child in children) else quiet + 1
+            time.sleep(0.003)

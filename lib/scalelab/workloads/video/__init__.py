@@ -1,0 +1,1 @@
+"""RAFT, I3D and clips."""

@@ -1,0 +1,89 @@
+"""The video pipeline: frozen RAFT turns clips into flow, and I3D learns to classify the flow."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from scalelab.workloads.video.clips import CLASSES, FrameFolders, MovingImages
+from scalelab.workloads.video.i3d import flow_i3d
+from scalelab.workloads.video.raft import Flow, Savings, TunedFlow, load_raft
+from scalelab.workloads.workload import Workload
+
+CACHE_DTYPE = torch.float16
+
+
+@dataclass(frozen=True)
+class Video:
+    data: str  # the images to set in motion
+    frames_folder: str | None  # or the user's own clips
+    pairs: int  # per clip
+    side: int
+    raft: str
+    weights: str
+    iterations: int
+
+    def clips(self) -> Any:
+        if self.frames_folder:
+            return FrameFolders(self.frames_folder, self.pairs + 1, self.side)
+        return MovingImages(self.data, self.pairs + 1, self.side)
+
+    def first_clips(self, count: int) -> tuple[Tensor, Tensor]:
+        clips = self.clips()
+        # The stride spreads a few clips over the classes.
+        return torch.utils.data.default_collate([clips[index * 37 % len(clips)] for index in range(count)])
+
+    def flow(self, savings: Savings | None = None) -> Flow:
+        raft = load_raft(self.raft, self.weights)
+        return TunedFlow(raft, self.iterations, savings) if savings else Flow(raft, self.iterations)
+
+
+class FlowClassifier(nn.Module):
+    """I3D, in mixed precision on a GPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.i3d = flow_i3d(CLASSES)
+
+    def forward(self, flow: Tensor) -> Tensor:
+        if not flow.is_cuda:
+            return self.i3d(flow.float())
+        # bfloat16 needs no loss scaling. Cards before Ampere get float16, which is good for timing only.
+        dtype = torch.bfloat16 if torch.cuda.get_device_capability(flow.device)[0] >= 8 else torch.float16
+        with torch.autocast("cuda", dtype):
+            return self.i3d(flow).float()
+
+
+def flow_only(video: Video) -> Workload:
+    return Workload(f"raft_{video.raft}", video.flow, video.clips)
+
+
+def pipeline(video: Video, savings: Savings | None = None) -> Workload:
+    return Workload(
+        f"raft_{video.raft} + i3d", lambda: nn.Sequential(video.flow(savings), FlowClassifier()), video.clips
+    )
+
+
+def cached_flow(video: Video, count: int, device: str) -> Workload:
+    """I3D alone, on flow that RAFT computed beforehand and that waits in host memory: every epoch but the first."""
+
+    def data() -> TensorDataset:
+        flow, (clips, labels) = video.flow().to(device), video.first_clips(count)
+        return TensorDataset(torch.cat([flow(clip[None].to(device)).to("cpu", CACHE_DTYPE) for clip in clips]), labels)
+
+    return Workload("i3d on cached flow", FlowClassifier, data)
+
+
+def flow_error(video: Video, savings: Savings | None, count: int, device: str) -> dict[str, float]:
+    """Endpoint error against torchvision's float32 flow on `count` clips. Without savings, that of the cache."""
+    clips = video.first_clips(count)[0].to(device)
+    reference = video.flow().to(device)(clips)
+    other = video.flow(savings).to(device)(clips) if savings else reference.to(CACHE_DTYPE)
+    errors = (other - reference).norm(dim=1)
+    return {
+        "flow_error_px": errors.mean().item(),
+        "worst_flow_error_px": errors.max().item(),
+        "flow_px": reference.norm(dim=1).mean().item(),
+    }

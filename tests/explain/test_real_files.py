@@ -1,0 +1,126 @@
+"""Public files with known values. They are not in the repository: SCALELAB_EVIDENCE names their folder."""
+
+import csv
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import scalelab
+from scalelab.results import paths
+
+FOLDER = Path(os.environ.get("SCALELAB_EVIDENCE", paths.ROOT.parent / "shared" / "evidence"))
+if not (FOLDER / "index.json").exists():
+    pytest.skip("the folder of real files is not here; set SCALELAB_EVIDENCE", allow_module_level=True)
+INDEX = {entry["file"]: entry["expected"] for entry in json.loads((FOLDER / "index.json").read_bytes())}
+CONTRACT = {"P2P": "P2P", "SHM": "SHM", "direct shared": "SHM", "NET/IB": "NET/IB", "NET/Socket": "NET/Socket"}
+RAISED = {
+    "2.4.8": "socket-on-one-host",
+    "2.28.9": "socket-on-one-host",
+    "2.27.5": "socket-between-hosts",  # only the post says that the pods are on one machine
+    "shm_full": "shm-too-small",
+    "shm_error": "shm-error",
+    "duplicate": "ranks-share-gpu",
+    "gdr": "no-gpudirect",
+}
+
+
+def files(folder):
+    return pytest.mark.parametrize("name", [name for name in INDEX if name.startswith(f"{folder}/")])
+
+
+def read(name, kind):
+    answer = scalelab.explain_files(FOLDER / name).as_dict()
+    assert answer["files"][0]["kind"] == kind
+    return answer["files"][0]["facts"], INDEX[name], [f["id"] for f in answer["findings"] if f["severity"] != "info"]
+
+
+@files("nccl")
+def test_nccl_logs(name):
+    facts, wanted, raised = read(name, "nccl-log")
+    assert facts["version"] == (wanted["version"] if wanted.get("version_printed_in_file", True) else None)
+    assert facts["ranks"] == (wanted["nranks"] if wanted.get("nranks_printed_in_file", True) else None)
+    names = {
+        next((CONTRACT[key] for key in CONTRACT if each.startswith(key)), "NET/plugin") for each in wanted["transports"]
+    }
+    assert facts["transports"] == sorted(names) and bool(facts["nvls"]) == wanted.get("nvls", False)
+    assert raised[:1] == [finding for key, finding in RAISED.items() if name.startswith(f"nccl/{key}")]
+    assert bool(raised) == bool(wanted["wrong"])
+
+
+def test_rows_that_a_log_cuts_through():
+    facts, *_ = read("nccl/2.27.7_direct_pointer_with_nccl_tests.log", "nccl-log")
+    assert (facts["rows"], facts["avg_busbw_gb_s"], facts["busbw_gb_s"]) == (11, 178.078, 216.6)
+
+
+@files("topo")
+def test_topologies(name):
+    if INDEX[name].get("is_topo_m") is False:
+        with pytest.raises(scalelab.BadInput, match="topo -p2p"):
+            read(name, "topology")
+    else:
+        facts, wanted, _ = read(name, "topology")
+        assert facts == {"gpus": wanted["gpus"], "links": wanted["gpu_pair_links"], "nics": wanted["nics"]}
+
+
+@files("nccl-tests")
+def test_nccl_tests(name):
+    facts, wanted, _ = read(name, "nccl-tests")
+    assert (facts["rows"], facts["ranks"], facts["avg_busbw_gb_s"]) == (
+        wanted["rows"],
+        wanted["nranks"],
+        wanted["avg_busbw"],
+    )
+    assert facts["largest_row"] == wanted["largest_row"] and facts["busbw_gb_s"] == wanted["largest_row"]["busbw"]
+    assert wanted["smallest_row"].items() <= facts["smallest_row"].items()
+
+
+@files("traces")
+def test_traces(name):
+    facts, wanted, _ = read(name, "trace")
+    assert [facts[key] for key in ("rank", "world_size", "backend")] == [
+        wanted[key] for key in ("rank", "world_size", "backend")
+    ]
+    if theirs := wanted.get("hta_0.5.0"):
+        assert facts["steps"] == theirs["steps_used"]
+        ours = [facts[key] for key in ("idle_pct", "compute_pct", "overlap_pct")]
+        assert ours == pytest.approx(
+            [theirs[f"{key}_pctg"] for key in ("idle_time", "compute_time", "comp_comm_overlap")], abs=2
+        )
+
+
+def test_verdicts_on_traces():
+    def about(folder):
+        return {finding.id: finding.message for finding in scalelab.explain_files(FOLDER / "traces" / folder).findings}
+
+    assert "input-bound" in about("kineto_resnet50_1gpu_workers0").keys() - about("kineto_resnet50_1gpu_workers4")
+    assert about("param_dlrm_8ranks")["late-rank"].startswith("Rank 7 ") and "late-rank" not in about(
+        "hta_128rank_sampled"
+    )
+
+
+@files("smi-csv")
+def test_gpu_logs(name):
+    facts, wanted, raised = read(name, "gpu-log")
+    assert facts["rows"] == wanted["rows"] and ("idle-gpu" in raised) == bool(wanted["header"]) == (facts["gpus"] == 2)
+
+
+@files("timings")
+def test_timings(name):
+    facts, wanted, _ = read(name, "timings")
+    assert facts["speedup"] == (wanted["speedup"] and pytest.approx(wanted["speedup"], abs=0.005))
+
+
+def test_a_table_of_several_series():
+    facts, wanted, _ = read("scaling/dlperf_v100_ib.csv", "timings")
+    assert (facts["rows"], facts["speedup"], len(facts["series"])) == (wanted["rows"], None, 6)
+
+
+@pytest.mark.parametrize("batch", [32, 48])
+def test_the_forecast_of_bert_from_its_one_gpu_row(batch):
+    rows = csv.DictReader((FOLDER / "scaling" / "dlperf_v100_ib.csv").read_text().splitlines())
+    rates = {int(row["n_gpus"]): float(row["samples_per_s"]) for row in rows if row["per_gpu_batch"] == str(batch)}
+    given = {"step_s": batch / rates.pop(1), "worker_batch": batch, "grad_mb": 440, "workers": list(rates)}
+    forecast = scalelab.forecast_scaling(**given, intra="nvlink-v100", inter="ib-100g", overlap=0).as_dict()["forecast"]
+    assert {row["workers"]: row["samples_per_s"] for row in forecast} == pytest.approx(rates, rel=0.1)

@@ -1,0 +1,112 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import scalelab
+from scalelab.analysis import batch_lr, interconnect
+from scalelab.results import paths
+from tests.diagnose.test_causes import stored
+
+# Two workers exchange for 0.01 s within a node, and 0.1 s between nodes.
+TYPED = {"step_s": 0.2, "worker_batch": 10, "grad_mb": 1000, "gpus_per_node": 2, "intra": 100, "inter": 10}
+
+
+def forecast(**given):
+    answer = scalelab.forecast_scaling(**TYPED | given).as_dict()
+    return answer, {row["workers"]: row for row in answer["forecast"]}
+
+
+def test_the_band_runs_from_no_overlap_to_full():
+    answer, rows = forecast(workers=[1, 2, 4], overlap=0.25)
+    assert [rows[4][key] for key in ("low", "samples_per_s", "high")] == pytest.approx([40 / 0.35, 40 / 0.3, 40 / 0.2])
+    assert (rows[1]["low"], rows[1]["high"], rows[2]["low"]) == pytest.approx((50, 50, 20 / 0.21))
+    assert answer["modelled"] and answer["answer"].startswith("Modelled")
+
+
+def test_returns_diminish_where_the_ring_leaves_the_node():
+    answer, rows = forecast()
+    assert list(rows) == [2**power for power in range(1, 11)] and answer["diminishing_returns_workers"] == 2
+    assert "from 4 to 1,024, doubling pays again" in answer["answer"]
+    assert forecast(inter=100)[0]["diminishing_returns_workers"] is None
+
+
+def test_strong_scaling_follows_the_curve_and_not_the_batch():
+    _, rows = forecast(global_batch=64, curve="16:0.1,32:0.12,64:0.2", grad_mb=0)
+    assert list(rows) == [2, 4, 8, 16, 32, 64]
+    assert [rows[count]["samples_per_s"] for count in (2, 4, 8)] == pytest.approx([64 / 0.12, 640, 640])
+    assert rows[8]["high"] == pytest.approx(1280) and rows[8]["extrapolated"] and not rows[4]["extrapolated"]
+
+
+def test_time_to_accuracy_stops_falling_past_the_critical_batch():
+    answer, rows = forecast(critical_batch=80, fewest_steps=100, grad_mb=0)
+    assert (rows[8]["time_to_accuracy_s"], rows[8]["sooner_to_accuracy"]) == pytest.approx((40, 4.5))
+    assert answer["diminishing_returns_workers"] == 8
+
+
+def test_inputs_from_results_and_files(tmp_path):
+    (tmp_path / "tests.txt").write_text(
+        "# busbw\n8 2 float sum -1 40.0 0.00 0.00\n100000000 1 float sum -1 5000 20.00 30.00"
+    )
+    scalelab.results.format.save_result(
+        stored({"as is": 0.2, "replayed": 0.2}, {"as is": 0.3}), tmp_path / "diagnosis.json"
+    )
+    found = scalelab.forecast_scaling(
+        diagnosis=tmp_path, intra=tmp_path / "tests.txt", inter=paths.REFERENCE, critical_batch=paths.REFERENCE
+    ).result
+    assert (found.curve, found.grad_bytes, found.intra.gbytes_s) == ([(10, pytest.approx(0.2))], 4e6, 30)
+    runs = scalelab.load_result(paths.REFERENCE / "interconnect.json").experiments["all-reduce"]
+    assert 1e9 * found.inter.gbytes_s == pytest.approx(interconnect.fitted(runs, "NCCL, sockets")[1].value)
+    rules = scalelab.load_result(paths.REFERENCE / "batch-lr.json").experiments["rules"]
+    assert found.critical_batch == batch_lr.critical_batch(rules)[0].value
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"global_batch": 64}, "Strong scaling needs"),
+        ({"global_batch": 4, "curve": {1: 0.1, 4: 0.2}, "workers": [8]}, "cannot be split among 8"),
+        ({"global_batch": 4, "curve": "fast"}, "batch:seconds"),
+        ({"step_s": 0}, "step_s must be a positive"),
+        ({"step_s": float("nan")}, "step_s must be a positive"),
+        ({"step_s": None}, "--step-s"),
+        ({"grad_mb": None}, "--grad-mb"),
+        ({"overlap": 1.5}, "overlap cannot be 1.5"),
+        ({"inter": -1}, "bandwidth cannot be -1"),
+        ({"inter": "wifi"}, "neither a file nor a preset"),
+        ({"inter": None, "workers": [4]}, "--inter"),
+        ({"workers": [0]}, "workers cannot be 0"),
+        ({"workers": [2048]}, "up to 1,024"),
+        ({"diagnosis": paths.REFERENCE / "batch-lr.json"}, "not of diagnosis"),
+    ],
+)
+def test_bad_input(given, message):
+    with pytest.raises(scalelab.BadInput, match=message):
+        forecast(**given)
+
+
+def test_the_command_without_torch_and_its_page(tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from scalelab.cli import main; main()"
+    options = "--step-s 0.2 --worker-batch 10 --grad-mb 1000 --gpus-per-node 2 --intra-gbytes-s 100 --inter-gbytes-s 10"
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        "forecast",
+        *options.split(),
+        "--workers",
+        "4,8",
+        "--json",
+        "--out",
+        tmp_path,
+    ]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert (
+        json.loads(ended.stdout)
+        == forecast(workers=[4, 8])[0]
+        == scalelab.load_answer(tmp_path / "forecast.json").as_dict()
+    )
+    page = (tmp_path / "forecast.html").read_text("utf-8")
+    assert page.count("<img") == 2 and "modelled, not measured" in page

@@ -1,0 +1,145 @@
+"""Namespaces, the MPS daemon's keeper, and the steps that cross a link."""
+
+import json
+import os
+import subprocess
+import sys
+import uuid
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from scalelab.explain.trace import overlap, read_kernels, window
+from scalelab.results import link
+from scalelab.results.nccl import telling_lines, transports
+from scalelab.strategies.exchange import accumulate, accumulate_ddp
+from scalelab.studies.interconnect import _two_workers
+from scalelab.studies.session import Session
+from scalelab.timing import links, mps, remote
+from scalelab.timing.pool import Unavailable
+from scalelab.timing.runner import Runner
+from scalelab.timing.setting import Setting
+from scalelab.workloads.models import classifier
+from tests.strategies.test_strategies import BATCH, STEPS, WORKLOAD, plain_loop, run_in_worker
+from tests.timing.test_pool import gone
+
+
+def accumulated(pool, strategy, workers):
+    setting = Setting("", WORKLOAD, strategy, BATCH, "cores", workers, workers > 1, loader_workers=0)
+    ranks = {"processes": workers, "timeout_s": 200}
+    pool.call(remote.install, {0: setting}, workers, str(pool.folder / uuid.uuid4().hex), **ranks)
+    gradients, weights, _ = pool.call(run_in_worker, STEPS, **ranks)[0]
+    pool.call(remote.release, **ranks)
+    return gradients, weights
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"no_sync": True}, {"bucket_mb": 1e-4}, {"emulated_s_per_byte": 1e-7}, {"half": True}]
+)
+def test_accumulation_computes_a_plain_loop_over_its_micro_batches(pool, options):
+    tolerance = {"atol": 2e-3, "rtol": 0} if "half" in options else {}
+    found = accumulated(pool, partial(accumulate_ddp, micro_batches=2, **options), 2)
+    torch.testing.assert_close(found, plain_loop(4), **tolerance)
+
+
+def test_one_worker_accumulates_the_same(pool):
+    torch.testing.assert_close(accumulated(pool, partial(accumulate, micro_batches=4), 1), plain_loop(4))
+
+
+def linked(pool):
+    try:
+        return pool.at(links.linked_namespaces)
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+
+
+def test_no_sync_and_float16_send_less_over_a_real_limited_link(pool):
+    def sent_per_step():
+        setting = remote._settings[0]
+        runner = Runner(setting, remote._rank(), remote._group(setting))
+        runner.run(2)
+        before = psutil.net_io_counters(pernic=True)[links.LINK].bytes_sent
+        runner.run(4)
+        limiter = subprocess.check_output([links._tool("tc"), "qdisc", "show", "dev", links.LINK], text=True)
+        assert "tbf" in limiter and "rate 777Mbit" in limiter
+        assert set(psutil.net_if_addrs()) >= {"lo", links.LINK}
+        return (psutil.net_io_counters(pernic=True)[links.LINK].bytes_sent - before) / 4
+
+    def gradients_sent(**options):
+        strategy, ranks = partial(accumulate_ddp, micro_batches=4, **options), {"processes": 2, "timeout_s": 200}
+        setting = Setting("", classifier("mlp", "fashion-mnist"), strategy, 24, "cores", 2, True, link_mbit_s=777)
+        site.call(remote.install, {0: setting}, 2, str(site.folder / uuid.uuid4().hex), **ranks)
+        sent = site.call(sent_per_step, **ranks)[0]
+        site.call(remote.release, **ranks)
+        return sent / (4 * 101_770)
+
+    site = linked(pool)
+    sent = gradients_sent(), gradients_sent(no_sync=True), gradients_sent(half=True)
+    assert sent == pytest.approx((4, 1, 2), rel=0.25)
+    assert links.LINK not in psutil.net_if_addrs()
+
+    namespaces = set(site.call(os.readlink, "/proc/self/ns/net", processes=2, timeout_s=200))
+    assert len(namespaces | {str(Path("/proc/self/ns/net").readlink())}) == 3
+    pool.close_sites()
+    assert not [child for child in psutil.Process().children(recursive=True) if child.pid not in pool.pids()]
+
+
+def test_a_killed_caller_leaves_no_namespace(pool):
+    linked(pool)
+    pool.close_sites()
+    code = "from scalelab.timing.links import *\nwith linked_namespaces():\n print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+        caller.stdout.readline()
+        holders = [child.pid for child in psutil.Process(caller.pid).children()]
+        caller.kill()
+    assert len(holders) == 2 and all(map(gone, holders))
+
+
+def test_without_iproute2_the_link_is_emulated_and_labelled(monkeypatch):
+    monkeypatch.setattr(links.shutil, "which", lambda *_, **__: None)
+    session = Session("interconnect", "smoke", {})
+    setting = _two_workers(session.parameters, session, "limited link", 100)
+    assert setting.site is None and setting.strategy.keywords["emulated_s_per_byte"] == link.send_s(1, 100)
+    assert "iproute2" in setting.tags["emulated"] or sys.platform != "linux"
+
+
+@pytest.mark.parametrize("starts", [True, False])
+def test_the_mps_daemon_is_private_and_always_told_to_quit(tmp_path, monkeypatch, starts):
+    (control := tmp_path / "control").write_text(
+        f'#!/bin/sh\necho "$CUDA_MPS_PIPE_DIRECTORY $* $(cat)" >> "{tmp_path}/calls"\necho '
+        f"no driver\nexit {int(not starts)}\n"
+    )
+    control.chmod(0o755)
+    monkeypatch.setattr(mps, "_control", lambda: str(control))
+    monkeypatch.setattr(mps, "_first_gpu", dict)
+    with pytest.raises(KeyboardInterrupt if starts else Unavailable), mps.private_mps():
+        raise KeyboardInterrupt
+    calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
+    assert [call[1] for call in calls] == ["-d", *["quit"] * 2 * starts]
+    assert len({call[0] for call in calls}) == 1 and not Path(calls[0][0]).exists()
+
+
+def test_only_via_lines_show_the_transport():
+    log = (
+        "box:1:1 [0] NCCL INFO NCCL version 2.28.9+cuda13.0\n"
+        "box:1:2 [0] NCCL INFO Using network Socket\n"
+        "box:1:2 [0] NCCL INFO Channel 00/02 : 0 1\n"
+        "box:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM\n"
+    )
+    assert telling_lines(log) == ["NCCL version 2.28.9+cuda13.0", "Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM"]
+    assert transports(telling_lines(log)) == ["P2P"]
+    late_socket = log * 9 + "box:1:2 [0] NCCL INFO Channel 00/0 : 7[7] -> 8[0] [send] via NET/Socket/0\n"
+    assert transports(telling_lines(late_socket)) == ["NET/Socket", "P2P"]
+    assert transports(["Ring 00 : 0 -> 1 [send] via NET/Socket/0"]) == ["NET/Socket"]
+
+
+def test_overlap_counts_kernels_that_run_at_once(tmp_path):
+    kernels = [(7, 0, 10), (9, 5, 10), (7, 30, 10)]
+    events = [{"cat": "kernel", "ts": 1000 + ts, "dur": dur, "args": {"stream": stream}} for stream, ts, dur in kernels]
+    (tmp_path / "trace.json").write_text(json.dumps({"traceEvents": [{"ph": "M"}, *reversed(events)]}))
+    found = read_kernels(tmp_path / "trace.json")
+    assert overlap(found) == pytest.approx({"busy_pct": 62.5, "kernels_at_once": 1.2})
+    assert window(found, 20) == [(0, -5, 10), (1, 0, 10)]

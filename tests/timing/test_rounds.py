@@ -1,0 +1,193 @@
+"""The timed loop and the rounds, tested by what they count."""
+
+import itertools
+import os
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+from scalelab.errors import BadInput, RunFailed
+from scalelab.results.format import Gpu
+from scalelab.strategies.job import Worker
+from scalelab.strategies.parallel import ddp, single
+from scalelab.timing import timer
+from scalelab.timing.batches import batches, index_batches
+from scalelab.timing.machine import cgroup_quota, describe_machine, worker_counts, worker_kind
+from scalelab.timing.rounds import run_rounds
+from scalelab.timing.setting import Setting, Training
+from scalelab.timing.training import _scheduled, noise_scale, train, tune
+from scalelab.workloads.models import classifier
+
+CPU = Worker(torch.device("cpu"))
+MLP = Setting("mlp", classifier("mlp", "fashion-mnist"), single, 32, "cores")
+QUICKLY = {"rounds": 2, "block_s": 0.001}
+
+
+def test_phases_add_up_on_a_scripted_clock(monkeypatch):
+    now = [0.0]
+    scripted = SimpleNamespace(perf_counter=lambda: now[0], process_time=lambda: now[0] / 2)
+    monkeypatch.setattr(timer, "time", scripted)
+    monkeypatch.setattr("scalelab.timing.clock.time", scripted)
+    clock = timer.Timer([CPU], phases=True)
+
+    def loading():
+        while True:
+            now[0] += 3
+            yield None
+
+    def step(_):
+        for phase, seconds in [("sync", 1), ("update", 4), ("sync", 2)]:
+            now[0] += seconds
+            clock.mark(phase)
+
+    sample = clock.time(step, loading(), 4)
+    assert (sample.elapsed_s, sample.cpu_cores) == (40, 0.5)
+    assert sample.phases_s == {"load": 3, "sync": 3, "update": 4}
+    assert [pct for _, pct in clock.busy_trace()[:10]] == [0] * 3 + [100] * 7
+
+
+def test_ranks_share_out_each_epoch_without_repeats():
+    setting = replace(MLP, global_batch=10, workers=2, process_per_worker=True)
+    shards = [torch.cat(list(itertools.islice(index_batches(50, setting, rank, 0), 5))) for rank in (0, 1)]
+    assert sorted(torch.cat(shards).tolist()) == list(range(50))
+    assert len(next(index_batches(7, MLP, 0, 0))) == 32
+
+
+def test_loader_workers_deliver_the_same_batches():
+    inline, loaded = (list(itertools.islice(batches(replace(MLP, loader_workers=n), CPU, 0, 0), 3)) for n in (0, 1))
+    torch.testing.assert_close(inline, loaded)
+
+
+def test_an_uneven_split_is_refused():
+    with pytest.raises(BadInput, match="split evenly"):
+        replace(MLP, workers=3)
+
+
+def test_each_round_has_every_setting_once_in_a_new_order(pool, tmp_path):
+    def logging(name):
+        def step(_):
+            with (tmp_path / "log").open("a") as log:
+                log.write(name)
+            time.sleep(0.06)  # too long a step for calibration or settling
+
+        return lambda job: step
+
+    experiment = run_rounds([replace(MLP, strategy=logging(name)) for name in "abcd"], "", 8, 0.001)
+    log = (tmp_path / "log").read_text()
+    orders = [log[start : start + 4] for start in range(8, len(log), 4)]
+    assert log[:8] == "aabbccdd"  # the warm-up
+    assert [sorted(order) for order in orders] == [list("abcd")] * 8
+    assert len(set(orders)) > 1
+    assert [sample.round for sample in experiment.points[0].samples] == list(range(8))
+
+
+def test_ddp_listens_on_loopback_only(pool):
+    def listening(job):
+        addresses = {link.laddr.ip for link in psutil.Process().net_connections("inet")}
+        assert addresses and addresses <= {"127.0.0.1", "::1"}, addresses
+        return ddp(job)
+
+    setting = replace(MLP, strategy=listening, workers=2, process_per_worker=True)
+    assert len(run_rounds([setting], "", **QUICKLY).points[0].samples) == 2
+
+
+@pytest.mark.parametrize("kind", ["cores", pytest.param("gpus", marks=pytest.mark.gpu)])
+def test_out_of_memory_marks_one_point_and_spares_the_rest(pool, kind):
+    def greedy(job):
+        return lambda _: torch.empty(2**55, device=job.workers[0].device)
+
+    fine = replace(MLP, kind=kind)
+    points = run_rounds([fine, replace(fine, strategy=greedy), replace(fine, skip="No.")], "", **QUICKLY).points
+    assert [(point.status, len(point.samples)) for point in points] == [("ok", 2), ("out-of-memory", 0), ("skipped", 0)]
+
+
+def test_a_crawling_setting_with_a_budget_is_marked_and_one_without_fails(pool):
+    crawling = replace(MLP, name="crawler", strategy=lambda job: lambda _: time.sleep(1000))
+    points = run_rounds([replace(crawling, budget_s=1), MLP], "", **QUICKLY).points
+    assert [point.status for point in points] == ["timeout", "ok"]
+    with pytest.raises(RunFailed, match=r"While measuring crawler.*Timed out"):
+        run_rounds([crawling], "", timeout_s=5, **QUICKLY)
+
+
+def training(**changes):
+    return replace(MLP, loader_workers=0, training=replace(Training("fashion-mnist", 0.7, 300, 0.02), **changes))
+
+
+def test_training_stops_at_the_target_the_limit_or_divergence():
+    reached, limited, diverged = (train(s, 0) for s in [training(), training(max_steps=4), training(lr=1e4)])
+    assert reached.reached and reached.accuracy >= 0.7 and reached.steps < 300
+    assert (limited.reached, limited.steps) == (False, 4)
+    assert not diverged.reached and diverged.steps < 30
+
+
+def test_ddp_at_a_fixed_global_batch_takes_the_steps_of_one_worker(pool):
+    one, two = run_rounds(
+        [training(), replace(training(), strategy=ddp, workers=2, process_per_worker=True)], "", 2
+    ).points
+    assert [run.steps for run in one.samples] == [run.steps for run in two.samples]
+
+
+def test_warm_up_climbs_to_the_rate():
+    setting = training(lr=0.05, warmup=(0.01, 4))
+    runner, rates = _scheduled(setting, setting.training, 0, None, 0), []
+    runner.job.optimizer.register_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"]))
+    runner.run(6)
+    assert rates == pytest.approx([0.01, 0.02, 0.03, 0.04, 0.05, 0.05])
+
+
+def test_tuning_cuts_short_a_rate_that_cannot_win():
+    good, crawling = tune(training(), [0.02, 1e-6], [0, 1])
+    assert [run.reached for run in good] == [True, True]
+    assert [(run.reached, run.steps) for run in crawling] == [(False, sum(run.steps for run in good))]
+
+
+def test_the_noise_scale_of_a_known_distribution():
+    # Each sample's gradient is the sample itself: mean 1 and variance 9 in every direction.
+    torch.manual_seed(0)
+    data = 1 + 3 * torch.randn(20_000, 200), torch.zeros(20_000)
+    assert noise_scale(nn.Linear(200, 1, bias=False), lambda out, _: out.mean(), data) == pytest.approx(9, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 2.5),
+        ("3:cpu,cpuacct:/pod", {"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+    ],
+)
+def test_cgroup_quotas(tmp_path, membership, files, cores):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup_quota(tmp_path, tmp_path / "membership") == cores
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_affinity_limits_the_cores():
+    before = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, {min(before)})
+        assert describe_machine("cpu").cores == 1
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+@pytest.mark.parametrize(
+    ("cores", "gpus", "counts", "kind"),
+    [
+        (1, 0, [1, 2], "shared-cores"),
+        (6, 0, [1, 2, 4], "cores"),
+        (16, 1, [1, 2, 4, 8], "shared-gpu"),
+        (16, 3, [1, 2], "gpus"),
+    ],
+)
+def test_the_best_hardware_is_chosen(cores, gpus, counts, kind):
+    cards = [Gpu(name="card", memory_bytes=1, multiprocessors=1)] * gpus
+    machine = describe_machine("cpu").model_copy(update={"cores": cores, "gpus": cards})
+    assert (worker_counts(machine, 8), worker_kind(machine, counts[-1])) == (counts, kind)
