@@ -132,17 +132,17 @@ def test_a_block_holds_whole_periods_of_a_stall(period):
 
 
 def test_of_a_collective_the_wait_stays_and_the_exchange_goes():
-    early = steps.split({"spans": [("compute", 1), ("collective", 5), ("tick", 1)]}, 1)
-    late = steps.split({"spans": [("compute", 4), ("collective", 2), ("tick", 1)]}, 1)
+    early = steps.split({"spans": [("compute", 1), ("collective", 5), ("backward-end", 1)]}, 1)
+    late = steps.split({"spans": [("compute", 4), ("collective", 2), ("backward-end", 1)]}, 1)
     assert (steps.joint_s([early, late], [0]), steps.own_s(early, [0]), steps.own_s(late, [0])) == (5, 2, 5)
 
 
 def rank(indices, contents, length, model_rows=4):
-    batches = [(tick, 4, contents[4 * tick : 4 * tick + 4]) for tick in range(4)]
+    batches = [(done, 4, contents[4 * done : 4 * done + 4]) for done in range(4)]
     loader = {"batches": batches, "indices": [indices[at : at + 4] for at in range(0, 16, 4)], "length": length}
     loader |= {"streams": False, "batch_size": 4, "samples": 400, "draws_at_random": False, "drawn": 4 * length}
     inputs = [
-        (tick, [model_rows, 9], [sample + indices[0] + model_rows for sample in seen]) for tick, _, seen in batches
+        (done, [model_rows, 9], [sample + indices[0] + model_rows for sample in seen]) for done, _, seen in batches
     ]
     return {"sharding": "", "loader": loader, "inputs": inputs}
 

@@ -153,7 +153,7 @@ def test_a_failing_script_is_quoted(fate, message, monkeypatch):
     def limit_s(self):
         """Runs out when the script has got far enough, however long a busy machine takes for that."""
         if fate == "never-update":
-            return 0 if self.ticks > 5 else 600
+            return 0 if self.passes > 5 else 600
         return 0 if "own words" in self.cluster.call(0, "outputs", self.number)[0] else 600
 
     monkeypatch.setattr(launch, "LEAST_PATIENCE_S", 10 if fate == "hang" else 600)

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from scalelab.diagnose import causes, plan, samples, survey
-from scalelab.diagnose.bench import Bench, check_life, time_epoch_start
+from scalelab.diagnose import causes, plan, samples, warmup
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.describe import describe
 from scalelab.diagnose.launch import Budget, Crashed, Ended, Launch, OutOfTime
-from scalelab.diagnose.lineup import Lineup, last_line, line_up
 from scalelab.diagnose.plan import Run, Trial
+from scalelab.diagnose.runner import TrialRunner, check_restartable, time_epoch_start
+from scalelab.diagnose.startup import Launches, last_line, start_launches
 from scalelab.errors import RunFailed
 from scalelab.results.format import Experiment, Machine, Result, new_result
 from scalelab.results.nccl import telling_lines, transports
@@ -32,9 +32,9 @@ def diagnose(
     cluster: Cluster, budget: Budget, counts: list[int] | None, parameters: dict[str, Any], say: Callable[[str], None]
 ) -> Result:
     with budget.aside():
-        lineup = line_up(cluster, budget, counts, say)
-        machine = Machine(**lineup.top.ask("machine")[0]["machine"])
-    diagnosis = _Diagnosis(lineup, new_result(causes.STUDY, "custom", parameters, machine), say)
+        launches = start_launches(cluster, budget, counts, say)
+        machine = Machine(**launches.top.ask("machine")[0]["machine"])
+    diagnosis = _Diagnosis(launches, new_result(causes.STUDY, "custom", parameters, machine), say)
     try:
         diagnosis.measure()
     except OutOfTime:
@@ -43,18 +43,18 @@ def diagnose(
             advice = f"Try --budget {5 * parameters['budget_s']:.0f}."
             raise RunFailed(f"The budget ran out before the script had made three steps. {advice}") from None
     except Ended as ending:
-        if not any(len(each) >= 2 for each in diagnosis.bench.samples.values()):
+        if not any(len(each) >= 2 for each in diagnosis.runner.samples.values()):
             raise RunFailed(f"{ending}\nA diagnosis needs about 30 steps or more: give it more epochs.") from None
         diagnosis.notes["unfinished"] = "the script ended again and again"
-    lineup.top.read_notes()
+    launches.top.read_notes()
     return diagnosis.result()
 
 
 class _Diagnosis:
-    def __init__(self, lineup: Lineup, blank: Result, say: Callable[[str], None]) -> None:
-        self.lineup, self.blank, self.say, self.notes = lineup, blank, say, dict(lineup.notes)
-        self.cluster, self.budget = lineup.top.cluster, lineup.top.budget
-        self.bench = Bench()
+    def __init__(self, launches: Launches, blank: Result, say: Callable[[str], None]) -> None:
+        self.launches, self.blank, self.say, self.notes = launches, blank, say, dict(launches.notes)
+        self.cluster, self.budget = launches.top.cluster, launches.top.budget
+        self.runner = TrialRunner()
         self.top: Run | None = None
         self.smaller: list[Run] = []
         self.wanted: list[Trial] = []
@@ -63,34 +63,34 @@ class _Diagnosis:
         self.others_gpu_pct: list[float] = []
 
     def measure(self) -> None:
-        lineup = self.lineup
+        launches = self.launches
         self.say("Watching its first steps")
-        top = self._survey(lineup.top, {})
+        top = self._warm_up(launches.top, {})
         self.log = telling_lines("\n".join(itertools.chain(*self.cluster.call_all("nccl_lines", top.launch.number))))
         same_threads = {"threads": top.launch.hellos[0]["threads"]}
-        if lineup.together:
-            self.smaller = [run for launch in lineup.smaller if (run := self._join(launch, same_threads))]
+        if launches.together:
+            self.smaller = [run for launch in launches.smaller if (run := self._join(launch, same_threads))]
             self._count_samples()
             self._rounds([*self.smaller, top], top, not self.smaller and top.launch.workers > 1, 0)
             return
         self.notes["apart"] = "they do not fit in memory together"
         rounds = self._rounds(
-            [top], top, not lineup.smaller, (1 - TOP_SHARE) * self.budget.left() * bool(lineup.smaller)
+            [top], top, not launches.smaller, (1 - TOP_SHARE) * self.budget.left() * bool(launches.smaller)
         )
         top.launch.stop()
-        for done, launch in enumerate(lineup.smaller, 1):
+        for done, launch in enumerate(launches.smaller, 1):
             if run := self._join(launch, same_threads):
                 self.smaller.append(run)
                 self._rounds(
-                    [run], None, False, self.budget.left() * (1 - 1 / (len(lineup.smaller) - done + 1)), rounds
+                    [run], None, False, self.budget.left() * (1 - 1 / (len(launches.smaller) - done + 1)), rounds
                 )
                 launch.stop()
         self._count_samples()
 
     def _count_samples(self) -> None:
         runs = [run for run in [self.top, *self.smaller] if run]
-        for run, factor in zip(runs, samples.time_major([run.shape.reports for run in runs]), strict=True):
-            run.shape.global_batch = round(run.shape.global_batch * factor)
+        for run, factor in zip(runs, samples.time_major([run.stats.reports for run in runs]), strict=True):
+            run.stats.global_batch = round(run.stats.global_batch * factor)
 
     def _join(self, launch: Launch, base: dict[str, Any]) -> Run | None:
         wanted = launch.ranks or launch.limit
@@ -99,36 +99,36 @@ class _Diagnosis:
                 self.say(f"Starting the script with {wanted}")
                 launch.start()
             if launch.workers == wanted:
-                return self._survey(launch, base)
+                return self._warm_up(launch, base)
             self.notes[f"{wanted} workers"] = "It fixes its own worker count."
         except (Crashed, Ended) as failure:
-            if isinstance(failure, Ended) and launch.ticks:
+            if isinstance(failure, Ended) and launch.passes:
                 raise
             self.notes[f"{wanted} workers"] = last_line(failure)
         launch.stop()
         return None
 
-    def _survey(self, launch: Launch, base: dict[str, Any]) -> Run:
-        run = Run(launch, base, survey.first_look(launch, base))
-        if launch is self.lineup.top:
+    def _warm_up(self, launch: Launch, base: dict[str, Any]) -> Run:
+        run = Run(launch, base, warmup.first_look(launch, base))
+        if launch is self.launches.top:
             self.top = run
         try:
-            survey.observe(launch, run.shape, base)
+            warmup.observe(launch, run.stats, base)
             time_epoch_start(run, {})
         except Ended as ending:
-            check_life(run, ending)
+            check_restartable(run, ending)
         return run
 
     def _choose(self, runs: list[Run], top: Run | None, lone: bool, reserve_s: float) -> list[list[Trial]]:
-        replay = all(run.shape.loader for run in runs)
-        groups = plan.wish_list(runs, top, lone, replay)
-        if top and self.lineup.together and (cure := self._without_sockets(top)):
+        replay = all(run.stats.loader for run in runs)
+        groups = plan.trial_groups(runs, top, lone, replay)
+        if top and self.launches.together and (cure := self._without_sockets(top)):
             groups.append([cure])
         self.wanted += itertools.chain(*groups)
-        self._shrink(groups, FEWEST_ROUNDS + 1, reserve_s, lambda shape: shape.period)
-        unlikely = all(run.shape.load_share < plan.NOTICEABLE_LOAD_SHARE for run in runs)
+        self._shrink(groups, FEWEST_ROUNDS + 1, reserve_s, lambda stats: stats.period)
+        unlikely = all(run.stats.load_share < plan.NOTICEABLE_LOAD_SHARE for run in runs)
         if replay and unlikely and len(groups) > 2 and top and not self._fits(groups, FEWEST_ROUNDS, reserve_s):
-            return plan.wish_list(runs, top, lone, replay=False)
+            return plan.trial_groups(runs, top, lone, replay=False)
         return groups
 
     def _without_sockets(self, top: Run) -> Trial | None:
@@ -142,14 +142,14 @@ class _Diagnosis:
         return Trial(run, "transport", {}, launch.workers) if run else None
 
     def _fits(self, groups: list[list[Trial]], rounds: int, reserve_s: float) -> bool:
-        trials = [trial for trial in itertools.chain(*groups) if trial.key not in self.bench.ruled_out]
-        return 1.1 * rounds * sum(map(self.bench.cost, trials)) <= self.budget.left() - reserve_s
+        trials = [trial for trial in itertools.chain(*groups) if trial.key not in self.runner.ruled_out]
+        return 1.1 * rounds * sum(map(self.runner.cost, trials)) <= self.budget.left() - reserve_s
 
     def _shrink(self, groups: list[list[Trial]], rounds: int, reserve_s: float, least: Callable[[Any], int]) -> None:
         for trial in groups[0] * 8:
             if not self._fits(groups, rounds, reserve_s):
-                shape = trial.run.shape
-                shape.block_steps = least(shape) * max(1, shape.block_steps // least(shape) // 2)
+                stats = trial.run.stats
+                stats.block_steps = least(stats) * max(1, stats.block_steps // least(stats) // 2)
 
     def _rounds(self, runs: list[Run], top: Run | None, lone: bool, reserve_s: float, most: int = 0) -> int:
         groups = self._choose(runs, top, lone, reserve_s)
@@ -170,7 +170,7 @@ class _Diagnosis:
             done += 1
             if top and done == FEWEST_ROUNDS:
                 groups += [[trial] for trial in self._with_live_input(top, groups)]
-            if top and done == FEWEST_ROUNDS and self.budget.left() - reserve_s > 6 * top.shape.step_s:
+            if top and done == FEWEST_ROUNDS and self.budget.left() - reserve_s > 6 * top.stats.step_s:
                 self._timeline(top)
             if top and done >= ENOUGH_ROUNDS and self._is_settled():
                 break
@@ -181,11 +181,11 @@ class _Diagnosis:
         """A setting's worker counts run one right after the other, so that they meet the same machine."""
         trials = [each for group in random.sample(groups, len(groups)) for each in random.sample(group, len(group))]
         # A process that ends takes its count of CPU time with it. A short script may do so in every round.
-        for part in [[trial] for trial in trials] if self.bench.starts else [trials]:
-            before, starts, began = self.cluster.others_cpu_s(), self.bench.starts, self.budget.spent()
+        for part in [[trial] for trial in trials] if self.runner.starts else [trials]:
+            before, starts, began = self.cluster.others_cpu_s(), self.runner.starts, self.budget.spent()
             for trial in part:
-                self.bench.measure(trial, number)
-            if starts == self.bench.starts and all(trial.run.launch.number is not None for trial in part):
+                self.runner.measure(trial, number)
+            if starts == self.runner.starts and all(trial.run.launch.number is not None for trial in part):
                 after = self.cluster.others_cpu_s()
                 others_s, cores = max((after[each][0] - before[each][0], after[each][1]) for each in after)
                 self.others_cpu.append((others_s, self.budget.spent() - began, cores))
@@ -193,18 +193,20 @@ class _Diagnosis:
     def _timeline(self, top: Run) -> None:
         if top.launch.number is not None:
             with suppress(Ended):
-                self.bench.draw_timeline(top)
+                self.runner.draw_timeline(top)
 
     def _watch_gpus(self) -> None:
         for node in range(self.cluster.size):
-            if cards := {card for hello in self.lineup.top.hellos for card in hello["cards"] if hello["node"] == node}:
+            if cards := {
+                card for hello in self.launches.top.hellos for card in hello["cards"] if hello["node"] == node
+            }:
                 self.others_gpu_pct += filter(None, [self.cluster.call(node, "others_gpu_pct", sorted(cards))])
 
     def _with_live_input(self, top: Run, groups: list[list[Trial]]) -> list[Trial]:
         """Where input and another cost overlap, taking that other one alone away may gain less than it costs."""
         costs = causes.costs(self.result().experiments[causes.EXPERIMENT], top.launch.workers)
         seconds = {name: mean(cost.values()) for name, cost in costs.items()}
-        large = {name for name, each in seconds.items() if each.value + each.low > MATERIAL_SHARE * top.shape.step_s}
+        large = {name for name, each in seconds.items() if each.value + each.low > MATERIAL_SHARE * top.stats.step_s}
         stages = {
             causes.STAGES[trial.name]: trial for group in groups for trial in group if trial.run is top and trial.needs
         }
@@ -223,26 +225,26 @@ class _Diagnosis:
                 return False
             if found.efficiency.high > causes.GOOD_EFFICIENCY:  # stopping at a lucky moment would blame a sound script
                 return False
-        means = [each for point in self.bench.points() if (each := maybe(causes.mean_step, point))]
+        means = [each for point in self.runner.points() if (each := maybe(causes.mean_step, point))]
         return self.budget.spent() > PATIENCE_S or all(each.high < (1 + NARROW) * each.value for each in means)
 
     def result(self) -> Result:
         assert self.top
-        top, bench = self.top, self.bench
-        late = [t for t in self.wanted if t.key not in bench.ruled_out and len(bench.samples[t.key]) < 2]
-        points = {(point.name, point.workers): point for point in bench.points()}
-        points |= {trial.key: bench.point(trial, self.notes.get("unfinished", NO_TIME)) for trial in late}
+        top, runner = self.top, self.runner
+        late = [t for t in self.wanted if t.key not in runner.ruled_out and len(runner.samples[t.key]) < 2]
+        points = {(point.name, point.workers): point for point in runner.points()}
+        points |= {trial.key: runner.point(trial, self.notes.get("unfinished", NO_TIME)) for trial in late}
         plain = points.setdefault(
-            ("as is", top.launch.workers), bench.point(Trial(top, "as is", {}, top.launch.workers), NO_TIME)
+            ("as is", top.launch.workers), runner.point(Trial(top, "as is", {}, top.launch.workers), NO_TIME)
         )
-        plain.spans, plain.log = bench.timeline, self.log
-        lacks_baseline = "unfinished" in self.notes and self.lineup.smaller and not self.smaller
+        plain.spans, plain.log = runner.timeline, self.log
+        lacks_baseline = "unfinished" in self.notes and self.launches.smaller and not self.smaller
         short = late or lacks_baseline or len(plain.samples) < FEWEST_ROUNDS
         facts, notes = describe(top)
         facts |= {
-            "batch_known": all(run.shape.global_batch for run in [top, *self.smaller]),
+            "batch_known": all(run.stats.global_batch for run in [top, *self.smaller]),
             "allowed_cores": max((cores for *_, cores in self.others_cpu), default=self.blank.machine.cores),
-            "restarts": bench.starts,
+            "restarts": runner.starts,
             "spent_s": self.budget.spent(),
             "needed_s": self._needed_s() if short else 0,
         }
@@ -258,5 +260,5 @@ class _Diagnosis:
 
     def _needed_s(self) -> float:
         assert self.top
-        round_s = sum(map(self.bench.cost, self.wanted)) or 10 * self.top.shape.step_s
-        return (1.1 * ENOUGH_ROUNDS * round_s + 8 * self.top.shape.step_s) / (1 - 4 * survey.SURVEY_SHARE)
+        round_s = sum(map(self.runner.cost, self.wanted)) or 10 * self.top.stats.step_s
+        return (1.1 * ENOUGH_ROUNDS * round_s + 8 * self.top.stats.step_s) / (1 - 4 * warmup.WARMUP_SHARE)

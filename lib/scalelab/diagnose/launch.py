@@ -70,7 +70,7 @@ class Launch:
     number: int | None = None
     hellos: list[Message] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)
-    ticks: int = 0
+    passes: int = 0
     _wires: list[Wire] = field(default_factory=list)
 
     @property
@@ -105,12 +105,12 @@ class Launch:
         environments = [self._environment(rank, port) for rank in range(self.ranks)] or [self.environment]
         settings = {"host": cluster.host, "port": cluster.port, "token": cluster.token, "launch": self.number}
         settings |= {"ranks": self.ranks, "most_replicas": self.limit, "one_machine": cluster.size == 1}
-        self.ticks = 0
+        self.passes = 0
         with self.budget.aside(), self._stopped_on_failure():
             for node, own in enumerate([environments] if cluster.size == 1 else [[each] for each in environments]):
                 cluster.call(node, "start", settings, own, self.limit)
             self._greet()
-        self.ticks = 1
+        self.passes = 1
 
     def _greet(self) -> None:
         greeted: dict[int, tuple[Wire, Message]] = {}
@@ -139,7 +139,7 @@ class Launch:
     def run(self, order: Message, usual_s: float | None) -> list[Message]:
         """Let every rank run a block, and return their replies. Without `usual_s`, the block is part of start-up."""
         replies = self._exchange(order, usual_s)
-        self.ticks += order.get("lead", 0) + order["ticks"]
+        self.passes += order.get("untimed", 0) + order["passes"]
         return replies
 
     def ask(self, question: str, usual_s: float | None = None, **details: Any) -> list[Any]:
@@ -192,7 +192,7 @@ class Launch:
         return [output for node in self.cluster.call_all("outputs", self.number) for output in node]
 
     def _progress(self) -> str:
-        return f"{self.ticks} or more backward passes"
+        return f"{self.passes} or more backward passes"
 
     def _died(self) -> RunFailed:
         for waited in range(100):  # for the rank that was first to fail, or for a parent to report on its workers
@@ -200,7 +200,10 @@ class Launch:
             if None not in statuses or (any(statuses) and waited >= 5):
                 break
             time.sleep(0.1)
-        outputs, when = self._outputs(), f"after {self._progress()}" if self.ticks else "before its first training step"
+        outputs, when = (
+            self._outputs(),
+            f"after {self._progress()}" if self.passes else "before its first training step",
+        )
         if not (failed := [rank for rank, status in enumerate(statuses) if status]):
             return Ended(f"The script ended {when}.{quoted(outputs[0])}")
         rank = min(failed, key=lambda each: bool(PEER_DIED.search(outputs[each])))

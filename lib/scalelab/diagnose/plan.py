@@ -7,12 +7,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from scalelab.diagnose.launch import Launch
-from scalelab.diagnose.survey import Shape
+from scalelab.diagnose.warmup import StepStats
 from scalelab.diagnose.wire import Message
 from scalelab.results.format import WorkerKind
 
 WARMED_BELOW_S = 0.03  # on a CPU, a longer step loses less to cold caches than an untimed one takes of the budget
-MOST_LEAD_S = 1.0
+MOST_UNTIMED_S = 1.0
 NOTICEABLE_LOAD_SHARE = 0.05
 MOST_LOADER_WORKERS = 16
 SOCKET_SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_P2P_LEVEL", "NCCL_HOSTID", "NCCL_NET")
@@ -24,14 +24,14 @@ class Run:
 
     launch: Launch
     base: Message  # part of each of its orders
-    shape: Shape
+    stats: StepStats
     restarts: int = 0
     starts_s: dict[str, float] = field(default_factory=dict)  # an epoch's first batch, by remedy
 
     def epoch_start_s(self, remedy: Message) -> float:
         """The wait for an epoch's first batch: in the script's own new epochs, or else in one that we began."""
-        if self.shape.epoch_waits_s and not remedy:
-            return statistics.fmean(self.shape.epoch_waits_s)
+        if self.stats.epoch_waits_s and not remedy:
+            return statistics.fmean(self.stats.epoch_waits_s)
         return self.starts_s.get(str(remedy), 0)
 
 
@@ -51,28 +51,28 @@ class Trial:
 
     @property
     def loads(self) -> bool:
-        return bool(self.run.shape.loader) and not self.switches.get("replay")
+        return bool(self.run.stats.loader) and not self.switches.get("replay")
 
     @property
     def loader_workers(self) -> int:
-        return self.switches.get("loader", {}).get("workers", self.run.shape.loader.get("workers", 0)) * self.loads
+        return self.switches.get("loader", {}).get("workers", self.run.stats.loader.get("workers", 0)) * self.loads
 
     def steps(self) -> tuple[int, int]:
         """Untimed and timed ones. After a pause, loader workers and a GPU's host need a step to get ahead."""
-        shape = self.run.shape
+        stats = self.run.stats
         burst = self.switches.get("loader", {}).get("workers", 1)
-        timed = shape.block_steps if shape.block_steps >= burst else shape.block_steps * -(-burst // shape.block_steps)
-        if self.loader_workers and shape.keeps_up.get(str(self.switches.get("loader", {}))):
+        timed = stats.block_steps if stats.block_steps >= burst else stats.block_steps * -(-burst // stats.block_steps)
+        if self.loader_workers and stats.keeps_up.get(str(self.switches.get("loader", {}))):
             # From a full queue, a batch of each worker must be taken before they are as busy as ever.
-            return max(1, min(self.loader_workers, int(MOST_LEAD_S / shape.step_s))), timed
+            return max(1, min(self.loader_workers, int(MOST_UNTIMED_S / stats.step_s))), timed
         on_gpu = self.run.launch.hellos[0]["device"] != "cpu"
-        return int(on_gpu or shape.step_s < WARMED_BELOW_S or self.loader_workers > 0), timed
+        return int(on_gpu or stats.step_s < WARMED_BELOW_S or self.loader_workers > 0), timed
 
     def usual_s(self) -> float:
-        shape = self.run.shape
+        stats = self.run.stats
         turns = 2 if "alone" in self.switches else 1
-        step_s = shape.step_s * (1 if self.loads else max(0.1, 1 - shape.load_share))
-        return turns * (sum(self.steps()) + 2 * shape.load_share * bool(self.loader_workers)) * step_s
+        step_s = stats.step_s * (1 if self.loads else max(0.1, 1 - stats.load_share))
+        return turns * (sum(self.steps()) + 2 * stats.load_share * bool(self.loader_workers)) * step_s
 
 
 def ranks_per_machine(launch: Launch) -> Counter[int]:
@@ -96,16 +96,16 @@ def worker_kind(launch: Launch) -> WorkerKind:
 
 def syncs_per_step(run: Run) -> float:
     """How often DDP all-reduces for one update. Only accumulation counts: a GAN's passes each have an update."""
-    report, ticks = run.shape.reports[0], run.shape.ticks_per_step
-    if not report["synced"] or len({each[-1] % ticks for each in report["updates"] if each}) > 1:
+    report, passes = run.stats.reports[0], run.stats.passes_per_step
+    if not report["synced"] or len({each[-1] % passes for each in report["updates"] if each}) > 1:
         return 1
-    return float(sum(tick > report["ticks"] - ticks for tick in report["synced"]))
+    return float(sum(done > report["passes"] - passes for done in report["synced"]))
 
 
 def chain(run: Run, replay: bool) -> list[Trial]:
     """The costs beyond input, switched off one more each time."""
     launch, kept = run.launch, {"replay": True} if replay else {}
-    if launch.workers == 1 or run.shape.reports[0]["sharding"]:
+    if launch.workers == 1 or run.stats.reports[0]["sharding"]:
         return []
     stages: dict[str, Message]
     if len(launch.hellos) == 1:
@@ -123,22 +123,22 @@ def chain(run: Run, replay: bool) -> list[Trial]:
 
 
 def remedies(run: Run) -> list[Trial]:
-    launch, shape, first = run.launch, run.shape, run.launch.hellos[0]
+    launch, stats, first = run.launch, run.stats, run.launch.hellos[0]
     found: dict[str, Message] = {}
-    if shape.repetition in ("samples", "epochs") and shape.loader.get("batch_size") and not shape.loader["streams"]:
+    if stats.repetition in ("samples", "epochs") and stats.loader.get("batch_size") and not stats.loader["streams"]:
         found["sampler"] = {"loader": {"shard": True}}
     if first["threads"] > max(1, cores_per_rank(launch)):
         found["threads"] = {"threads": max(1, int(cores_per_rank(launch)))}
     if syncs_per_step(run) > 1:
-        found["no_sync"] = {"sync_every": shape.ticks_per_step}
-    if shape.loader:
-        workers, restart_share = shape.loader["workers"], run.epoch_start_s({}) / (shape.epoch_steps or math.inf)
-        if shape.load_share > NOTICEABLE_LOAD_SHARE:  # enough of them to load a batch in the time of the rest of a step
-            enough = math.ceil(1.25 * max(1, workers) / max(0.05, 1 - shape.load_share) - (workers == 0))
+        found["no_sync"] = {"sync_every": stats.passes_per_step}
+    if stats.loader:
+        workers, restart_share = stats.loader["workers"], run.epoch_start_s({}) / (stats.epoch_steps or math.inf)
+        if stats.load_share > NOTICEABLE_LOAD_SHARE:  # enough of them to load a batch in the time of the rest of a step
+            enough = math.ceil(1.25 * max(1, workers) / max(0.05, 1 - stats.load_share) - (workers == 0))
             most = min(MOST_LOADER_WORKERS, max(8, int(cores_per_rank(launch))))
             workers = max(workers, min(most, max(2, enough)))
-        if workers > shape.loader["workers"] or (
-            workers and not shape.loader["persistent"] and restart_share > NOTICEABLE_LOAD_SHARE * shape.step_s
+        if workers > stats.loader["workers"] or (
+            workers and not stats.loader["persistent"] and restart_share > NOTICEABLE_LOAD_SHARE * stats.step_s
         ):
             found["loader"] = {"loader": {"workers": workers}}
     can_meet = replicas_per_card(launch) == 1 or launch.shares_gpus
@@ -147,7 +147,7 @@ def remedies(run: Run) -> list[Trial]:
     return [Trial(run, name, switches, launch.workers) for name, switches in found.items()]
 
 
-def wish_list(runs: list[Run], top: Run | None, lone_baseline: bool, replay: bool) -> list[list[Trial]]:
+def trial_groups(runs: list[Run], top: Run | None, lone_baseline: bool, replay: bool) -> list[list[Trial]]:
     """Groups of trials, the most needed first. `runs` go by worker count, and the first is the baseline."""
     ends = [run for run in runs if run is top or (run is runs[0] and not lone_baseline)]
     plain = [Trial(run, "as is", {}, run.launch.workers) for run in runs]

@@ -11,50 +11,50 @@ Report = dict[str, Any]
 MOSTLY = 0.8
 
 
-def _model_rows(report: Report, ticks_per_step: int) -> float:
+def _model_rows(report: Report, passes_per_step: int) -> float:
     largest: dict[int, int] = defaultdict(int)
-    for tick, shape, _ in report["inputs"]:
-        largest[tick] = max(largest[tick], shape[0])
-    return statistics.median(largest.values()) * ticks_per_step if largest else 0
+    for done, shape, _ in report["inputs"]:
+        largest[done] = max(largest[done], shape[0])
+    return statistics.median(largest.values()) * passes_per_step if largest else 0
 
 
-def _loader_rows(report: Report, ticks_per_step: int) -> float:
+def _loader_rows(report: Report, passes_per_step: int) -> float:
     if not report["loader"]:
         return 0
     return statistics.fmean(rows for _, rows, _ in report["loader"]["batches"]) * batches_per_step(
-        report, ticks_per_step
+        report, passes_per_step
     )
 
 
-def batches_per_step(report: Report, ticks_per_step: int) -> float:
+def batches_per_step(report: Report, passes_per_step: int) -> float:
     by_step: dict[int, int] = defaultdict(int)
-    for tick, *_ in report["loader"]["batches"]:
-        by_step[tick // ticks_per_step] += 1
+    for done, *_ in report["loader"]["batches"]:
+        by_step[done // passes_per_step] += 1
     if len(by_step) < 2:
         return 1
     steps = sorted(by_step)  # the first may include batches that were fetched ahead
     return statistics.median(by_step[b] / (b - a) for a, b in pairwise(steps))
 
 
-def _is_sliced(reports: list[Report], ticks_per_step: int) -> bool:
+def _is_sliced(reports: list[Report], passes_per_step: int) -> bool:
     """Whether ranks load more than they train on: everyone's batch, to slice or hand out, or batches that they skip."""
     if not all(report["loader"] for report in reports):
         return True
     report, ranks = reports[0], len(reports)
-    shapes, loaded = [shape for _, shape, _ in report["inputs"]], _loader_rows(report, ticks_per_step)
+    shapes, loaded = [shape for _, shape, _ in report["inputs"]], _loader_rows(report, passes_per_step)
     if ranks == 1 or not shapes:
         return False
     if any(report["loader"]["batch_size"] in shape[:2] for shape in shapes):  # whole batches, however they lie
-        passes_per_step = len(shapes) / len({tick for tick, *_ in report["inputs"]}) * ticks_per_step
-        return abs(batches_per_step(report, ticks_per_step) - ranks * passes_per_step) < 0.5
-    return abs(_model_rows(report, ticks_per_step) * ranks - loaded) < ranks
+        forwards_per_step = len(shapes) / len({done for done, *_ in report["inputs"]}) * passes_per_step
+        return abs(batches_per_step(report, passes_per_step) - ranks * forwards_per_step) < 0.5
+    return abs(_model_rows(report, passes_per_step) * ranks - loaded) < ranks
 
 
-def global_batch(reports: list[Report], ticks_per_step: int) -> int:
+def global_batch(reports: list[Report], passes_per_step: int) -> int:
     """Samples in a step, as the loaders count them, or else along the first axis of the model's input. 0 if unknown."""
-    sliced = _is_sliced(reports, ticks_per_step)
+    sliced = _is_sliced(reports, passes_per_step)
     rows = [
-        (not sliced and _loader_rows(each, ticks_per_step)) or _model_rows(each, ticks_per_step) for each in reports
+        (not sliced and _loader_rows(each, passes_per_step)) or _model_rows(each, passes_per_step) for each in reports
     ]
     return round(sum(rows)) if all(rows) else 0
 
@@ -85,12 +85,12 @@ def _repeat(ranks: list[list[list[int]]]) -> bool:
     return False
 
 
-def repetition(reports: list[Report], ticks_per_step: int, read_datasets: Callable[[], list[Any]]) -> str:
+def repetition(reports: list[Report], passes_per_step: int, read_datasets: Callable[[], list[Any]]) -> str:
     """How the ranks repeat each other: "samples", "epochs", "synthetic" for one fixed batch, or "" if they do not."""
     if len(reports) == 1 or reports[0]["sharding"] not in ("", "FSDP"):
         return ""
     loaders = [report["loader"] for report in reports]
-    if _is_sliced(reports, ticks_per_step):
+    if _is_sliced(reports, passes_per_step):
         inputs = [[samples for _, _, samples in report["inputs"]] for report in reports]
         if inputs[0] and len({tuple(batch) for rank in inputs for batch in rank}) == 1:
             return "synthetic"

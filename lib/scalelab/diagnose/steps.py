@@ -22,8 +22,8 @@ class Step:
     opens_epoch: bool = False
 
 
-def split(reply: Message, ticks_per_step: int) -> list[Step]:
-    steps, ticks = [Step()], 0
+def split(reply: Message, passes_per_step: int) -> list[Step]:
+    steps, passes = [Step()], 0
     for phase, seconds in reply["spans"]:
         step = steps[-1]
         step.total_s += seconds
@@ -32,15 +32,15 @@ def split(reply: Message, ticks_per_step: int) -> list[Step]:
         step.opens_epoch |= phase == "new-epoch"
         if phase == "collective":
             step.collectives_s.append(seconds)
-        if phase == "tick" and (ticks := ticks + 1) % ticks_per_step == 0:
+        if phase == "backward-end" and (passes := passes + 1) % passes_per_step == 0:
             steps.append(Step())
     return steps[:-1]
 
 
-def evaluations(ranks: list[list[Step]], ticks_per_step: int) -> set[int]:
+def evaluations(ranks: list[list[Step]], passes_per_step: int) -> set[int]:
     """The steps that an evaluation on any rank held up."""
     found = {number for rank in ranks for number, step in enumerate(rank) if step.evaluates}
-    if ticks_per_step > 1:  # the other ranks may notice only at the next all-reduce
+    if passes_per_step > 1:  # the other ranks may notice only at the next all-reduce
         found |= {number + 1 for number in found if number + 1 < len(ranks[0])}
     return found
 

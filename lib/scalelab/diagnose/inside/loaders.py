@@ -41,11 +41,11 @@ class Source:
         self._opened_at: deque[int] = deque(maxlen=3)
         self._turn = count()
 
-    def opened(self, tick: int) -> None:
+    def opened(self, done: int) -> None:
         """A loader that is opened anew for every step trains, too."""
         if torch.is_grad_enabled():
-            self._opened_at.append(tick)
-        self.trains |= list(self._opened_at) == [tick - 2, tick - 1, tick]
+            self._opened_at.append(done)
+        self.trains |= list(self._opened_at) == [done - 2, done - 1, done]
 
     def keep(self, batch: Any) -> None:
         self.is_changed_in_place |= any(tensor._version != version for tensor, version in self._last)
@@ -68,7 +68,7 @@ class Source:
 class Loaders:
     def __init__(self, mark: Callable[[str], None]) -> None:
         self.mark = mark
-        self.tick = 0
+        self.passes = 0
         self.sources: dict[Any, Source] = {}
         self.replaying = self.full = False
         self.escaped = False  # a training batch was really loaded in a block that was to replay or change loading
@@ -114,11 +114,11 @@ class Epoch:
 
     def __init__(self, loaders: Loaders, source: Source, loader: Any) -> None:
         self.loaders, self.source, self.loader, self.own = loaders, source, loader, Feed(loader)
-        self.served, self.first_tick, self.steered = 0, loaders.tick, False
+        self.served, self.passes_before, self.steered = 0, loaders.passes, False
         self.length = None if self.own.streams else length_of(loader._index_sampler)  # a subclass may loop for ever
         self.feed: Feed | None = None
         self._started = time.perf_counter()
-        source.opened(loaders.tick)
+        source.opened(loaders.passes)
         self._begin()
         source.epoch = self
         for feed in source.remedied.values():
@@ -162,7 +162,9 @@ class Epoch:
 
     def __next__(self) -> Any:
         loaders, source = self.loaders, self.source
-        source.trains |= self.served > 0 and loaders.tick > self.first_tick  # an evaluation ends before the next step
+        source.trains |= (
+            self.served > 0 and loaders.passes > self.passes_before
+        )  # no step falls inside an evaluation
         self._begin()
         try:
             batch = self._next()

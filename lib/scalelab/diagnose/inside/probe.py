@@ -1,7 +1,7 @@
 """Stops a rank after a given number of backward passes, and carries out the coordinator's orders.
 
 Backward passes are counted, not optimizer steps: DDP makes all ranks share that count, whereas AMP may skip a step on
-one rank alone. The end of a backward pass is called a tick.
+one rank alone.
 """
 
 import functools
@@ -43,7 +43,7 @@ class Probe:
         self.order: Message = {}
         self.reply: Message = {}
         self.timing = False
-        self.timed_from = self.until = 1  # ticks
+        self.timed_from = self.until = 1  # in backward passes
         self._switches, self._meetings = ExitStack(), count()
         self._nccl: Any = None
         self._depth, self._seen_backward, self._heard_at, self.thread = 0, False, 0.0, 0
@@ -142,28 +142,28 @@ class Probe:
             original(tensors, *args, **kwargs)
         finally:
             self._depth -= 1
-        self._tick()
+        self._after_backward()
 
     def _update(self, optimizer: Any, *_: Any) -> None:
         """Only a script that takes its gradients without backward() gets here."""
         self.device = optimizer.param_groups[0]["params"][0].device
-        self._tick()
+        self._after_backward()
 
-    def _tick(self) -> None:
-        self.mark("tick")
-        self.loaders.tick = tick = self.loaders.tick + 1
+    def _after_backward(self) -> None:
+        self.mark("backward-end")
+        self.loaders.passes = done = self.loaders.passes + 1
         if self.loaders.watcher:
-            self.watch.at_tick(list(self.ddp))
-        if tick == self.until:
+            self.watch.after_backward(list(self.ddp))
+        if done == self.until:
             self._finish()
             self._obey()
-        if tick == self.timed_from:
+        if done == self.timed_from:
             self.clock.marks.clear()
             self.clock.mark("start")
             self.timing, self.loaders.full = True, False  # an epoch that starts in a block starts cold
         if every := self.order.get("sync_every"):
             for ddp in self.ddp:
-                ddp.require_backward_grad_sync = (self.until - tick - 1) % every == 0
+                ddp.require_backward_grad_sync = (self.until - done - 1) % every == 0
 
     def _synchronize(self) -> None:
         if self.device.type != "cpu":
@@ -182,7 +182,7 @@ class Probe:
         spans, self.timing = self.clock.spans(), False
         self._switches.close()
         if self.loaders.escaped:
-            self.reply["obstacles"].append("the script went on with a loader of another kind")
+            self.reply["skip_reasons"].append("the script went on with a loader of another kind")
         self.loaders.escaped = False
         self.reply["ahead"] = self.loaders.are_ahead()
         if not self.order.get("goes_on"):
@@ -219,9 +219,9 @@ class Probe:
         while question := (order := self._receive()).get("ask"):
             assert self.wire
             self.wire.send({"answer": getattr(self, f"_answer_{question}")(order)})
-        self.order, self.reply = order, {"obstacles": []}
-        self.timed_from = self.loaders.tick + order.get("lead", 0)
-        self.until = self.timed_from + order["ticks"]
+        self.order, self.reply = order, {"skip_reasons": []}
+        self.timed_from = self.loaders.passes + order.get("untimed", 0)
+        self.until = self.timed_from + order["passes"]
         self._switch(order)
 
     def _answer_watch(self, _: Message) -> Any:
@@ -252,7 +252,7 @@ class Probe:
         self.loaders.replaying, self.loaders.remedy = order.get("replay", False), order.get("loader", {})
         self.loaders.full = order.get("full", False)
         if self.loaders.remedy:
-            switches.callback(lambda: reply["obstacles"].extend(filter(None, [self.loaders.remedy_error])))
+            switches.callback(lambda: reply["skip_reasons"].extend(filter(None, [self.loaders.remedy_error])))
         if (threads := order.get("threads")) and threads != torch.get_num_threads():
             switches.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
@@ -260,7 +260,7 @@ class Probe:
             for ddp in self.ddp:
                 switches.callback(setattr, ddp, "require_backward_grad_sync", ddp.require_backward_grad_sync)
         if shards := order.get("shards"):
-            switches.enter_context(replicas.bare(shards, reply["obstacles"]))
+            switches.enter_context(replicas.bare(shards, reply["skip_reasons"]))
         if order.get("parts"):
             switches.enter_context(replicas.timed_parts(reply.setdefault("parts", {})))
         if exchange := order.get("exchange"):

@@ -21,7 +21,7 @@ MOST_ROWS = 512  # of a batch are compared between ranks
 
 
 class Watch:
-    """A tick is the end of a backward pass. Everything here is kept by the tick that it leads up to or follows."""
+    """Everything here is kept by the number of backward passes that had ended when it happened."""
 
     def __init__(self, loaders: Loaders) -> None:
         self.loaders = loaders
@@ -63,7 +63,7 @@ class Watch:
         self._patches.close()
 
     def _update(self, optimizer: Any) -> None:
-        self.updates[id(optimizer)].add(self.loaders.tick)
+        self.updates[id(optimizer)].add(self.loaders.passes)
 
     def _scaled_update(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._update(optimizer)  # a step that overflowed never reaches the optimizer, and is a step all the same
@@ -84,12 +84,12 @@ class Watch:
     def _batch(self, epoch: Epoch, batch: Any) -> None:
         source = epoch.source
         if not source.trains and (len(source.kept) >= 2 or not torch.is_grad_enabled()):
-            self.batches[source].append((self.loaders.tick, self._rows(epoch, batch), []))
+            self.batches[source].append((self.loaders.passes, self._rows(epoch, batch), []))
             return
         if not source.kept or epoch.served != epoch.length:  # an epoch's last batch may be short
             source.keep(batch)
         rows = self._rows(epoch, batch)
-        self.batches[source].append((self.loaders.tick, rows, fingerprints(batch, rows)[:MOST_ROWS] if rows else []))
+        self.batches[source].append((self.loaders.passes, rows, fingerprints(batch, rows)[:MOST_ROWS] if rows else []))
 
     @staticmethod
     def _rows(epoch: Epoch, batch: Any) -> int:
@@ -101,26 +101,26 @@ class Watch:
             return
         self.models[id(module)] = module
         if (first := next(tensors(arguments), None)) is not None and len(first):
-            self.inputs.append((self.loaders.tick, list(first.shape), fingerprints(first, len(first))[:MOST_ROWS]))
+            self.inputs.append((self.loaders.passes, list(first.shape), fingerprints(first, len(first))[:MOST_ROWS]))
 
     def is_evaluating(self) -> bool:
         return not torch.is_grad_enabled() or bool(self.models and not any(m.training for m in self.models.values()))
 
-    def at_tick(self, replicas: list[Any]) -> None:
+    def after_backward(self, replicas: list[Any]) -> None:
         if any(ddp.require_forward_param_sync for ddp in replicas):
-            self.synced.append(self.loaders.tick)
+            self.synced.append(self.loaders.passes)
         if not self.updates and self.models:  # the script may update its weights without an optimizer
             total = sum(float(weight.detach().sum()) for weight in self._weights()[-2:])
             if self._weight_sum not in (None, total):
-                self.weights_moved.append(self.loaders.tick - 1)
+                self.weights_moved.append(self.loaders.passes - 1)
             self._weight_sum = total
 
     def _weights(self) -> list[Any]:
         return list({id(w): w for m in self.models.values() for w in m.parameters() if w.requires_grad}.values())
 
     def progress(self) -> list[list[int]]:
-        """For each optimizer, the ticks after which it stepped."""
-        return [sorted(ticks) for ticks in self.updates.values()] or [self.weights_moved]
+        """For each optimizer, the backward passes after which it stepped."""
+        return [sorted(passes) for passes in self.updates.values()] or [self.weights_moved]
 
     def _sharding(self) -> str:
         parts = {type(part).__name__ for model in self.models.values() for part in model.modules()}
@@ -136,7 +136,7 @@ class Watch:
 
     def report(self) -> dict[str, Any]:
         found: dict[str, Any] = {
-            "ticks": self.loaders.tick,
+            "passes": self.loaders.passes,
             "updates": self.progress(),
             "synced": self.synced,
             "inputs": self.inputs,

@@ -1,4 +1,4 @@
-"""Finds out, by starting it, how a script gets its workers, and lines up one launch for each worker count."""
+"""Finds out, by starting it, how a script gets its workers, and prepares one launch for each worker count."""
 
 import os
 from collections.abc import Callable
@@ -14,7 +14,7 @@ LEAST_FREE_SHARE = 0.55  # of a card, for another launch to fit beside the one-w
 
 
 @dataclass
-class Lineup:
+class Launches:
     top: Launch  # the largest count, with the user's own settings
     smaller: list[Launch] = field(default_factory=list)
     together: bool = True  # whether they fit in memory at once, and so can take turns
@@ -27,7 +27,7 @@ def last_line(error: Exception) -> str:
     return scrub((telling or lines[:1])[-1])[:300]
 
 
-def line_up(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Callable[[str], None]) -> Lineup:
+def start_launches(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Callable[[str], None]) -> Launches:
     gpus = cluster.descriptions[0]["gpus"]
     if cluster.size > 1 and counts and counts[-1] > cluster.size:
         raise BadInput(f"--workers asks for {counts[-1]}, and torchrun has started {cluster.size}.")
@@ -42,17 +42,17 @@ def line_up(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Cal
 
     # One worker in every sense: one rank, one visible GPU, one replica. It shows what kind of script this is.
     on_gpu, together, failures = gpus > 0, True, list[RunFailed]()
-    scout = torchrun(1)
+    single = torchrun(1)
     say("Starting the script with 1 worker")
     try:
-        scout.start()
-        on_gpu = scout.hellos[0]["device"] == "cuda"
-        together = scout.ask("machine")[0]["free_share"] > LEAST_FREE_SHARE
+        single.start()
+        on_gpu = single.hellos[0]["device"] == "cuda"
+        together = single.ask("machine")[0]["free_share"] > LEAST_FREE_SHARE
     except (Crashed, Ended) as failure:
         failures.append(failure)
     most = counts[-1] if counts else cluster.size if cluster.size > 1 else gpus if on_gpu else 2
     if not together or (counts and 1 not in counts):
-        scout.stop()
+        single.stop()
 
     def start(launch: Launch, how: str) -> bool:
         nonlocal together
@@ -60,9 +60,9 @@ def line_up(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Cal
         try:
             launch.start()
         except (Crashed, Ended) as failure:
-            if scout.number is not None and NO_MEMORY.search(str(failure)):
+            if single.number is not None and NO_MEMORY.search(str(failure)):
                 together = False
-                scout.stop()
+                single.stop()
                 return start(launch, "again, with the memory to itself")
             failures.append(failure)
         return launch.number is not None
@@ -70,8 +70,8 @@ def line_up(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Cal
     top, make = torchrun(most), torchrun
     if most == 1 and "OMP_NUM_THREADS" not in os.environ:  # as with torchrun
         top.environment["OMP_NUM_THREADS"] = None
-    may_join = cluster.size > 1 or ("asks-for-rank" in scout.notes and "starts-workers" not in scout.notes)
-    if may_join and (most > 1 or "joins" in scout.notes):
+    may_join = cluster.size > 1 or ("asks-for-rank" in single.notes and "starts-workers" not in single.notes)
+    if may_join and (most > 1 or "joins" in single.notes):
         start(top, f"as torchrun would, with {most}")
     suited = cluster.size > 1 or ("joins" in top.notes and "starts-workers" not in top.notes)
     if suited and not top.hellos and "scalelab started" not in str(failures[-1]):
@@ -84,19 +84,19 @@ def line_up(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Cal
         if not start(top, "as plain `python` would"):
             raise _most_telling(failures)
 
-    lineup = Lineup(top, together=together)
+    launches = Launches(top, together=together)
     if counts and top.workers != counts[-1]:
-        lineup.notes["workers"] = f"{counts[-1]} workers were asked for, but the script runs {top.workers}."
+        launches.notes["workers"] = f"{counts[-1]} workers were asked for, but the script runs {top.workers}."
     for count in [count for count in counts or [1] if count < top.workers]:
-        if count == 1 and not (scout.hellos and scout.workers == 1):
-            lineup.notes["1 worker"] = last_line(failures[0]) if failures else "It fixes its own worker count."
+        if count == 1 and not (single.hellos and single.workers == 1):
+            launches.notes["1 worker"] = last_line(failures[0]) if failures else "It fixes its own worker count."
         elif count == 1:
-            lineup.smaller.append(scout)
+            launches.smaller.append(single)
         else:
-            lineup.smaller.append(make(count))
-    if scout not in lineup.smaller:
-        scout.stop()
-    return lineup
+            launches.smaller.append(make(count))
+    if single not in launches.smaller:
+        single.stop()
+    return launches
 
 
 def _most_telling(failures: list[RunFailed]) -> RunFailed:

@@ -4,17 +4,17 @@ import statistics
 import time
 from collections import defaultdict
 
-from scalelab.diagnose import steps, survey
+from scalelab.diagnose import steps, warmup
 from scalelab.diagnose.launch import Crashed, Ended, Hung
-from scalelab.diagnose.lineup import last_line
 from scalelab.diagnose.plan import Run, Trial, worker_kind
+from scalelab.diagnose.startup import last_line
 from scalelab.diagnose.wire import Message
 from scalelab.errors import RunFailed
 from scalelab.results.format import Point, Sample
 from scalelab.results.privacy import scrub
 
 MOST_RESTARTS, FEWEST_STEPS = 6, 12
-TIMELINE_RANKS, TIMELINE_TICKS = 16, 24
+TIMELINE_RANKS, TIMELINE_PASSES = 16, 24
 UNEVEN = "some of the script's collectives involve only some of the ranks"
 UNSEEN = "compiled or native code starts collectives that cannot be timed"
 Key = tuple[str, int]
@@ -24,7 +24,7 @@ class Unsuited(Exception):
     """A trial does not apply to this script. The message is a clause that says why."""
 
 
-class Bench:
+class TrialRunner:
     def __init__(self) -> None:
         self.trials: dict[Key, Trial] = {}
         self.samples: dict[Key, list[Sample]] = defaultdict(list)
@@ -46,7 +46,7 @@ class Bench:
             return
         self.trials[trial.key] = trial
         for _ in range(3):  # an evaluation may take up a whole block
-            self._revive(trial.run)
+            self._restart(trial.run)
             try:
                 began = time.monotonic()
                 sample = self._block(trial, number)
@@ -56,7 +56,7 @@ class Bench:
                 self.ruled_out[trial.key] = str(reason)
                 return
             except Ended as ending:
-                check_life(trial.run, ending)
+                check_restartable(trial.run, ending)
                 continue
             except (Crashed, Hung) as failure:
                 if not trial.switches:
@@ -73,21 +73,21 @@ class Bench:
                 kept.append(_merged(kept.pop(), sample) if kept and kept[-1].round == number else sample)
                 return
 
-    def _revive(self, run: Run) -> None:
+    def _restart(self, run: Run) -> None:
         if run.launch.number is None:
             run.restarts, self.starts = run.restarts + 1, self.starts + 1
             run.launch.start()
             with run.launch.budget.aside():
-                survey.warm_up(run.launch, run.base)
+                warmup.warm_up(run.launch, run.base)
 
-    def _run(self, run: Run, switches: Message, lead: int, timed: int) -> list[Message]:
-        ticks = run.shape.ticks_per_step
-        order = run.base | switches | {"lead": lead * ticks, "ticks": timed * ticks}
-        order["full"] = lead > 0 and run.shape.keeps_up.get(str(switches.get("loader", {})), False)
-        replies = run.launch.run(order, (lead + timed) * run.shape.step_s)
-        run.shape.note_epoch(replies[0]["batches_in_epoch"])
-        if obstacles := [text for reply in replies for text in reply["obstacles"]]:
-            raise Unsuited(scrub(obstacles[0]))
+    def _run(self, run: Run, switches: Message, untimed: int, timed: int) -> list[Message]:
+        passes = run.stats.passes_per_step
+        order = run.base | switches | {"untimed": untimed * passes, "passes": timed * passes}
+        order["full"] = untimed > 0 and run.stats.keeps_up.get(str(switches.get("loader", {})), False)
+        replies = run.launch.run(order, (untimed + timed) * run.stats.step_s)
+        run.stats.note_epoch(replies[0]["batches_in_epoch"])
+        if skip_reasons := [text for reply in replies for text in reply["skip_reasons"]]:
+            raise Unsuited(scrub(skip_reasons[0]))
         if any(reply.get("uneven") for reply in replies):
             raise Unsuited(UNEVEN)
         return replies
@@ -95,7 +95,7 @@ class Bench:
     def _unsynced(self, run: Run, replies: list[Message], kept: list[int]) -> list[float]:
         if any(reply["unseen"] for reply in replies):
             raise Unsuited(UNSEEN)
-        own_s = [steps.own_s(steps.split(reply, run.shape.ticks_per_step), kept) for reply in replies]
+        own_s = [steps.own_s(steps.split(reply, run.stats.passes_per_step), kept) for reply in replies]
         self._own_s[id(run)].append(own_s)
         return own_s
 
@@ -112,8 +112,8 @@ class Bench:
         if "alone" in switches:
             switches = switches | {"alone": self._typical_rank(trial)}
         replies = self._run(run, switches, *trial.steps())
-        ranks = [steps.split(reply, run.shape.ticks_per_step) for reply in replies]
-        if not (kept := run.shape.kept(ranks, untouched=not switches)):
+        ranks = [steps.split(reply, run.stats.passes_per_step) for reply in replies]
+        if not (kept := run.stats.kept(ranks, untouched=not switches)):
             return None
         own_s = []
         if "alone" in switches:
@@ -125,8 +125,8 @@ class Bench:
             step_s = steps.joint_s(ranks, kept)
         time_epoch_start(run, remedy := switches.get("loader", {}))
         phases_s = {"load": max(statistics.fmean(rank[n].load_s for n in kept) for rank in ranks)}
-        if remedy and str(remedy) not in run.shape.keeps_up:
-            run.shape.note_loading(remedy, replies, phases_s["load"] / step_s)
+        if remedy and str(remedy) not in run.stats.keeps_up:
+            run.stats.note_loading(remedy, replies, phases_s["load"] / step_s)
         if trial.name == "shrunk":
             phases_s["collectives"] = steps.exchange_s(ranks, kept)
         phases_s |= {part: seconds / sum(trial.steps()) for part, seconds in replies[0].get("parts", {}).items()}
@@ -134,14 +134,16 @@ class Bench:
 
     def draw_timeline(self, run: Run) -> None:
         """A few steps as they are, but for a mark at each all-reduce's start, which sets the wait for it apart."""
-        shape = run.shape
+        stats = run.stats
         switches = {"timeline": True} | ({"exchange": "marked"} if run.launch.hellos[0]["ddp"] else {})
-        count = min(max(3, shape.period), max(1, TIMELINE_TICKS // shape.ticks_per_step), 3 * shape.block_steps)
-        replies = self._run(run, switches, int(shape.loader.get("workers", 0) > 0 or shape.block_steps > 1), count)
+        count = min(max(3, stats.period), max(1, TIMELINE_PASSES // stats.passes_per_step), 3 * stats.block_steps)
+        replies = self._run(run, switches, int(stats.loader.get("workers", 0) > 0 or stats.block_steps > 1), count)
         for rank, reply in enumerate(replies[:TIMELINE_RANKS]):
             at_s, before = 0.0, ""
             for mark, seconds in reply["spans"]:
-                phase = {"tick": "sync" if before == "backward" else "backward", "new-epoch": "load"}.get(mark, mark)
+                phase = {"backward-end": "sync" if before == "backward" else "backward", "new-epoch": "load"}.get(
+                    mark, mark
+                )
                 if self.timeline and self.timeline[-1][:2] == (rank, phase):
                     self.timeline[-1] = (*self.timeline[-1][:3], self.timeline[-1][3] + seconds)
                 else:
@@ -160,7 +162,7 @@ class Bench:
             strategy="alone" if share < 1 else "script",
             workers=trial.workers,
             worker_kind=worker_kind(run.launch),
-            global_batch=max(1, round(run.shape.global_batch * share)),
+            global_batch=max(1, round(run.stats.global_batch * share)),
             threads=(run.launch.hellos[0] | run.base | trial.switches)["threads"],
             loader_workers=trial.loader_workers if trial.loads else None,
             status="skipped" if reason else "ok",
@@ -178,20 +180,20 @@ def _merged(first: Sample, second: Sample) -> Sample:
     )
 
 
-def check_life(run: Run, ending: Ended) -> None:
+def check_restartable(run: Run, ending: Ended) -> None:
     """A script that ends is started again, unless it is too short for that to lead anywhere."""
-    if run.launch.ticks < FEWEST_STEPS * run.shape.ticks_per_step or run.restarts >= MOST_RESTARTS:
+    if run.launch.passes < FEWEST_STEPS * run.stats.passes_per_step or run.restarts >= MOST_RESTARTS:
         raise ending
 
 
 def time_epoch_start(run: Run, remedy: Message) -> None:
     """Begin an epoch to see how long its first batch takes, if that matters and is not known yet."""
-    shape = run.shape
-    if not shape.epoch_steps or str(remedy) in run.starts_s or (shape.epoch_waits_s and not remedy):
+    stats = run.stats
+    if not stats.epoch_steps or str(remedy) in run.starts_s or (stats.epoch_waits_s and not remedy):
         return
-    if max(shape.loader["first_wait_s"], run.epoch_start_s({})) < 0.01 * shape.step_s * shape.epoch_steps:
+    if max(stats.loader["first_wait_s"], run.epoch_start_s({})) < 0.01 * stats.step_s * stats.epoch_steps:
         return
-    usual_s = shape.loader["first_wait_s"] + shape.step_s
+    usual_s = stats.loader["first_wait_s"] + stats.step_s
     tries = 2 if usual_s < 0.02 * run.launch.budget.seconds else 1
     times_s = [max(run.launch.ask("restart", usual_s, loader=remedy)) for _ in range(tries)]
     run.starts_s[str(remedy)] = statistics.fmean(times_s)
@@ -199,12 +201,12 @@ def time_epoch_start(run: Run, remedy: Message) -> None:
 
 def _with_epoch_start(sample: Sample, trial: Trial) -> Sample:
     """Adds each step's share of what the start of a long epoch costs."""
-    shape, remedy = trial.run.shape, trial.switches.get("loader", {})
-    if not shape.long_epochs or not shape.epoch_steps:
+    stats, remedy = trial.run.stats, trial.switches.get("loader", {})
+    if not stats.long_epochs or not stats.epoch_steps:
         return sample
-    epoch_steps = shape.epoch_steps / (trial.workers if remedy.get("shard") else 1)
+    epoch_steps = stats.epoch_steps / (trial.workers if remedy.get("shard") else 1)
     loading_s = max(0, trial.run.epoch_start_s(remedy) - sample.phases_s["load"]) * trial.loads / epoch_steps
-    extra_s = loading_s + max(0, statistics.fmean(shape.epoch_stalls_s or [0])) / epoch_steps
+    extra_s = loading_s + max(0, statistics.fmean(stats.epoch_stalls_s or [0])) / epoch_steps
     update = {
         "elapsed_s": sample.elapsed_s + extra_s * sample.steps,
         "phases_s": sample.phases_s | {"epoch-start": loading_s},

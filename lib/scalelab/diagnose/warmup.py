@@ -13,17 +13,17 @@ from scalelab.diagnose.wire import Message
 from scalelab.errors import RunFailed
 
 BLOCK_STEPS, LEAST_BLOCK_S, MOST_BLOCK_S = 4, 0.1, 0.25
-SURVEY_STEPS, SURVEY_SHARE = 32, 0.05  # of the budget; three times as much of both where there are stalls
+WARMUP_STEPS, WARMUP_SHARE = 32, 0.05  # of the budget; three times as much of both where there are stalls
 WATCHED_STEPS, WATCH_S = 8, 0.5
 FETCHING_SHARE = 0.15  # of a short step can go to taking a batch that is ready
 SHORT_EPOCH_STEPS = 12  # a block holds whole epochs up to here; the start of a longer one is timed apart
 
 
 @dataclass
-class Shape:
-    """What a launch of the script is like."""
+class StepStats:
+    """What its first steps showed of a launch of the script."""
 
-    ticks_per_step: int
+    passes_per_step: int
     step_s: float
     reports: list[Message]  # each rank's, from inside/watch.py
     global_batch: int
@@ -51,7 +51,7 @@ class Shape:
     def note_epoch(self, batches: int | None) -> None:
         """A stream's length shows only when it runs out."""
         if batches and self.loader:
-            self.epoch_steps = batches / samples.batches_per_step(self.reports[0], self.ticks_per_step)
+            self.epoch_steps = batches / samples.batches_per_step(self.reports[0], self.passes_per_step)
 
     def note_loading(self, remedy: Message, replies: list[Message], load_share: float) -> None:
         """From steps that began with an empty queue."""
@@ -59,7 +59,7 @@ class Shape:
 
     def kept(self, ranks: list[list[steps.Step]], untouched: bool) -> list[int]:
         """The steps that count. An evaluation is no part of a step, and a long epoch's start is spread over it."""
-        held_up = set() if self.always_evaluates else steps.evaluations(ranks, self.ticks_per_step)
+        held_up = set() if self.always_evaluates else steps.evaluations(ranks, self.passes_per_step)
         starts = {n for rank in ranks for n, step in enumerate(rank) if step.opens_epoch and self.long_epochs}
         kept = [number for number in range(len(ranks[0])) if number not in held_up | starts]
         if kept and untouched:
@@ -75,13 +75,13 @@ class Shape:
 
 
 def warm_up(launch: Launch, base: Message) -> tuple[int, float, list[Message]]:
-    """Run a started launch through its watched steps. Returns ticks per step, a step's time and the ranks' reports."""
-    began, tick_s, updates = time.monotonic(), 0.0, list[list[int]]()
+    """Run a launch through its watched steps. Returns passes per step, a step's time and the ranks' reports."""
+    began, pass_s, updates = time.monotonic(), 0.0, list[list[int]]()
 
-    def advance(ticks: int, usual_s: float | None) -> None:
-        nonlocal tick_s, updates
-        replies = launch.run(base | {"ticks": ticks, "goes_on": True}, usual_s)
-        tick_s = max(sum(seconds for _, seconds in reply["spans"]) for reply in replies) / ticks
+    def advance(passes: int, usual_s: float | None) -> None:
+        nonlocal pass_s, updates
+        replies = launch.run(base | {"passes": passes, "goes_on": True}, usual_s)
+        pass_s = max(sum(seconds for _, seconds in reply["spans"]) for reply in replies) / passes
         updates = [each for reply in replies for each in reply.get("updates", [])] or updates
 
     def stepped() -> int:
@@ -92,77 +92,81 @@ def warm_up(launch: Launch, base: Message) -> tuple[int, float, list[Message]]:
             if time.monotonic() - began > launch.startup_limit_s():
                 output = quoted(launch.cluster.call(0, "outputs", launch.number)[0])
                 raise RunFailed(
-                    f"The script made {launch.ticks} backward passes, but never updated its weights.{output}"
+                    f"The script made {launch.passes} backward passes, but never updated its weights.{output}"
                 )
-            advance(1 + launch.ticks // 8, None)
+            advance(1 + launch.passes // 8, None)
     began = time.monotonic()
     while stepped() < 2 or (stepped() < WATCHED_STEPS and time.monotonic() - began < WATCH_S):
-        advance(1 + launch.ticks // 16, tick_s)
+        advance(1 + launch.passes // 16, pass_s)
     gaps = [statistics.multimode(b - a for a, b in itertools.pairwise(each)) for each in updates if len(each) > 1]
-    ticks_per_step = min(map(min, gaps))
-    if behind := (max(updates, key=len)[-1] - launch.ticks) % ticks_per_step:  # so that blocks end where steps do
-        advance(behind, behind * tick_s)
+    passes_per_step = min(map(min, gaps))
+    if behind := (max(updates, key=len)[-1] - launch.passes) % passes_per_step:  # so that blocks end where steps do
+        advance(behind, behind * pass_s)
     reports = launch.ask("watch")
     if "compiles" in launch.notes:  # it may compile once more, now that the watch has gone
         with launch.budget.aside():
-            advance(2 * ticks_per_step, None)
-    return ticks_per_step, tick_s * ticks_per_step, reports
+            advance(2 * passes_per_step, None)
+    return passes_per_step, pass_s * passes_per_step, reports
 
 
-def first_look(launch: Launch, base: Message) -> Shape:
-    ticks, step_s, reports = warm_up(launch, base)
-    repetition = samples.repetition(reports, ticks, lambda: launch.ask("dataset"))
-    return Shape(ticks, step_s, reports, samples.global_batch(reports, ticks), repetition)
+def first_look(launch: Launch, base: Message) -> StepStats:
+    passes, step_s, reports = warm_up(launch, base)
+    repetition = samples.repetition(reports, passes, lambda: launch.ask("dataset"))
+    return StepStats(passes, step_s, reports, samples.global_batch(reports, passes), repetition)
 
 
-def observe(launch: Launch, shape: Shape, base: Message) -> None:
-    """Fill in the rest of `shape`. It is usable even if the script ends or the time runs out on the way."""
+def observe(launch: Launch, stats: StepStats, base: Message) -> None:
+    """Fill in the rest of `stats`. It is usable even if the script ends or the time runs out on the way."""
     ranks: list[list[steps.Step]] = [[] for _ in launch.hellos]
-    shape.note_epoch(shape.loader.get("length"))
-    began, allowed_s = time.monotonic(), SURVEY_SHARE * launch.budget.seconds
+    stats.note_epoch(stats.loader.get("length"))
+    began, allowed_s = time.monotonic(), WARMUP_SHARE * launch.budget.seconds
 
     def times_s() -> list[float]:
-        return [steps.joint_s(ranks, [number]) for number in shape.kept(ranks, untouched=False)]
+        return [steps.joint_s(ranks, [number]) for number in stats.kept(ranks, untouched=False)]
 
     def wanted() -> int:
         seen = times_s()
         more = 3 if seen and max(seen) > 1.5 * statistics.median(seen) + 0.01 and _stalls(seen) < 3 else 1
-        by_time = (more * allowed_s - (time.monotonic() - began)) / shape.step_s
-        return int(min(by_time, more * max(SURVEY_STEPS, 0.5 / shape.step_s) - len(ranks[0]), 4 + len(ranks[0])))
+        by_time = (more * allowed_s - (time.monotonic() - began)) / stats.step_s
+        return int(min(by_time, more * max(WARMUP_STEPS, 0.5 / stats.step_s) - len(ranks[0]), 4 + len(ranks[0])))
 
     replies: list[Message] = []
     try:
-        launch.ask("rest", shape.step_s)  # its loader's queue has filled while it waited for other launches to start
+        launch.ask("rest", stats.step_s)  # its loader's queue has filled while it waited for other launches to start
         while (count := wanted()) > 0:
-            lead = int(not replies and shape.loader.get("workers", 0) > 0)
-            order = base | {"lead": lead * shape.ticks_per_step, "ticks": count * shape.ticks_per_step, "goes_on": True}
-            replies = launch.run(order, count * shape.step_s)
+            untimed = int(not replies and stats.loader.get("workers", 0) > 0)
+            order = base | {
+                "untimed": untimed * stats.passes_per_step,
+                "passes": count * stats.passes_per_step,
+                "goes_on": True,
+            }
+            replies = launch.run(order, count * stats.step_s)
             for rank, reply in zip(ranks, replies, strict=True):
-                rank += steps.split(reply, shape.ticks_per_step)
-            shape.always_evaluates = len(steps.evaluations(ranks, 1)) > 0.9 * len(ranks[0])
-            shape.note_epoch(replies[0]["batches_in_epoch"])
-            shape.step_s = statistics.fmean(times_s() or [shape.step_s])
-        launch.ask("rest", shape.step_s)
+                rank += steps.split(reply, stats.passes_per_step)
+            stats.always_evaluates = len(steps.evaluations(ranks, 1)) > 0.9 * len(ranks[0])
+            stats.note_epoch(replies[0]["batches_in_epoch"])
+            stats.step_s = statistics.fmean(times_s() or [stats.step_s])
+        launch.ask("rest", stats.step_s)
     finally:
-        _conclude(shape, ranks)
+        _conclude(stats, ranks)
         if replies:
-            shape.note_loading({}, replies, shape.load_share)
+            stats.note_loading({}, replies, stats.load_share)
 
 
 def _stalls(times_s: list[float]) -> int:
     return sum(each > (max(times_s) + statistics.median(times_s)) / 2 for each in times_s)
 
 
-def _conclude(shape: Shape, ranks: list[list[steps.Step]]) -> None:
-    usual = max(math.ceil(LEAST_BLOCK_S / shape.step_s), min(BLOCK_STEPS, round(MOST_BLOCK_S / shape.step_s)), 1)
-    kept = shape.kept(ranks, untouched=True)
-    shape.block_steps = steps.block_length([steps.joint_s(ranks, [number]) for number in kept], usual)
+def _conclude(stats: StepStats, ranks: list[list[steps.Step]]) -> None:
+    usual = max(math.ceil(LEAST_BLOCK_S / stats.step_s), min(BLOCK_STEPS, round(MOST_BLOCK_S / stats.step_s)), 1)
+    kept = stats.kept(ranks, untouched=True)
+    stats.block_steps = steps.block_length([steps.joint_s(ranks, [number]) for number in kept], usual)
     if kept:
-        shape.load_share = max(sum(rank[n].load_s for n in kept) / sum(rank[n].total_s for n in kept) for rank in ranks)
-    if shape.epoch_steps and not shape.long_epochs:
-        shape.period = math.ceil(shape.epoch_steps)
-    elif shape.block_steps > usual:
-        shape.period = shape.block_steps
-    elif shape.load_share > 0.02:  # loader workers deliver in bursts, one batch each
-        shape.period = shape.loader.get("workers") or 1
-    shape.block_steps = shape.period * max(1, round(shape.block_steps / shape.period))
+        stats.load_share = max(sum(rank[n].load_s for n in kept) / sum(rank[n].total_s for n in kept) for rank in ranks)
+    if stats.epoch_steps and not stats.long_epochs:
+        stats.period = math.ceil(stats.epoch_steps)
+    elif stats.block_steps > usual:
+        stats.period = stats.block_steps
+    elif stats.load_share > 0.02:  # loader workers deliver in bursts, one batch each
+        stats.period = stats.loader.get("workers") or 1
+    stats.block_steps = stats.period * max(1, round(stats.block_steps / stats.period))
