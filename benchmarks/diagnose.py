@@ -100,7 +100,8 @@ def main(runs: int, out: Path | None, names: tuple[str, ...]) -> None:
             verdict = answer["verdict"]
             outcome = "right" if verdict == case.verdict else "undecided" if verdict == "cannot-tell" else "wrong"
             verdicts[outcome] += 1
-            healthy_s += [took_s] * (name == "healthy")
+            if name == "healthy":
+                healthy_s.append(took_s)
             efficiency = f"{answer['efficiency']['value']:.0%}" if answer["efficiency"] else ""
             line = (
                 f"{name:<21}{outcome:<10}{verdict:<15}{efficiency:>4}{took_s:5.0f} s{1000 * answer['step_s']:6.0f} ms"

@@ -40,7 +40,7 @@ def nccl_line(n: int) -> str:
 
 
 def gpu_line(n: int) -> str:
-    header = "timestamp, index, name, utilization.gpu [%], memory.used [MiB]\n" * (n == 0)
+    header = "timestamp, index, name, utilization.gpu [%], memory.used [MiB]\n" if n == 0 else ""
     return f"{header}2026/01/02 03:04:05.{n % 1000:03}, {n % 8}, NVIDIA H100 80GB HBM3, {n * 7 % 101} %, 25073 MiB\n"
 
 
@@ -55,7 +55,7 @@ def write(path: Path, line: Callable[[int], str], megabytes: int) -> Path:
         for start in range(0, sys.maxsize, 1000):
             file.write("".join(map(line, range(start, start + 1000))))
             if file.tell() >= megabytes * 1e6:
-                file.write("]}" * (line is trace_line))
+                file.write("]}" if line is trace_line else "")
                 return path
     raise AssertionError
 
@@ -66,7 +66,7 @@ def run(command: list[str]) -> tuple[float, float, str]:
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         output = process.stdout.read() if process.stdout else ""
         _, status, usage = os.wait4(process.pid, 0)
-    return time.perf_counter() - start, usage.ru_maxrss / 1000, output * (status == 0)
+    return time.perf_counter() - start, usage.ru_maxrss / 1000, output if status == 0 else ""
 
 
 def reading_s(python: str, code: str, folder: str) -> float:

@@ -38,7 +38,7 @@ def stored(one, two, strong=False, noise=0.001, others=0, notes=None, **facts):
                     for each in (time if isinstance(time, tuple) else [time])
                 ]
                 point.samples.append(
-                    Sample(round=number, steps=1, elapsed_s=max(ranks), rank_step_s=ranks * (len(ranks) > 1))
+                    Sample(round=number, steps=1, elapsed_s=max(ranks), rank_step_s=ranks if len(ranks) > 1 else [])
                 )
             points.append(point)
     result = new_result("diagnosis", "custom", {"script": "train.py"}, MACHINE)
@@ -127,7 +127,7 @@ def test_sockets_within_a_machine_are_a_fault_unless_scalelab_forced_them():
 def test_a_block_holds_whole_periods_of_a_stall(period):
     rng = random.Random(period)
     steady = [rng.uniform(0.045, 0.055) for _ in range(3 * period)]
-    assert steps.block_length([time + 0.3 * (at % period == 2) for at, time in enumerate(steady)], 4) == period
+    assert steps.block_length([time + 0.3 if at % period == 2 else time for at, time in enumerate(steady)], 4) == period
     assert steps.block_length(steady, 4) == 4
 
 

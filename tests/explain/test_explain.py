@@ -30,13 +30,14 @@ def levels(answer):
 
 
 def rank_log(rank, host, address, via="NET/Socket/0", version="2.21.5", more=()):
+    direction = ["[send] ", "[receive] "][rank] if "NET" in via else ""
     lines = [
         f"Bootstrap : Using eth0:{address}<0>",
         f"NCCL version {version}+cuda12.4",
         "Using network Socket",
         f"comm 0x1 rank {rank} nranks 2 cudaDev {rank} nvmlDev {rank} busId {rank}f000 commId 0xab - Init COMPLETE",
         "Channel 00/02 : 0 1",
-        *([f"Channel 00/0 : 0[0] -> 1[1] {['[send] ', '[receive] '][rank] * ('NET' in via)}via {via}"] if via else []),
+        *([f"Channel 00/0 : 0[0] -> 1[1] {direction}via {via}"] if via else []),
         *more,
     ]
     return "".join(f"{host}:{70 + rank}:99 [{rank}] NCCL INFO {line}\n" for line in lines)

@@ -66,14 +66,8 @@ def _cells(row: Row) -> list[str]:
     def text(estimate: Estimate | None, unit: str = "") -> str:
         return interval(estimate, unit) if estimate else "not measured"
 
-    return [
-        printable(row.setting),
-        row.unit,
-        text(row.a),
-        text(row.b),
-        text(row.ratio, "×") * bool(row.ratio),
-        row.outcome,
-    ]
+    ratio = text(row.ratio, "×") if row.ratio else ""
+    return [printable(row.setting), row.unit, text(row.a), text(row.b), ratio, row.outcome]
 
 
 def _clearness(row: Row) -> float:
@@ -126,7 +120,8 @@ class Difference(Answer):
         return "A scalelab comparison", "What changed from {} (A) to {} (B)?".format(*self.result.names), self._answer()
 
     def _unpaired(self) -> list[str]:
-        return [f"Only one of them holds {printable(', '.join(self.result.unpaired))}."] * bool(self.result.unpaired)
+        studies = printable(", ".join(self.result.unpaired))
+        return [f"Only one of them holds {studies}."] if studies else []
 
     def __str__(self) -> str:
         lines = ["A: {}\nB: {}".format(*self.result.names), *self._unpaired()]

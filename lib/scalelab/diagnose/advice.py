@@ -212,8 +212,9 @@ def _detail(cause: Cause, found: Breakdown, experiment: Experiment) -> str:
             f" Collectives other than DDP's all-reduce take {duration(beside_s, found.step_s)}: look first at "
             "SyncBatchNorm, metrics and broadcast_buffers."
         )
-        gradients = f" The gradients are {size(experiment.facts['grad_bytes'])}." * bool(experiment.facts["grad_bytes"])
-        return gradients + beside * (beside_s > cause.seconds.value / 4)
+        grad_bytes = experiment.facts["grad_bytes"]
+        gradients = f" The gradients are {size(grad_bytes)}." if grad_bytes else ""
+        return gradients + beside if beside_s > cause.seconds.value / 4 else gradients
     if cause.id == "fixed-cost" and found.baseline and found.scaling != "weak":
         batches = [each.global_batch / each.workers for each in (top, found.baseline)]
         return f" A batch of {batches[0]:.0f} takes more than its share of the time of one of {batches[1]:.0f}."
@@ -301,9 +302,9 @@ def _limits(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
 def _circumstances(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     facts, top = experiment.facts, found.top
     if facts["replicas_per_card"] > 1:
-        sockets = facts["forced_sockets"] and experiment.notes.get("backend") != "gloo"
         message = f"{facts['replicas_per_card']:.0f} workers share one GPU, so they add no compute."
-        message += " NCCL allows that only over sockets, which separate GPUs would not use." * bool(sockets)
+        if facts["forced_sockets"] and experiment.notes.get("backend") != "gloo":
+            message += " NCCL allows that only over sockets, which separate GPUs would not use."
         yield Finding("shared-gpu", "warning", message, "Separate GPUs will scale differently: diagnose there.")
     if top.worker_kind == "shared-cores":
         message = "There are more workers than cores, so they add no compute."

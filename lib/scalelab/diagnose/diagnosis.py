@@ -73,7 +73,9 @@ def _command(script: str, args: Sequence[Any], module: bool) -> list[str]:
         if Path(script).name in LAUNCHERS:
             raise BadInput(f"Give the script itself, without {script}: scalelab starts the workers.")
         if not Path(script).is_file():
-            raise BadInput(f"There is no script {script}." + " It is a folder." * Path(script).is_dir())
+            raise BadInput(
+                f"{script} is a folder, not a script." if Path(script).is_dir() else f"There is no script {script}."
+            )
         if Path(script).suffix in (".sh", ".ipynb", ".sbatch", ".slurm", ".yaml", ".yml"):
             raise BadInput(f"{script} is not a Python script. Give the .py file that trains, with its arguments.")
     return [*(["-m", script] if module else [str(Path(script).absolute())]), *map(str, args)]
@@ -174,7 +176,7 @@ class Diagnosis(Answer):
         if found.baseline and found.ideal_s and not found.busy:
             lines.append(f"\nA step takes {duration(found.step_s)}, and would ideally take {duration(found.ideal_s)}.")
             for name, seconds, without in self._rest():
-                lines.append(f"  {name:<14}{seconds:<28}{'without it, ' * bool(without)}{without}".rstrip())
+                lines.append(f"  {name:<14}{seconds:<28}{f'without it, {without}' if without else ''}".rstrip())
         first = next((finding for finding in self.findings if finding.severity != "info"), None)
         # Lesser causes are in the table, and lesser findings have their remedies on the page.
         said = [each for each in self.findings if each is first or each.id not in advice.MEANINGS]
@@ -182,7 +184,7 @@ class Diagnosis(Answer):
             lead = "Do first" if finding is first else "Note" if finding.severity == "info" else "Also"
             remedy = finding.remedy if finding is first or finding.severity == "problem" or finding.step_s_after else ""
             text = paragraph(f"{lead} ({finding.id}): {finding.message} {remedy}", "  ")
-            lines.append("\n" * (finding is said[0]) + text)
+            lines.append(f"\n{text}" if finding is said[0] else text)
         return "\n".join(lines)
 
     def _show_findings(self, display: Any) -> None:

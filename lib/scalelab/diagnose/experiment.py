@@ -74,9 +74,8 @@ class _Diagnosis:
             self._rounds([*self.smaller, top], top, not self.smaller and top.launch.workers > 1, 0)
             return
         self.notes["apart"] = "they do not fit in memory together"
-        rounds = self._rounds(
-            [top], top, not launches.smaller, (1 - TOP_SHARE) * self.budget.left() * bool(launches.smaller)
-        )
+        reserve_s = (1 - TOP_SHARE) * self.budget.left() if launches.smaller else 0
+        rounds = self._rounds([top], top, not launches.smaller, reserve_s)
         top.launch.stop()
         for done, launch in enumerate(launches.smaller, 1):
             if run := self._join(launch, same_threads):

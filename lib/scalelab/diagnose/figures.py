@@ -54,7 +54,8 @@ def waterfall(found: Breakdown, result: Result) -> list[Panel]:
             axes.errorbar(at + each.value, row, xerr=each.high - each.value, color="k", capsize=2.5, linewidth=1)
             end = min(max(at, at + each.high), 1.3 * max(reach, at + each.value))
             text = duration(abs(each.value) / scale, found.step_s)
-            labels.append((row, end, ("+" if each.value > 0 else "−") * (text != duration(0, found.step_s)) + text))
+            sign = "+" if each.value > 0 else "−"
+            labels.append((row, end, text if text == duration(0, found.step_s) else sign + text))
             at += each.value
         axes.plot([at, at], [len(names) + 0.31, len(names) + 0.69], color=GREY, linewidth=0.7)
         reach = max(end for _, end, _ in labels)

@@ -78,7 +78,7 @@ class Launch:
         return max(len(self.hellos), len(self.hellos[0]["cards"]))
 
     def _environment(self, rank: int, port: int) -> dict[str, str | None]:
-        groups = [node["group"] for node in self.cluster.descriptions[: self.ranks]] * (self.cluster.size > 1)
+        groups = [node["group"] for node in self.cluster.descriptions[: self.ranks]] if self.cluster.size > 1 else []
         values: dict[str, Any] = {
             "WORLD_SIZE": self.ranks,
             "ROLE_WORLD_SIZE": self.ranks,

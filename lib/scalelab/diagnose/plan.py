@@ -55,7 +55,7 @@ class Trial:
 
     @property
     def loader_workers(self) -> int:
-        return self.switches.get("loader", {}).get("workers", self.run.stats.loader.get("workers", 0)) * self.loads
+        return self.switches.get("loader", {}).get("workers", self.run.stats.loader["workers"]) if self.loads else 0
 
     def steps(self) -> tuple[int, int]:
         """Untimed and timed ones. After a pause, loader workers and a GPU's host need a step to get ahead."""
@@ -72,7 +72,7 @@ class Trial:
         stats = self.run.stats
         turns = 2 if "alone" in self.switches else 1
         step_s = stats.step_s * (1 if self.loads else max(0.1, 1 - stats.load_share))
-        return turns * (sum(self.steps()) + 2 * stats.load_share * bool(self.loader_workers)) * step_s
+        return turns * (sum(self.steps()) + (2 * stats.load_share if self.loader_workers else 0)) * step_s
 
 
 def ranks_per_machine(launch: Launch) -> Counter[int]:

@@ -205,7 +205,7 @@ def _with_epoch_start(sample: Sample, trial: Trial) -> Sample:
     if not stats.long_epochs or not stats.epoch_steps:
         return sample
     epoch_steps = stats.epoch_steps / (trial.workers if remedy.get("shard") else 1)
-    loading_s = max(0, trial.run.epoch_start_s(remedy) - sample.phases_s["load"]) * trial.loads / epoch_steps
+    loading_s = max(0, trial.run.epoch_start_s(remedy) - sample.phases_s["load"]) / epoch_steps if trial.loads else 0.0
     extra_s = loading_s + max(0, statistics.fmean(stats.epoch_stalls_s or [0])) / epoch_steps
     update = {
         "elapsed_s": sample.elapsed_s + extra_s * sample.steps,

@@ -27,7 +27,7 @@ def split(reply: Message, passes_per_step: int) -> list[Step]:
     for phase, seconds in reply["spans"]:
         step = steps[-1]
         step.total_s += seconds
-        step.load_s += seconds * (phase in LOADING)
+        step.load_s += seconds if phase in LOADING else 0
         step.evaluates |= phase == "evaluate"
         step.opens_epoch |= phase == "new-epoch"
         if phase == "collective":

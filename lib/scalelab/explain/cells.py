@@ -108,7 +108,7 @@ def to_float(number: str, mark: str, line: int) -> float:
     whole, _, fraction = re.sub(r"[ '’_]", "", number).partition(mark)
     if re.search("[.,]", fraction) or not re.fullmatch(r"\d*|\d{1,3}(?:[.,]\d{3})+|\d+[eE][+-]?\d+", whole):
         raise Unreadable(f"On line {line}, “{printable(number, 30)}” does not fit the other numbers' decimal mark.")
-    return float(re.sub("[.,]", "", whole) + f".{fraction}" * bool(fraction))
+    return float(re.sub("[.,]", "", whole) + (f".{fraction}" if fraction else ""))
 
 
 def amount(cell: str, mark: str, line: int) -> tuple[float, str] | None:

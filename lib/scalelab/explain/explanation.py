@@ -29,7 +29,7 @@ def explain_files(paths: PathLike | Sequence[PathLike]) -> "Explanation":
     named: dict[str, str] = {}
     for path, name, error in chain.from_iterable(map(find, dict.fromkeys(os.fspath(each) for each in given))):
         name = printable(name) or "."
-        name += f" ({len(named) + 1})" * (name in named)
+        name += f" ({len(named) + 1})" if name in named else ""
         named[name] = path
         for evidence in [Evidence(kind="unknown", error=error)] if error else read_file(path):
             found.append(evidence.model_copy(update={"name": name}))
@@ -95,7 +95,7 @@ class Explanation(Answer):
         for finding in self.findings:
             lines += ["", paragraph(f"{finding.severity.capitalize()} ({finding.id}): {finding.message}", "  ")]
             lines += [f"    {quote}" for quote in finding.quotes]
-            lines += [paragraph(f"  Remedy: {finding.remedy}", "  ")] * bool(finding.remedy)
+            lines += [paragraph(f"  Remedy: {finding.remedy}", "  ")] if finding.remedy else []
         return "\n".join(lines)
 
     def _show_findings(self, display: Any) -> None:

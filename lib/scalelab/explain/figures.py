@@ -62,12 +62,14 @@ def _nccl_tests(evidence: Evidence) -> Panel | None:
     return drawn
 
 
+def _first(most: int, items: list, noun: str) -> str:
+    return f" Only the first {most} {noun} are shown." if len(items) > most else ""
+
+
 def _gpu_log(evidence: Evidence) -> Panel | None:
     if not (courses := list(evidence.details.items())):
         return None
-    note = "A band spans the readings that one point stands for." + f" The first {MOST_LINES} GPUs." * (
-        len(courses) > MOST_LINES
-    )
+    note = "A band spans the readings that one point stands for." + _first(MOST_LINES, courses, "GPUs")
     with panel("GPU utilisation over the log", None, "", _source(evidence), note) as drawn:
         for colour, (gpu, course) in zip(COLOURS, courses, strict=False):
             low, mean, high = np.array(course["plot"]).T
@@ -81,14 +83,14 @@ def _gpu_log(evidence: Evidence) -> Panel | None:
 def _timings(evidence: Evidence) -> Panel:
     lines = [
         (
-            ", ".join(filter(None, [series["name"], f"if {reading['if']}" * (len(series["readings"]) > 1)])),
+            ", ".join(filter(None, [series["name"], f"if {reading['if']}" if len(series["readings"]) > 1 else ""])),
             series,
             reading,
         )
         for series in evidence.facts["series"]
         for reading in series["readings"]
     ]
-    note = "Single timings have no intervals." + f" The first {MOST_LINES} series." * (len(lines) > MOST_LINES)
+    note = "Single timings have no intervals." + _first(MOST_LINES, lines, "series")
     with panel("Speed-up in samples per second", None, "", _source(evidence), note) as drawn:
         counts = sorted({count for _, series, _ in lines[:MOST_LINES] for count in series["workers"]})
         for first in {series["workers"][0] for _, series, _ in lines[:MOST_LINES]}:
@@ -105,8 +107,8 @@ def _timings(evidence: Evidence) -> Panel:
 
 def _traces(job: list[Evidence]) -> Panel:
     shown, device = job[:MOST_ROWS], "GPU" if job[0].facts["device"] == "gpu" else "CPU"
-    note = f"Shares of the profiled steps, on the {device}." + f" The first {MOST_ROWS} ranks." * (len(job) > MOST_ROWS)
-    source = _source(job[0]) + " and its other ranks" * (len(job) > 1)
+    note = f"Shares of the profiled steps, on the {device}." + _first(MOST_ROWS, job, "ranks")
+    source = f"{_source(job[0])} and its other ranks" if len(job) > 1 else _source(job[0])
     with panel("Where the time goes in the trace", None, "", source, note, rows=len(shown)) as drawn:
         plot.name_rows(
             drawn.axes,

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from scalelab.explain.record import Evidence, cite
 from scalelab.results.findings import Finding, Severity
-from scalelab.results.words import number, plural, size
+from scalelab.results.words import duration, number, plural, size
 
 # From the slowest path to the fastest. NVLink comes after these, by its number of lanes.
 PATHS = {
@@ -55,7 +55,7 @@ def topology(evidence: Evidence) -> Iterator[Finding]:
         return
     slowest = min(links, key=speed_rank)
     pairs = [(a, b) for a, b in combinations(range(gpus), 2) if matrix[a][b] == slowest]
-    named = ", ".join(f"{a}–{b}" for a, b in pairs[:6]) + ", …" * (len(pairs) > 6)
+    named = ", ".join(f"{a}–{b}" for a, b in pairs[:6]) + (", …" if len(pairs) > 6 else "")
     message = f"The slowest {len(pairs)} of {sum(links.values())} pairs of GPUs ({named}) go through {_path(slowest)}."
     groups = [
         f"{','.join(map(str, group))} for {count} (at worst "
@@ -63,8 +63,8 @@ def topology(evidence: Evidence) -> Iterator[Finding]:
         for count in (2, 4, 8)
         if count < gpus and math.comb(gpus, count) <= MOST_COMBINATIONS and (group := best_group(matrix, count))
     ]
-    remedy = f"With CUDA_DEVICE_ORDER=PCI_BUS_ID, set CUDA_VISIBLE_DEVICES to {', or '.join(groups)}." * bool(groups)
-    yield Finding("slow-pairs", "info", message, remedy, quotes=cite(evidence, str(pairs[0][0])))
+    remedy = f"With CUDA_DEVICE_ORDER=PCI_BUS_ID, set CUDA_VISIBLE_DEVICES to {', or '.join(groups)}."
+    yield Finding("slow-pairs", "info", message, remedy if groups else "", quotes=cite(evidence, str(pairs[0][0])))
 
 
 def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Iterator[Finding]:
@@ -85,10 +85,10 @@ def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Iterator[Findin
         )
         remedy = RUN_TESTS
     else:
-        message += (
-            f" The float32 gradients of 100 million weights would take {number(EXAMPLE_GRAD_BYTES / busbw / 1e6, 2)} "
-            "ms among two workers, and up to twice that among more."
-        ) * (facts["collective"] in (None, "all_reduce"))
+        if facts["collective"] in (None, "all_reduce"):
+            example = duration(EXAMPLE_GRAD_BYTES / busbw / 1e9)
+            message += f" An all-reduce of 100 million float32 gradients would take {example} on two workers."
+            message += " On more workers it takes up to twice as long."
         if (
             nvlinked
             and facts["hosts"] == 1
@@ -99,7 +99,9 @@ def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Iterator[Findin
             message += " The topology shows NVLink, which is far faster."
         elif busbw < SLOW_GB_S:
             name, severity = "slow-link", "warning"
-        remedy = "Run it with NCCL_DEBUG=INFO, and explain that log, to see the transport." * (name == "slow-link")
+        remedy = (
+            "Run it with NCCL_DEBUG=INFO, and explain that log, to see the transport." if name == "slow-link" else ""
+        )
     if facts["tables"] > 1:
         message += (
             f" The file holds {facts['tables']} tables, and this is its first "
@@ -112,7 +114,7 @@ def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Iterator[Findin
 
 
 def _named(gpus: list[str]) -> str:
-    return f"GPU{'s' * (len(gpus) > 1)} {', '.join(gpus[:8])}{', …' * (len(gpus) > 8)}"
+    return f"{'GPUs' if len(gpus) > 1 else 'GPU'} {', '.join(gpus[:8])}{', …' if len(gpus) > 8 else ''}"
 
 
 def gpu_log(evidence: Evidence) -> Iterator[Finding]:
@@ -151,7 +153,7 @@ def gpu_log(evidence: Evidence) -> Iterator[Finding]:
         yield about(idle, "idle-gpu", "warning", message, remedy)
     if swinging:
         each = courses[swinging[0]]
-        message = f"on GPU {swinging[0]}, for one, " * (len(swinging) > 1) + (
+        message = (f"on GPU {swinging[0]}, for one, " if len(swinging) > 1 else "") + (
             f"utilisation swings between {each['high_pct']:.0f}% and {each['low_pct']:.0f}%, with "
             f"{plural(each['dips'], 'dip')} that take {100 * each['low_share']:.0f}% of the time."
         )

@@ -128,10 +128,8 @@ def _sockets(job: Job, topology: Evidence | None) -> Iterator[Finding]:
             remedy = f"Unset {' and '.join(switches)}."
         elif job.has("NCCL_HOSTID"):
             remedy = f"Give all of a machine's ranks the same NCCL_HOSTID, or unset it. {ONE_CONTAINER}"
-        message = (
-            "NCCL sends data through TCP sockets within one machine: "
-            f"{why}.{nvlink}{' and goes unused.' * bool(nvlink)}"
-        )
+        message = f"NCCL sends data through slow TCP sockets within one machine. It is one machine because {why}."
+        message += f"{nvlink} and goes unused." if nvlink else ""
         proof = job.cite("NET/Socket", "address" if "address" in why else "init", "NCCL_HOSTID", *switches)
         yield Finding("socket-on-one-host", "problem", message, remedy, quotes=proof + shown)
         return
@@ -242,5 +240,5 @@ def findings(logs: list[Evidence], topology: Evidence | None) -> Iterator[Findin
             )
         elif not job.has("SHM", "NET/Socket") and all(finding.severity != "problem" for finding in found):
             message = f"We cannot tell what carries the data: {job.logs[0].name} has no “via” line."
-            message += " NVLink SHARP (NVLS) is connected, which has none." * bool(job.has("nvls"))
+            message += " NVLink SHARP (NVLS) is connected, which has none." if job.has("nvls") else ""
             yield Finding("cannot-tell", "info", message, SHOW_IT, quotes=job.cite("nvls"))

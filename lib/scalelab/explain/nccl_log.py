@@ -7,7 +7,9 @@ from scalelab.explain.record import Evidence, Line, printable
 from scalelab.results.nccl import TRANSPORTS
 
 # By topic: a piece of plain text that is quick to look for, and the pattern. Only the first such line is kept.
-SIGNS = {name: (" via " + name[:4] * name.startswith("NET/"), pattern) for name, pattern in TRANSPORTS.items()} | {
+SIGNS = {
+    name: (" via NET/" if name.startswith("NET/") else " via ", pattern) for name, pattern in TRANSPORTS.items()
+} | {
     "gpudirect": ("GDRDMA", r"/GDRDMA"),
     "gpudirect-possible": ("RDMA Enabled", r"GPU Direct RDMA Enabled"),
     "gpudirect-off": ("RDMA Disabled", r"GPU Direct RDMA Disabled for HCA"),

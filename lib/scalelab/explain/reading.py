@@ -57,7 +57,8 @@ def _read(stream: io.BufferedReader) -> list[Evidence]:
                 found = [timings.read(first[1]) or found[0]]
         elif len(found) > 1:
             log = found.pop(0)
-            found += [log] * bool(log.quotes.keys() & FAILURES or found[0].kind != "nccl-tests")
+            if log.quotes.keys() & FAILURES or found[0].kind != "nccl-tests":
+                found.append(log)
     if found:
         return found + [Evidence(kind="unknown", error=str(reason)) for reason in failures]
     if failures:
@@ -69,7 +70,7 @@ def _read(stream: io.BufferedReader) -> list[Evidence]:
     if re.match(r"\s*(?:\[\s*){100}|\s*(?:\{\s*\"\w*\"\s*:\s*){100}", start):
         raise Unreadable("It is deeply nested JSON, and no trace.")
     table_words = "a timing table with a header such as “gpus,batch_per_gpu,seconds_per_step”"
-    raise Unreadable(f"It is not {KINDS}, or {table_words}" + " of at most 1 MiB" * (not _is_small(head)) + ".")
+    raise Unreadable(f"It is not {KINDS}, or {table_words}{'' if _is_small(head) else ' of at most 1 MiB'}.")
 
 
 def _is_small(head: bytes) -> bool:

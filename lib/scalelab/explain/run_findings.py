@@ -33,7 +33,7 @@ def trace_jobs(traces: list[Evidence]) -> list[list[Evidence]]:
 def traces(job: list[Evidence]) -> Iterator[Finding]:
     facts, on_gpu = job[0].facts, job[0].facts["device"] == "gpu"
     pct = {name: statistics.fmean(each.details["shares"][name] for each in job) for name in job[0].details["shares"]}
-    where = f"In {job[0].name}" + f" and {plural(len(job) - 1, 'more rank')}" * (len(job) > 1)
+    where = f"In {job[0].name}" + (f" and {plural(len(job) - 1, 'more rank')}" if len(job) > 1 else "")
     loader = (
         ""
         if all(each.facts["loader_wait_pct"] is None for each in job)
@@ -77,7 +77,7 @@ def _wait(name: str, on_gpu: bool, whole_job: bool) -> Finding:
         return Finding("input-bound", "problem", "The loader holds training up.", remedy)
     if name == "communication":
         message = "Communication, which includes the wait for the latest rank, holds training up."
-        first = "Explain all ranks' traces together to see whether one is late. " * (not whole_job)
+        first = "" if whole_job else "Explain all ranks' traces together to see whether one is a straggler. "
         return Finding("exposed-communication", "warning", message, first + REMEDIES["communication"])
     if on_gpu:
         remedy = (
@@ -99,14 +99,14 @@ def _late_rank(job: list[Evidence]) -> Iterator[Finding]:
         statistics.median(each.details["communication_s"] for each in others),
     )
     if own_s < LATE_RATIO * usual_s and usual_s - own_s > LATE_SHARE * late.details["whole_s"]:
-        some = f" Only {len(job)} of {late.facts['world_size']} ranks are here." * (
-            len(job) < (late.facts["world_size"] or 0)
-        )
-        steps = " That is from one step, so it may be chance." * (len(late.facts["steps"]) == 1)
         message = (
-            f"Rank {late.facts['rank']} is late: it spends {duration(own_s)} of a step in collectives, and the others, "
-            f"which wait for it, a median of {duration(usual_s)}.{some}{steps}"
+            f"Rank {late.facts['rank']} is a straggler: the other ranks wait for it. They spend {duration(usual_s)} "
+            f"of a step in collectives, and it spends only {duration(own_s)}."
         )
+        if len(job) < (late.facts["world_size"] or 0):
+            message += f" Only {len(job)} of {late.facts['world_size']} ranks are here."
+        if len(late.facts["steps"]) == 1:
+            message += " That is from one step, so it may be chance."
         yield Finding("late-rank", "warning", message, REMEDIES["imbalance"])
 
 

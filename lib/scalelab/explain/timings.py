@@ -201,7 +201,7 @@ def _evidence(tables: list[Table], delimiter: str) -> Evidence:
         used = {id(run) for each in groups.values() for run in each}
         rows, left_out = rows + len(runs), left_out + empty + [run.row for run in runs if id(run) not in used]
         for name, own in groups.items():
-            name = ", ".join(filter(None, [f"the table on line {table.header.line}" * (len(tables) > 1), name]))
+            name = ", ".join(filter(None, [f"the table on line {table.header.line}" if len(tables) > 1 else "", name]))
             column = printable(table.header.cells[table.measures[0]], 40)
             described.append(series.describe(own, quantity, table.roles) | {"name": name, "column": column})
             counter = next(role for role in COUNTS if role in table.roles)

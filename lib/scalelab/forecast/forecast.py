@@ -129,9 +129,12 @@ class Forecast(Answer):
 
     def _table(self) -> tuple[list[list[str]], list[str]]:
         columns, rows = ["workers", "samples/s", "low", "high", "efficiency", "all-reduce"], []
-        columns += ["to accuracy"] * bool(self.result.critical_batch)
+        columns += ["to accuracy"] if self.result.critical_batch else []
         for row in self._rows():
-            cells = [f"{row.workers:,}{'*' * row.extrapolated}", *map(number, (row.samples_per_s, row.low, row.high))]
+            cells = [
+                f"{row.workers:,}{'*' if row.extrapolated else ''}",
+                *map(number, (row.samples_per_s, row.low, row.high)),
+            ]
             cells += [f"{number(100 * row.efficiency, 2)}%", duration(row.exchange_s)]
             if row.sooner_to_accuracy:
                 cells.append(
@@ -144,7 +147,8 @@ class Forecast(Answer):
 
     def _assumptions(self) -> list[str]:
         starred = any(row.extrapolated for row in self._rows())
-        return ["* marks a worker batch outside the measured ones."] * starred + model.assumptions(self.result)
+        star = ["* marks a per-GPU batch outside the measured ones."] if starred else []
+        return star + model.assumptions(self.result)
 
     def __str__(self) -> str:
         rows, columns = self._table()

@@ -59,14 +59,13 @@ def read_link(given: Any, within_node: bool) -> Link:
         raise BadInput(f"{given} has no large message between two ranks to show the bandwidth. {RUN_TESTS}")
     if facts["hosts"] == 1 and not within_node:
         raise BadInput(f"{given} was run on one host, so it says nothing of the link between nodes.")
-    doubts = [f", which timed {facts['collective']} and not an all-reduce"] * (
-        facts["collective"] not in (None, "all_reduce")
-    )
-    doubts += [f", which spans {facts['hosts']} hosts and so understates a node"] * (
-        within_node and (facts["hosts"] or 1) > 1
-    )
+    source = f"nccl-tests, {path.name}"
+    if facts["collective"] not in (None, "all_reduce"):
+        source += f", which timed {facts['collective']} and not an all-reduce"
+    if within_node and (facts["hosts"] or 1) > 1:
+        source += f", which spans {facts['hosts']} hosts and so understates a node"
     latency_s = (facts["latency_us"] or 0) / 1e6 / math.log2(max(2, facts["ranks"] or 2))
-    return Link(gbytes_s=facts["busbw_gb_s"], latency_s=latency_s, source=f"nccl-tests, {path.name}{''.join(doubts)}")
+    return Link(gbytes_s=facts["busbw_gb_s"], latency_s=latency_s, source=source)
 
 
 def _measured_link(path: Path, within_node: bool) -> Link:

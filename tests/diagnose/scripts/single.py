@@ -31,7 +31,7 @@ def deep_in_a_framework(levels):
 
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model = nn.DataParallel(nn.Linear(8, 1).to(device), args.replicas or [0] * (device == "cuda") or None)
+model = nn.DataParallel(nn.Linear(8, 1).to(device), args.replicas or ([0] if device == "cuda" else None))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 loader = DataLoader(torch.randn(4000, 8), 4, collate_fn=collate, num_workers=args.workers)
 print("the script's own words")

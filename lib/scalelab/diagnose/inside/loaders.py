@@ -162,9 +162,7 @@ class Epoch:
 
     def __next__(self) -> Any:
         loaders, source = self.loaders, self.source
-        source.trains |= (
-            self.served > 0 and loaders.passes > self.passes_before
-        )  # no step falls inside an evaluation
+        source.trains |= self.served > 0 and loaders.passes > self.passes_before  # no step falls inside an evaluation
         self._begin()
         try:
             batch = self._next()

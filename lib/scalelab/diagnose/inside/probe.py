@@ -198,7 +198,7 @@ class Probe:
         on_gpu, self.thread = self.device.type == "cuda", threading.get_ident()
         self.clock = Clock(torch.cuda.current_stream(self.device) if on_gpu else None)
         self.ddp = weakref.WeakSet(ddp for ddp in self.ddp if ddp.process_group.size() > 1)
-        cards = max(self.data_parallel, key=len, default=[]) or [self.device.index] * on_gpu
+        cards = max(self.data_parallel, key=len, default=[]) or ([self.device.index] if on_gpu else [])
         hello = {
             "token": self.settings["token"],
             "launch": self.settings["launch"],
