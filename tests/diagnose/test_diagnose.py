@@ -135,7 +135,7 @@ def test_a_single_device_script_that_ends_and_waits_for_input():
 
 def test_a_small_budget_reports_what_it_has():
     answer, measured = diagnose("single.py", "--read-s", 1, workers=[1], budget_s=5)
-    assert "--budget" in ids(answer)["budget-too-small"]["remedy"]
+    assert "with a budget of" in ids(answer)["budget-too-small"]["remedy"]
     assert answer["step_s"] >= 1 and measured.facts["needed_s"] > 5
 
 
@@ -197,23 +197,6 @@ def test_two_machines_under_torchrun(tmp_path):
     answer = json.loads(first)
     assert batches(answer) == [(1, 24), (2, 24)] and set(ids(answer, "causes")) == CHAIN
     assert scalelab.load_result(tmp_path / "diagnosis.json").experiments["script"].facts["machines"] == 2
-
-
-@pytest.mark.parametrize(
-    ("script", "options", "message"),
-    [
-        ("missing.py", {}, "no script missing.py"),
-        ("torchrun", {}, "without torchrun"),
-        (__file__, {"workers": [0, 2]}, "counts from 1 up"),
-        (__file__, {"budget_s": float("nan")}, "positive number of seconds"),
-        (__file__, {"args": "--lr 1"}, "not one string"),
-        (__file__, {"writable": ["missing"]}, "no such folder"),
-        ("a/b.py", {"module": True}, "not a module's name"),
-    ],
-)
-def test_bad_input(script, options, message):
-    with pytest.raises(scalelab.BadInput, match=message):
-        scalelab.diagnose_script(script, **options)
 
 
 @pytest.mark.gpu

@@ -301,6 +301,27 @@ def test_limits_are_refused_before_all_is_read(explain, tmp_path, monkeypatch):
         scalelab.explain_files(tmp_path / "sparse")
 
 
+@pytest.mark.parametrize("given", [None, 3, [], ["a.log", None], [["a.log"]], b"a.log"])
+def test_what_is_no_path_is_refused(given):
+    with pytest.raises(scalelab.BadInput, match="Give a file, a folder or a list of them"):
+        scalelab.explain_files(given)
+
+
+def test_globs_are_expanded_unless_a_file_has_that_name(tmp_path, monkeypatch):
+    def read(*given):
+        return [file["path"] for file in scalelab.explain_files(given).as_dict()["files"]]
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old").mkdir()
+    for name in ("rank10.log", "rank2.log", "rank[2].log", "old/topo.txt"):
+        (tmp_path / name).write_text(NVLINK)
+    assert read("rank[0-9]*.log", "rank2.log") == ["rank2.log", "rank10.log"]
+    assert read("rank[2].log") == ["rank[2].log"]
+    assert read(tmp_path / "**" / "*.txt") == [str(tmp_path / "old" / "topo.txt")]
+    with pytest.raises(scalelab.BadInput, match=r"No file matches \*.csv"):
+        read("rank2.log", "*.csv")
+
+
 def test_standard_input_without_torch():
     code = "import sys; sys.modules['torch'] = None; from scalelab.cli import main; main()"
     ended = subprocess.run([sys.executable, "-c", code, "explain", "--json"], input=job().encode(), capture_output=True)

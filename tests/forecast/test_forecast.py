@@ -1,11 +1,14 @@
+import inspect
 import json
 import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 import scalelab
 from scalelab.analysis import batch_lr, interconnect
+from scalelab.cli import cli
 from scalelab.results import paths
 from tests.diagnose.test_causes import stored
 
@@ -67,23 +70,67 @@ def test_inputs_from_results_and_files(tmp_path):
     [
         ({"global_batch": 64}, "Strong scaling needs"),
         ({"global_batch": 4, "curve": {1: 0.1, 4: 0.2}, "workers": [8]}, "cannot be split among 8"),
-        ({"global_batch": 4, "curve": "fast"}, "batch:seconds"),
-        ({"step_s": 0}, "step_s must be a positive"),
-        ({"step_s": float("nan")}, "step_s must be a positive"),
-        ({"step_s": None}, "--step-s"),
-        ({"grad_mb": None}, "--grad-mb"),
-        ({"overlap": 1.5}, "overlap cannot be 1.5"),
-        ({"inter": -1}, "bandwidth cannot be -1"),
-        ({"inter": "wifi"}, "neither a file nor a preset"),
-        ({"inter": None, "workers": [4]}, "--inter"),
-        ({"workers": [0]}, "workers cannot be 0"),
+        ({"global_batch": 4, "curve": "fast"}, "`curve` is a file or pairs"),
+        ({"step_s": 0}, "step_s`? cannot be .*a positive number"),
+        ({"step_s": float("nan")}, "step_s`? cannot be .*a positive number"),
+        ({"step_s": None}, "`step_s`"),
+        ({"grad_mb": None}, "`grad_mb`"),
+        ({"overlap": 1.5}, "overlap`? cannot be 1.5"),
+        ({"inter": -1}, "inter`? cannot be -1"),
+        ({"inter": "wifi"}, "not a positive number, a file or a preset"),
+        ({"inter": None, "workers": [4]}, "`inter`"),
+        ({"workers": [0]}, r"workers`? cannot be \[0\]"),
+        ({"workers": "many"}, "workers`? cannot be 'many'"),
+        ({"workers": True}, "workers`? cannot be True"),
+        ({"curve": [0.1, 0.2]}, "`curve` is a file or pairs"),
+        ({"curve": [(8, 0.1, 3)]}, "`curve` is a file or pairs"),
+        ({"curve": {8: None}}, "`curve` is a file or pairs"),
+        ({"curve": 8}, "`curve` is a file or pairs"),
+        ({"diagnosis": 3}, "diagnosis`? cannot be 3"),
+        ({"intra": [3]}, "intra`? cannot be"),
+        ({"intra": "-3"}, "-3 is not a positive number"),
+        ({"critical_batch": "-3"}, "critical_batch`? cannot be -3"),
+        ({"fewest_steps": 9}, "`fewest_steps` needs `critical_batch`"),
+        ({"gpus_per_node": None}, "gpus_per_node`? cannot be None"),
         ({"workers": [2048]}, "up to 1,024"),
         ({"diagnosis": paths.REFERENCE / "batch-lr.json"}, "not of diagnosis"),
     ],
 )
 def test_bad_input(given, message):
-    with pytest.raises(scalelab.BadInput, match=message):
+    with pytest.raises(scalelab.BadInput, match=message) as refusal:
         forecast(**given)
+    assert "--" not in str(refusal.value) and "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("loose", "exact"),
+    [
+        ({"workers": 16}, {"workers": [16]}),
+        ({"workers": "8,4"}, {"workers": [4, 8]}),
+        ({"workers": range(2, 4)}, {"workers": [2, 3]}),
+        ({"step_s": "0.2", "grad_mb": "1000", "intra": "100", "gpus_per_node": "2"}, {}),
+        ({"curve": [(32, 0.3), ["8", 0.1]]}, {"curve": {8: 0.1, 32: 0.3}}),
+        ({"curve": ", ".join(f"{n}:0.25" for n in range(1, 60))}, {"curve": dict.fromkeys(range(1, 60), 0.25)}),
+    ],
+)
+def test_an_argument_whose_meaning_is_plain_is_accepted(loose, exact):
+    assert forecast(**loose) == forecast(**exact)
+
+
+@pytest.mark.parametrize("name", inspect.signature(scalelab.forecast_scaling).parameters)
+def test_no_argument_of_the_wrong_kind_gets_through(name):
+    for wrong in (object(), [None], {"a": "b"}, True, float("inf"), "nonsense", 1j):
+        with pytest.raises(scalelab.BadInput):
+            forecast(**{"critical_batch": 80, name: wrong})
+
+
+def test_the_command_takes_a_number_for_a_link_and_names_its_flags():
+    options = "forecast --step-s 0.2 --worker-batch 10 --grad-mb 1000 --intra 3 --json --workers"
+    assert (
+        json.loads(CliRunner().invoke(cli, f"{options} 2,4").stdout)
+        == forecast(intra=3, inter=None, gpus_per_node=8, workers=[2, 4])[0]
+    )
+    assert str(CliRunner().invoke(cli, f"{options} 16").exception).endswith("give --inter.")
 
 
 def test_the_command_without_torch_and_its_page(tmp_path):

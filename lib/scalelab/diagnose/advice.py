@@ -271,7 +271,7 @@ def unmeasured(found: Breakdown, experiment: Experiment) -> dict[str, str]:
 def _limits(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     facts, notes, reasons = experiment.facts, experiment.notes, unmeasured(found, experiment)
     if facts["needed_s"] and "ended" not in notes.get("unfinished", ""):
-        remedy = f"Run again with --budget {10 * math.ceil((facts['needed_s'] + 8) / 10)}."
+        remedy = f"Diagnose again with a budget of {10 * math.ceil((facts['needed_s'] + 8) / 10)} seconds."
         yield Finding("budget-too-small", "warning", "The budget did not cover every experiment.", remedy)
     if reasons:
         grouped = {why: [name for name in reasons if reasons[name] == why] for why in reasons.values()}

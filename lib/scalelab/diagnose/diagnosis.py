@@ -1,34 +1,47 @@
 """`diagnose_script`, and the diagnosis that it returns."""
 
-import math
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator
 
 from scalelab.diagnose import advice, causes, cluster, experiment
 from scalelab.diagnose.launch import Budget
 from scalelab.errors import BadInput
 from scalelab.report.answers import Answer, paragraph
+from scalelab.results.arguments import Counts, Seconds, validated
 from scalelab.results.findings import Finding
 from scalelab.results.format import Result
-from scalelab.results.paths import PathLike
+from scalelab.results.paths import PathLike, located
 from scalelab.results.points import maybe, speedup
 from scalelab.results.stats import Estimate
 from scalelab.results.words import duration, durations, machine_line
 
-LEAST_STARTUP_S = 60
+LEAST_STARTUP_S, MOST_WORKERS = 60, 4096
 REPORT_S, REPORT_SHARE = 8, 0.2  # of the budget, the smaller, is kept for ending the script and writing the page
 LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "srun", "mpirun")
+_ONE_OR_MORE = BeforeValidator(lambda paths: [paths] if isinstance(paths, str | os.PathLike) else paths)
+
+
+class _Arguments(BaseModel, allow_inf_nan=False):
+    script: PathLike
+    args: list[Any] | None
+    workers: Counts | None
+    budget_s: Seconds
+    startup_s: Seconds | None
+    module: bool
+    writable: Annotated[list[PathLike] | None, _ONE_OR_MORE]
 
 
 def diagnose_script(
     script: PathLike,
     args: Sequence[Any] = (),
     *,
-    workers: Sequence[int] | None = None,
+    workers: int | Sequence[int] | None = None,
     budget_s: float = 120,
     startup_s: float | None = None,
     module: bool = False,
@@ -38,10 +51,12 @@ def diagnose_script(
 
     Under torchrun, every rank calls this, and all but the first get None.
     """
-    command = _command(os.fspath(script), args, module)
-    counts, folders = _counts(workers), _folders(writable)
-    startup_s = max(LEAST_STARTUP_S, _seconds("The budget", budget_s)) if startup_s is None else startup_s
-    budget = Budget(budget_s - min(REPORT_S, REPORT_SHARE * budget_s), _seconds("The start-up limit", startup_s))
+    given = validated(_Arguments, locals(), "diagnose")
+    command = [*_target(os.fspath(given.script), given.module), *map(str, given.args or [])]
+    counts, folders, budget_s = _counts(given.workers), _folders(given.writable or []), given.budget_s
+    budget = Budget(
+        budget_s - min(REPORT_S, REPORT_SHARE * budget_s), given.startup_s or max(LEAST_STARTUP_S, budget_s)
+    )
     if cluster.torchrun_rank()[0]:
         cluster.assist(command, folders)
         return None
@@ -64,42 +79,33 @@ def _say(text: str) -> None:
         print(text, file=sys.stderr)
 
 
-def _command(script: str, args: Sequence[Any], module: bool) -> list[str]:
-    if isinstance(args, str):
-        raise BadInput("args is a list of the script's arguments, not one string.")
-    if module and not all(part.isidentifier() for part in script.split(".")):
-        raise BadInput(f"{script!r} is not a module's name, such as package.train.")
-    if not module:
-        if Path(script).name in LAUNCHERS:
-            raise BadInput(f"Give the script itself, without {script}: scalelab starts the workers.")
-        if not Path(script).is_file():
-            raise BadInput(
-                f"{script} is a folder, not a script." if Path(script).is_dir() else f"There is no script {script}."
-            )
-        if Path(script).suffix in (".sh", ".ipynb", ".sbatch", ".slurm", ".yaml", ".yml"):
-            raise BadInput(f"{script} is not a Python script. Give the .py file that trains, with its arguments.")
-    return [*(["-m", script] if module else [str(Path(script).absolute())]), *map(str, args)]
+def _target(script: str, module: bool) -> list[str]:
+    """What Python is told to run."""
+    if module:
+        if not all(part.isidentifier() for part in script.split(".")):
+            raise BadInput(f"{script!r} is not a module's name, such as package.train.")
+        return ["-m", script]
+    if (path := located(script)).name in LAUNCHERS:
+        raise BadInput(f"Give the script itself, without {script}: scalelab starts the workers.")
+    if not path.is_file():
+        raise BadInput(f"{script} is a folder, not a script." if path.is_dir() else f"There is no script {script}.")
+    if path.suffix in (".sh", ".ipynb", ".sbatch", ".slurm", ".yaml", ".yml"):
+        raise BadInput(f"{script} is not a Python script: give the .py file that trains, with its arguments.")
+    return [str(path.absolute())]
 
 
-def _counts(workers: Sequence[int] | None) -> list[int] | None:
-    counts = [workers] if isinstance(workers, int) else workers
-    if counts is not None and not (counts and all(type(count) is int and 0 < count <= 4096 for count in counts)):
-        raise BadInput(f"workers must be a list of counts from 1 up, such as 1,2,4, and not {workers!r}.")
-    return counts and sorted(set(counts) if len(set(counts)) > 1 else {1, *counts})  # type: ignore[return-value]
+def _counts(workers: list[int] | None) -> list[int] | None:
+    """A single count is compared with one worker."""
+    if workers and workers[-1] > MOST_WORKERS:
+        raise BadInput(f"`workers` goes up to {MOST_WORKERS:,}, and not to {workers[-1]:,}.")
+    return sorted({1, *workers}) if workers and len(workers) == 1 else workers
 
 
-def _folders(writable: Sequence[PathLike]) -> list[str]:
-    folders = [Path(each) for each in ([writable] if isinstance(writable, str | os.PathLike) else writable)]
-    for folder in folders:
-        if not folder.is_dir():
+def _folders(writable: list[PathLike]) -> list[str]:
+    for folder in writable:
+        if not located(folder).is_dir():
             raise BadInput(f"{folder} cannot be made writable: there is no such folder.")
-    return [str(folder.absolute()) for folder in folders]
-
-
-def _seconds(what: str, value: float) -> float:
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise BadInput(f"{what} must be a positive number of seconds, and not {value!r}.")
-    return value
+    return [str(located(folder).absolute()) for folder in writable]
 
 
 def _interval(estimate: Estimate | None) -> dict[str, float] | None:

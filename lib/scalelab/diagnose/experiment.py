@@ -40,7 +40,7 @@ def diagnose(
     except OutOfTime:
         diagnosis.notes["unfinished"] = NO_TIME
         if not diagnosis.top:
-            advice = f"Try --budget {5 * parameters['budget_s']:.0f}."
+            advice = f"Raise `budget_s` to {5 * parameters['budget_s']:.0f}."
             raise RunFailed(f"The budget ran out before the script had made three steps. {advice}") from None
     except Ended as ending:
         if not any(len(each) >= 2 for each in diagnosis.runner.samples.values()):

@@ -123,7 +123,7 @@ class Launch:
             elif (waited_s := time.monotonic() - began) > self.budget.startup_s and waited_s > self.startup_limit_s():
                 raise self._hung(
                     f"The script made no training step in {waited_s:.0f} s: it hangs, or never calls backward(). "
-                    "If it only starts slowly, raise --startup."
+                    "If it only starts slowly, raise `startup_s`."
                 )
         self._wires, self.hellos = (list(each) for each in zip(*(greeted[r] for r in sorted(greeted)), strict=True))
         self.read_notes()

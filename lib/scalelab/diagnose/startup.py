@@ -30,7 +30,7 @@ def last_line(error: Exception) -> str:
 def start_launches(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Callable[[str], None]) -> Launches:
     gpus = cluster.descriptions[0]["gpus"]
     if cluster.size > 1 and counts and counts[-1] > cluster.size:
-        raise BadInput(f"--workers asks for {counts[-1]}, and torchrun has started {cluster.size}.")
+        raise BadInput(f"`workers` asks for {counts[-1]}, and torchrun has started {cluster.size}.")
 
     def torchrun(count: int) -> Launch:
         if cluster.size > 1:

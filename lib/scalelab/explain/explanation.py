@@ -1,14 +1,14 @@
 """`explain_files`, and the explanation that it returns."""
 
 import os
-from collections.abc import Sequence
-from itertools import chain, groupby
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 from scalelab import __version__
 from scalelab.errors import BadInput
 from scalelab.explain import hardware_findings, nccl_findings, run_findings
-from scalelab.explain.files import find
+from scalelab.explain.files import expanded, find
 from scalelab.explain.reading import read_file
 from scalelab.explain.record import Evidence, printable
 from scalelab.report.answers import Answer, paragraph
@@ -23,11 +23,14 @@ class Readings(Stored):
 
 
 def explain_files(paths: PathLike | Sequence[PathLike]) -> "Explanation":
-    """Read logs, traces and tables together. A path may be a folder, or "-" for standard input."""
-    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    """Read logs, traces and tables together. A path may be a folder, a glob, or "-" for standard input."""
+    given: list[Any] = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
+        raise BadInput(f"Give a file, a folder or a list of them to explain, and not {paths!r}.")
+    files = {path: (name, error) for each in given for match in expanded(each) for path, name, error in find(match)}
     found: list[Evidence] = []
     named: dict[str, str] = {}
-    for path, name, error in chain.from_iterable(map(find, dict.fromkeys(os.fspath(each) for each in given))):
+    for path, (name, error) in files.items():
         name = printable(name) or "."
         name += f" ({len(named) + 1})" if name in named else ""
         named[name] = path
@@ -35,7 +38,7 @@ def explain_files(paths: PathLike | Sequence[PathLike]) -> "Explanation":
             found.append(evidence.model_copy(update={"name": name}))
     if all(evidence.error for evidence in found):
         reasons = [f"{printable(named[each.name])}: {each.error}" for each in found[:20]]
-        raise BadInput("\n".join(reasons) or "Give at least one file or folder.")
+        raise BadInput("\n".join(reasons))
     return Explanation(Readings(scalelab=__version__, study="explanation", files=found), named)
 
 

@@ -1,6 +1,7 @@
 """Finds the user's files, and opens each as bytes or text within stated limits."""
 
 import codecs
+import glob
 import gzip
 import io
 import os
@@ -11,6 +12,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from scalelab.errors import BadInput
+from scalelab.results.paths import PathLike, located
 
 CHUNK_BYTES = 4 * 2**20
 MOST_BYTES = 8 * 2**30  # on disk, and again once decompressed
@@ -35,6 +39,20 @@ class Unreadable(Exception):
     """The message is a sentence that says why."""
 
 
+def expanded(given: PathLike) -> list[str]:
+    """The path, or if there is no such file, the paths that it matches as a glob."""
+    path = os.fspath(given if located(given) == Path(given) else located(given))  # as typed, so that ./- is a file
+    if os.path.lexists(path) or not re.search(r"[*?[]", path):
+        return [path]
+    if not (matches := sorted(glob.glob(path, recursive=True), key=_in_number_order)):  # noqa: PTH207  May be absolute
+        raise BadInput(f"No file matches {given}.")
+    return matches
+
+
+def _in_number_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
 def find(given: str) -> Iterator[tuple[str, str, str]]:
     """Each file's path, a short name for it, and what is wrong with it, if that is clear already."""
     if given == STDIN or not (root := Path(given)).is_dir():
@@ -47,7 +65,7 @@ def find(given: str) -> Iterator[tuple[str, str, str]]:
             yield folder, below.name, f"It is nested more than {MOST_FOLDER_DEPTH} folders deep."
             folders.clear()
             continue
-        for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)):
+        for name in sorted(names, key=_in_number_order):
             if not name.startswith(".") and Path(folder, name).is_file():
                 if (count := count + 1) > MOST_FILES:
                     yield given, root.name, f"It holds more than {MOST_FILES:,} files, and the rest were left."

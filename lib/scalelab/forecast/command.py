@@ -15,9 +15,7 @@ from scalelab.errors import BadInput
 @click.option("--gpus-per-node", default=8, show_default=True)
 @click.option("--intra-gbytes-s", type=float, help="Bus bandwidth within a node.")
 @click.option("--inter-gbytes-s", type=float, help="Bus bandwidth between nodes: 12.5 for 100 Gb/s.")
-@click.option(
-    "--intra", metavar="LINK", help="Or a preset such as nvlink-a100, nccl-tests output, or interconnect.json."
-)
+@click.option("--intra", metavar="LINK", help="GB/s, a preset (nvlink-a100), nccl-tests output or interconnect.json.")
 @click.option("--inter", metavar="LINK", help="The same between nodes, such as ib-100g or ethernet-25g.")
 @click.option("--overlap", type=float, help="The share of a step that can hide the all-reduce.  [default: 0]")
 @click.option("--workers", metavar="4,8,16", help="Worker counts.  [default: 2 to 1,024]")

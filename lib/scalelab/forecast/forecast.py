@@ -2,16 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, Field
 
 from scalelab import __version__
 from scalelab.errors import BadInput
 from scalelab.forecast import inputs, model
 from scalelab.report.answers import Answer, aligned, paragraph
+from scalelab.results.arguments import Count, Counts, Number, validated
 from scalelab.results.paths import PathLike
 from scalelab.results.words import duration, number
+
+
+class _Arguments(BaseModel):
+    step_s: inputs.Positive | None
+    worker_batch: inputs.Positive | None
+    grad_mb: Annotated[float, Number, Field(ge=0, lt=1e12)] | None
+    diagnosis: PathLike | None
+    gpus_per_node: Count
+    intra: inputs.NumberOrPath | None
+    inter: inputs.NumberOrPath | None
+    overlap: Annotated[float, Number, Field(ge=0, le=1)]
+    workers: Counts | None
+    global_batch: inputs.Positive | None
+    critical_batch: inputs.NumberOrPath | None
+    fewest_steps: inputs.Positive | None
 
 
 def forecast_scaling(
@@ -24,9 +40,9 @@ def forecast_scaling(
     intra: float | PathLike | None = None,
     inter: float | PathLike | None = None,
     overlap: float = model.DEFAULT_OVERLAP,
-    workers: Sequence[int] | None = None,
+    workers: int | Sequence[int] | None = None,
     global_batch: float | None = None,
-    curve: Mapping[float, float] | PathLike | None = None,
+    curve: Mapping[float, float] | Sequence[tuple[float, float]] | PathLike | None = None,
     critical_batch: float | PathLike | None = None,
     fewest_steps: float | None = None,
 ) -> "Forecast":
@@ -34,50 +50,34 @@ def forecast_scaling(
 
     With `global_batch`, scaling is strong. Typed numbers win over those of a diagnosis.
     """
-    known = inputs.read_diagnosis(diagnosis) if diagnosis else {"notes": []}
-    if critical_batch is not None:
-        accuracy = inputs.read_critical_batch(critical_batch)
+    given = validated(_Arguments, locals(), "forecast")
+    known = inputs.read_diagnosis(given.diagnosis) if given.diagnosis else {"notes": []}
+    if given.critical_batch is not None:
+        accuracy = inputs.read_critical_batch(given.critical_batch)
         known |= accuracy | {"notes": known["notes"] + accuracy.get("notes", [])}
-    elif fewest_steps is not None:
-        raise BadInput("fewest_steps needs a critical batch size.")
-    for name, value in {"step_s": step_s, "worker_batch": worker_batch, "grad_mb": grad_mb}.items():
-        if value is not None and not (
-            isinstance(value, int | float) and ((name == "grad_mb" and value == 0) or 1e-9 < value < 1e12)
-        ):
-            raise BadInput(f"{name} must be a positive number, and not {value!r}.")
-    typed = {"worker_batch": worker_batch, "grad_bytes": grad_mb and 1e6 * grad_mb, "fewest_steps": fewest_steps}
-    known |= {name: value for name, value in typed.items() if value is not None}
+    elif given.fewest_steps:
+        raise BadInput("`fewest_steps` needs `critical_batch`.")
+    known |= given.model_dump(include={"worker_batch", "fewest_steps", "gpus_per_node", "overlap"}, exclude_none=True)
+    if given.grad_mb is not None:
+        known["grad_bytes"] = 1e6 * given.grad_mb
     if curve is not None:
-        known["curve"] = inputs.read_curve(dict(curve) if isinstance(curve, Mapping) else curve)
-    elif step_s is not None and known.get("worker_batch"):
-        known["curve"] = [(known["worker_batch"], step_s)]
+        known["curve"] = inputs.read_curve(curve)
+    elif given.step_s and known.get("worker_batch"):
+        known["curve"] = [(known["worker_batch"], given.step_s)]
 
-    if global_batch is not None:
+    if given.global_batch:
         if len(known.get("curve", [])) < 2:
-            raise BadInput(
-                "Strong scaling needs one worker's step time measured at two or more batch sizes, because a "
-                "smaller batch "
-                "is seldom faster in proportion. Give a curve, such as 8:0.05,32:0.07,128:0.21."
-            )
-        known |= {"global_batch": global_batch, "worker_batch": None}
+            raise BadInput("Strong scaling needs `curve`: one worker's step time at two or more batch sizes.")
+        known |= {"global_batch": given.global_batch, "worker_batch": None}
     elif not known.get("curve") or not known.get("worker_batch"):
-        raise BadInput("Give one worker's step time and batch (--step-s and --worker-batch), or a diagnosis.")
+        raise BadInput("Give one worker's step time and batch (`step_s` and `worker_batch`), or `diagnosis`.")
     if known.get("grad_bytes") is None:
-        raise BadInput("Give the size of the gradients (--grad-mb): 4 MB for a million float32 weights.")
-    try:
-        links = {
-            name: inputs.read_link(each, name == "intra")
-            for name, each in (("intra", intra), ("inter", inter))
-            if each is not None
-        }
-        counts = sorted(set(workers)) if workers is not None else model.DOUBLINGS[1:]
-        fixed: dict[str, Any] = {"workers": counts, "gpus_per_node": gpus_per_node, "overlap": overlap}
-        found = model.Model.model_validate({"scalelab": __version__, "study": "forecast"} | fixed | known | links)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = "A link's bandwidth" if first["loc"][0] == "gbytes_s" else str(first["loc"][0])
-        raise BadInput(f"{name} cannot be {first['input']!r}: {first['msg']}.") from None
-    if workers is None:
+        raise BadInput("Give the size of the gradients (`grad_mb`): 4 MB for a million float32 weights.")
+    for name, link in (("intra", given.intra), ("inter", given.inter)):
+        known[name] = inputs.read_link(link, name == "intra") if link else None
+    known |= {"scalelab": __version__, "study": "forecast", "workers": given.workers or model.DOUBLINGS[1:]}
+    found = validated(model.Model, known, "forecast")
+    if not given.workers:
         found.workers = [count for count in found.workers if model.covers(found, count)] or [2]
     _check_counts(found)
     return Forecast(found)
@@ -90,12 +90,9 @@ def _check_counts(found: model.Model) -> None:
         if count > (found.global_batch or count):
             raise BadInput(f"A global batch of {found.global_batch:g} cannot be split among {count} workers.")
         if not model.covers(found, count):
-            where, flag = (
-                ("between nodes", "inter")
-                if count > found.gpus_per_node and not found.inter
-                else ("within a node", "intra")
-            )
-            raise BadInput(f"{count} workers need the link {where}: give --{flag} or --{flag}-gbytes-s.")
+            between = count > found.gpus_per_node and not found.inter
+            link = "between nodes: give `inter`" if between else "within a node: give `intra`"
+            raise BadInput(f"{count} workers need the link {link}.")
 
 
 def _long(seconds: float) -> str:

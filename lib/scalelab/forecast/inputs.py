@@ -1,9 +1,13 @@
 """Takes a forecast's numbers from where users have them: presets, nccl-tests output and scalelab's own results."""
 
 import math
+import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, TypeAdapter
 
 from scalelab.analysis import batch_lr, interconnect
 from scalelab.diagnose import causes
@@ -12,8 +16,9 @@ from scalelab.explain.hardware_findings import FULL_RATE_BYTES, RUN_TESTS
 from scalelab.explain.reading import read_file
 from scalelab.forecast.model import Link
 from scalelab.results import link
+from scalelab.results.arguments import Number
 from scalelab.results.format import Result, load_result
-from scalelab.results.paths import located
+from scalelab.results.paths import PathLike, located
 from scalelab.results.points import INPUT_BOUND_PCT, maybe, ok, step_s
 from scalelab.results.stats import NotMeasured
 
@@ -26,6 +31,16 @@ PRESETS = (
     | {f"ib-{gbit}g": (gbit / 8, RDMA_S) for gbit in (100, 200, 400)}
     | {f"ib-8x{gbit}g": (float(gbit), RDMA_S) for gbit in (200, 400)}
 )
+
+
+def _in_range(value: float) -> float:
+    if not 1e-9 < value < 1e12:
+        raise ValueError("it should be a positive number, between 1e-9 and 1e12")
+    return value
+
+
+Positive = Annotated[float, Number, AfterValidator(_in_range)]
+NumberOrPath = Annotated[Positive | PathLike, Field(union_mode="left_to_right")]
 
 
 def _result(given: Any, study: str) -> Result:
@@ -48,7 +63,7 @@ def read_link(given: Any, within_node: bool) -> Link:
     if (name := str(given).lower()) in PRESETS:
         return Link(gbytes_s=PRESETS[name][0], latency_s=PRESETS[name][1], source=f"the preset {name}, not measured")
     if not (path := located(given)).exists():
-        raise BadInput(f"{given} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
+        raise BadInput(f"{given} is not a positive number, a file or a preset ({', '.join(PRESETS)}).")
     if path.is_dir() or path.suffix == ".json":
         return _measured_link(path, within_node)
     found = read_file(str(path))
@@ -80,20 +95,19 @@ def _measured_link(path: Path, within_node: bool) -> Link:
 
 
 def read_curve(given: Any) -> list[tuple[float, float]]:
-    """From "8:0.05,16:0.06", a mapping from batch to step time, or a batch-lr result."""
-    if isinstance(given, dict):
-        return sorted(given.items())
-    if located(given).exists():
+    """From "8:0.05,16:0.06", (batch, seconds) pairs, a mapping from batch to seconds, or a batch-lr result."""
+    if isinstance(given, str | os.PathLike) and os.path.exists(located(given)):  # noqa: PTH110  It never raises
         points = ok(_experiment(given, "batch-lr", "throughput").points)
         return sorted((point.global_batch, found.value) for point in points if (found := maybe(step_s, point)))
+    pairs = given.items() if isinstance(given, Mapping) else given
+    if isinstance(given, str):
+        pairs = [pair.split(":") for pair in given.split(",")]
     try:
-        return sorted(
-            {float(batch): float(time) for batch, time in (p.split(":") for p in str(given).split(","))}.items()
-        )
+        curve = TypeAdapter(list[tuple[Positive, Positive]]).validate_python(pairs)
     except ValueError:
-        raise BadInput(
-            f"The curve {given!r} is neither a file nor batch:seconds pairs, such as 8:0.05,32:0.07."
-        ) from None
+        example = "8:0.05,32:0.07" if isinstance(given, str) else "[(8, 0.05), (32, 0.07)]"
+        raise BadInput(f"`curve` is a file or pairs of batch and seconds, such as {example}, not {given!r}.") from None
+    return sorted(dict(curve).items())
 
 
 def read_critical_batch(given: Any) -> dict[str, Any]:
@@ -120,7 +134,7 @@ def read_diagnosis(given: Any) -> dict[str, Any]:
     if found.busy:
         raise BadInput(f"{given} was measured while other programs used {found.busy}. Diagnose again.")
     if not (one := causes.measured(experiment, "as is", 1)) or not experiment.facts["batch_known"]:
-        raise BadInput(f"{given} has no step of one worker with a known batch. Diagnose with --workers 1.")
+        raise BadInput(f"{given} has no step of one worker with a known batch: diagnose one worker too.")
     if "sharding" in experiment.notes:
         raise BadInput(
             f"{given} is of a script under {experiment.notes['sharding']}, and the forecast models only DDP."

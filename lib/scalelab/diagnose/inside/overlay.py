@@ -168,7 +168,9 @@ class Overlay:
             if exclusive and self._there(name):
                 raise _error(errno.EEXIST, name)
             if keep and self._untouched(name) and real.stat(name).st_size > LARGEST_COPY_BYTES:
-                advice = "scalelab guards this file, which is too large to copy. Open it read-only, or give --writable"
+                advice = (
+                    "This file is too large for scalelab to copy. Open it read-only, or add its folder to `writable`"
+                )
                 raise PermissionError(errno.EACCES, advice, name)
         return self.for_writing(path, dir_fd, keep)
 
