@@ -92,15 +92,52 @@ def test_input_counts_only_beyond_its_share_of_the_ideal_step():
 )
 def test_verdicts(two, options, verdict):
     assert answer(ONE, two, **options)[0]["verdict"] == verdict
-    assert verdict in str(Diagnosis(stored(ONE, two, **options)))
+    assert str(Diagnosis(stored(ONE, two, **options))).startswith(f"Verdict: {verdict}. ")
 
 
 def test_the_late_rank_is_named_and_the_other_sets_the_pace():
     _, causes, findings = answer(ONE, chain(0.09, 0.09, 0.08, (0.08, 0.04), 0.04))
     assert (
         causes["imbalance"]["step_s_without"] == pytest.approx(0.05)
-        and "Rank 0 is late" in findings["imbalance"]["message"]
+        and "Rank 0 is a straggler" in findings["imbalance"]["message"]
     )
+
+
+@pytest.mark.parametrize(
+    ("step_s", "said"),
+    [
+        (0.05, "are 1.6× faster than one worker ("),
+        (0.336, "are 4.2× slower than one worker ("),
+        (0.08, "are not clearly"),
+    ],
+)
+def test_the_headline_says_faster_or_slower(step_s, said):
+    assert f"2 CPU cores {said}" in answer(ONE, {"as is": step_s}, noise=0.005)[0]["answer"]
+
+
+def with_more_loader_workers(step_s, phase):
+    result = stored({"as is": 0.1, "replayed": 0.088, "loader": step_s}, {})
+    plain, _, cured = result.experiments["script"].points
+    plain.loader_workers, cured.loader_workers = 2, 7
+    for sample in plain.samples:
+        sample.phases_s = {phase: 0.012}
+    return Diagnosis(result)
+
+
+def test_advice_that_was_tried_and_did_not_help_is_not_given():
+    diagnosis = with_more_loader_workers(0.1, "epoch-start")
+    [finding] = diagnosis.findings
+    assert (finding.message, finding.remedy) == (
+        "Data loading costs 12% of a step, mostly at the start of each epoch. More loader workers did not help.",
+        "",
+    )
+    assert "Do first" not in str(diagnosis)
+    [finding] = with_more_loader_workers(0.1, "load").findings
+    assert finding.remedy.startswith("Make a sample cheaper") and "num_workers" not in finding.remedy
+    [finding] = with_more_loader_workers(0.088, "load").findings
+    assert "num_workers=7" in finding.remedy and "1.1× faster" in finding.remedy
+    finding = answer({"as is": 0.04, "threads": 0.04}, {})[2]["thread-oversubscription"]
+    assert finding["message"].endswith("Fewer threads did not help.") and not finding["remedy"]
 
 
 def test_a_busy_machine_is_not_the_scripts_fault():
@@ -112,7 +149,8 @@ def test_a_speed_up_above_linear_is_explained():
     _, _, findings = answer(ONE, chain(0.016, 0.016, 0.015, (0.015, 0.015), 0.015), strong=True)
     assert "smaller batch" in findings["superlinear"]["message"]
     assert (
-        "already full" in answer(ONE, chain(0.02, 0.02, 0.02, (0.02, 0.02), 0.02), strong=True)[2]["linear"]["message"]
+        "already fully busy"
+        in answer(ONE, chain(0.02, 0.02, 0.02, (0.02, 0.02), 0.02), strong=True)[2]["linear"]["message"]
     )
 
 

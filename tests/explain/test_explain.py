@@ -255,9 +255,11 @@ def test_each_series_is_compared_with_its_own_baseline_or_a_common_one(explain):
 
 
 def test_step_time_is_not_throughput_and_a_bare_batch_has_two_readings(explain):
-    assert "step-time-misread" in found(explain("gpus,batch_per_gpu,seconds_per_step\n1,32,0.5\n4,32,1.0"))
+    misread = found(explain("gpus,batch_per_gpu,seconds_per_step\n1,32,0.5\n4,32,1.0"))["step-time-misread"]
+    assert misread["message"].startswith("4 workers are 2.0× faster than 1 worker, in samples per second. It looks")
     finding = found(explain("gpus,batch,s/it\n1,32,0.5\n4,32,1.0"))["ambiguous-table"]
-    assert "0.50×" in finding["message"] and "2.00×" in finding["message"] and "batch_per_gpu" in finding["remedy"]
+    assert "If the batch is global, 4 workers are 2.0× slower than 1 worker." in finding["message"]
+    assert "is per GPU, 4 workers are 2.0× faster" in finding["message"] and "batch_per_gpu" in finding["remedy"]
 
 
 @pytest.mark.parametrize(
@@ -329,6 +331,7 @@ def test_standard_input_without_torch():
     assert json.loads(ended.stdout)["files"][0]["facts"]["transports"] == ["NET/Socket"]
 
 
+@pytest.mark.slow
 def test_text_stays_text_on_the_page_and_in_the_terminal(tmp_path):
     nasty = "<script>$x^$ {{ 7 * 7 }}\x1b]0;title\x07"
     (logs := tmp_path / "logs").mkdir()

@@ -25,13 +25,18 @@ def test_the_band_runs_from_no_overlap_to_full():
     answer, rows = forecast(workers=[1, 2, 4], overlap=0.25)
     assert [rows[4][key] for key in ("low", "samples_per_s", "high")] == pytest.approx([40 / 0.35, 40 / 0.3, 40 / 0.2])
     assert (rows[1]["low"], rows[1]["high"], rows[2]["low"]) == pytest.approx((50, 50, 20 / 0.21))
-    assert answer["modelled"] and answer["answer"].startswith("Modelled")
+    assert answer["modelled"] is True and answer["answer"].startswith("Modelled")
 
 
 def test_returns_diminish_where_the_ring_leaves_the_node():
     answer, rows = forecast()
     assert list(rows) == [2**power for power in range(1, 11)] and answer["diminishing_returns_workers"] == 2
-    assert "from 4 to 1,024, doubling pays again" in answer["answer"]
+    assert answer["answer"] == (
+        "Modelled, not measured: 1,024 workers would train 510× faster than one, at 25,600 samples per second. "
+        "Returns diminish at 2 workers: twice as many would train only 1.20× faster. "
+        "From 4 to 1,024 workers, doubling pays again."
+    )
+    assert "2 workers would train 3.0× slower than one" in forecast(intra=1, workers=2)[0]["answer"]
     assert forecast(inter=100)[0]["diminishing_returns_workers"] is None
 
 
@@ -133,6 +138,7 @@ def test_the_command_takes_a_number_for_a_link_and_names_its_flags():
     assert str(CliRunner().invoke(cli, f"{options} 16").exception).endswith("give --inter.")
 
 
+@pytest.mark.slow
 def test_the_command_without_torch_and_its_page(tmp_path):
     code = "import sys; sys.modules['torch'] = None; from scalelab.cli import main; main()"
     options = "--step-s 0.2 --worker-batch 10 --grad-mb 1000 --gpus-per-node 2 --intra-gbytes-s 100 --inter-gbytes-s 10"

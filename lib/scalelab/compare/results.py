@@ -135,7 +135,7 @@ class Difference(Answer):
                 lines += [paragraph(f"{what} of {side}: {text}", "  ") for side, text in sides.items()]
             rows = each.settings
             if len(self._contrasts) > 1 and len(rows) > BRIEF_ROWS:
-                lines += ["", f"The {BRIEF_ROWS} clearest differences. --json and --out have all, as does one file."]
+                lines += ["", f"These are the {BRIEF_ROWS} clearest differences. Compare one study to see them all."]
                 rows = sorted(rows, key=_clearness, reverse=True)[:BRIEF_ROWS]
             for name, own in _by_experiment(rows).items():
                 lines += ["", *aligned([[printable(name), *COLUMNS[1:]], *map(_cells, own)], str.ljust)]

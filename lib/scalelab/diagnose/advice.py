@@ -20,46 +20,58 @@ from scalelab.results.format import Experiment, Result
 from scalelab.results.nccl import transports
 from scalelab.results.points import INPUT_BOUND_PCT, MATERIAL, select, step_times
 from scalelab.results.stats import Estimate, ratio
-from scalelab.results.words import duration, durations, interval, plural, size, workers_noun
+from scalelab.results.words import duration, number, plural, rounded, size, workers_noun
 
 NOTICEABLE, LINEAR = 0.05, 0.97
 MEANINGS = {
-    "input": "the workers wait for their batches",
-    "communication": "the workers wait for exchanges that computing does not hide",
-    "imbalance": "the workers wait for each other",
+    "input": "the workers wait for data loading",
+    "communication": "the workers wait for the all-reduce",
+    "imbalance": "the workers wait for a straggler",
     "contention": "the workers slow each other down",
-    "fixed-cost": "a worker's share of the batch is too small to fill its device",
-    "dataparallel": "nn.DataParallel's copies, replicas and threads take the time",
+    "fixed-cost": "each worker's batch is too small to keep it busy",
+    "dataparallel": "nn.DataParallel spends the time on copies and threads",
 }
+SCALING = {"weak": ", at the same batch per worker", "strong": ", at the same global batch"}
+CURES = {"no_sync": "no_sync()", "threads": "Fewer threads", "nccl": "NCCL", "transport": "NCCL's default settings"}
 REMEDIES = {
-    "communication": "Compute more for each exchange: raise the worker batch, or accumulate under no_sync(). "
-    "Else send less, with DDP's bf16_compress_hook, or use a faster link.",
-    "imbalance": "Give all ranks equal work in each step: batch samples of like size together, and thin out what "
-    "only one rank does, such as logging.",
-    "contention": "Give each worker a card and cores of its own, counting its threads and loader workers. If it has "
+    "communication": "Raise the per-GPU batch, or accumulate gradients under no_sync(). "
+    "Or send less, with DDP's bf16_compress_hook, or use a faster link.",
+    "imbalance": "Give all ranks equal work in each step: batch samples of similar size together, and cut down "
+    "on what only one rank does, such as logging.",
+    "contention": "Give each worker a GPU and cores of its own, counting its threads and loader workers. If it has "
     "them, the workers compete for memory bandwidth, a disk or a lock.",
-    "fixed-cost": "Keep the worker batch as you add workers, and scale the learning rate with the global batch. Else "
+    "fixed-cost": "Keep the per-GPU batch as you add workers, and scale the learning rate with the global batch. Or "
     "use fewer workers, or cut the cost of each step with torch.compile or a fused optimizer.",
     "dataparallel": "Use DistributedDataParallel, with one process for each GPU.",
 }
 
 
+def _times(factor: Estimate) -> str:
+    return f"{number(factor.value, 2 if factor.value > MATERIAL else 3)}×"
+
+
+def _speed(found: Breakdown) -> str:
+    """The headline's comparison: the only one that carries its interval."""
+    if not (speedup := found.speedup) or not found.efficiency or not found.baseline:
+        return ""
+    workers, side = workers_noun(found.top), speedup.side_of(1)
+    base = "one worker" if found.baseline.workers == 1 else f"{found.baseline.workers} workers"
+    times = Estimate(1 / speedup.value, 1 / speedup.high, 1 / speedup.low) if side < 0 else speedup
+    _, low, high = rounded(times, "×")
+    said = f"{workers} are {_times(times)} {'faster' if side > 0 else 'slower'} than {base} ({low} to {high})"
+    said = said if side else f"{workers} are not clearly faster or slower than {base} (a speed-up of {low} to {high})"
+    return f" {said}. That is {found.efficiency.value:.0%} of linear scaling{SCALING.get(found.scaling or '', '')}."
+
+
 def answer(found: Breakdown) -> str:
-    top, step = found.top, f"A step takes {duration(found.step_s)}"
-    speed = ""
-    if found.speedup and found.efficiency and found.baseline:
-        baseline = "one rank running alone" if found.baseline.strategy == "alone" else str(found.baseline.workers)
-        speed = (
-            f" {workers_noun(top)} run at {interval(found.speedup, '×')} the speed of {baseline}: an efficiency of "
-            f"{interval(found.efficiency.scaled(100), '%')} under {found.scaling} scaling."
-        )
+    speed, step = _speed(found), f"A step takes {duration(found.step_s)}"
     if found.verdict == "duplicate-data":
-        return f"The workers repeat each other's samples, so an epoch gains nothing from them.{_as_if(speed)}"
+        as_if = f" Counting the repeats as samples,{speed}" if speed else ""
+        return f"The workers repeat each other's samples, so more workers do not shorten an epoch.{as_if}"
     if found.busy:
-        return f"We cannot tell, because other programs used {found.busy}. {step} beside them."
+        return f"We cannot tell how it scales, because other programs used {found.busy}. {step} beside them."
     if found.verdict == "single-device":
-        share = found.input_share
-        loading = f", and waiting for input is {interval(share.scaled(100), '%')} of that" if share else ""
+        loading = f", and data loading is {found.input_share.value:.0%} of that" if found.input_share else ""
         return f"The script trains on one device, so there is no scaling to judge. {step}{loading}."
     if found.verdict == "scales-well":
         return f"It scales well.{speed}"
@@ -70,10 +82,6 @@ def answer(found: Breakdown) -> str:
     if found.efficiency.high < GOOD_EFFICIENCY:
         return f"It scales poorly, but we cannot tell why: no cause that was measured stands out.{speed}"
     return f"We cannot tell whether it scales well, because the timings vary too much.{speed}"
-
-
-def _as_if(speed: str) -> str:
-    return f" Counting the repeats as samples,{speed}" if speed else ""
 
 
 def findings(found: Breakdown, result: Result) -> list[Finding]:
@@ -88,29 +96,30 @@ def findings(found: Breakdown, result: Result) -> list[Finding]:
     return by_severity([*first, *cures, *causes, *_limits(found, experiment), *_circumstances(found, experiment)])
 
 
-def gain(found: Breakdown, experiment: Experiment, remedy: str) -> Estimate | None:
-    """How many times as fast a step was with a remedy."""
-    point = measured(experiment, remedy, found.top.workers)
-    return ratio(step_times(found.top), step_times(point)) if point and found.top.status == "ok" else None
-
-
-def _tried(found: Breakdown, experiment: Experiment, trial: str, name: str, message: str, remedy: str) -> Finding:
-    """A fault is a problem once its remedy has been seen to help, and a footnote once it has been seen not to."""
-    point, faster = measured(experiment, trial, found.top.workers), gain(found, experiment, trial)
-    if not point or not faster:
+def _tried(
+    found: Breakdown, experiment: Experiment, trial: str, name: str, message: str, remedy: str, cure: str = ""
+) -> Finding:
+    """A fault is a problem once its remedy has been seen to help. A remedy that did not help is not given."""
+    if not (point := measured(experiment, trial, found.top.workers)) or found.top.status != "ok":
         reasons = [each.note for each in select(experiment, trial) if each.note]
         return Finding(name, "warning", message, remedy + "".join(f" Not tried: {each}." for each in reasons))
-    severity: Severity = "info" if faster.low <= 1 else "problem" if faster.value > MATERIAL else "warning"
-    step_s = mean_step(point).value
-    outcome = f"{interval(faster, '×')} the speed" + (", which is no clear gain" if faster.low <= 1 else "")
-    return Finding(name, severity, message, f"{remedy} Tried: a step took {duration(step_s)}, {outcome}.", step_s)
+    faster, step_s = ratio(step_times(found.top), step_times(point)), mean_step(point).value
+    if faster.low > 1:
+        outcome = f"That was tried, and made a step {_times(faster)} faster: {duration(step_s)}."
+        return Finding(
+            name, "problem" if faster.value > MATERIAL else "warning", message, f"{remedy} {outcome}", step_s
+        )
+    if faster.value > MATERIAL:
+        outcome = "That was tried, but the timings vary too much to tell whether it helps."
+        return Finding(name, "info", message, f"{remedy} {outcome}", step_s)
+    return Finding(name, "info", f"{message} {cure or CURES[trial]} did not help.", "", step_s)
 
 
 def _repeats(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     kind, workers = experiment.notes.get("repetition"), found.top.workers
     if kind == "synthetic":
         message = "Every rank trains on the same fixed batch at every step, as a benchmark does."
-        yield Finding("fixed-batch", "info", message, "Diagnose it on its real data to see what input costs.")
+        yield Finding("fixed-batch", "info", message, "Diagnose it on its real data to see what data loading costs.")
     elif kind:
         message = (
             f"The {workers} workers train on the same samples, so all but one add nothing."
@@ -122,7 +131,7 @@ def _repeats(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         if experiment.facts["streams"] or "no-loader" in experiment.notes:
             remedy = "Let each rank read its own part of the data, or seed its sampling with its rank."
         after = mean_step(point).value if (point := measured(experiment, "sampler", workers)) else None
-        tried = f" Tried: a step took {duration(after)}, and an epoch has 1/{workers} of the steps." if after else ""
+        tried = f" With it, a step took {duration(after)}, and an epoch has 1/{workers} of the steps." if after else ""
         yield Finding("duplicate-data", "problem", message, remedy + tried, after)
 
 
@@ -138,38 +147,36 @@ def _input(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         phase: statistics.fmean([sample.phases_s.get(phase, 0) for sample in top.samples] or [0]) / found.step_s
         for phase in ("load", "epoch-start")
     }
-    if share and share.low > 0:
-        portion, message = share.value, f"Waiting for input is {interval(share.scaled(100), '%')} of a step."
-    else:
-        portion, message = (
-            sum(waits.values()),
-            f"A rank spends {100 * sum(waits.values()):.0f}% of a step in its loader.",
-        )
+    portion = share.value if share and share.low > 0 else sum(waits.values())
     if portion <= NOTICEABLE or (share and share.value <= NOTICEABLE):
         return
-    if waits["epoch-start"] > NOTICEABLE:
-        message += f" The wait for each epoch's first batch alone comes to {100 * waits['epoch-start']:.0f}%."
+    at_start = waits["epoch-start"] > waits["load"]
+    message = f"Data loading costs {portion:.0%} of a step{', mostly at the start of each epoch' if at_start else ''}."
     name = "input-bound" if 100 * portion > INPUT_BOUND_PCT else "input-wait"
-    remedy, cheaper = "", "Make a sample cheaper to load: cache it, prepare it beforehand, or read a faster disk."
+    remedy, cure = "", "More loader workers"
     for point in select(experiment, "loader"):
-        remedy = f"Give the DataLoader num_workers={point.loader_workers} and persistent_workers=True"
-        remedy += f" (it has {plural(top.loader_workers or 0, 'worker')})."
-        if experiment.facts["streams"] and point.loader_workers != top.loader_workers:
+        remedy = f"Give the DataLoader num_workers={point.loader_workers} and persistent_workers=True."
+        if point.loader_workers == top.loader_workers:
+            remedy, cure = "Give the DataLoader persistent_workers=True.", "Persistent loader workers"
+        elif experiment.facts["streams"]:
             remedy += " The iterable data set must then split its samples by get_worker_info()."
-    finding = _tried(found, experiment, "loader", name, message, remedy or cheaper)
-    if remedy and finding.step_s_after and finding.severity != "problem":
-        finding = replace(finding, remedy=f"{cheaper} More loader workers do not cure it here. {finding.remedy}")
+    cheaper = "Make a sample cheaper to load: cache it, prepare it beforehand, or read a faster disk."
+    finding = _tried(found, experiment, "loader", name, message, remedy or cheaper, cure)
+    if finding.step_s_after and finding.severity != "problem" and not at_start:
+        finding = replace(finding, remedy=f"{finding.remedy} {cheaper}".strip())
     yield replace(finding, severity="problem" if name == "input-bound" else "warning")
 
 
 def _settings(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     facts, top = experiment.facts, found.top
     if facts["syncs_per_step"] > 1:
-        message = f"DDP all-reduces the gradients {facts['syncs_per_step']:.0f} times for each update; once is enough."
+        message = (
+            f"DDP all-reduces the gradients {facts['syncs_per_step']:.0f} times in each step, where once is enough."
+        )
         remedy = "Run the forward and backward pass of every micro-batch but the last under model.no_sync()."
         yield _tried(found, experiment, "no_sync", "sync-every-microbatch", message, remedy)
     for point in select(experiment, "threads"):
-        message = f"Each process runs {top.threads} threads, and has {facts['cores_per_rank']:.3g} of the cores."
+        message = f"Each process runs {top.threads} threads on only {facts['cores_per_rank']:.3g} of the CPU cores."
         remedy = (
             f"Call torch.set_num_threads({point.threads}), or set OMP_NUM_THREADS={point.threads} if nothing calls it."
         )
@@ -194,7 +201,7 @@ def _causes(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     for cause in found.causes:
         if cause.id != "input" and cause.seconds.low > 0 and cause.seconds.value > NOTICEABLE * found.step_s:
             severity: Severity = "info" if found.verdict == "scales-well" else "warning"
-            message = f"{durations(cause.seconds, found.step_s)} of a step are lost because {MEANINGS[cause.id]}."
+            message = f"Each step loses {duration(cause.seconds.value, found.step_s)} because {MEANINGS[cause.id]}."
             message += _detail(cause, found, experiment)
             yield Finding(cause.id, "problem" if cause.id == found.verdict else severity, message, REMEDIES[cause.id])
 
@@ -203,9 +210,8 @@ def _detail(cause: Cause, found: Breakdown, experiment: Experiment) -> str:
     top = found.top
     if cause.id == "imbalance" and (point := measured(experiment, "unsynced", top.workers)):
         late = sorted(late_ranks(point).items(), key=lambda each: -each[1].value)[:4]
-        return "".join(f" Rank {rank} is late, by {durations(seconds, found.step_s)}." for rank, seconds in late) or (
-            " No rank is late throughout: they take turns, or the wait is the latency of the smallest exchange."
-        )
+        said = [f" Rank {rank} is a straggler, by {duration(each.value, found.step_s)}." for rank, each in late]
+        return "".join(said) or " No rank is always the slow one: they take turns, or the wait is the link's latency."
     if cause.id == "communication" and (point := measured(experiment, "shrunk", top.workers)):
         beside_s = statistics.fmean(sample.phases_s.get("collectives", 0) for sample in point.samples)
         beside = (
@@ -217,7 +223,7 @@ def _detail(cause: Cause, found: Breakdown, experiment: Experiment) -> str:
         return gradients + beside if beside_s > cause.seconds.value / 4 else gradients
     if cause.id == "fixed-cost" and found.baseline and found.scaling != "weak":
         batches = [each.global_batch / each.workers for each in (top, found.baseline)]
-        return f" A batch of {batches[0]:.0f} takes more than its share of the time of one of {batches[1]:.0f}."
+        return f" A sample takes longer in a batch of {batches[0]:.0f} than in a batch of {batches[1]:.0f}."
     if cause.id == "dataparallel" and (point := measured(experiment, "parts", top.workers)):
         names = [name for name in point.samples[0].phases_s if name not in ("load", "epoch-start")]
         parts = {part: statistics.fmean(s.phases_s.get(part, 0) for s in point.samples) for part in names}
@@ -231,9 +237,8 @@ def _good_news(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         return
     above = found.efficiency.low > 1
     saving = {
-        "fixed-cost": "a worker computes each sample faster than the baseline does, as when a smaller batch fits the "
-        "caches or memory better",
-        "input": "each worker waits less for input than its share of the baseline's wait",
+        "fixed-cost": "each worker computes a sample faster, as when a smaller batch fits the caches better",
+        "input": "data loading costs less for each sample",
     }
     reasons = [
         f"{saving[cause.id]} ({duration(-cause.seconds.value)} a step)"
@@ -246,11 +251,11 @@ def _good_news(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         yield Finding("superlinear", "info", "The speed-up is above linear. No one cause clearly accounts for it.", "")
     else:
         why = (
-            "a step's time follows the batch, so one device was already full, whatever memory it had to spare"
+            "one worker was already fully busy, whatever memory it had to spare"
             if found.scaling == "strong"
-            else "each worker does the baseline's work at the baseline's speed"
+            else "added workers do not slow the others down"
         )
-        yield Finding("linear", "info", f"The speed-up is about linear: {why}, and exchanges cost little.", "")
+        yield Finding("linear", "info", f"The speed-up is about linear: {why}, and the all-reduce costs little.", "")
 
 
 def unmeasured(found: Breakdown, experiment: Experiment) -> dict[str, str]:
@@ -264,7 +269,7 @@ def unmeasured(found: Breakdown, experiment: Experiment) -> dict[str, str]:
     reasons |= {STAGES[p.name]: p.note for p in experiment.points if p.name in STAGES and p.status != "ok"}
     if found.baseline and "fixed-cost" not in {cause.id for cause in found.causes}:
         before = [why for name, why in reasons.items() if name != "input"]
-        reasons["fixed-cost"] = [*before, "the baseline has the same worker batch"][0]
+        reasons["fixed-cost"] = [*before, "the baseline has the same per-GPU batch"][0]
     return reasons
 
 
@@ -275,7 +280,7 @@ def _limits(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         yield Finding("budget-too-small", "warning", "The budget did not cover every experiment.", remedy)
     if reasons:
         grouped = {why: [name for name in reasons if reasons[name] == why] for why in reasons.values()}
-        message = " ".join(f"Not measured: {', '.join(names)}, because {why}." for why, names in grouped.items())
+        message = " ".join(f"We could not measure {', '.join(names)}, because {why}." for why, names in grouped.items())
         yield Finding("not-measured", "info", message, "")
     if not facts["batch_known"] and found.top.workers > 1:
         message = "Neither a DataLoader nor the model's input shows how many samples a step has."
@@ -283,13 +288,13 @@ def _limits(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     failed = " ".join(f"With {topic}: {notes[topic]}" for topic in notes if topic[0].isdigit())
     if found.baseline and found.baseline.strategy == "alone":
         message = f"The worker count could not be varied, so the baseline is one rank running alone. {failed}"
-        remedy = "To see what a smaller worker batch costs, let the script take its worker count from torchrun."
+        remedy = "To see what a smaller per-GPU batch costs, let the script take its worker count from torchrun."
         yield Finding("baseline-alone", "info", message.strip(), remedy)
     elif failed or "workers" in notes:
         yield Finding("counts-left-out", "info", f"{notes.get('workers', '')} {failed}".strip(), "")
     if "apart" in notes and found.baseline and found.baseline.strategy != "alone":
         message = f"The worker counts ran one after the other, because {notes['apart']}."
-        yield Finding("not-interleaved", "info", f"{message} Drift of the machine is not in the intervals.", "")
+        yield Finding("not-interleaved", "info", f"{message} The machine's speed may have changed meanwhile.", "")
     if "skipped-commands" in notes:
         message = f"Some of the script's shell commands were skipped, because {notes['skipped-commands']}."
         remedy = "Their time is not in the step. If one prepares the data, run it beforehand."
@@ -313,11 +318,8 @@ def _circumstances(found: Breakdown, experiment: Experiment) -> Iterator[Finding
         message = "The model is wrapped in nn.DataParallel, which does nothing without two or more GPUs."
         yield Finding("dataparallel-unused", "info", message, REMEDIES["dataparallel"])
     if facts["evaluation_s"] > max(found.step_s, 0.01):
-        message = (
-            f"An evaluation holds training up for {duration(facts['evaluation_s'])}, which is left out of the step."
-        )
+        message = f"An evaluation takes {duration(facts['evaluation_s'])}, which is not counted in the step."
         if epoch_s := facts["epoch_steps"] * found.step_s:
             message += f" An epoch's steps take {duration(epoch_s)}."
-        yield Finding(
-            "evaluation", "info", message, "If that matters, evaluate less often, or split it among the ranks."
-        )
+        remedy = "If that matters, evaluate less often, or split it among the ranks."
+        yield Finding("evaluation", "info", message, remedy)

@@ -183,11 +183,12 @@ class Diagnosis(Answer):
             lines.append(f"\nA step takes {duration(found.step_s)}, and would ideally take {duration(found.ideal_s)}.")
             for name, seconds, without in self._rest():
                 lines.append(f"  {name:<14}{seconds:<28}{f'without it, {without}' if without else ''}".rstrip())
-        first = next((finding for finding in self.findings if finding.severity != "info"), None)
+        first = next((finding for finding in self.findings if finding.severity != "info" and finding.remedy), None)
         # Lesser causes are in the table, and lesser findings have their remedies on the page.
         said = [each for each in self.findings if each is first or each.id not in advice.MEANINGS]
+        said.sort(key=lambda each: each is not first)
         for finding in said:
-            lead = "Do first" if finding is first else "Note" if finding.severity == "info" else "Also"
+            lead = "Do first" if finding is first else "Also" if first and finding.severity != "info" else "Note"
             remedy = finding.remedy if finding is first or finding.severity == "problem" or finding.step_s_after else ""
             text = paragraph(f"{lead} ({finding.id}): {finding.message} {remedy}", "  ")
             lines.append(f"\n{text}" if finding is said[0] else text)

@@ -19,7 +19,7 @@ CHANGES = {
 }
 PHASE_WORDS = {
     "sync": "wait for all-reduce",
-    "load": "wait for input",
+    "load": "data loading",
     "update": "update, own code",
     "evaluate": "evaluation",
 }
@@ -88,7 +88,7 @@ def timeline(found: Breakdown, result: Result) -> list[Panel]:
 
 def remedies(found: Breakdown, result: Result) -> list[Panel]:
     experiment, (scale, _, unit) = result.experiments[EXPERIMENT], time_unit(found.step_s)
-    changes = CHANGES | ({"replayed": "with input replayed (the limit)"} if found.top.workers == 1 else {})
+    changes = CHANGES | ({"replayed": "with no data loading (the limit)"} if found.top.workers == 1 else {})
     rows: list[tuple[str, Estimate | str]] = [
         (label, mean_step(point).scaled(scale).clipped(0, 1e12))
         for name, label in changes.items()

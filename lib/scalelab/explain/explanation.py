@@ -1,6 +1,7 @@
 """`explain_files`, and the explanation that it returns."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
@@ -84,22 +85,20 @@ class Explanation(Answer):
         return {"files": files, "findings": [finding.as_dict() for finding in self.findings]}
 
     def _heading(self) -> tuple[str, str, str]:
-        files, counts = (
-            self._files(),
-            {level: sum(f.severity == level for f in self.findings) for level in ("problem", "warning")},
-        )
-        tally = " and ".join(plural(count, level) for level, count in counts.items() if count) or "no problem"
+        files, counts = self._files(), Counter(each.severity for each in self.findings if each.severity != "info")
+        tally = " and ".join(plural(count, level) for level, count in counts.items()) or "no problem"
         title = f"What does {files[0][0].name} say?" if len(files) == 1 else f"What do these {len(files)} files say?"
         return f"A scalelab explanation: {tally}", title, "".join(finding.message for finding in self.findings[:1])
 
     def __str__(self) -> str:
-        lines = [f"{parts[0].name}: {', '.join(each.kind for each in parts)}" for parts in self._files()]
-        lines = lines if len(lines) <= 12 else [*lines[:10], f"and {len(lines) - 10} more files"]
+        lines = []
         for finding in self.findings:
-            lines += ["", paragraph(f"{finding.severity.capitalize()} ({finding.id}): {finding.message}", "  ")]
+            lines.append(paragraph(f"{finding.severity.capitalize()} ({finding.id}): {finding.message}", "  "))
             lines += [f"    {quote}" for quote in finding.quotes]
-            lines += [paragraph(f"  Remedy: {finding.remedy}", "  ")] if finding.remedy else []
-        return "\n".join(lines)
+            lines += [paragraph(f"  Remedy: {finding.remedy}", "  "), ""] if finding.remedy else [""]
+        read = [f"  {parts[0].name}: {', '.join(each.kind for each in parts)}" for parts in self._files()]
+        read = read if len(read) <= 12 else [*read[:10], f"  and {len(read) - 10} more files"]
+        return "\n".join([*lines, "Files:", *read])
 
     def _show_findings(self, display: Any) -> None:
         display.show_findings(self.findings)
@@ -113,13 +112,9 @@ class Explanation(Answer):
         def text(value: Any) -> str:
             if isinstance(value, dict):
                 return ", ".join(f"{key} {text(each)}" for key, each in value.items())
-            return (
-                ", ".join(map(text, value))
-                if isinstance(value, list)
-                else f"{value:.4g}"
-                if isinstance(value, float)
-                else str(value)
-            )
+            if isinstance(value, list):
+                return ", ".join(map(text, value))
+            return f"{value:.4g}" if isinstance(value, float) else str(value)
 
         for each in self.result.files:
             facts = [

@@ -48,7 +48,11 @@ def best_group(matrix: list[list[str]], count: int) -> tuple[int, ...]:
 def topology(evidence: Evidence) -> Iterator[Finding]:
     matrix, links, gpus = evidence.details["matrix"], evidence.facts["links"], evidence.facts["gpus"]
     if len(links) < 2:
-        how = f"All {gpus} GPUs are joined alike, through {_path(next(iter(links)))}" if links else "There is one GPU"
+        how = (
+            f"All {gpus} GPUs are connected the same way, through {_path(next(iter(links)))}"
+            if links
+            else "There is one GPU"
+        )
         yield Finding(
             "even-topology", "info", f"{how}, so the choice of GPUs does not matter.", "", quotes=cite(evidence, "0")
         )
@@ -70,25 +74,13 @@ def topology(evidence: Evidence) -> Iterator[Finding]:
 def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Iterator[Finding]:
     facts, largest_bytes = evidence.facts, evidence.facts["largest_row"]["bytes"]
     busbw, quotes, remedy = facts["busbw_gb_s"], cite(evidence, "largest"), ""
-    message = f"The bus bandwidth is {number(busbw)} GB/s at {size(largest_bytes)}"
-    message += (
-        f", and the latency {number(facts['latency_us'])} µs."
-        if facts["latency_us"]
-        else ". No message is small enough to show the latency."
-    )
+    message = f"The bus bandwidth is {number(busbw)} GB/s for a message of {size(largest_bytes)}."
     name, severity = "link-speed", "info"
     if largest_bytes < FULL_RATE_BYTES or not busbw:
-        message += (
-            " One rank uses no link."
-            if largest_bytes >= FULL_RATE_BYTES
-            else " That size is too small to show the link's bandwidth."
-        )
+        too_small = largest_bytes < FULL_RATE_BYTES
+        message += " That size is too small to show the link's bandwidth." if too_small else " One rank uses no link."
         remedy = RUN_TESTS
     else:
-        if facts["collective"] in (None, "all_reduce"):
-            example = duration(EXAMPLE_GRAD_BYTES / busbw / 1e9)
-            message += f" An all-reduce of 100 million float32 gradients would take {example} on two workers."
-            message += " On more workers it takes up to twice as long."
         if (
             nvlinked
             and facts["hosts"] == 1
@@ -99,14 +91,21 @@ def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Iterator[Findin
             message += " The topology shows NVLink, which is far faster."
         elif busbw < SLOW_GB_S:
             name, severity = "slow-link", "warning"
+            message += " That is slow: even PCIe 3 is usually faster."
+        if facts["collective"] in (None, "all_reduce"):
+            example = duration(EXAMPLE_GRAD_BYTES / busbw / 1e9)
+            message += f" An all-reduce of 100 million float32 gradients would take {example} on two workers."
+            message += " On more workers it takes up to twice as long."
         remedy = (
             "Run it with NCCL_DEBUG=INFO, and explain that log, to see the transport." if name == "slow-link" else ""
         )
+    latency_us = facts["latency_us"]
+    message += (
+        f" The latency is {number(latency_us)} µs." if latency_us else " No message is small enough to show latency."
+    )
     if facts["tables"] > 1:
-        message += (
-            f" The file holds {facts['tables']} tables, and this is its first "
-            f"{'all-reduce' if facts['collective'] == 'all_reduce' else 'one'}."
-        )
+        first = "all-reduce" if facts["collective"] == "all_reduce" else "one"
+        message += f" The file holds {facts['tables']} tables, and this is its first {first}."
     yield Finding(name, severity, message, remedy, quotes=quotes)  # type: ignore[arg-type]
     if "wrong" in evidence.quotes:
         remedy = "Do not train on this link. Try NCCL_P2P_DISABLE=1, and check PCIe ACS and the IOMMU."
@@ -157,21 +156,22 @@ def gpu_log(evidence: Evidence) -> Iterator[Finding]:
             f"utilisation swings between {each['high_pct']:.0f}% and {each['low_pct']:.0f}%, with "
             f"{plural(each['dips'], 'dip')} that take {100 * each['low_share']:.0f}% of the time."
         )
-        remedy = f"The GPU waits for the host: usually for input, else for checkpoints or evaluation. {diagnose}"
+        remedy = f"The GPU waits for the CPU: usually for data loading, or for checkpoints or evaluation. {diagnose}"
         yield about(swinging, "utilization-swings", "warning", message, remedy)
     if low:
         ends = dict.fromkeys(f"{end(courses[gpu]['active_pct'] for gpu in low):.0f}%" for end in (min, max))
         message = f"utilisation is only {' to '.join(ends)} on average."
         yield about(
-            low, "low-utilization", "warning", message, f"The batch may be too small, or input too slow. {diagnose}"
+            low,
+            "low-utilization",
+            "warning",
+            message,
+            f"The batch may be too small, or data loading too slow. {diagnose}",
         )
     if steady := [gpu for gpu in working if gpu not in swinging + low]:
         least = min(courses[gpu]["active_pct"] for gpu in steady)
         message = f"busy, at {least:.0f}% or more on average. Waiting in an all-reduce counts as busy too."
         yield about(steady, "busy-gpu", "info", message, "")
     if facts["skipped_rows"]:
-        message = (
-            f"{plural(facts['skipped_rows'], 'row')} of {evidence.name} had no utilisation, or the wrong "
-            "number of cells."
-        )
+        message = f"{plural(facts['skipped_rows'], 'row')} of {evidence.name} had no readable utilisation."
         yield Finding("rows-left-out", "info", message, "")

@@ -96,8 +96,8 @@ def _container_fix(job: Job) -> str:
     version = str(job.fact("version") or "")
     old = "In NCCL 2.4, separate containers always count as separate hosts, whatever they share: use one, or upgrade."
     new = (
-        "Else give the containers the same host name or NCCL_HOSTID, and also the same /dev/shm (--ipc=host); neither "
-        "is enough alone, and P2P also needs each to see all the GPUs."
+        "Or give the containers the same host name or NCCL_HOSTID, and also the same /dev/shm (--ipc=host). "
+        "Both are needed. For P2P, each container must also see all the GPUs."
     )
     if not version:
         return f"{ONE_CONTAINER} {new} That needs NCCL 2.5.6 or later."
@@ -114,7 +114,7 @@ def _beside(topology: Evidence) -> tuple[str, tuple[Quote, ...]]:
     links = topology.facts["links"]
     fast, pairs = sum(count for link, count in links.items() if link.startswith("NV")), sum(links.values())
     share = "its GPUs" if fast == pairs else f"{fast} of its {pairs} pairs of GPUs"
-    return f" The topology shows NVLink between {share}, which is many times as fast", cite(topology, "0")
+    return f" The topology shows NVLink between {share}, which is many times faster", cite(topology, "0")
 
 
 def _sockets(job: Job, topology: Evidence | None) -> Iterator[Finding]:
@@ -128,15 +128,14 @@ def _sockets(job: Job, topology: Evidence | None) -> Iterator[Finding]:
             remedy = f"Unset {' and '.join(switches)}."
         elif job.has("NCCL_HOSTID"):
             remedy = f"Give all of a machine's ranks the same NCCL_HOSTID, or unset it. {ONE_CONTAINER}"
-        message = f"NCCL sends data through slow TCP sockets within one machine. It is one machine because {why}."
+        message = f"NCCL sends data through slow TCP sockets, although the ranks are on one machine ({why})."
         message += f"{nvlink} and goes unused." if nvlink else ""
         proof = job.cite("NET/Socket", "address" if "address" in why else "init", "NCCL_HOSTID", *switches)
         yield Finding("socket-on-one-host", "problem", message, remedy, quotes=proof + shown)
         return
     message = (
-        "NCCL uses TCP sockets between ranks that it takes for separate machines. The log cannot show "
-        "whether they are: "
-        "containers and pods on one machine look the same."
+        "NCCL sends data through TCP sockets, because it takes the ranks for separate machines. The log cannot show "
+        "whether they are: containers and pods on one machine look the same."
     )
     fits = topology and 0 < job.ranks <= topology.facts["gpus"]
     message += f"{nvlink}, and that one machine has room for all {job.ranks} ranks." if fits else ""
@@ -195,27 +194,16 @@ def _failures(job: Job) -> Iterator[Finding]:
         remedy = "Enlarge it: --shm-size=1g or --ipc=host in Docker, a memory emptyDir at /dev/shm in Kubernetes."
         yield Finding("shm-too-small", "problem", "NCCL ran out of room in /dev/shm.", remedy, quotes=job.cite(full[0]))
     elif job.has("shm-error"):
-        message = (
-            "NCCL could not create a shared-memory segment. The log does not say that space ran out, so we "
-            "cannot tell why."
-        )
-        remedy = (
-            "Check “df -h /dev/shm” and “ulimit -l” inside the container. NCCL_SHM_DISABLE=1 avoids it, at a "
-            "cost in speed."
-        )
+        message = "NCCL could not create a shared-memory segment. The log does not say why."
+        remedy = "Check “df -h /dev/shm” and “ulimit -l” in the container. NCCL_SHM_DISABLE=1 avoids it, but is slower."
         yield Finding("shm-error", "problem", message, remedy, quotes=job.cite("warning", "shm-error"))
     if (refused := job.has("duplicate-gpu", "same-gpu")) or _shares_a_card(job):
         message = "Several ranks use the same GPU" + (
             ", which NCCL refuses." if refused else ", so they take turns on it."
         )
         remedy = "Call torch.cuda.set_device(LOCAL_RANK) before anything else, and start one rank for each visible GPU."
-        yield Finding(
-            "ranks-share-gpu",
-            "problem" if refused else "warning",
-            message,
-            remedy,
-            quotes=job.cite(*refused or ["init"]),
-        )
+        severity: Severity = "problem" if refused else "warning"
+        yield Finding("ranks-share-gpu", severity, message, remedy, quotes=job.cite(*refused or ["init"]))
     if job.has("warning") and not (full or refused or job.has("shm-error")):
         message = "NCCL gave a warning that scalelab has no explanation for."
         yield Finding(
@@ -232,7 +220,7 @@ def findings(logs: list[Evidence], topology: Evidence | None) -> Iterator[Findin
         yield from found
         if fast := job.has("P2P", "NET/IB", "NET/plugin"):
             if all(finding.severity == "info" for finding in found):
-                message = f"NCCL uses {' and '.join(fast)}, and none of the connections shown is a socket."
+                message = f"NCCL uses fast links ({' and '.join(fast)}). No connection in the log is a TCP socket."
                 yield Finding("fast-transport", "info", message, "", quotes=job.cite(*fast, "nvls"))
         elif job.ranks == 1:
             yield Finding(

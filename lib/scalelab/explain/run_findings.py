@@ -34,36 +34,23 @@ def traces(job: list[Evidence]) -> Iterator[Finding]:
     facts, on_gpu = job[0].facts, job[0].facts["device"] == "gpu"
     pct = {name: statistics.fmean(each.details["shares"][name] for each in job) for name in job[0].details["shares"]}
     where = f"In {job[0].name}" + (f" and {plural(len(job) - 1, 'more rank')}" if len(job) > 1 else "")
-    loader = (
-        ""
-        if all(each.facts["loader_wait_pct"] is None for each in job)
-        else f" waiting for the loader {pct['loader']:.0f}%,"
-    )
-    summary = (
-        f"{where}, computing takes {pct['compute']:.0f}% of the time,{loader} communication that computing "
-        "does not hide "
-        f"{pct['communication']:.0f}%, and {'idling or copying' if on_gpu else 'the rest'} {pct['other']:.0f}%."
-    )
+    summary = f"{where}, computing takes {pct['compute']:.0f}% of the time."
     if facts["exposed_communication_pct"] is None:
-        message = (
-            f"{where}, the job uses NCCL, but no GPU activity was recorded, so we cannot tell where the time goes."
-        )
+        message = f"We cannot tell where the time goes. {where}, the job uses NCCL, but no GPU activity was recorded."
         yield Finding("cannot-tell", "info", message, "Add ProfilerActivity.CUDA to the profiler's activities.")
         return
     waits = {"loader": pct["loader"] > LARGE_PCT, "communication": pct["communication"] > LARGE_PCT}
     waits["other"] = pct["other"] > IDLE_PCT
     found: list[Finding] = []
     for name in sorted(filter(waits.get, waits), key=pct.__getitem__, reverse=True):
-        finding = _wait(name, on_gpu, whole_job=len(job) == facts["world_size"])
-        found.append(
-            replace(
-                finding,
-                message=f"{finding.message} {f'It is {pct[name]:.0f}% of the time there.' if found else summary}",
-            )
-        )
+        finding = _wait(name, f"{pct[name]:.0f}% of the time", on_gpu, whole_job=len(job) == facts["world_size"])
+        found.append(replace(finding, message=f"{finding.message} {summary}"))
     yield from _late_rank(job)
     if count := sum(each.facts["events_left_out"] for each in job):
-        yield (Finding("rows-left-out", "info", f"{where}, {plural(count, 'event')} had no usable time.", ""))
+        yield Finding("rows-left-out", "info", f"{where}, {plural(count, 'event')} had no usable time.", "")
+    parts = {"loader": "data loading", "communication": "communication", "other": "idle or unrecorded time"}
+    rest = ", ".join(f"{what} {pct[name]:.0f}%" for name, what in parts.items() if round(pct[name]))
+    summary += f" The rest: {rest}." if rest else ""
     if not found and pct["compute"] > 50:
         yield Finding("compute-bound", "info", f"Most of the time goes to computing. {summary}", "")
     elif not found:
@@ -71,21 +58,21 @@ def traces(job: list[Evidence]) -> Iterator[Finding]:
     yield from found
 
 
-def _wait(name: str, on_gpu: bool, whole_job: bool) -> Finding:
+def _wait(name: str, share: str, on_gpu: bool, whole_job: bool) -> Finding:
     if name == "loader":
         remedy = "Give the DataLoader more workers, with persistent_workers=True, or make samples cheaper to load."
-        return Finding("input-bound", "problem", "The loader holds training up.", remedy)
+        return Finding("input-bound", "problem", f"Training waits for data loading {share}.", remedy)
     if name == "communication":
-        message = "Communication, which includes the wait for the latest rank, holds training up."
+        message = f"Training waits for communication {share}. That includes any wait for a straggler."
         first = "" if whole_job else "Explain all ranks' traces together to see whether one is a straggler. "
         return Finding("exposed-communication", "warning", message, first + REMEDIES["communication"])
     if on_gpu:
         remedy = (
-            "The host does not feed it: look for small kernels, .item() calls and loading that the trace does not "
+            "The CPU does not keep it busy: look for small kernels, .item() calls and loading that the trace does not "
             "mark. The profiler itself slows the host, so confirm with “scalelab diagnose”."
         )
-        return Finding("gpu-idle", "warning", "The GPU often has nothing to compute.", remedy)
-    message = "We cannot tell what fills the time that is in no recorded operation."
+        return Finding("gpu-idle", "warning", f"The GPU is idle or copying {share}.", remedy)
+    message = f"We cannot tell where {share} goes, because no recorded operation covers it."
     return Finding("cannot-tell", "info", message, "If the job uses a GPU, profile its CUDA activities too.")
 
 
@@ -94,10 +81,8 @@ def _late_rank(job: list[Evidence]) -> Iterator[Finding]:
     if len(job) < 2:
         return
     late, *others = sorted(job, key=lambda trace: trace.details["communication_s"])
-    own_s, usual_s = (
-        late.details["communication_s"],
-        statistics.median(each.details["communication_s"] for each in others),
-    )
+    own_s = late.details["communication_s"]
+    usual_s = statistics.median(each.details["communication_s"] for each in others)
     if own_s < LATE_RATIO * usual_s and usual_s - own_s > LATE_SHARE * late.details["whole_s"]:
         message = (
             f"Rank {late.facts['rank']} is a straggler: the other ranks wait for it. They spend {duration(usual_s)} "
@@ -111,74 +96,51 @@ def _late_rank(job: list[Evidence]) -> Iterator[Finding]:
 
 
 def _speed(speedup: float, workers: list[int]) -> str:
-    return f"{speedup:.2f}× (efficiency {number(100 * speedup * workers[0] / workers[-1], 2)}%)"
+    times = number(max(speedup, 1 / speedup), 2)
+    change = "as fast as" if times == "1.0" else f"{times}× {'faster' if speedup > 1 else 'slower'} than"
+    return f"{workers[-1]} workers are {change} {plural(workers[0], 'worker')}"
+
+
+def _series(series: dict[str, Any]) -> Iterator[Finding]:
+    workers, speedup, ratio = series["workers"], series["speedup"], series["steps_per_s_ratio"]
+    subject = f"For {series['name']}, " if series["name"] else ""
+    if speedup is None:
+        ways = " ".join(f"If {each['if']}, {_speed(each['speedups'][-1], workers)}." for each in series["readings"])
+        message = f"{subject}{'we' if subject else 'We'} cannot tell the speed-up: the table is ambiguous."
+        yield Finding("ambiguous-table", "warning", f"{message} {ways}", _settle(series))
+        return
+    speed = f"{subject}{_speed(speedup, workers)}, in samples per second."
+    misread = ""
+    if ratio and speedup > 1 and ratio < 1 and speedup > 1.1 * ratio:
+        misread = f"It looks slower because a step takes {number(1 / ratio, 2)}× as long."
+        misread += f" But that step holds {number(speedup / ratio, 2)}× the samples."
+    elif (stated := series["stated_speedup"]) and not 0.9 < stated / speedup < 1.1:
+        misread = f"The table states a different speed-up, of {stated:.3g}."
+    if misread:
+        yield Finding("step-time-misread", "warning", f"{speed} {misread}", "Compare samples per second, not steps.")
+    message = f"{speed} That is {number(100 * series['efficiency'], 2)}% of linear scaling, by “{series['column']}”."
+    if series["measure"] == "epoch":
+        message += " That assumes the same samples in all runs, split among the workers."
+    if series.get("may_count_loaders"):
+        message += " If num_workers is a DataLoader's, this is the gain from loader workers, and not scaling."
+    remedy = "A table cannot show why. Run “scalelab diagnose” on the script, or explain its NCCL log."
+    if series["efficiency"] >= GOOD_EFFICIENCY:
+        yield Finding("scales-well", "info", message, "")
+    elif speedup < 1:
+        yield Finding("slower-with-more", "problem", message, remedy)
+    else:
+        yield Finding("scales-poorly", "warning", message, remedy)
 
 
 def timings(evidence: Evidence) -> Iterator[Finding]:
     for series in evidence.facts["series"][:MOST_SERIES]:
-        workers, speedup, name = series["workers"], series["speedup"], series["name"]
-        quotes = cite(evidence, f"header {name}", f"first {name}", f"last {name}")
-        span = f"{f'For {name}, from' if name else 'From'} {workers[0]} to {workers[-1]} workers"
-        if speedup is None:
-            both = ", or ".join(
-                f"{_speed(each['speedups'][-1], workers)} if {each['if']}" for each in series["readings"]
-            )
-            yield Finding(
-                "ambiguous-table",
-                "warning",
-                f"We cannot tell the speed-up. {span} it is {both}.",
-                _settle(series),
-                quotes=quotes,
-            )
-            continue
-        message, ratio = (
-            f"{span} the speed-up in samples per second is {_speed(speedup, workers)}, by “{series['column']}”.",
-            series["steps_per_s_ratio"],
-        )
-        if series["measure"] == "epoch":
-            message += " That assumes the same samples in all runs, split among the workers."
-        if series.get("may_count_loaders"):
-            message += " If num_workers is a DataLoader's, this is the gain from loader workers, and not scaling."
-        if ratio and speedup > 1 and ratio < 1 and speedup > 1.1 * ratio:
-            misread = (
-                f"A step takes {1 / ratio:.2f}× as long, which looks like a slowdown, but it holds "
-                f"{number(speedup / ratio, 2)}× the samples."
-            )
-            yield Finding(
-                "step-time-misread",
-                "warning",
-                f"{misread} {message}",
-                "Compare samples per second, not steps.",
-                quotes=quotes,
-            )
-        elif (stated := series["stated_speedup"]) and not 0.9 < stated / speedup < 1.1:
-            yield Finding(
-                "step-time-misread",
-                "warning",
-                f"The table states a speed-up of {stated:.3g} between those rows. {message}",
-                "Compare samples per second, not steps.",
-                quotes=quotes,
-            )
-        if series["efficiency"] >= GOOD_EFFICIENCY:
-            yield Finding("scales-well", "info", message, "", quotes=quotes)
-        else:
-            remedy = "A table cannot show why. Run “scalelab diagnose” on the script, or explain its NCCL log."
-            yield Finding(
-                *(("slower-with-more", "problem") if speedup < 1 else ("scales-poorly", "warning")),
-                message,
-                remedy,
-                quotes=quotes,
-            )  # type: ignore[arg-type, misc]
+        quotes = cite(evidence, *(f"{line} {series['name']}" for line in ("header", "first", "last")))
+        yield from (replace(finding, quotes=quotes) for finding in _series(series))
     if (more := len(evidence.facts["series"]) - MOST_SERIES) > 0:
         yield Finding("rows-left-out", "info", f"{more} more series of {evidence.name} are only in the JSON.", "")
     if count := evidence.facts["rows_left_out"]:
-        yield Finding(
-            "rows-left-out",
-            "info",
-            f"{plural(count, 'row')} had no timing, or no other row to compare with.",
-            "",
-            quotes=cite(evidence, "left out"),
-        )
+        message = f"{plural(count, 'row')} had no timing, or no other row to compare with."
+        yield Finding("rows-left-out", "info", message, "", quotes=cite(evidence, "left out"))
 
 
 def _settle(series: dict[str, Any]) -> str:

@@ -35,11 +35,7 @@ def figures(model: Model) -> list[Panel]:
         share.axes.fill_between(counts, lows, highs, **band)
         draw(share.axes, [100 * row.efficiency for row in rows], "in samples per second")
         if model.critical_batch:
-            draw(
-                share.axes,
-                [100 * (row.sooner_to_accuracy or 0) / row.workers for row in rows],
-                "in time to accuracy",
-                1,
-            )
+            to_accuracy = [100 * (row.sooner_to_accuracy or 0) / row.workers for row in rows]
+            draw(share.axes, to_accuracy, "in time to accuracy", 1)
         finish(share.axes, "efficiency (%)", top=max(105, 1.05 * max(highs)))
     return [speed, share]

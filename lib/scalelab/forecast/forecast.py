@@ -118,11 +118,8 @@ class Forecast(Answer):
         }
 
     def _heading(self) -> tuple[str, str, str]:
-        return (
-            "A scalelab forecast: modelled, not measured",
-            "How would it scale on more GPUs?",
-            model.answer(self.result),
-        )
+        title = "How would it scale on more GPUs?"
+        return "A scalelab forecast: modelled, not measured", title, model.answer(self.result)
 
     def _table(self) -> tuple[list[list[str]], list[str]]:
         columns, rows = ["workers", "samples/s", "low", "high", "efficiency", "all-reduce"], []
@@ -133,12 +130,10 @@ class Forecast(Answer):
                 *map(number, (row.samples_per_s, row.low, row.high)),
             ]
             cells += [f"{number(100 * row.efficiency, 2)}%", duration(row.exchange_s)]
-            if row.sooner_to_accuracy:
-                cells.append(
-                    _long(row.time_to_accuracy_s)
-                    if row.time_to_accuracy_s
-                    else f"{number(row.sooner_to_accuracy)}× sooner"
-                )
+            if row.time_to_accuracy_s:
+                cells.append(_long(row.time_to_accuracy_s))
+            elif sooner := row.sooner_to_accuracy:
+                cells.append(f"{number(sooner)}× sooner" if sooner >= 1 else f"{number(1 / sooner)}× later")
             rows.append(cells)
         return rows, columns
 

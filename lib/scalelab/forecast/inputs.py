@@ -145,7 +145,7 @@ def read_diagnosis(given: Any) -> dict[str, Any]:
             curve[found.top.global_batch / found.top.workers] = found.ideal_s + cause.seconds.value
     notes = [f"The step and the gradients are from a diagnosis of {result.parameters['script']}."]
     if found.input_share and 100 * found.input_share.value > INPUT_BOUND_PCT:
-        notes.append("That script waits for its input, which is likely to get worse with more workers.")
+        notes.append("That script waits for data loading, which is likely to get worse with more workers.")
     facts = experiment.facts
     inputs = {
         "curve": sorted(curve.items()),

@@ -115,60 +115,42 @@ def diminishing_returns(model: Model) -> int | None:
 
 def answer(model: Model) -> str:
     last, gained, point = row(model, max(model.workers)), gains(model), diminishing_returns(model)
-    what = "time to accuracy" if model.critical_batch else "samples per second"
-    said = (
-        f"Modelled, not measured: {plural(last.workers, 'worker')} would train {number(last.samples_per_s)} "
-        "samples per second "
-        f"({number(last.low)} with no overlap, {number(last.high)} with full), an efficiency of "
-        f"{number(100 * last.efficiency, 2)}%."
-    )
-    if point is None:
-        return (
-            said + f" Up to {2 * max(gained):,}, each doubling gains at least {WORTHWHILE}× in {what}."
-            if gained
-            else said
-        )
-    again = [workers for workers, gain in gained.items() if workers > point and gain >= WORTHWHILE]
-    recovery = (
-        f" That is a step, not a ceiling: from {again[0]:,} to {2 * again[-1]:,}, doubling pays again." if again else ""
-    )
-    return (
-        f"{said} Returns diminish at {point:,}: doubling that gives {math.floor(100 * gained[point]) / 100:.2f}× in "
-        f"{what}.{recovery}"
-    )
+    speedup, what = last.efficiency * last.workers, "reach the target accuracy" if model.critical_batch else "train"
+    change = f"{number(max(speedup, 1 / speedup), 2)}× {'faster' if speedup >= 1 else 'slower'} than one"
+    rate = f"{number(last.samples_per_s)} samples per second"
+    said = f"Modelled, not measured: {plural(last.workers, 'worker')} would train "
+    said += f"{change}, at {rate}." if last.workers > 1 else f"{rate}."
+    if point:
+        gain = math.floor(100 * gained[point]) / 100
+        doubled = f"only {gain:.2f}× faster" if gain >= 1 else f"{1 / gained[point]:.2f}× slower"
+        said += f" Returns diminish at {plural(point, 'worker')}: twice as many would {what} {doubled}."
+        if again := [workers for workers, gain in gained.items() if workers > point and gain >= WORTHWHILE]:
+            said += f" From {again[0]:,} to {2 * again[-1]:,} workers, doubling pays again."
+    elif gained:
+        said += f" Up to {2 * max(gained):,} workers, each doubling would {what} at least {WORTHWHILE}× faster."
+    return said
 
 
 def assumptions(model: Model) -> list[str]:
     if model.global_batch:
-        batches = f"{model.curve[0][0]:g} to {model.curve[-1][0]:g}"
-        scaling = (
-            f"Strong scaling at a global batch of {model.global_batch:g}. A worker's step follows the curve "
-            "measured for "
-            f"batches of {batches}; below it, the step is taken to shrink no further, and in “high” to shrink "
-            "in proportion."
-        )
+        said = [
+            f"The workers split a global batch of {model.global_batch:g} (strong scaling).",
+            f"Step times are those measured for batches of {model.curve[0][0]:g} to {model.curve[-1][0]:g}. A smaller "
+            "batch is taken to be no faster, except in “high”, where it is faster in proportion.",
+        ]
     else:
         step_s = computing_s(model, model.worker_batch or 1)[0]
-        scaling = f"Weak scaling: every worker takes {duration(step_s)} for its batch of {model.worker_batch:g}."
-    links = [
+        said = [f"Every worker takes {duration(step_s)} for its batch of {model.worker_batch:g} (weak scaling)."]
+    all_reduces = f"{plural(model.exchanges, 'ring all-reduce')} of {number(model.grad_bytes / 1e6)} MB"
+    said.append(f"Each step has {all_reduces}, at the speed of the slowest link.")
+    said += [
         f"{where}: {number(each.gbytes_s)} GB/s of bus bandwidth and {number(1e6 * each.latency_s, 2)} µs of "
         f"latency for each doubling ({each.source})."
         for where, each in ((f"Within a node of {model.gpus_per_node}", model.intra), ("Between nodes", model.inter))
         if each
     ]
-    accuracy = [
-        f"Steps to accuracy follow a critical batch size of {number(critical)}, with the learning rate tuned "
-        "for each batch."
-        for critical in filter(None, [model.critical_batch])
-    ]
-    return [
-        scaling,
-        f"Each step has {plural(model.exchanges, 'ring all-reduce')} of {number(model.grad_bytes / 1e6)} MB, at "
-        "the pace of the slowest link.",
-        *links,
-        f"The all-reduce can hide behind {100 * model.overlap:.0f}% of a step.",
-        *accuracy,
-        "Input keeps up, no rank is late, and workers do not slow each other. Where that fails, even “low” "
-        "is too high.",
-        *model.notes,
-    ]
+    said.append(f"The all-reduce can overlap {model.overlap:.0%} of a step (“low” assumes 0%, and “high” 100%).")
+    if critical := model.critical_batch:
+        said.append(f"The critical batch size is {number(critical)}, and the learning rate is tuned for each batch.")
+    ideal = "Data loading keeps up, no rank is a straggler, and workers do not slow each other down."
+    return [*said, f"{ideal} Otherwise even “low” is too high.", *model.notes]
