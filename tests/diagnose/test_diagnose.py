@@ -18,6 +18,8 @@ from scalelab.diagnose.wire import SETTINGS
 from scalelab.timing.links import SUBNET, linked_namespaces
 from scalelab.timing.pool import Unavailable
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).parent / "scripts"
 CHAIN = {"input", "communication", "imbalance", "contention", "fixed-cost"}
 # The command line with three rounds, however noisy the machine is.
@@ -88,9 +90,10 @@ def test_a_script_with_everything_from_the_command_line(tmp_path):
     stored = scalelab.load_answer(out / "diagnosis.json")
     assert stored.as_dict()["step_s"] == pytest.approx(answer["step_s"], rel=1e-4)
     assert stored.result.experiments["script"].facts["restarts"] == 0
-    if (page := out / "diagnosis.html").exists() or "report` extra" not in ended.stderr:
-        assert page.read_text("utf-8").count("<img") == 3
-        assert not [text for text in ("s3cr3t", str(tmp_path), str(SCRIPTS)) if text in page.read_text("utf-8")]
+    page = (out / "diagnosis.html").read_text("utf-8")
+    assert page.count("<img") == 3
+    for written in (page, (out / "diagnosis.json").read_text("utf-8")):
+        assert not [text for text in ("s3cr3t", str(tmp_path), str(SCRIPTS)) if text in written]
 
 
 def test_a_module_that_spawns_its_own_workers(monkeypatch):

@@ -144,4 +144,4 @@ def test_damage_gives_an_answer_or_a_message(generate, tmp_path):
             outcomes["refused"] += str(error).endswith(".")
         else:
             outcomes["read"] += bool(json.dumps(explanation.as_dict(), allow_nan=False) and explanation.findings)
-    assert outcomes.total() == 400 and outcomes["read"]
+    assert outcomes.total() == 400 and outcomes["read"] >= 20
