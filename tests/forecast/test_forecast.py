@@ -11,6 +11,7 @@ from scalelab.analysis import batch_lr, interconnect
 from scalelab.cli import cli
 from scalelab.results import paths
 from tests.diagnose.test_causes import stored
+from tests.explain.test_notebook import run_copy
 
 # Two workers exchange for 0.01 s within a node, and 0.1 s between nodes.
 TYPED = {"step_s": 0.2, "worker_batch": 10, "grad_mb": 1000, "gpus_per_node": 2, "intra": 100, "inter": 10}
@@ -163,3 +164,9 @@ def test_the_command_without_torch_and_its_page(tmp_path):
     )
     page = (tmp_path / "forecast.html").read_text("utf-8")
     assert page.count("<img") == 2 and "modelled, not measured" in page
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_as_shipped(tmp_path):
+    text, figures = run_copy("forecast", tmp_path)
+    assert text.startswith("Modelled, not measured: 1,024 workers") and figures == 2
