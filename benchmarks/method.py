@@ -9,6 +9,7 @@ from itertools import repeat
 
 import click
 import torch
+from scalelab.workloads.workload import Batch
 
 from scalelab.results.findings import busy_machine
 from scalelab.results.points import speedup
@@ -20,7 +21,6 @@ from scalelab.timing.rounds import BLOCK_S, ROUNDS, progress, run_rounds
 from scalelab.timing.setting import Setting
 from scalelab.timing.timer import Timer
 from scalelab.workloads.models import classifier
-from scalelab.workloads.workload import Batch
 
 MOST_OVERHEAD_US, MOST_FALSE_ALARMS, FEWEST_FOUND = 50, 0.10, 0.80
 

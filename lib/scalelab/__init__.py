@@ -4,15 +4,30 @@ The names in `__all__` are the public interface. Every other module may change b
 """
 
 import os
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
 
-# Imported on first use, so that the command line and rendering start without torch.
+
+def _on_first_use(package: str, homes: dict[str, str]) -> Callable[[str], Any]:
+    """A package's __getattr__, so that the command line and rendering start without torch."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"{package} has no {name!r}. It has {', '.join(homes)}.")
+        module = import_module(f"{package}.{homes[name]}")
+        return module if homes[name].rpartition(".")[2] == name else getattr(module, name)
+
+    return find
+
+
 _HOMES = {
     "BadInput": "errors",
     "RunFailed": "errors",
+    "Setting": "timing.setting",
+    "Study": "studies.study",
     "compare_results": "compare.results",
     "compare_strategies": "compare.strategies",
     "diagnose_script": "diagnose.diagnosis",
@@ -20,8 +35,12 @@ _HOMES = {
     "forecast_scaling": "forecast.forecast",
     "load_result": "results.format",
     "load_table": "results.table",
-    "open_study": "studies.study",
+    "open_study": "studies.cells",
+    "probes": "studies.probes",
+    "strategies": "strategies",
     "train_many": "strategies.many.train",
+    "workload": "workloads.recipe",
+    "workloads": "workloads",
 }
 _ANSWERS = {
     "diagnosis": "diagnose.diagnosis",
@@ -30,6 +49,7 @@ _ANSWERS = {
     "difference": "compare.results",
 }
 __all__ = [*_HOMES, "load_answer"]
+__getattr__ = _on_first_use(__name__, _HOMES)
 
 
 def load_answer(path: str | os.PathLike[str]) -> Any:
@@ -46,12 +66,6 @@ def load_answer(path: str | os.PathLike[str]) -> Any:
     except (LookupError, ValueError, TypeError) as error:
         raise BadInput(f"{path} is an incomplete {kind} ({error!r}).") from None
     return found
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'scalelab' has no attribute {name!r}")
-    return getattr(import_module(f"scalelab.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,16 @@ import click
 from scalelab import __version__
 from scalelab.compare.command import compare
 from scalelab.diagnose.command import diagnose
-from scalelab.errors import BadInput, RunFailed
+from scalelab.errors import BadInput, Lacking, RunFailed
 from scalelab.explain.command import explain
 from scalelab.forecast.command import forecast
 from scalelab.report import NoJupyter, needs_jupyter
 from scalelab.results import paths
-from scalelab.studies import runs
-from scalelab.studies.catalog import PROFILES, QUESTIONS
+from scalelab.results.paths import STUDIES
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EPILOG = (
-    f"\b\nStudies: {', '.join(QUESTIONS)}. Without one, all of them.\nEach notebook's first cell lists its parameters."
+    f"\b\nStudies: {', '.join(STUDIES)}. Without one, all of them.\nEach notebook's first cell lists its parameters."
 )
 Pairs = tuple[tuple[str, str], ...]
 
@@ -44,8 +43,10 @@ def study_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "-p", "pairs", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter. A list is 1,2,4."
         ),
-        click.option("--profile", type=click.Choice(PROFILES), help="How much to measure.  [default: quick]"),
-        click.argument("studies", nargs=-1, metavar="[STUDY]..."),
+        click.option(
+            "--profile", type=click.Choice(["smoke", "quick", "full"]), help="How much to measure.  [default: quick]"
+        ),
+        click.argument("studies", nargs=-1, metavar="[STUDY | NOTEBOOK.ipynb]..."),
     ]:
         command = option(command)
     return command
@@ -55,18 +56,8 @@ def study_options(command: Callable[..., None]) -> Callable[..., None]:
 @study_options
 @click.option("--out", type=FOLDER, default="results/measured", show_default=True, help="Where the results go.")
 def measure(studies: tuple[str, ...], profile: str | None, pairs: Pairs, fresh: bool, out: Path) -> None:
-    """Measure studies into STUDY.json files. Needs no Jupyter."""
-    from scalelab.results.format import save_result
-
-    def store(result: Any) -> None:
-        save_result(result, out / f"{result.study}.json")
-        click.echo(out / f"{result.study}.json")
-
-    sessions = runs.sessions(studies, profile, dict(pairs))
-    with _output_folder(out):
-        failures: dict[str, str] = {}
-        runs.measure_all(sessions, out, fresh, store, failures)
-    runs.finish(failures)
+    """Measure studies or your own notebooks into STUDY.json files. Needs no Jupyter."""
+    _run_all(_to_measure(studies, profile, pairs), out, page=False, fresh=fresh, named=bool(studies))
 
 
 @cli.command(epilog=EPILOG)
@@ -81,39 +72,113 @@ def measure(studies: tuple[str, ...], profile: str | None, pairs: Pairs, fresh: 
 def report(
     studies: tuple[str, ...], profile: str | None, pairs: Pairs, fresh: bool, source: Path | None, out: Path | None
 ) -> None:
-    """Measure studies and render their notebooks into HTML."""
+    """Run studies or your own notebooks, and render them into HTML."""
     needs_jupyter("" if source else " Or store the results with “scalelab measure”, and render them elsewhere.")
-    from scalelab import load_answer
-    from scalelab.report.pages import publish, write_index
-    from scalelab.results.format import ANSWERS
-
-    shipped = source is not None and paths.located(source) != source
-    out, source = out or Path("results", "gpu" if shipped else "report"), source and paths.located(source)
     if source and (profile or pairs or fresh):
         raise BadInput("--from measures nothing, so it does not go with --profile, -p or --fresh.")
-    if source and not studies and (answers := [file for kind in ANSWERS if (file := source / f"{kind}.json").exists()]):
-        for found in list(map(load_answer, answers)):
-            with _output_folder(out):
-                _answer(found, False, out)
-        if not any((source / f"{study}.json").exists() for study in QUESTIONS):
-            return
-    stored = runs.stored(studies, source) if source else []
-    sessions = [] if source else runs.sessions(studies, profile, dict(pairs))
-    failures: dict[str, str] = {}
+    out = out or Path("results", "gpu" if source and paths.located(source) == paths.REFERENCE else "report")
+    tasks, answers = (
+        _to_render(studies, paths.located(source)) if source else (_to_measure(studies, profile, pairs), [])
+    )
+    for found in answers:
+        with _output_folder(out):
+            _answer(found, False, out)
+    if tasks:
+        _run_all(tasks, out, page=True, fresh=fresh, named=bool(studies))
 
-    def render(result: Any) -> None:
-        click.echo(f"{result.study}: {publish(result, out)}\n")
-        write_index(out, failures)
 
+def _task(given: str) -> Any:
+    from scalelab.studies.runs import task_of_file
+
+    if given not in STUDIES and not given.lower().endswith(".ipynb"):
+        raise BadInput(f"There is no study called {given!r}. Give a notebook's .ipynb file, or {', '.join(STUDIES)}.")
+    return task_of_file(paths.NOTEBOOKS / f"{given}.ipynb" if given in STUDIES else paths.expanded(given))
+
+
+def _to_measure(studies: tuple[str, ...], profile: str | None, pairs: Pairs) -> list[Any]:
+    """A parameter goes to each notebook that has it. Those of the shipped studies are checked before any runs."""
+    from scalelab.report.notebooks import declared
+    from scalelab.results.arguments import refuse_unknown
+    from scalelab.studies.cells import open_study
+    from scalelab.studies.parameters import COMMON, checked, typed
+
+    tasks = [_task(each) for each in dict.fromkeys(studies or STUDIES)]
+    given = dict(pairs) | ({"profile": profile} if profile else {})
+    known = [dict.fromkeys(COMMON) | declared(task.notebook) for task in tasks]
+    refuse_unknown(given, sorted(set().union(*known)), " or ".join(task.name for task in tasks))
+    if "stored" in given:
+        raise BadInput("To show a stored result, give its folder to “scalelab report --from”.")
+    for task, own in zip(tasks, known, strict=True):
+        for name in given.keys() & own.keys():
+            # The notebook runs in its own folder, so a path that was typed here must say where it starts.
+            is_path = os.path.lexists(text := given[name]) and (
+                name == "data" or not text.replace("-", "_").isidentifier()
+            )
+            moved = is_path and task.folder != Path.cwd() and isinstance(own[name], str | None)
+            task.values[name] = str(Path(text).resolve()) if moved else typed(name, text, own[name])
+        checked({name: value for name, value in task.values.items() if value is not None}, COMMON, task.name)
+        if pairs and task.home == paths.NOTEBOOKS and task.name in STUDIES:
+            with suppress(Lacking):  # running it says so
+                open_study(task.name, task.values)
+    return tasks
+
+
+def _to_render(studies: tuple[str, ...], source: Path) -> tuple[list[Any], list[Any]]:
+    """The studies and the tools' answers that are stored in a folder."""
+    from scalelab import load_answer
+    from scalelab.results.format import ANSWERS, in_order, load_result, stored_in
+    from scalelab.studies.runs import task_of_result
+    from scalelab.studies.study import load_study
+
+    files, tasks, answers = stored_in(source), [], []
+    if not files:
+        raise BadInput(f"{source} holds none of scalelab's result files, which are named STUDY.json.")
+    for each in dict.fromkeys(studies or in_order(files)):
+        if each in ANSWERS:
+            answers.append(load_answer(source / f"{each}.json"))
+        else:
+            task = task_of_result(load_study(files[each], each)) if each in files else _task(each)
+            if each in STUDIES:
+                load_result(source / f"{each}.json")
+            tasks.append(task._replace(stored=files.get(task.name, source)))
+    return tasks, answers
+
+
+def _run_all(tasks: list[Any], out: Path, page: bool, fresh: bool, named: bool) -> None:
+    """One failed study does not stop the others. Bad input does: they would all meet it."""
+    from scalelab.report.run import inside_a_run
+    from scalelab.studies.runs import forget_unfinished, run_task
+
+    if len(names := [task.name for task in tasks]) > len(set(names)):
+        raise BadInput(f"Two of these notebooks share a study's name ({', '.join(names)}), and so their output files.")
+    if inside_a_run(out):
+        return
+    failures, done = dict[str, str](), []
     with _output_folder(out):
-        for result in stored:
-            with runs.failure_of(result.study, failures):
-                render(result)
-        if sessions:
-            runs.measure_all(sessions, out, fresh, render, failures)
-        write_index(out, failures)
-    click.echo(f"Report: {out / 'index.html'}")
-    runs.finish(failures)
+        if fresh:
+            forget_unfinished(names, out)
+        for task in tasks:
+            try:
+                name, said = run_task(task, out, page, fresh)
+                done += [] if task.stored else [name]
+                click.echo(said)
+            except Lacking as reason:
+                if named:
+                    raise
+                click.echo(f"Left out: {reason}", err=True)
+            except RunFailed as failure:
+                failures[task.name] = str(failure)
+                click.echo(f"{task.name} failed. {failure}", err=True)
+            if page:
+                from scalelab.report.pages import write_index
+
+                index = write_index(out, failures)
+        if not failures:
+            forget_unfinished(done, out)
+    if page:
+        click.echo(f"Report: {index or out}")
+    if failures:
+        raise RunFailed(f"{', '.join(failures)} failed. The same command resumes from the last finished experiment.")
 
 
 @cli.command()
@@ -145,8 +210,8 @@ def _add_tool(command: click.Command, page_help: str, default_out: str | None = 
             with _output_folder(None if assists else out):
                 if found := find(**given):
                     _answer(found, as_json, out)
-        except BadInput as error:
-            raise BadInput(_with_flags(str(error), command)) from None
+        except (BadInput, RunFailed) as error:
+            raise (BadInput if isinstance(error, BadInput) else RunFailed)(_with_flags(str(error), command)) from None
 
     at = next((at for at, each in enumerate(command.params) if "-m" in each.opts), len(command.params))
     command.params[at:at] = [
@@ -211,7 +276,8 @@ def main() -> None:
         sys.exit(error.exit_code)
     except click.Abort:
         resumes = sys.argv[1:2] in (["report"], ["measure"])
-        click.echo("Interrupted." + " The same command resumes from the last finished experiment." * resumes, err=True)
+        hint = " The same command resumes from the last finished experiment." if resumes else ""
+        click.echo(f"Interrupted.{hint}", err=True)
         sys.exit(130)
     except (BadInput, RunFailed) as error:
         click.echo(f"Error: {error}", err=True)

@@ -1,7 +1,13 @@
 """The ways in which scalelab fails."""
 
 
-class BadInput(ValueError):
+class _Explained(Exception):
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of scalelab's own frames. The message names the cause."""
+        return [f"{type(self).__name__}: {self}", *getattr(self, "__notes__", [])]
+
+
+class BadInput(_Explained, ValueError):
     """Something that the user gave cannot be used. The command line exits with status 2."""
 
 
@@ -9,5 +15,5 @@ class Lacking(BadInput):
     """What was asked for needs an optional package."""
 
 
-class RunFailed(RuntimeError):
+class RunFailed(_Explained, RuntimeError):
     """A measurement or a rendering failed. The command line exits with status 1."""

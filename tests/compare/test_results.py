@@ -5,6 +5,8 @@ import math
 import random
 
 import pytest
+from scalelab.studies.catalog import QUESTIONS
+from scalelab.studies.session import parameter_names
 from scipy import stats
 
 import scalelab
@@ -13,8 +15,6 @@ from scalelab.results import paths
 from scalelab.results.format import save_result
 from scalelab.results.points import pick, select
 from scalelab.results.stats import unpaired_ratio
-from scalelab.studies.catalog import QUESTIONS
-from scalelab.studies.session import parameter_names
 from tests.diagnose.test_causes import ONE, chain, stored
 from tests.report.test_report import assert_shareable, in_process
 from tests.studies.test_verdicts import reference, slow_down

@@ -7,9 +7,9 @@ import pytest
 from click.testing import CliRunner
 
 import scalelab
-from scalelab.analysis import batch_lr, interconnect
 from scalelab.cli import cli
 from scalelab.results import paths
+from scalelab.studies import batch_lr, interconnect
 from tests.diagnose.test_causes import stored
 from tests.explain.test_notebook import run_copy
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from scalelab.studies.catalog import QUESTIONS
 
 import scalelab
-from scalelab.studies.catalog import QUESTIONS
 
 playwright = pytest.importorskip("playwright.sync_api")
 RELEASED = Path(__file__).parent / "released"

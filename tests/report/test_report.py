@@ -10,12 +10,12 @@ from pathlib import Path
 import nbformat
 import papermill
 import pytest
+from scalelab.studies.catalog import QUESTIONS, module_of
 
 from scalelab import cli
 from scalelab.errors import RunFailed
 from scalelab.results import paths
 from scalelab.results.format import load_result
-from scalelab.studies.catalog import QUESTIONS, module_of
 
 
 def scalelab(*args):

@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 import torch
+from scalelab.workloads.workload import Workload, sgd
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -15,7 +16,6 @@ from scalelab.timing import remote
 from scalelab.timing.batches import index_batches
 from scalelab.timing.runner import Runner
 from scalelab.timing.setting import Setting
-from scalelab.workloads.workload import Workload, sgd
 
 STEPS, BATCH = 4, 12
 

@@ -2,14 +2,14 @@ import ast
 
 import nbformat
 import pytest
+from scalelab.studies.catalog import PROFILES, QUESTIONS, module_of
+from scalelab.studies.resume import open_sessions
+from scalelab.studies.session import Session, parameter_names
 
 import scalelab
 from scalelab.errors import BadInput
 from scalelab.results import paths
 from scalelab.results.format import Gpu
-from scalelab.studies.catalog import PROFILES, QUESTIONS, module_of
-from scalelab.studies.resume import open_sessions
-from scalelab.studies.session import Session, parameter_names
 from scalelab.timing.machine import describe_machine
 
 

@@ -5,16 +5,16 @@ import subprocess
 import sys
 
 import pytest
-
 from scalelab.analysis import batch_lr, interconnect, raft_split
 from scalelab.analysis.verdict import verdict
+from scalelab.studies.catalog import QUESTIONS, module_of
+
 from scalelab.results import link, paths
 from scalelab.results.curves import fit_critical_batch, knee
 from scalelab.results.format import Point, Sample, load_result
 from scalelab.results.points import pick, select
 from scalelab.results.stats import Estimate, NotMeasured, ratio
 from scalelab.results.words import interval, versus
-from scalelab.studies.catalog import QUESTIONS, module_of
 
 
 def reference(study):

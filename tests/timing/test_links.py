@@ -11,13 +11,13 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from scalelab.studies.session import Session
 
 from scalelab.explain.trace import overlap, read_kernels, window
 from scalelab.results import link
 from scalelab.results.nccl import telling_lines, transports
 from scalelab.strategies.exchange import accumulate, accumulate_ddp
 from scalelab.studies.interconnect import _two_workers
-from scalelab.studies.session import Session
 from scalelab.timing import links, mps, remote
 from scalelab.timing.pool import Unavailable
 from scalelab.timing.runner import Runner

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from scalelab.diagnose import causes
-from scalelab.results.findings import busy_machine
+from scalelab.results.findings import other_load
 from scalelab.results.format import Point, Result
-from scalelab.results.points import maybe, missed_seeds, rates, step_times
+from scalelab.results.points import maybe, missed_seeds, rates, step_times, trains
 from scalelab.results.stats import Estimate, NotMeasured, geometric, unpaired_ratio
 from scalelab.results.words import plural
 
@@ -24,8 +24,8 @@ WORK: dict[str, tuple[str, ...]] = dict.fromkeys(("data", "frames_folder", "side
 # Points are paired by the first of these under which each is the only one in its experiment.
 LOOSENINGS = [
     (),
-    ("kind", "threads", "lr", "model_steps"),
-    ("kind", "threads", "lr", "model_steps", "batch", "model_batch", "loaders"),
+    ("kind", "threads", "lr", "model_steps", "scaling", "worker_batch"),
+    ("kind", "threads", "lr", "model_steps", "scaling", "worker_batch", "batch", "model_batch", "loaders"),
 ]
 
 
@@ -79,9 +79,7 @@ def _label(a: Point, b: Point, peers: list[Point]) -> str:
 
 
 def is_busy(result: Result, experiment: str) -> bool:
-    if result.study == causes.STUDY:
-        return bool(causes.competition(result.experiments[experiment]))
-    return bool(busy_machine({experiment: result.experiments[experiment]}, result.machine))
+    return bool(other_load(result.experiments[experiment], result.machine))
 
 
 def repeats_samples(result: Result) -> bool:
@@ -104,12 +102,11 @@ def _other_work(results: tuple[Result, Result], experiment: str, a: Point, b: Po
     found = [
         name for name, own in WORK.items() if experiment in (own or [experiment]) and ours.get(name) != theirs.get(name)
     ]
-    found += ["workload"] * (a.workload != b.workload)
-    return found + ["target accuracy"] * (_trains(a) and _target(results[0]) != _target(results[1]))
-
-
-def _trains(point: Point) -> bool:
-    return any(sample.reached is not None for sample in point.samples)
+    if a.workload != b.workload:
+        found.append("workload")
+    if trains(a) and _target(results[0]) != _target(results[1]):
+        found.append("target accuracy")
+    return found
 
 
 def _times_to_target(_: Result, point: Point) -> list[float]:
@@ -120,12 +117,12 @@ def _times_to_target(_: Result, point: Point) -> list[float]:
 
 def _quantity(results: tuple[Result, Result], a: Point, b: Point) -> tuple[str, Callable[[Result, Point], list[float]]]:
     """A unit, and what gives a point's values in it."""
-    if _trains(a) or _trains(b):
+    if trains(a) or trains(b):
         return "s to target", _times_to_target
     if "message_bytes" in a.tags or not all(map(batch_known, results)):
         return "ms a step", lambda _, point: [1000 * each for each in step_times(point).values()]
     return "samples/s", lambda result, point: [
-        rate / point.workers ** repeats_samples(result) for rate in rates(point).values()
+        rate / (point.workers if repeats_samples(result) else 1) for rate in rates(point).values()
     ]
 
 
@@ -139,8 +136,10 @@ def row(results: tuple[Result, Result], experiment: str, a: Point, b: Point) -> 
             found = []
             notes.append(f"{side}: {reason}")
         values.append(found)
-        notes += [f"{side}: Other programs were running."] * is_busy(result, experiment)
-    notes += ["The samples in a step are not known."] * (not all(map(batch_known, results)))
+        if is_busy(result, experiment):
+            notes.append(f"{side}: Other programs were running.")
+    if not all(map(batch_known, results)):
+        notes.append("The samples in a step are not known.")
     ratio = maybe(unpaired_ratio, *(reversed(values) if unit == "samples/s" else values))
     outcome: Outcome = "cannot tell"
     if work := _other_work(results, experiment, a, b):

@@ -9,7 +9,7 @@ import pandas as pd
 
 from scalelab import __version__
 from scalelab.compare.pairing import DRIFT, Row
-from scalelab.compare.summary import Contrast, contrast
+from scalelab.compare.summary import Summary, summarise
 from scalelab.errors import BadInput
 from scalelab.explain.record import printable
 from scalelab.report.answers import Answer, aligned, paragraph
@@ -83,13 +83,13 @@ class Difference(Answer):
 
     def __init__(self, result: Pairs) -> None:
         super().__init__(result)
-        self._contrasts: list[Contrast] = [contrast(a, b) for a, b in result.pairs]
+        self._summaries: list[Summary] = [summarise(a, b) for a, b in result.pairs]
 
     @property
     def table(self) -> pd.DataFrame:
         """One row per setting that both have, with the intervals' ends in columns of their own."""
         records = []
-        for study, row in ((each.study, row) for each in self._contrasts for row in each.settings):
+        for study, row in ((each.study, row) for each in self._summaries for row in each.settings):
             record: dict[str, Any] = {"study": study}
             for name, value in vars(row).items():
                 record |= (value or MISSING).columns(name) if name in ("a", "b", "ratio") else {name: value}
@@ -99,7 +99,7 @@ class Difference(Answer):
     def as_dict(self) -> dict[str, Any]:
         results = [
             asdict(each) | {"overview": {what: {"a": a, "b": b} for what, a, b in each.overview}}
-            for each in self._contrasts
+            for each in self._summaries
         ]
         a, b = self.result.names
         return {
@@ -112,9 +112,9 @@ class Difference(Answer):
         }
 
     def _answer(self) -> str:
-        if len(self._contrasts) == 1:
-            return self._contrasts[0].answer
-        return "; ".join(f"{each.study}: {each.answer.partition('. ')[0]}" for each in self._contrasts) + "."
+        if len(self._summaries) == 1:
+            return self._summaries[0].answer
+        return "; ".join(f"{each.study}: {each.answer.partition('. ')[0]}" for each in self._summaries) + "."
 
     def _heading(self) -> tuple[str, str, str]:
         return "A scalelab comparison", "What changed from {} (A) to {} (B)?".format(*self.result.names), self._answer()
@@ -125,7 +125,7 @@ class Difference(Answer):
 
     def __str__(self) -> str:
         lines = ["A: {}\nB: {}".format(*self.result.names), *self._unpaired()]
-        for each in self._contrasts:
+        for each in self._summaries:
             lines += ["", paragraph(printable(f"{each.study}: {each.answer}", 2000))]
             lines += [paragraph(printable(f"Caution: {text}", 2000), "  ") for text in each.cautions]
             facts = [[printable(text, 2000) for text in fact] for fact in each.overview]
@@ -134,19 +134,19 @@ class Difference(Answer):
                 sides = {"both": a} if a == b else {"A": a, "B": b}
                 lines += [paragraph(f"{what} of {side}: {text}", "  ") for side, text in sides.items()]
             rows = each.settings
-            if len(self._contrasts) > 1 and len(rows) > BRIEF_ROWS:
+            if len(self._summaries) > 1 and len(rows) > BRIEF_ROWS:
                 lines += ["", f"These are the {BRIEF_ROWS} clearest differences. Compare one study to see them all."]
                 rows = sorted(rows, key=_clearness, reverse=True)[:BRIEF_ROWS]
             for name, own in _by_experiment(rows).items():
                 lines += ["", *aligned([[printable(name), *COLUMNS[1:]], *map(_cells, own)], str.ljust)]
         return "\n".join(lines)
 
-    def _titled(self, display: Any, each: Contrast) -> None:
-        if len(self._contrasts) > 1:
+    def _titled(self, display: Any, each: Summary) -> None:
+        if len(self._summaries) > 1:
             display.show_html(f"<h3>{escape(each.study)}</h3>{display.box(each.answer)}", each.study)
 
     def _show_overview(self, display: Any) -> None:
-        for each in self._contrasts:
+        for each in self._summaries:
             self._titled(display, each)
             cautions = "".join(display.box(text, display.AMBER, "Caution:") for text in each.cautions)
             display.show_html(cautions + display.wrapped_table(each.overview, ["", "A", "B"]), each.answer)
@@ -156,7 +156,7 @@ class Difference(Answer):
     def _show_settings(self, display: Any) -> None:
         from scalelab.compare.figures import ratios
 
-        for each, results in zip(self._contrasts, self.result.pairs, strict=True):
+        for each, results in zip(self._summaries, self.result.pairs, strict=True):
             self._titled(display, each)
             groups = _by_experiment([row for row in each.settings if row.ratio])
             display.show_panels([ratios(own, results) for own in groups.values()], "No setting was measured in both.")

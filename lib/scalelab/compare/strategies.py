@@ -1,8 +1,7 @@
-"""Puts the reader's own model and data through the comparison of the threads-processes study."""
+"""`compare_strategies`: the reader's own model and data under each strategy."""
 
-import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,34 +10,31 @@ import pandas as pd
 from pydantic import Field
 from torch import Tensor, nn
 
-from scalelab.analysis.threads_processes import against_single, lineup_sentences
-from scalelab.errors import BadInput, RunFailed
+from scalelab import strategies as ways
+from scalelab.errors import RunFailed
 from scalelab.report import display
-from scalelab.report.figures import lineup
+from scalelab.report.views import Views, comparison
 from scalelab.results import arguments as types
 from scalelab.results import points as read
 from scalelab.results.findings import busy_machine
 from scalelab.results.format import Result, new_result, save_result
+from scalelab.results.paths import PathLike
 from scalelab.results.table import table
-from scalelab.results.words import interval
-from scalelab.strategies.parallel import single
-from scalelab.studies.lineup import PARALLEL, spread
-from scalelab.studies.parameters import Common, check_split
-from scalelab.timing.machine import describe_machine, worker_counts, worker_kind
-from scalelab.timing.rounds import BLOCK_S, ROUNDS, TIMEOUT_S, run_rounds
+from scalelab.results.words import interval, sentences
+from scalelab.studies.parameters import COMMON, checked
+from scalelab.studies.runs import report_result
+from scalelab.timing.experiment import measure
+from scalelab.timing.machine import describe_machine, worker_counts
 from scalelab.timing.setting import Setting
-from scalelab.workloads.models import classifier
-from scalelab.workloads.own import own_workload
-from scalelab.workloads.workload import Workload
+from scalelab.workloads.recipe import workload
 
-EXPERIMENT = "strategies"
-
-
-class _Arguments(Common):
-    batch: types.Count
-    workers: types.WorkerCounts
-    scaling: Literal["weak", "strong"]
-    strategies: Annotated[list[Literal["loop", "threads", "dataparallel", "ddp"]], types.Listed, Field(min_length=1)]
+EXPERIMENT, BLOCK_S = "strategies", 0.05
+ARGUMENTS = COMMON | {
+    "batch": types.Count,
+    "workers": types.WorkerCounts,
+    "scaling": Literal["weak", "strong"],
+    "strategies": Annotated[list[Literal["loop", "threads", "dataparallel", "ddp"]], types.Listed, Field(min_length=1)],
+}
 
 
 def compare_strategies(
@@ -48,12 +44,12 @@ def compare_strategies(
     batch: int = 64,
     workers: Sequence[int] | int | None = None,
     scaling: Literal["weak", "strong"] = "weak",
-    strategies: Sequence[str] = tuple(PARALLEL),
+    strategies: Sequence[str] = ("loop", "threads", "dataparallel", "ddp"),
     loss: Callable[[Any, Any], Tensor] | None = None,
     optimizer: Callable[[Any], Any] | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
-    rounds: int = ROUNDS,
-    timeout_s: float = TIMEOUT_S,
+    rounds: int = 16,
+    timeout_s: float = 300.0,
 ) -> "Comparison":
     """Time a training step of `model` on one worker, and under each strategy on more. The model is left untouched.
 
@@ -64,39 +60,30 @@ def compare_strategies(
     loss: called as loss(model(input), target), and a mean over the batch. The default is cross-entropy.
     optimizer: a function from parameters to an optimizer. The default is SGD with momentum.
     """
-    machine, named = describe_machine(device), isinstance(data, str | os.PathLike)
-    given: dict[str, Any] = {
-        "batch": batch,
-        "workers": worker_counts(machine, 4) if workers is None else workers,
-        "scaling": scaling,
-    }
-    given |= {"strategies": strategies, "device": device, "rounds": rounds, "timeout_s": timeout_s, "block_s": BLOCK_S}
-    p = types.validated(_Arguments, given | ({"data": os.fspath(data)} if named else {}), "compare_strategies")
-    if scaling == "strong":
-        check_split("batch", p.batch, p.workers, machine)
-    workload = _workload(model, p.data if named else data)
-    workload = replace(workload, loss=loss or workload.loss, optimizer=optimizer or workload.optimizer)
-
-    one = Setting("single", workload, single, p.batch, worker_kind(machine, 1), phases=True)
-    kind = worker_kind(machine, p.workers[-1])
-    settings = [one] + [
-        spread(one, name, n, kind, scaling) for name in dict.fromkeys(p.strategies) for n in p.workers[1:]
+    machine = describe_machine(device)
+    given: dict[str, Any] = {"batch": batch, "workers": worker_counts(machine, 4) if workers is None else workers}
+    given |= {"scaling": scaling, "strategies": strategies, "device": device, "rounds": rounds, "timeout_s": timeout_s}
+    p = checked(
+        given | {"block_s": BLOCK_S, "data": data if isinstance(data, str | Path) else None},
+        ARGUMENTS,
+        "compare_strategies",
+    )
+    one = Setting("single", workload(model, data, loss=loss, optimizer=optimizer), batch=p["batch"])
+    many = one.vary(tags={"scaling": scaling}, **{"batch" if scaling == "weak" else "global_batch": p["batch"]})
+    names = dict.fromkeys(p["strategies"])
+    settings = [
+        one,
+        *(many.vary(name, strategy=getattr(ways, name), workers=n) for name in names for n in p["workers"][1:]),
     ]
-    result = new_result("own-model", "custom", p.model_dump(mode="json", exclude=None if named else {"data"}), machine)
+    result = new_result("own-model", "custom", {name: value for name, value in p.items() if value is not None}, machine)
     try:
-        result.experiments[EXPERIMENT] = run_rounds(settings, "Comparing strategies", p.rounds, p.block_s, p.timeout_s)
+        result.experiments[EXPERIMENT] = measure(
+            settings, machine, "Comparing strategies", p["rounds"], BLOCK_S, p["timeout_s"]
+        )
     except RunFailed as failure:
         failure.add_note("If only one strategy refuses this model, leave it out of `strategies`.")
         raise
     return Comparison(result)
-
-
-def _workload(model: Any, data: Any) -> Workload:
-    if isinstance(model, str):
-        if not isinstance(data, str):
-            raise BadInput("A built-in model needs built-in data or a folder. With your own data, pass a module.")
-        return classifier(model, data)
-    return own_workload(model, data)
 
 
 class Comparison:
@@ -104,7 +91,7 @@ class Comparison:
 
     def __init__(self, result: Result) -> None:
         self.result, self._runs = result, result.experiments[EXPERIMENT]
-        self._gains = [read.maybe(against_single, self._runs, point) for point in self._runs.points]
+        self._gains = [read.maybe(read.speedup, point, read.pick(self._runs, "single")) for point in self._runs.points]
 
     @property
     def table(self) -> pd.DataFrame:
@@ -116,7 +103,11 @@ class Comparison:
 
     def save(self, path: str | Path) -> None:
         """Write the raw samples as a result file."""
-        save_result(self.result, Path(path))
+        save_result(self.result, path)
+
+    def report(self, folder: PathLike = "results/report") -> Path:
+        """Write the result file, and the page and notebook that show it. Returns the page's path."""
+        return report_result(self.result, folder)
 
     def _overview(self) -> pd.DataFrame:
         rows = []
@@ -136,16 +127,20 @@ class Comparison:
         return pd.DataFrame(rows)
 
     def _said(self) -> list[str]:
-        busy = busy_machine(self.result.experiments, self.result.machine)
-        return lineup_sentences(self._runs, self.result.parameters["scaling"]) + [
-            f"{f.message} {f.remedy}" for f in busy
-        ]
+        points, one = self._runs.points, read.select(self._runs, "single")
+        widest = read.select(self._runs, workers=max(point.workers for point in points))
+        shared = "these workers share one device, so they can gain only what one worker leaves idle"
+        said = sentences(
+            *(partial(comparison, point, one, points) for point in widest),
+            lambda: "" if all(map(read.adds_compute, widest)) else shared,
+        )
+        return said + [f"{f.message} {f.remedy}" for f in busy_machine(self.result.experiments, self.result.machine)]
 
     def _repr_html_(self) -> str:
-        panels = [
-            draw(self.result, EXPERIMENT, self.result.parameters["scaling"])
-            for draw in (lineup.speedups, lineup.phases)
-        ]
+        panels: list[Any] = []
+        views = Views(EXPERIMENT, lambda: self.result, into=panels)
+        views.lines("workers", against="single", title="Speed-up by the number of workers")
+        views.phases(title="Where a step goes")
         pictures = "".join(
             f'<img src="data:image/png;base64,{panel.base64}" alt="{escape(panel.title)}" '
             'width="500" style="vertical-align:top">'

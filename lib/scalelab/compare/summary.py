@@ -5,17 +5,28 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from scalelab.analysis.verdict import verdict
 from scalelab.compare import pairing
 from scalelab.compare.pairing import DRIFT, Row
 from scalelab.diagnose import advice, causes
 from scalelab.results.format import Result
-from scalelab.results.words import duration, durations, interval, machine_line, number, plural, workers_noun
-from scalelab.studies.catalog import QUESTIONS
+from scalelab.results.paths import STUDIES
+from scalelab.results.words import (
+    duration,
+    durations,
+    interval,
+    machine_line,
+    number,
+    plural,
+    sentence,
+    versus,
+    workers_noun,
+)
+from scalelab.studies.staleness import differences
+from scalelab.studies.verdicts import verdict
 
 
 @dataclass(frozen=True)
-class Contrast:
+class Summary:
     study: str
     answer: str
     cautions: list[str]
@@ -23,7 +34,7 @@ class Contrast:
     settings: list[Row]
 
 
-def contrast(a: Result, b: Result) -> Contrast:
+def summarise(a: Result, b: Result) -> Summary:
     rows = list(pairing.rows(a, b))
     changed = [name for name in a.parameters | b.parameters if a.parameters.get(name) != b.parameters.get(name)]
     ours, theirs = (
@@ -31,7 +42,7 @@ def contrast(a: Result, b: Result) -> Contrast:
     )
     overview = [(what, ours.get(what, "not measured"), theirs.get(what, "not measured")) for what in ours | theirs]
     answer = _of_diagnoses(a, b) if a.study == causes.STUDY else _of_settings(rows)
-    return Contrast(a.study, answer, _cautions(a, b, len(rows)), overview, rows)
+    return Summary(a.study, answer, _cautions(a, b, len(rows)), overview, rows)
 
 
 def _typed(value: Any) -> str:
@@ -40,16 +51,16 @@ def _typed(value: Any) -> str:
 
 def _described(result: Result) -> dict[str, str]:
     facts = {"machine": machine_line(result.machine), "measured": result.measured_at}
-    if result.study in QUESTIONS:
-        return facts | {"profile": result.profile, "answer": verdict(result).answer}
+    if not any(each.points for each in result.experiments.values()):
+        raise ValueError("it holds no experiment")
     if result.study != causes.STUDY:
-        return facts
+        return facts | {"profile": result.profile, "answer": verdict(result).answer}
     found = causes.breakdown(result)
     facts |= {"verdict": found.verdict, "workers": workers_noun(found.top), "step": duration(found.step_s)}
     if found.speedup and found.efficiency:
         facts |= {"speed-up": interval(found.speedup, "×"), "efficiency": interval(found.efficiency.scaled(100), "%")}
     if found.input_share:
-        facts["share of input"] = interval(found.input_share.scaled(100), "%")
+        facts["data loading"] = interval(found.input_share.scaled(100), "%")
     if found.baseline and not found.busy:
         facts |= {f"{cause.id} adds": durations(cause.seconds, found.step_s) for cause in found.causes}
     faults = [finding.id for finding in advice.findings(found, result) if finding.severity != "info"]
@@ -68,11 +79,11 @@ def _of_diagnoses(a: Result, b: Result) -> str:
     else:
         lead = "We cannot tell which is faster."
     speed = (
-        f"On {workers_noun(after.top)}, B makes {interval(row.ratio, '×')} the "
-        f"{'samples' if row.unit == 'samples/s' else 'steps'} per second of A on {workers_noun(before.top)}."
-        if row.ratio
+        sentence(versus(f"B on {workers_noun(after.top)}", f"A on {workers_noun(before.top)}", row.ratio, True))
+        if row.ratio and row.outcome in ("faster", "slower")
         else ""
     )
+    speed = speed or (f"B had {interval(row.ratio, '×')} the speed of A." if row.ratio else "")
     change = (
         f"stays {after.verdict}"
         if before.verdict == after.verdict
@@ -92,7 +103,7 @@ def _other_job(a: Result, b: Result) -> str:
         ),
     }
     seen = [sign for sign, holds in signs.items() if holds]
-    return f"Check that a sample is the same work in both: {'; '.join(seen)}." * bool(seen)
+    return f"Check that a sample is the same work in both: {'; '.join(seen)}." if seen else ""
 
 
 def _of_settings(rows: list[Row]) -> str:
@@ -115,8 +126,11 @@ def _of_settings(rows: list[Row]) -> str:
 
 def _cautions(a: Result, b: Result, paired: int) -> list[str]:
     said = []
-    if a.study not in (*QUESTIONS, causes.STUDY):
+    if a.study not in (*STUDIES, causes.STUDY):
         said.append("A result names only the class of your model, so check that both timed the same one.")
+    for name, theirs in b.experiments.items():
+        if name in a.experiments and (changed := differences(a.experiments[name], theirs, a.parameters)):
+            said.append(f"In “{name}”, {', '.join(changed)} changed from A to B. Check that a sample is the same work.")
     if a.study == "interconnect" and not (a.parameters.get("link_mbit_s") and b.parameters.get("link_mbit_s")):
         said.append("Each run chooses its own link rates, and only equal ones are paired. -p link_mbit_s fixes them.")
     for side, result in (("A", a), ("B", b)):

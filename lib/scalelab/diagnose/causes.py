@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass, field
 
-from scalelab.results.findings import BUSY_CORE_SHARE, BUSY_GPU_PCT
+from scalelab.results.findings import other_load
 from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.points import maybe, ok, select, speedup, step_times
 from scalelab.results.stats import ByRound, Estimate, mean, ratio
@@ -94,17 +94,6 @@ def costs(experiment: Experiment, workers: int) -> dict[str, dict[int, float]]:
     return _chain(experiment, workers)[0]
 
 
-def competition(experiment: Experiment) -> str:
-    """Others' load counts only if it leaves the job short of the cores that it wants."""
-    allowed, wanted = experiment.facts["allowed_cores"], experiment.facts["wanted_cores"]
-    cores, pct, loads = experiment.other_cpu_cores or 0, experiment.other_gpu_pct or 0, []
-    if cores > BUSY_CORE_SHARE * max(2, min(allowed, wanted)) and cores + wanted > allowed - 0.25:
-        loads.append(f"{cores:.1f} of the {allowed:.0f} CPU cores")
-    if pct > BUSY_GPU_PCT:
-        loads.append(f"{pct:.0f}% of a GPU")
-    return " and ".join(loads)
-
-
 def counts(experiment: Experiment) -> list[Point]:
     """The script as it is at each worker count that was measured, the baseline first."""
     points = [point for point in ok(select(experiment, "as is")) if len(point.samples) >= 2]
@@ -116,7 +105,7 @@ def breakdown(result: Result) -> Breakdown:
     top = max(select(experiment, "as is"), key=lambda point: point.workers)
     plain = counts(experiment)
     step_s = mean_step(top).value if top in plain else experiment.facts["surveyed_step_s"]
-    found = Breakdown(top, step_s, competition(experiment))
+    found = Breakdown(top, step_s, other_load(experiment, result.machine))
     if loading := costs(experiment, top.workers).get("input"):
         found.input_share = mean(loading.values()).scaled(1 / step_s).clipped(0, 1)
     if top.workers == 1 and top in plain:

@@ -5,7 +5,7 @@ from scalelab.diagnose.causes import EXPERIMENT, Breakdown, mean_step, measured
 from scalelab.report import plot
 from scalelab.report.plot import COLOURS, GREY, PHASE_COLOURS, Panel, panel
 from scalelab.results.format import Result
-from scalelab.results.stats import Estimate
+from scalelab.results.stats import Estimate, exact
 from scalelab.results.words import duration, plural, time_unit
 
 CHANGES = {
@@ -33,7 +33,7 @@ def waterfall(found: Breakdown, result: Result) -> list[Panel]:
     missing = unmeasured(found, result.experiments[EXPERIMENT])
     names = [name for name in MEANINGS if name in seconds or name in missing]
     if abs(rest := found.unexplained_s or 0) > 0.005 * found.step_s:
-        names, seconds["unexplained"] = [*names, "unexplained"], plot.exact(rest)
+        names, seconds["unexplained"] = [*names, "unexplained"], exact(rest)
     title = f"From an ideal step of {duration(found.ideal_s)} to the measured {duration(found.step_s)}"
     note = f"Each bar starts where the one above ends. {plot.INTERVALS}"
     with panel(title, result, EXPERIMENT, [found.top], note, rows=len(names) + 2) as drawn:

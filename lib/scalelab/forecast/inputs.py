@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, TypeAdapter
 
-from scalelab.analysis import batch_lr, interconnect
 from scalelab.diagnose import causes
 from scalelab.errors import BadInput
 from scalelab.explain.hardware_findings import FULL_RATE_BYTES, RUN_TESTS
@@ -21,6 +20,7 @@ from scalelab.results.format import Result, load_result
 from scalelab.results.paths import PathLike, located
 from scalelab.results.points import INPUT_BOUND_PCT, maybe, ok, step_s
 from scalelab.results.stats import NotMeasured
+from scalelab.studies import batch_lr, interconnect
 
 REACHED = 0.78  # of the nominal rate within a node: public nccl-tests output of 8 A100s shows 235 of 300 GB/s
 RDMA_S, TCP_S = 10e-6, 100e-6  # for each doubling, rounded from public nccl-tests output

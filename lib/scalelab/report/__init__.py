@@ -1,4 +1,4 @@
-"""Figures, papermill and HTML."""
+"""General views, papermill and HTML."""
 
 from importlib.util import find_spec
 

@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 
 from scalelab.errors import BadInput
 from scalelab.report import needs_jupyter
+from scalelab.report.notebooks import read_notebook, with_parameters
+from scalelab.report.run import Run, inside_a_run, running
 from scalelab.results.format import Stored, save_result
-from scalelab.results.paths import PathLike
+from scalelab.results.paths import NOTEBOOKS, PathLike, expanded
 
 
 def paragraph(text: str, indent: str = "") -> str:
@@ -39,18 +41,28 @@ class Answer:
 
     def save(self, path: PathLike) -> None:
         """Write the result file, which `load_answer` reads."""
-        save_result(self.result, Path(path))
+        save_result(self.result, path)
 
     def report(self, folder: PathLike) -> Path:
         """Write the result file, and the page and notebook that show it. Returns the page's path."""
-        self.save(stored := Path(folder, f"{self.result.study}.json"))
-        for suffix in (".html", ".ipynb"):  # an earlier page would pass for this one
-            stored.with_suffix(suffix).unlink(missing_ok=True)
+        out, name = expanded(folder), self.result.study
+        if inside_a_run(page := out / f"{name}.html"):
+            return page
+        self.save(stored := out / f"{name}.json")
+        page.unlink(missing_ok=True)  # an earlier page would pass for this one
         needs_jupyter()
-        from scalelab.report.pages import write_page
+        from scalelab.report.execute import execute
+        from scalelab.report.pages import write_index, write_page
 
-        kind, title, answer = self._heading()
-        return write_page(stored, title, kind, {"answer": answer})
+        with running(Run()):
+            executed = execute(
+                with_parameters(read_notebook(NOTEBOOKS / f"{name}.ipynb"), {"stored": stored.name}), out
+            )
+        (kind, title, answer), indexed = self._heading(), (out / "index.html").exists()
+        write_page(executed, name, out, {"kind": kind, "title": title, "answer": answer, "tool": True}, indexed)
+        if indexed:
+            write_index(out, {})
+        return page
 
     def show(self, part: str | None = None) -> None:
         """In a notebook, show one of `PARTS`, or the answer and all of them."""

@@ -1,38 +1,51 @@
 """Shows figures, sentences and tables in a notebook. Everything that came from a result file is escaped."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from scalelab.analysis.verdict import Verdict
-from scalelab.report.plot import Panel
 from scalelab.results.findings import Finding
 from scalelab.results.words import number
 
+if TYPE_CHECKING:
+    from scalelab.report.plot import Panel
+
 # Inline, because JupyterLab has none of the report's style sheet.
 BOX = "border-left:4px solid {};padding:.3em .9em;margin:.6em 0;max-width:46em"
-QUOTES = "white-space:pre-wrap;overflow-wrap:anywhere;margin:0 0 1.2em 1.2em;max-width:55em"
-WRAPPED = 'style="white-space:normal;overflow-wrap:anywhere;text-align:left;vertical-align:top;min-width:min(8em,20vw)"'
+QUOTES = "white-space:pre-wrap;margin:0 0 1.2em 1.2em;max-width:55em"
+WRAPPED = 'style="white-space:normal;text-align:left;vertical-align:top"'
 BLUE, AMBER = "#0072B2", "#E69F00"
 
 
-def show_html(html: str, text: str) -> None:
-    from IPython.display import display
-
-    # The classes keep JupyterLab from typesetting what stands between two dollar signs in a user's text.
-    display({"text/html": f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>', "text/plain": text}, raw=True)
+def shell() -> Any:
+    """IPython's, where there is a notebook to show things in."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
-def show_panel(panel: Panel, key: bool = False) -> None:
-    from IPython.display import display
+def show_html(html: str, text: str, role: str = "") -> None:
+    """Outside a notebook the text is printed. A page repeats an output with a `role` at its top."""
+    if shell():
+        # The classes keep JupyterLab from typesetting what stands between two dollar signs in a user's text.
+        data = {"text/html": f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>', "text/plain": text}
+        shell().display_pub.publish(data, metadata={"scalelab": role})
+    elif text:
+        print(text)
 
-    picture = {"image/png": panel.base64, "text/plain": f"Figure: {panel.title}"}
-    display(picture, metadata={"image/png": {"width": 500, "alt": panel.title}, "key_figure": key}, raw=True)
+
+def show_caution(text: str) -> None:
+    show_html(box(text, AMBER, "Caution:"), text, "caution")
 
 
-def show_panels(panels: list[Panel], otherwise: str = "") -> None:
+def show_panel(panel: "Panel", key: bool = False) -> None:
+    if shell():
+        metadata = {"image/png": {"width": 500, "alt": panel.title}, "key_figure": key}
+        shell().display_pub.publish({"image/png": panel.base64, "text/plain": f"Figure: {panel.title}"}, metadata)
+
+
+def show_panels(panels: list["Panel"], otherwise: str = "") -> None:
     for panel in panels:
         show_panel(panel)
     if otherwise and not panels:
@@ -81,26 +94,12 @@ def wrapped_table(rows: Sequence[Sequence[str]], columns: list[str]) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         return f"<tr>{''.join(f'<{tag} {WRAPPED}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
-    return f"<table>{line('th', columns)}{''.join(line('td', row) for row in rows)}</table>"
+    lines = line("th", columns) + "".join(line("td", row) for row in rows)
+    return f'<div style="overflow-x:auto"><table>{lines}</table></div>'
 
 
 def finding_html(finding: Finding) -> str:
     colour = BLUE if finding.severity == "info" else AMBER
     quotes = "\n".join(escape(str(quote)) for quote in finding.quotes)
-    quoted = f'<pre style="{QUOTES}">{quotes}</pre>' * bool(quotes)
+    quoted = f'<pre style="{QUOTES}">{quotes}</pre>' if quotes else ""
     return box(f"{finding.message} {finding.remedy}", colour, f"{finding.id}:") + quoted
-
-
-def verdict_html(verdict: Verdict) -> str:
-    parts = [box(verdict.answer, lead="Answer:"), *(box(text, AMBER, "Caution:") for text in verdict.cautions)]
-    parts.append("<h3>What the forum said</h3><dl>")
-    for claim in verdict.claims:
-        parts.append(
-            f'<dt style="float:none;width:auto;font-weight:normal"><em>{escape(claim.said)}</em></dt>'
-            '<dd style="float:none;width:auto;margin:.1em 0 .9em 1.2em">'
-            f"<strong>{claim.outcome.capitalize()}.</strong> {escape(claim.evidence)}</dd>"
-        )
-    parts.append("</dl>")
-    if findings := [finding for finding in verdict.findings if finding.id != "busy-machine"]:  # that is a caution
-        parts += ["<h3>Findings</h3>", *map(finding_html, findings)]
-    return "".join(parts)

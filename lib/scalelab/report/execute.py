@@ -1,8 +1,9 @@
-"""Runs a study's notebook over a stored result, with papermill."""
+"""Runs a notebook with papermill."""
 
+import json
 import logging
-import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
-from scalelab.errors import RunFailed
-from scalelab.results import paths
+from scalelab import errors
+from scalelab.report.notebooks import Notebook
 
-CELL_LIMIT_S = 600
 TERMINAL_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 
 
 class _OwnKernel(AsyncKernelManager):
@@ -26,26 +27,30 @@ class _OwnKernel(AsyncKernelManager):
         self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
 
 
-def execute(study: str, folder: Path) -> Any:
-    """The notebook with outputs from `folder`/STUDY.json, without the paths, times and warnings of this machine."""
+def execute(notebook: Notebook, folder: Path) -> Any:
+    """The notebook with new outputs, run in `folder`. Progress and warnings go to the terminal, and are not kept."""
     logging.getLogger("papermill").setLevel(logging.ERROR)
+    cells = [cell | {"id": f"cell-{number}"} for number, cell in enumerate(notebook["cells"])]
+    metadata = {"kernelspec": KERNEL, "language_info": {"name": "python"}}
     try:
-        notebook = papermill.execute_notebook(
-            os.fspath(paths.NOTEBOOKS / f"{study}.ipynb"),
+        executed = papermill.execute_notebook(
+            nbformat.reads(json.dumps({"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": cells}), 4),
             None,
-            parameters={"stored": f"{study}.json"},
-            cwd=os.fspath(folder),
+            cwd=folder,
             progress_bar=False,
-            execution_timeout=CELL_LIMIT_S,
+            stderr_file=sys.stderr,
+            start_timeout=300,
             kernel_manager_class=_OwnKernel,
             extra_arguments=["--log-level=CRITICAL"],
         )
     except papermill.PapermillExecutionError as error:
+        if error.ename in ("BadInput", "Lacking", "RunFailed"):
+            raise getattr(errors, error.ename)(error.evalue) from None
         trace = TERMINAL_COLOURS.sub("", "\n".join(error.traceback))
-        raise RunFailed(f"Its notebook stopped at cell {error.exec_count}:\n{trace}") from None
-    notebook.metadata = nbformat.NotebookNode(kernelspec=notebook.metadata.kernelspec, language_info={"name": "python"})
-    for cell in notebook.cells:
+        raise errors.RunFailed(f"Its notebook stopped at code cell {error.exec_count}:\n{trace}") from None
+    executed.metadata = nbformat.from_dict(metadata)
+    for cell in executed.cells:
         cell.metadata = nbformat.NotebookNode(tags=cell.metadata.get("tags", []))
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
-    return notebook
+    return executed

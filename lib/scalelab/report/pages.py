@@ -1,20 +1,24 @@
-"""Writes a study's page, notebook and result, and the index over them."""
+"""Writes an executed notebook as a page, and the index over a folder's pages."""
 
-import tempfile
+import hashlib
+import itertools
+import json
+import os
+import re
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import nbformat
 from markupsafe import Markup
 from nbconvert.filters import markdown2html
 
-from scalelab.analysis.verdict import verdict
-from scalelab.report.execute import execute
-from scalelab.results.format import Result, load_result, save_result, write_atomically
-from scalelab.results.privacy import scrub
-from scalelab.results.words import machine_line
-from scalelab.studies.catalog import QUESTIONS
+from scalelab.errors import BadInput
+from scalelab.report.notebooks import Notebook, read_notebook
+from scalelab.results.format import in_order, write_atomically
+from scalelab.results.paths import STUDIES
+from scalelab.results.privacy import hide_secrets, scrub
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("scalelab.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -22,54 +26,70 @@ TEMPLATES = jinja2.Environment(
 TEMPLATES.filters["markdown"] = lambda text: Markup(markdown2html(text))
 
 
-def write_page(stored: Path, title: str, kind: str, summary: dict[str, Any]) -> Path:
-    """Run the notebook that has a stored file's name over that file, and write it and its page beside the file."""
-    notebook = execute(stored.stem, stored.resolve().parent)
-    notebook.metadata["scalelab"] = summary
-    page = TEMPLATES.get_template("page.html").render(title=title, kind=kind, cells=notebook.cells, **summary)
-    write_atomically(stored.with_suffix(".ipynb"), nbformat.writes(notebook) + "\n")
-    write_atomically(stored.with_suffix(".html"), page)
-    return stored.with_suffix(".html")
+def outputs(notebook: Notebook) -> list[dict[str, Any]]:
+    return [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
 
 
-def publish(result: Result, out: Path) -> str:
-    """Render a result into `out`, and return its answer. Earlier files are replaced only once all new ones exist."""
-    study = result.study
-    with tempfile.TemporaryDirectory(prefix=".rendering-", dir=out) as name:
-        save_result(result, stored := Path(name, f"{study}.json"))
-        found = verdict(result := load_result(stored))  # so that the answer rests on the very digits that are stored
-        # The index is built from these, so it always agrees with the page that it links to.
-        summary = {
-            "answer": found.answer,
-            "cautions": found.cautions,
-            "machine": machine_line(result.machine),
-            "measured_at": result.measured_at,
-            "profile": result.profile,
-        }
-        write_page(stored, QUESTIONS[study], "A scalelab study", summary)
-        for suffix in (".json", ".ipynb", ".html"):
-            stored.with_suffix(suffix).replace(out / f"{study}{suffix}")
-    return " ".join([found.answer, *found.cautions])
+def _digest(notebook: Notebook) -> str:
+    return hashlib.sha256(json.dumps([cell["source"] for cell in notebook["cells"]]).encode()).hexdigest()[:16]
 
 
-def _published(study: str, out: Path) -> dict[str, Any]:
-    """The summary and key figure of the study's page in `out`, from this run or an earlier one."""
-    try:
-        notebook = nbformat.read(out / f"{study}.ipynb", as_version=4)
-    except (OSError, ValueError, AttributeError):
-        return {}
-    if "scalelab" not in notebook.metadata or not (out / f"{study}.html").exists():
-        return {}
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    figures = [output for output in outputs if output.get("metadata", {}).get("key_figure")]
-    return dict(notebook.metadata["scalelab"]) | {"figures": figures}
+def _is_output(file: Path) -> bool:
+    """Whether scalelab wrote this notebook, and nobody has edited it since. Those of the first release are not signed."""
+    with suppress(BadInput, LookupError, AttributeError):
+        notebook = read_notebook(file)
+        unsigned = "injected-parameters" in str([cell["metadata"] for cell in notebook["cells"]])
+        as_run = unsigned and all(cell.get("execution_count", 1) for cell in notebook["cells"]) and _digest(notebook)
+        return notebook["metadata"]["scalelab"].get("digest", as_run) == _digest(notebook)
+    return False
 
 
-def write_index(out: Path, failures: dict[str, str]) -> None:
-    entries = [
-        {"study": study, "question": question, "failure": scrub(failures.get(study, ""))} | page
-        for study, question in QUESTIONS.items()
-        if (page := _published(study, out)) or study in failures
-    ]
-    absent = [study for study in QUESTIONS if all(entry["study"] != study for entry in entries)]
-    write_atomically(out / "index.html", TEMPLATES.get_template("index.html").render(entries=entries, absent=absent))
+def _index_is_ours(out: Path) -> bool:
+    return not (index := out / "index.html").exists() or b"<title>scalelab report</title>" in index.read_bytes()
+
+
+def write_page(notebook: Notebook, name: str, out: Path, summary: dict[str, Any], index: bool = True) -> Path:
+    """Write NAME.html and NAME.ipynb. A notebook of that name that is the user's stays, and ours gets another name."""
+    notebook = json.loads(hide_secrets(json.dumps(notebook, ensure_ascii=False)))
+    names = itertools.chain([f"{name}.ipynb"], (f"{name}.output-{number}.ipynb" for number in itertools.count(1)))
+    file = next(out / each for each in names if not os.path.lexists(out / each) or _is_output(out / each))
+    if file.stem != name:
+        print(f"{out / name}.ipynb is yours, so the notebook with outputs is {file.name}.", file=sys.stderr)
+    cells, title = [dict(cell) for cell in notebook["cells"]], name
+    for cell in [cell for cell in cells if cell["cell_type"] == "markdown"][:1]:
+        if heading := re.match(r"\s*# +(.+)", cell["source"]):
+            title, cell["source"] = (
+                heading[1],
+                "" if "title" in cell["metadata"]["tags"] else cell["source"][heading.end() :],
+            )
+    summary = {"title": title, "name": name, "notebook": file.name} | summary
+    notebook["metadata"]["scalelab"] = summary | {"digest": _digest(notebook)}
+    page = TEMPLATES.get_template("page.html").render(cells=cells, index=index and _index_is_ours(out), **summary)
+    write_atomically(file, json.dumps(notebook, indent=1, ensure_ascii=False) + "\n")
+    write_atomically(out / f"{name}.html", page)
+    return out / f"{name}.html"
+
+
+def write_index(out: Path, failures: dict[str, str]) -> Path | None:
+    """It is built from the notebooks in `out`, so it holds earlier runs too, and agrees with the pages that it links."""
+    if not _index_is_ours(out):
+        print(f"{out / 'index.html'} is not scalelab's, so it stays, and there is no index.", file=sys.stderr)
+        return None
+    entries: dict[str, dict[str, Any]] = {}
+    for file in sorted(out.glob("*.ipynb"), key=_is_output):  # an unedited output is the latest, and comes last
+        with suppress(BadInput, LookupError):
+            notebook = read_notebook(file)
+            entry = {"name": file.stem, "title": file.stem, "notebook": file.name} | notebook["metadata"]["scalelab"]
+            figures = [each for each in outputs(notebook) if "image/png" in each.get("data", {})]
+            if (out / f"{entry['name']}.html").exists():
+                entries[entry["name"]] = entry | {
+                    "figures": sorted(figures, key=lambda f: not f["metadata"].get("key_figure"))[:1]
+                }
+    for name, failure in failures.items():
+        entries[name] = entries.get(name, {"name": name, "title": name}) | {"failure": scrub(failure)}
+    absent = [study for study in STUDIES if study not in entries] if entries.keys() & set(STUDIES) else []
+    page = TEMPLATES.get_template("index.html").render(
+        entries=[entries[name] for name in in_order(entries)], absent=absent
+    )
+    write_atomically(out / "index.html", page)
+    return out / "index.html"

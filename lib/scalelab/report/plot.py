@@ -7,7 +7,7 @@ import io
 import math
 import textwrap
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +18,8 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from scalelab.results.format import Point, Result
-from scalelab.results.points import STATUS_WORDS, maybe, phase_pct, step_ms
 from scalelab.results.stats import Estimate
-from scalelab.results.words import duration, rounded, workers_were
+from scalelab.results.words import rounded, workers_were
 
 # Okabe and Ito's colours, which stay apart under the common colour blindnesses. Markers repeat the distinction.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#000000"]
@@ -39,8 +38,6 @@ LABEL_BOX = {"facecolor": "white", "linewidth": 0, "pad": 1}
 INTERVALS = "Whiskers: 95% intervals over rounds."
 PHASES = ["load", "copy", "frozen", "forward", "backward", "sync", "update"]
 PHASE_COLOURS = dict(zip(PHASES, [COLOURS[i] for i in (4, 6, 2, 5, 0, 1, 3)], strict=True))
-
-Quantity = Callable[[Point], Estimate]
 
 
 @dataclass
@@ -65,10 +62,12 @@ def panel(
 ) -> Iterator[Panel]:
     """Draw on the panel's axes inside the block. `points` say what the workers were; `rows` sizes a bar chart."""
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(WIDTH_IN, 1.75 + 0.4 * rows if rows else 4.2), layout="constrained")
+        figure = Figure(figsize=(WIDTH_IN, 1.75 + 0.42 * rows if rows else 4.2), layout="constrained")
         drawn = Panel(title, axes=figure.subplots())
         yield drawn
-        figure.suptitle(textwrap.fill(title, 46), x=0.012, ha="left", fontweight="bold", fontsize=11.5)
+        figure.suptitle(
+            textwrap.fill(title, 46, break_on_hyphens=False), x=0.012, ha="left", fontweight="bold", fontsize=11.5
+        )
         axes, drawn.axes = drawn.axes, None
         entries = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
         workers = (
@@ -105,11 +104,11 @@ def _plain(value: float, _: Any = None) -> str:
 def x_axis(axes: Any, label: str, values: Sequence[float], log: bool = True) -> None:
     """Ticks at the measured values."""
     ticks = sorted(set(values))
-    if log:
+    if log and ticks[0] > 0:
         axes.set_xscale("log")
         axes.set_xlim(ticks[0] / 1.3, ticks[-1] * 1.3)
     else:
-        axes.set_xlim(ticks[0] - 0.4, ticks[-1] + 0.4)
+        axes.margins(x=0.08)
     shown = ticks[:: math.ceil(sum(len(_plain(tick)) + 2 for tick in ticks) / 38)]
     axes.set_xticks(shown, [_plain(tick) for tick in shown])
     axes.set_xticks([], minor=True)
@@ -133,58 +132,38 @@ def y_axis(axes: Any, label: str, log: bool = False, top: float | None = None) -
     axes.yaxis.set_minor_locator(ticker.NullLocator())
 
 
-def line(
-    axes: Any,
-    points: Sequence[Point],
-    x: Callable[[Point], float],
-    y: Quantity,
-    label: str = "",
-    look: int = 0,
-    missed: str = "",
-    **style: Any,
-) -> None:
-    """A line with intervals. A point without a value is a cross at the top, labelled with its status or `missed`."""
-    found = [(x(point), maybe(y, point), point) for point in points]
-    known = [(at, estimate) for at, estimate, _ in found if estimate]
-    if known:
-        xs, ys = [at for at, _ in known], [estimate.value for _, estimate in known]
+def line(axes: Any, marks: Sequence[tuple[float, Estimate | str]], label: str, look: int = 0, **style: Any) -> None:
+    """A line with intervals. A string in place of an estimate says why there is none, and is a cross at the top."""
+    colour, marker = COLOURS[look % len(COLOURS)], MARKERS[look % len(MARKERS)]
+    if known := [(at, each) for at, each in marks if isinstance(each, Estimate)]:
+        xs, ys = [at for at, _ in known], [each.value for _, each in known]
         spans = [[max(0, e.value - e.low) for _, e in known], [max(0, e.high - e.value) for _, e in known]]
-        style = {"color": COLOURS[look], "marker": MARKERS[look], "markersize": 5.5, "linewidth": 1.7} | style
-        axes.errorbar(xs, ys, spans, fmt="none", ecolor=style["color"], elinewidth=1, capsize=2.5)
-        axes.plot(xs, ys, label=label, gid="values", **style)
-    for at, estimate, point in found:
-        if not estimate and point.status != "skipped" and (why := STATUS_WORDS.get(point.status, missed)):
+        axes.errorbar(xs, ys, spans, fmt="none", ecolor=colour, elinewidth=1, capsize=2.5)
+        axes.plot(xs, ys, label=label, gid="values", color=colour, marker=marker, markersize=5.5, lw=1.7, **style)
+    for at, why in marks:
+        if isinstance(why, str):
             edge = axes.get_xaxis_transform()
-            axes.plot(at, 0.98 - 0.045 * look, "x", color=COLOURS[look], markersize=8, mew=2, transform=edge)
+            axes.plot(at, 0.98 - 0.045 * look, "x", color=colour, markersize=8, mew=2, transform=edge)
             axes.plot([], [], "x", color=GREY, markersize=8, mew=2, label=why)
 
 
-def nudged(x: Callable[[Point], float], notches: int) -> Callable[[Point], float]:
-    """A little to the side on a log axis, which keeps equal values from hiding each other."""
-    return lambda point: x(point) * 1.03**notches
+def level(axes: Any, value: float, label: str, colour: str = GREY) -> None:
+    axes.axhline(value, color=colour, linewidth=1.2, linestyle=":", label=label, gid="values")
 
 
-def level(axes: Any, value: float, label: str) -> None:
-    axes.axhline(value, color=GREY, linewidth=1, linestyle=":", label=label, gid="values")
-
-
-def upright(axes: Any, estimate: Estimate, label: str, colour: str = GREY, band: bool = True) -> None:
+def upright(axes: Any, estimate: Estimate, label: str, colour: str = GREY) -> None:
     """A vertical line with its interval as a band."""
     axes.axvline(estimate.value, color=colour, linestyle="--", linewidth=1.2, label=f"{label}: {rounded(estimate)[0]}")
-    if band:
-        axes.axvspan(estimate.low, estimate.high, color=colour, alpha=0.12, linewidth=0)
+    axes.axvspan(estimate.low, estimate.high, color=colour, alpha=0.12, linewidth=0)
 
 
 def name_rows(axes: Any, labels: Sequence[str], label: str) -> None:
-    axes.set_yticks(range(len(labels)), [textwrap.fill(text, 20) for text in labels], fontsize=9.5)
+    axes.set_yticks(
+        range(len(labels)), [textwrap.fill(text, 24, break_long_words=False) for text in labels], fontsize=9.5
+    )
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.grid(axis="y", visible=False)
     axes.set_xlabel(label)
-
-
-def why_missing(point: Point) -> str:
-    once = "".join(f": one step took {duration(each.elapsed_s / each.steps)}" for each in point.samples[:1])
-    return STATUS_WORDS.get(point.status, "not measured") if not once or point.status != "timeout" else f"stopped{once}"
 
 
 def bars(
@@ -209,29 +188,14 @@ def bars(
     axes.xaxis.set_major_formatter(ticker.FuncFormatter(_plain))
 
 
-def phase_bars(axes: Any, rows: Sequence[tuple[str, Point]]) -> None:
-    """A step's time as a stack of its phases, with the interval of the whole."""
-    name_rows(axes, [name for name, _ in rows], "step time (ms)")
-    totals = [maybe(step_ms, point) for _, point in rows]
-    for row, ((_, point), total) in enumerate(zip(rows, totals, strict=True)):
-        if not total:
-            axes.text(0, row, f" {why_missing(point)}", va="center", color=GREY, style="italic", fontsize=9.5)
-            continue
+def phase_bars(axes: Any, rows: Sequence[tuple[str, Estimate | str]], shares: Sequence[dict[str, float]]) -> None:
+    """A step's time as a stack of its phases' shares, with the interval of the whole."""
+    bars(axes, rows, "step time (ms)")
+    colours = dict(PHASE_COLOURS)
+    for row, ((_, total), own) in enumerate(zip(rows, shares, strict=True)):
         left = 0.0
-        for phase in PHASES:
-            if (share := maybe(phase_pct, point, phase)) and share.value:
-                width = total.value * share.value / 100
-                axes.barh(row, width, 0.62, left=left, color=PHASE_COLOURS[phase], linewidth=0)
-                left += width
-        axes.errorbar(
-            total.value, row, xerr=[[total.value - total.low], [total.high - total.value]], color="k", capsize=2.5
-        )
-    for phase in PHASES:
-        if any(phase in sample.phases_s for _, point in rows for sample in point.samples):
-            axes.plot([], [], "s", color=PHASE_COLOURS[phase], markersize=9, label=phase)
-    axes.set_xlim(0, 1.05 * max((min(total.high, 1.6 * total.value) for total in totals if total), default=1))
-
-
-def exact(value: float) -> Estimate:
-    """For a quantity that is counted once, such as memory."""
-    return Estimate(value, value, value)
+        for phase in sorted(own, key=lambda phase: [*PHASES, phase].index(phase)):
+            width = total.value * own[phase] if isinstance(total, Estimate) else 0
+            colour = colours.setdefault(phase, str(0.8 - 0.15 * ((len(colours) - len(PHASES)) % 5)))
+            axes.barh(row, width, 0.62, left=left, color=colour, linewidth=0, label=phase)
+            left += width

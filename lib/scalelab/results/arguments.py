@@ -1,7 +1,7 @@
 """Types for what users type, and the checking that happens before anything runs."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -48,12 +48,12 @@ WorkerCounts = Annotated[Counts, AfterValidator(_from_one)]
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def refuse_unknown(given: Mapping[str, Any], known: list[str], owner: str) -> None:
+def refuse_unknown(given: Iterable[str], known: list[str], owner: str, noun: str = "parameter") -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"The parameters are {', '.join(known)}."
-            raise BadInput(f"{name!r} is not a parameter of {owner}. {hint}")
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"There are {', '.join(known)}."
+            raise BadInput(f"{name!r} is not {'an' if noun[0] in 'aeiou' else 'a'} {noun} of {owner}. {hint}")
 
 
 def validated(kind: type[Model], values: Mapping[str, Any], owner: str) -> Model:
@@ -63,5 +63,5 @@ def validated(kind: type[Model], values: Mapping[str, Any], owner: str) -> Model
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
         name = str(problem["loc"][0]) if problem["loc"] else ""
-        subject = f"{name} cannot be {values.get(name)!r}: " if name else ""
+        subject = f"`{name}` cannot be {values.get(name)!r:.200}: " if name else ""
         raise BadInput(f"{owner}: {subject}{reason}.") from None

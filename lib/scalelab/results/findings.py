@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 from scalelab.results.format import Experiment, Machine
 from scalelab.results.words import duration
 
-BUSY_CORE_SHARE = 0.1  # of the usable cores; an idle system's own work stays far below it
+BUSY_CORE_SHARE = 0.1  # of the cores that the job wants; an idle system's own work stays far below it
 BUSY_GPU_PCT = 10  # a desktop drawn on the same card stays below it
 Severity = Literal["problem", "warning", "info"]
 
@@ -45,16 +45,21 @@ def by_severity(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
 
 
+def other_load(experiment: Experiment, machine: Machine) -> str:
+    """What other programs used, if the machine counts as busy: they left the job short of cores, or used its GPU."""
+    used = [point.workers * point.threads + (point.loader_workers or 0) for point in experiment.points]
+    used += [round(sample.cpu_cores or 0) for point in experiment.points for sample in point.samples]
+    allowed = experiment.facts.get("allowed_cores", machine.cores)
+    wanted = experiment.facts.get("wanted_cores", max(used, default=1))
+    cores, pct, loads = experiment.other_cpu_cores or 0, experiment.other_gpu_pct or 0, []
+    if cores > BUSY_CORE_SHARE * max(2, min(allowed, wanted)) and cores + wanted > allowed - 0.25:
+        loads.append(f"{cores:.1f} of the {allowed:.0f} CPU cores")
+    if pct > BUSY_GPU_PCT:
+        loads.append(f"{pct:.0f}% of a GPU")
+    return " and ".join(loads)
+
+
 def busy_machine(experiments: dict[str, Experiment], machine: Machine) -> list[Finding]:
-    loads = []
-    for name, experiment in experiments.items():
-        if (cores := experiment.other_cpu_cores or 0) > BUSY_CORE_SHARE * machine.cores:
-            loads.append(f"{cores:.1f} CPU cores during “{name}”")
-        if (pct := experiment.other_gpu_pct or 0) > BUSY_GPU_PCT:
-            loads.append(f"{pct:.0f}% of a GPU during “{name}”")
-    if not loads:
-        return []
-    message = (
-        f"Other programs used {', '.join(loads)}. That slows many workers more than one, so do not trust those timings."
-    )
-    return [Finding("busy-machine", "warning", message, "Stop the other programs and measure again.")]
+    loads = [f"{load} during “{name}”" for name, each in experiments.items() if (load := other_load(each, machine))]
+    message = f"Other programs used {', '.join(loads)}. That slows many workers more than one, so distrust those times."
+    return [Finding("busy-machine", "warning", message, "Stop the other programs and measure again.")] if loads else []

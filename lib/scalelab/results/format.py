@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -10,9 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFlo
 
 from scalelab import __version__
 from scalelab.errors import BadInput
-from scalelab.results.paths import PathLike, located
-from scalelab.results.privacy import scrub_path
-from scalelab.studies.catalog import QUESTIONS
+from scalelab.results.paths import STUDIES, PathLike, expanded, located
+from scalelab.results.privacy import shareable
 
 FORMAT = 1
 ANSWERS = ("diagnosis", "explanation", "forecast", "difference")  # the tools' kinds of result
@@ -85,7 +86,7 @@ class Experiment(Record):
     other_cpu_cores: float | None = None
     other_gpu_pct: float | None = None
     facts: dict[str, float] = {}
-    notes: dict[str, str] = {}  # by topic: what a diagnosis saw, or why it could not measure something
+    notes: dict[str, str] = {}  # by topic: the cell that measured it, or what a diagnosis saw
 
 
 class Stored(Record):
@@ -112,8 +113,7 @@ def new_result(study: str, profile: str, parameters: dict[str, Any], machine: Ma
         scalelab=__version__,
         study=study,
         profile=profile,
-        # Only a path can say whose machine this is.
-        parameters={name: scrub_path(value) if isinstance(value, str) else value for name, value in parameters.items()},
+        parameters=shareable(parameters),
         machine=machine,
         measured_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
     )
@@ -126,18 +126,31 @@ def load_result(path: PathLike) -> Result:
     return validate_stored(stored, Result, path)
 
 
+def stored_in(folder: Path) -> dict[str, Path]:
+    """A folder's result files, by study. They are named STUDY.json, so other JSON files are passed over."""
+    files = sorted(file for file in folder.glob("*.json") if file.is_file())
+    return {file.stem: file for file in files if file.stem in (*STUDIES, *ANSWERS) or _study_in(file) == file.stem}
+
+
+def _study_in(file: Path) -> str | None:
+    with suppress(BadInput):
+        return read_stored(file).get("study")
+    return None
+
+
 def load_results(path: PathLike) -> list[Result]:
     """A file's result, or those of the studies and the diagnosis in a folder."""
-    names = [f"{name}.json" for name in (*QUESTIONS, "diagnosis")]
-    try:
-        if not (folder := located(path)).is_dir():
-            return [load_result(path)]
-        files = [folder / name for name in names if (folder / name).exists()]
-    except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
-    if not files:
-        raise BadInput(f"{path} holds none of {', '.join(names)}.")
-    return list(map(load_result, files))
+    if not os.path.isdir(folder := located(path)):  # noqa: PTH112  It never raises
+        return [load_result(path)]
+    found = {name: file for name, file in stored_in(folder).items() if name not in ANSWERS[1:]}
+    if not found:
+        raise BadInput(f"{path} holds none of a study's or a diagnosis's result files, which are named STUDY.json.")
+    return [load_result(found[name]) for name in in_order(found)]
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """The shipped studies first."""
+    return sorted(names, key=lambda name: STUDIES.index(name) if name in STUDIES else len(STUDIES))
 
 
 def read_stored(path: PathLike) -> dict[str, Any]:
@@ -163,29 +176,32 @@ def validate_stored(stored: dict[str, Any], kind: type[S], path: PathLike) -> S:
         raise BadInput(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
 
 
-def save_result(result: Stored, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def save_result(result: Stored, path: PathLike) -> None:
     stored = {"format": result.format} | result.model_dump(mode="json", exclude_defaults=True)
-    write_atomically(path, json.dumps(_rounded(stored), ensure_ascii=False, separators=(",", ":")) + "\n")
+    write_atomically(expanded(path), json.dumps(six_digits(stored), ensure_ascii=False, separators=(",", ":")) + "\n")
 
 
-def _rounded(value: Any) -> Any:
+def six_digits(value: Any) -> Any:
     """Six digits are far below any timing's noise, and halve the file."""
     if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
+        return {key: six_digits(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_rounded(item) for item in value]
+        return [six_digits(item) for item in value]
     return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
 def write_atomically(path: Path, text: str) -> None:
     """Leave either the old file or the whole new one, whatever happens."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = path.parent / f".{path.name}.{os.getpid()}.tmp"
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        raise BadInput(f"Cannot write {path}: {error.strerror}.") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()

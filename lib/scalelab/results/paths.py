@@ -3,7 +3,10 @@
 import os
 from pathlib import Path
 
+from scalelab.errors import BadInput
+
 PathLike = str | os.PathLike[str]
+STUDIES = ("batch-lr", "threads-processes", "raft-split", "interconnect", "gpu-sharing")  # those that ship
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _INSTALLED = (_PACKAGE / "shipped").is_dir()  # pyproject.toml puts that folder into the wheel
@@ -15,7 +18,16 @@ _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
 DOWNLOADS = _CACHE / "scalelab" if _INSTALLED else ROOT / "data" / "downloads"
 
 
+def expanded(given: PathLike) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise BadInput(f"{given!r} is not a path.")
+    return Path(os.path.expanduser(given))  # noqa: PTH111
+
+
 def located(given: PathLike) -> Path:
-    """The path. Unless there is such a folder, "reference" is that of the shipped GPU results."""
-    first, _, rest = os.fspath(given).replace(os.sep, "/").partition("/")
-    return REFERENCE / rest.lstrip("/") if first == "reference" and not Path(first).is_dir() else Path(given)
+    """The path. Unless the user has their own, "reference" is the shipped GPU results and "examples" the examples."""
+    path, (first, _, rest) = expanded(given), os.fspath(given).replace(os.sep, "/").partition("/")
+    if first == "reference" and not Path(first).is_dir():
+        return REFERENCE / rest.lstrip("/")
+    example = ROOT / "data" / path
+    return example if first == "examples" and os.path.lexists(example) and not os.path.lexists(path) else path

@@ -1,9 +1,10 @@
 """Picks points out of an experiment, and reads quantities off them."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from scalelab.results.format import CPU_KINDS, Experiment, Point
+from scalelab.results.format import CPU_KINDS, Experiment, Point, Result
 from scalelab.results.stats import Estimate, NotMeasured, geometric, mean, ratio
 
 MATERIAL = 1.1  # a ratio below this explains no slowdown that anyone would ask about
@@ -12,20 +13,42 @@ SLOW_SYNC_PCT = 20  # of a step; beyond it, efficiency falls below 80%
 STATUS_WORDS = {"out-of-memory": "out of memory", "timeout": "over the time limit", "skipped": "cannot run here"}
 
 
-def select(experiment: Experiment, name: str | None = None, **wanted: Any) -> list[Point]:
+def traits(point: Point) -> dict[str, Any]:
+    """What can tell a point from others of its name, the most telling first."""
+    own = {"workers": point.workers, "global_batch": point.global_batch, "batch": point.global_batch // point.workers}
+    fields = ("loader_workers", "threads", "worker_kind", "workload", "strategy", "status", "name")
+    return point.tags | own | {field: getattr(point, field) for field in fields} | point.tags
+
+
+def select(experiment: Experiment, name: str | None = None, /, **wanted: Any) -> list[Point]:
     """The points with this name and these fields or tags, whatever their status."""
-    return [
-        point
-        for point in experiment.points
-        if name in (None, point.name)
-        and all(point.tags.get(key, getattr(point, key, None)) == value for key, value in wanted.items())
-    ]
+    named = [point for point in experiment.points if name in (None, point.name)]
+    return [point for point in named if all(traits(point).get(key) == value for key, value in wanted.items())]
 
 
-def pick(experiment: Experiment, name: str | None = None, **wanted: Any) -> Point:
+def pick(experiment: Experiment, name: str | None = None, /, most: str = "", **wanted: Any) -> Point:
+    """The one such point, or of several the one with the `most` of a field or tag."""
     if not (found := select(experiment, name, **wanted)):
-        raise NotMeasured(f"This run has no setting “{name}”.")
+        raise NotMeasured(f"This run has no setting “{name}”{f' with {wanted}' if wanted else ''}.")
+    if most:
+        return max(found, key=lambda point: traits(point).get(most) or 0)
+    if len(found) > 1:
+        raise NotMeasured(f"This run has {len(found)} settings called “{name}”, where one was expected.")
     return found[0]
+
+
+def baseline_of(point: Point, candidates: list[Point]) -> Point:
+    """The candidate that a point was varied from: it has the same tags, and then as much else in common as any."""
+    own, split = traits(point), point.facts.get("split") or point.tags.get("scaling") == "strong"
+    for key in [key for key in point.tags if len({each.tags.get(key) for each in candidates}) > 1]:
+        candidates = [each for each in candidates if each.tags.get(key) == own[key]]
+    partitioned = point.worker_kind == "partitions"
+    candidates = [each for each in candidates if (each.worker_kind == "partitions") == partitioned] or candidates
+    for key in ["workload", "global_batch" if split else "batch", *own]:
+        candidates = [each for each in candidates if traits(each).get(key) == own[key]] or candidates
+    if len(candidates) != 1:
+        raise NotMeasured(f"No single setting is the baseline of “{point.name}”.")
+    return candidates[0]
 
 
 def usable(point: Point) -> Point:
@@ -53,6 +76,19 @@ def missed_seeds(point: Point) -> int:
     return sum(not run.reached for run in usable(point).samples)
 
 
+def trains(point: Point) -> bool:
+    return any(sample.reached is not None for sample in point.samples)
+
+
+def to_target(point: Point, field: str = "elapsed_s") -> dict[int, float]:
+    """By seed, and only if every seed reached the target: an average over the lucky ones would flatter the setting."""
+    if missed := missed_seeds(point):
+        raise NotMeasured(
+            f"“{point.name}” at batch {point.global_batch} missed the target in {missed} of {len(point.samples)} seeds."
+        )
+    return {run.round: getattr(run, field) for run in point.samples}
+
+
 def step_times(point: Point) -> dict[int, float]:
     return {sample.round: sample.elapsed_s / sample.steps for sample in usable(point).samples}
 
@@ -75,12 +111,20 @@ def samples_per_s(point: Point) -> Estimate:
 
 
 def speedup(point: Point, baseline: Point) -> Estimate:
+    """In samples per second or, between two training runs, in time to the target."""
+    if trains(point) and trains(baseline):
+        return ratio(to_target(baseline), to_target(point))
     return ratio(rates(point), rates(baseline))
 
 
 def phase_pct(point: Point, phase: str) -> Estimate:
     timed = [sample.phases_s for sample in usable(point).samples if sample.phases_s]
     return mean(100 * phases.get(phase, 0) / sum(phases.values()) for phases in timed).clipped(0, 100)
+
+
+def phase_shares(point: Point) -> dict[str, float]:
+    spent = sum((Counter(sample.phases_s) for sample in point.samples), Counter())
+    return {phase: seconds / spent.total() for phase, seconds in spent.items()} or {"step": 1}
 
 
 def gpu_pct(point: Point) -> Estimate:
@@ -107,3 +151,10 @@ def on_gpu(point: Point) -> bool:
 def adds_compute(point: Point) -> bool:
     """Whether more of these workers can compute more at once."""
     return point.worker_kind not in ("shared-gpu", "shared-cores")
+
+
+def experiment_of(result: Result, name: str) -> Experiment:
+    """An edited notebook may have left any experiment out."""
+    if name not in result.experiments:
+        raise NotMeasured(f"This run has no experiment “{name}”.")
+    return result.experiments[name]

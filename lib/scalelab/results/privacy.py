@@ -6,6 +6,7 @@ import re
 import socket
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 SECRET_NAME = re.compile("TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
 SHORTEST_SECRET = 6  # shorter values, such as "1" or "true", are switches
@@ -13,15 +14,20 @@ FOLDERS = re.compile(r"(?<![\w:/.…])(?:[A-Za-z]:|~)?(?:[/\\][^\s/\\\"']+)+[/\\
 URL_LOGIN = re.compile(r"(?<=://)[^\s/@]+@")
 
 
-def scrub(text: str) -> str:
-    """Cut paths down to their last part, and hide the user name, the host name and secrets of the environment."""
+def hide_secrets(text: str) -> str:
+    """Hide the environment's secrets and the home folder. This is all that is done to the user's own code."""
     for name, value in os.environ.items():
         if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET:
             text = text.replace(value, "<secret>")
     with suppress(RuntimeError):
-        if len((home := Path.home()).parts) > 1:  # first, because a home path may hold spaces
-            text = re.sub(rf"{re.escape(str(home))}(?![\w-])", "~", text)
-    text = FOLDERS.sub("…/", URL_LOGIN.sub("", text))
+        if len((home := Path.home()).parts) > 1:
+            text = re.sub(rf"(?<![\w.]){re.escape(str(home))}(?![\w-])", "~", text)
+    return text
+
+
+def scrub(text: str) -> str:
+    """Also cut paths down to their last part, and hide the user name and the host name."""
+    text = FOLDERS.sub("…/", URL_LOGIN.sub("", hide_secrets(text)))
     host = socket.gethostname()
     names = {host: "<host>", host.split(".")[0]: "<host>"}
     with suppress(KeyError, OSError):
@@ -32,7 +38,19 @@ def scrub(text: str) -> str:
     return text
 
 
-def scrub_path(text: str) -> str:
-    """For a value that may be one whole path, whose folders' names can then hold spaces and quotes."""
-    *folders, last = re.split(r"[/\\]", text.rstrip("/\\"))
-    return scrub(f"…/{last}") if folders else text
+def shareable(value: Any, name: str = "") -> Any:
+    """A parameter as a result keeps it: JSON without secrets, a path's last part, and an object's name."""
+    if isinstance(value, str | os.PathLike):
+        if re.search("(token|secret|password|api_?key)$", name, re.IGNORECASE):
+            return "<secret>"
+        path = Path(text := os.fspath(value))  # taken whole, since its folders' names can hold spaces
+        return scrub(f"…/{path.name}") if path.is_absolute() or text.startswith("~") else hide_secrets(text)
+    if isinstance(value, list | tuple | range):
+        return [shareable(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): shareable(item, str(key)) for key, item in value.items()}
+    if value is None or isinstance(value, int | float):
+        return value
+    return (
+        value.tolist() if getattr(value, "ndim", None) in (0, 1) else getattr(value, "__name__", type(value).__name__)
+    )

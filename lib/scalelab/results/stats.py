@@ -27,6 +27,9 @@ class Estimate:
     def scaled(self, factor: float) -> "Estimate":
         return Estimate(self.value * factor, self.low * factor, self.high * factor)
 
+    def inverse(self) -> "Estimate":
+        return Estimate(1 / self.value, 1 / self.high, 1 / self.low)
+
     def clipped(self, low: float, high: float) -> "Estimate":
         return Estimate(*(min(high, max(low, each)) for each in (self.value, self.low, self.high)))
 
@@ -36,6 +39,11 @@ class Estimate:
     def side_of(self, threshold: float) -> int:
         """1 if the whole interval is above the threshold, -1 if it is below, and 0 if we cannot tell."""
         return (self.low > threshold) - (self.high < threshold)
+
+
+def exact(value: float) -> Estimate:
+    """For a quantity that is counted once, such as memory."""
+    return Estimate(value, value, value)
 
 
 def mean(values: Iterable[float]) -> Estimate:
@@ -59,13 +67,9 @@ def geometric(values: Iterable[float]) -> Estimate:
     return _from_logs(mean(map(math.log, values)))
 
 
-def divided(top: ByRound, bottom: ByRound) -> dict[int, float]:
-    return {number: top[number] / bottom[number] for number in top if number in bottom}
-
-
 def ratio(top: ByRound, bottom: ByRound) -> Estimate:
     """Taken round by round, so that drift between rounds cancels."""
-    return geometric(divided(top, bottom).values())
+    return geometric(top[number] / bottom[number] for number in top if number in bottom)
 
 
 def unpaired_ratio(top: Iterable[float], bottom: Iterable[float]) -> Estimate:

@@ -44,14 +44,14 @@ def _identity(point: Point) -> Row:
     return row | point.tags | {"status": point.status}
 
 
-def _counts_samples(point: Point, experiment: Experiment) -> bool:
+def counts_samples(point: Point, experiment: Experiment) -> bool:
     return "message_bytes" not in point.tags and bool(experiment.facts.get("batch_known", 1))
 
 
 def _setting(point: Point, experiment: Experiment) -> Row:
     row = _identity(point) | {"rounds": len(point.samples)}
     with_intervals = {"step_s": read.step_s} | (
-        {"samples_per_s": read.samples_per_s} if _counts_samples(point, experiment) else {}
+        {"samples_per_s": read.samples_per_s} if counts_samples(point, experiment) else {}
     )
     for name, quantity in with_intervals.items():
         if found := read.maybe(quantity, point):
@@ -71,6 +71,6 @@ def _samples(point: Point, experiment: Experiment) -> list[Row]:
     for sample in point.samples:
         step_s = sample.elapsed_s / sample.steps
         row = _identity(point) | sample.model_dump(exclude={"phases_s", "trace", "rank_step_s"}) | {"step_s": step_s}
-        row["samples_per_s"] = point.global_batch / step_s if _counts_samples(point, experiment) else None
+        row["samples_per_s"] = point.global_batch / step_s if counts_samples(point, experiment) else None
         rows.append(row | {f"{phase}_s": seconds for phase, seconds in sample.phases_s.items()})
     return rows

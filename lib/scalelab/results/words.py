@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from typing import Literal
 
-from scalelab.results.format import CPU_KINDS, Experiment, Machine, Point
+from scalelab.results.format import Experiment, Machine, Point
 from scalelab.results.stats import Estimate, NotMeasured
 
 Outcome = Literal["held", "partly held", "did not hold", "cannot tell", "not tested"]
+Judged = tuple[Outcome, str]  # with its evidence
 Sentence = Callable[[], str]
-_BY_SIDE: dict[int, Outcome] = {1: "held", 0: "cannot tell", -1: "did not hold"}
 
 
 @dataclass(frozen=True)
@@ -81,13 +81,22 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def versus(subject: str, baseline: str, speedup: Estimate) -> str:
-    """A clause that claims a difference only if the interval leaves out 1."""
-    if side := speedup.side_of(1):
-        return (
-            f"{subject} ran {'faster' if side > 0 else 'slower'} than {baseline}, at {interval(speedup, '×')} the speed"
-        )
-    return f"we cannot tell {subject} from {baseline}, at {interval(speedup, '×')} the speed"
+def times(value: float) -> str:
+    """A ratio in running text, such as "7.6×" or "1.04×"."""
+    return f"{number(value, 3 if 0.9 < value < 1.15 else 2)}×"
+
+
+def versus(subject: str, baseline: str, speedup: Estimate, headline: bool = False) -> str:
+    """A clause that claims a difference only if the interval leaves out 1. A headline gives the interval too."""
+    side = speedup.side_of(1)
+    gap = speedup.inverse() if side < 0 else speedup
+    value, low, high = rounded(gap, "×")
+    if not side:
+        return f"we cannot tell {subject} from {baseline}" + (f" ({low} to {high}× the speed)" if headline else "")
+    than = f"{'faster' if side > 0 else 'slower'} than {baseline}"
+    return (
+        f"{subject} ran {value}× {than} ({low} to {high})" if headline else f"{subject} ran {times(gap.value)} {than}"
+    )
 
 
 def sentence(clause: str) -> str:
@@ -106,18 +115,14 @@ def sentences(*writers: Sentence) -> list[str]:
     return [text for text in dict.fromkeys(said) if text]
 
 
-def prose(*writers: Sentence) -> str:
-    """The sentences that can be written. An answer's first one is short and direct, and the rest is its evidence."""
-    said, reasons = [], []
-    for write in writers:
-        try:
-            said += [sentence(text)] if (text := write()) else []
-        except NotMeasured as reason:
-            reasons.append(str(reason))
-    return " ".join(said) or f"This run cannot answer the question. {reasons[0]}"
+def prose(lead: Sentence, *more: Sentence) -> str:
+    """An answer, and then whichever further sentences can be written."""
+    first, *rest = [" ".join(sentences(write)) for write in (lead, *more)]
+    first = first.replace("Not measured:", "This run cannot answer the question.")
+    return " ".join([first, *(text for text in rest if text and not text.startswith("Not measured:"))])
 
 
-def claim(said: str, judge: Callable[[], tuple[Outcome, str]]) -> Claim:
+def claim(said: str, judge: Callable[[], Judged]) -> Claim:
     try:
         outcome, evidence = judge()
     except NotMeasured as reason:
@@ -126,11 +131,7 @@ def claim(said: str, judge: Callable[[], tuple[Outcome, str]]) -> Claim:
 
 
 def held_if_above(estimate: Estimate, threshold: float) -> Outcome:
-    return _BY_SIDE[estimate.side_of(threshold)]
-
-
-def held_if_below(estimate: Estimate, threshold: float) -> Outcome:
-    return _BY_SIDE[-estimate.side_of(threshold)]
+    return "held" if estimate.low > threshold else "did not hold" if estimate.high < threshold else "cannot tell"
 
 
 def workers_noun(point: Point) -> str:
@@ -147,19 +148,19 @@ def workers_noun(point: Point) -> str:
 
 def workers_were(points: list[Point], experiment: Experiment, machine: Machine) -> str:
     """What stood behind the word "worker", for the foot of a figure."""
-    widest = max(points, key=lambda point: point.workers)
-    gpu = machine.gpus[0] if machine.gpus else None
-    if gpu is None or widest.worker_kind in CPU_KINDS:
-        shared = "processes or threads sharing " if widest.worker_kind == "shared-cores" else ""
-        return f"Workers: {shared}CPU cores ({machine.cpu.replace('(R)', '').replace('(TM)', '')})"
-    if widest.worker_kind == "partitions":
-        return (
-            f"Workers: partitions of one {gpu.name}, {experiment.facts['partition_sms']:.0f} "
-            f"of {gpu.multiprocessors} SMs each"
-        )
-    if widest.workers == 1:
-        return f"Worker: one whole {gpu.name}"
-    return f"Workers: {'separate GPUs,' if widest.worker_kind == 'gpus' else 'replicas sharing one'} {gpu.name}"
+    cpu, gpu = machine.cpu.replace("(R)", "").replace("(TM)", ""), machine.gpus[0].name if machine.gpus else "GPU"
+    nouns = {
+        "gpus": f"separate GPUs, {gpu}",
+        "partitions": f"partitions of one {gpu}, {experiment.facts.get('partition_sms', 0):.0f} SMs each",
+        "shared-gpu": f"replicas sharing one {gpu}",
+        "cores": f"CPU cores ({cpu})",
+        "shared-cores": f"processes or threads sharing CPU cores ({cpu})",
+    }
+    kinds = {
+        point.worker_kind for point in points if point.workers > 1 or point.worker_kind not in ("gpus", "shared-gpu")
+    }
+    kinds -= {"cores"} if "shared-cores" in kinds else set()
+    return f"Workers: {'; '.join(nouns[kind] for kind in sorted(kinds))}" if kinds else f"Worker: one whole {gpu}"
 
 
 def machine_line(machine: Machine) -> str:

@@ -12,6 +12,7 @@ from scalelab.strategies.job import (
     Worker,
     average_and_update,
     backpropagate,
+    needs,
     no_mark,
     replicas_of,
     thread_per_worker,
@@ -19,7 +20,7 @@ from scalelab.strategies.job import (
     update,
 )
 from scalelab.strategies.parallel import threads
-from scalelab.workloads.workload import Batch, shard
+from scalelab.workloads.batches import Batch, shard
 
 
 def unsynced(job: Job) -> Step:
@@ -71,6 +72,7 @@ def traced_threads(job: Job) -> Step:
     return threads(job, traced)
 
 
+@needs(gpu="CUDA graphs need a GPU.")
 def graphed_loop(job: Job) -> Step:
     """`loop`, with each replica's forward and backward pass replayed as one CUDA graph."""
     replicas = replicas_of(job)

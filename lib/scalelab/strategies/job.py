@@ -2,18 +2,19 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from scalelab.workloads.workload import Batch, map_tensors
+from scalelab.workloads.batches import Batch, map_tensors
 
 Step = Callable[[Batch], None]
+Function = TypeVar("Function", bound=Callable[..., Step])
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,26 @@ class Job:
     cleanup: ExitStack  # unwound when the job ends
     mark: Callable[[str], None] = no_mark  # ends the named phase
     group: Any = None  # the process group, where each worker is a process
+    link_s_per_byte: float = 0  # of an emulated link between those processes
 
 
-Strategy = Callable[[Job], Step]
+def needs(**traits: Any) -> Callable[[Function], Function]:
+    """What a Setting takes from its strategy: `processes=True`, or as `gpu` the reason that it needs one."""
+
+    def note(strategy: Function) -> Function:
+        vars(strategy).update(traits)
+        return strategy
+
+    return note
+
+
+def for_training(model: nn.Module) -> nn.Module:
+    """In training mode. Where it already is, parts that were set to eval, such as a frozen BatchNorm, stay so."""
+    return model if model.training else model.train()
+
+
+def sgd(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+    return torch.optim.SGD(parameters, lr=0.01, momentum=0.9, foreach=True)
 
 
 def trainable(model: nn.Module) -> list[Tensor]:

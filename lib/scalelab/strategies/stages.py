@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from scalelab.strategies.job import Job, Step, backpropagate, replicas_of, thread_per_worker, update
-from scalelab.workloads.workload import Batch, shard
+from scalelab.workloads.batches import Batch, shard
 
 
 def inference(job: Job) -> Step:

@@ -1,1 +1,1 @@
-"""Per notebook: its typed parameters and its experiments."""
+"""Study, what runs a notebook as one, and for each shipped study its verdict and its own figures."""

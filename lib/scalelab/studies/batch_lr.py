@@ -1,185 +1,214 @@
-"""batch-lr: batch size, learning rate, more workers, and a loader that starves them."""
+"""What a batch-lr result says."""
 
-import math
-from dataclasses import replace
-from typing import Annotated, Any
+from functools import partial
 
-from pydantic import Field
+import numpy as np
 
-from scalelab.results import arguments as types
-from scalelab.results.format import Experiment, Machine
-from scalelab.results.privacy import scrub
-from scalelab.strategies.parallel import ddp, single
-from scalelab.studies.parameters import Common, ModelName, check_split
-from scalelab.studies.session import Session
-from scalelab.timing.machine import worker_counts, worker_kind
-from scalelab.timing.pool import OutOfMemory
-from scalelab.timing.rounds import progress
-from scalelab.timing.setting import Setting, Training
-from scalelab.timing.training import tune
-from scalelab.workloads import vision
-from scalelab.workloads.models import classifier
-from scalelab.workloads.regions import region_classifier
+from scalelab.report.views import Views
+from scalelab.results import points as read
+from scalelab.results.curves import fit_critical_batch, knee
+from scalelab.results.findings import Finding, cured
+from scalelab.results.format import Experiment, Point, Result
+from scalelab.results.points import INPUT_BOUND_PCT, experiment_of, maybe, ok, pick, select
+from scalelab.results.stats import Estimate, NotMeasured, geometric
+from scalelab.results.words import Judged, held_if_above, number, plural, prose, sentences, versus, workers_noun
 
-PILOT_RATES = [0.0025, 0.01, 0.04]
-TUNING_SEEDS = [1000, 1001]  # not those of the runs that are reported, or "tuned" would win by luck
-STEP_LIMIT = 2  # a larger batch that takes this many times the smallest one's steps has missed the target
+SPLIT, SCALED = "fixed global batch", "scaled batch and rate"
+CURED_PCT = 10  # handing a batch over is never quite free
 
 
-class Parameters(Common):
-    sweep_model: ModelName
-    sweep_batches: types.Sweep
-    model: ModelName = "mlp"
-    batches: types.Sweep
-    target_accuracy: Annotated[float, types.Number, Field(gt=0, lt=1)] | None = None
-    max_steps: Annotated[types.Count, Field(ge=30)]
-    warmup_steps: types.Count = 30
-    seeds: types.Repeats
-    workers: types.WorkerCounts
-    crop_model: ModelName
-    crop_batch: types.Count
-    loader_workers: types.Counts
-
-    def check_against(self, machine: Machine) -> None:
-        check_split("The second of batches", self.batches[1], self.workers, machine)
+def _target(result: Result) -> str:
+    return f"{100 * experiment_of(result, 'tuning').facts['target_accuracy']:.3g}% accuracy"
 
 
-def defaults(profile: str, machine: Machine) -> dict[str, Any]:
-    gpu, loaders = bool(machine.gpus), [count for count in (1, 2, 4, 8, 12) if count <= machine.cores]
-    quick: dict[str, Any] = {
-        "rounds": 12,
-        "block_s": 0.05,
-        "sweep_model": vision.default("resnet18") if gpu else "mlp",
-        "sweep_batches": [8, 32, 128, 512, 2048] if gpu else [1, 4, 16, 64, 256, 1024, 4096],
-        "batches": [16, 64, 256, 1024],
-        "max_steps": 1500,
-        "seeds": 5,
-        "workers": worker_counts(machine, 2),
-        "crop_model": vision.default("resnet18") if gpu else "cnn",
-        "crop_batch": 64 if gpu else 32,
-        "loader_workers": loaders if gpu else loaders[:3],
+def critical_batch(rules: Experiment) -> tuple[Estimate, Estimate]:
+    """The critical batch size and the fewest steps, fitted seed by seed to the tuned runs."""
+    curves = {
+        each.global_batch: steps for each in select(rules, "tuned") if (steps := maybe(read.to_target, each, "steps"))
     }
-    smoke: dict[str, Any] = {
-        "rounds": 2,
-        "block_s": 0.01,
-        "sweep_batches": [8, 64, 512],
-        "batches": [16, 64, 256],
-        "max_steps": 90,
+    if len(curves) < 3:
+        raise NotMeasured("The critical batch size needs three batch sizes at which every seed reached the target.")
+    seeds = set.intersection(*map(set, curves.values()))
+    fits = [fit_critical_batch({batch: steps[seed] for batch, steps in curves.items()}) for seed in seeds]
+    return geometric(fit[0] for fit in fits), geometric(fit[1] for fit in fits)
+
+
+def _critical(result: Result) -> str:
+    rules = experiment_of(result, "rules")
+    critical, batches = critical_batch(rules)[0], [point.global_batch for point in select(rules, "tuned")]
+    if critical.high > 10 * critical.low or not min(batches) <= critical.value <= max(batches):
+        return f"batches of {min(batches)} to {max(batches)} did not pin down the critical batch size"
+    return f"past a batch of about {number(critical.value, 2)}, a larger one can at best halve the steps"
+
+
+def throughput(run: Views) -> list[str]:
+    found = knee(select(run.runs, "one worker"))
+    run.lines(
+        "batch",
+        title="Samples per second by batch size",
+        marks={"knee": found.batch if found.where == "within" else None},
+    )
+    said = {
+        "below": "The smallest batch already keeps a worker mostly busy.",
+        "within": f"A batch of about {number(found.batch.value, 2)} keeps a worker fully busy. Smaller steps take almost as long.",
+        "above": "Even the largest batch may not keep a worker fully busy.",
     }
-    smoke |= {"seeds": 2, "crop_batch": 8, "loader_workers": [1]}
-    full = {
-        "sweep_batches": [8, 32, 128, 512, 2048, 8192, 32768] if gpu else [2**power for power in range(14)],
-        "batches": [16, 64, 256, 1024, 4096],
-        "workers": worker_counts(machine, 4 if len(machine.gpus) == 1 else 8),
+    return [said[found.where]]
+
+
+def tuning(run: Views) -> list[str]:
+    best = sorted(ok(select(run.runs, "best")), key=lambda point: point.global_batch)
+    rates = {point.global_batch: float(point.tags["lr"]) for point in best}
+    rules = {
+        name: [(batch, rates[min(rates)] * (batch / min(rates)) ** power) for batch in rates]
+        for name, power in {"linear rule": 1, "square-root rule": 0.5}.items()
+        if rates
     }
-    return quick | {"smoke": smoke, "quick": {}, "full": full}[profile]
+    run.lines("batch", "lr", title="The best learning rate, to a factor of two", curves=rules, name="best")
+    missed = [
+        f"At batch {each.global_batch:,}, no rate reached it in every seed." for each in best if read.missed_seeds(each)
+    ]
+    listed = ", ".join(f"{rate:g} at batch {batch:,}" for batch, rate in rates.items())
+    return [
+        f"The target is {_target(run.result)} on held-out data.",
+        *missed,
+        f"The best rates were {listed or 'not found'}.",
+    ]
 
 
-def throughput(p: Parameters, session: Session) -> Experiment:
-    """One worker at each batch size."""
-    workload, kind = classifier(p.sweep_model, p.data), worker_kind(session.machine, 1)
-    settings = [Setting("one worker", workload, single, batch, kind, phases=True) for batch in p.sweep_batches]
-    if session.machine.gpus:
-        return session.utilization_rounds(settings)
-    return session.rounds(settings)
-
-
-def _training(p: Parameters, session: Session, name: str, batch: int, plan: Training) -> Setting:
-    kind = worker_kind(session.machine, 1)
-    return Setting(
-        name, classifier(p.model, p.data), single, batch, kind, loader_workers=0, data_on_device=True, training=plan
+def rules(run: Views) -> list[str]:
+    tuned, (critical, fewest) = select(run.runs, "tuned"), critical_batch(run.runs)
+    noise = maybe(geometric, [each.noise_scale for point in tuned for each in point.samples if each.noise_scale])
+    smooth = np.geomspace(min(each.global_batch for each in tuned), max(each.global_batch for each in tuned))
+    curves = {"fitted model": [(batch, fewest.value * (1 + critical.value / batch)) for batch in smooth]}
+    marks = {"critical batch": critical, "noise scale": noise}
+    run.lines("batch", "steps_to_target", title="The critical batch size", marks=marks, curves=curves, name="tuned")
+    quickest = min(
+        (each for each in tuned if maybe(read.to_target, each)), key=lambda each: sum(read.to_target(each).values())
+    )
+    return sentences(
+        partial(_critical, run.result),
+        lambda: f"the gradient noise scale puts that batch at {number(noise.value, 2)}" if noise else "",
+        lambda: f"with tuned rates, batch {quickest.global_batch:,} had the shortest mean time to the target",
     )
 
 
-def tuning(p: Parameters, session: Session) -> Experiment:
-    """Set the target from a short pilot run, then try learning rates a factor of two apart at each batch size."""
-    pilot = _training(p, session, "pilot", p.batches[0], Training(p.data, 1.0, p.max_steps // 3, PILOT_RATES[0]))
-    points, limit, seeds = [], p.max_steps, TUNING_SEEDS
-    with progress(session.title, len(p.batches) + 1) as bar:
-        accuracies = [runs[0].accuracy for runs in session.call(tune, pilot, PILOT_RATES, seeds[:1])]
-        accuracy, lr = max(zip(accuracies, PILOT_RATES, strict=True))
-        target = p.target_accuracy or max(0.01, math.floor(98 * accuracy) / 100)
-        facts = {"target_accuracy": target}
-        bar.update()
-        for batch in p.batches:
-            # The likeliest rates go first, because the best so far cuts the others short.
-            factors = (1, 0.5, 2, 0.25, 4) if batch == p.batches[0] else (2, 4, 1, 8, 0.5, 16)
-            plan = Training(p.data, target, limit, lr)
-            setting, rates = _training(p, session, "trial", batch, plan), [lr * factor for factor in factors]
-            tried = [replace(setting, training=replace(plan, lr=rate)).as_point() for rate in rates]
-            try:
-                for point, runs in zip(tried, session.call(tune, setting, rates, seeds), strict=True):
-                    point.samples = runs
-            except OutOfMemory as failure:
-                tried = [tried[0].model_copy(update={"status": "out-of-memory", "note": scrub(str(failure))})]
-            if finished := [point for point in tried if [run.reached for run in point.samples] == [True] * len(seeds)]:
-                best = min(finished, key=lambda point: sum(run.steps for run in point.samples))
-                if batch == p.batches[0]:
-                    limit = min(p.max_steps, STEP_LIMIT * max(run.steps for run in best.samples))
-            else:
-                best = max(tried, key=lambda point: max((run.accuracy or 0 for run in point.samples), default=0))
-            best.name, lr = "best", float(best.tags["lr"])
-            points += tried
-            bar.update()
-    return Experiment(points=points, facts=facts | {"step_limit": limit})
+def _loading(result: Result) -> tuple[Point, Point | None, str]:
+    """The run that loads in the loop, the one with the fewest loader workers that cure that, and what to say of them."""
+    runs = experiment_of(result, "loader")
+    name = "cropped" if select(runs, "cropped") else "loading"
+    inline, tried = (
+        pick(runs, name, loader_workers=0),
+        sorted(ok(select(runs, name)), key=lambda p: p.loader_workers or 0),
+    )
+    text = f"data loading took {read.phase_pct(inline, 'load').value:.0f}% of a step without loader workers"
+    cure = next((point for point in tried if read.phase_pct(point, "load").high < CURED_PCT), None)
+    count, left = (
+        plural((cure or tried[-1]).loader_workers or 0, "loader worker"),
+        read.phase_pct(tried[-1], "load").value,
+    )
+    return (
+        inline,
+        cure,
+        text
+        if cure is inline
+        else f"{text}. With {count}, " + ("the wait was gone" if cure else f"it still took {left:.0f}%"),
+    )
 
 
-def _tuned(p: Parameters, session: Session) -> dict[int, Training]:
-    found = session.need("tuning")
-    return {
-        point.global_batch: Training(
-            p.data,
-            found.facts["target_accuracy"],
-            p.max_steps if point.global_batch == p.batches[0] else int(found.facts["step_limit"]),
-            float(point.tags["lr"]),
-        )
-        for point in found.points
-        if point.name == "best"
-    }
+def loader(run: Views) -> list[str]:
+    inline, cure, said = _loading(run.result)
+    note = f"{'NVML' if read.on_gpu(inline) else 'The time outside loading,'} in the first round, without intervals."
+    with run.figure("Utilisation over time", [inline], note) as axes:
+        for point in [inline] if cure in (None, inline) else [inline, cure]:
+            if point and (trace := point.samples[0].trace):
+                axes.step(*zip(*trace, strict=True), label=plural(point.loader_workers or 0, "loader worker"))
+        axes.set(xlabel="time (s)", ylabel="utilisation (%)", ylim=(-3, 105))
+    return sentences(lambda: said)
 
 
-def rules(p: Parameters, session: Session) -> Experiment:
-    """Train to the target at each batch size, under each rule for carrying the smallest batch's rate over."""
-    tuned, smallest = _tuned(p, session), p.batches[0]
-    base_lr = tuned[smallest].lr
-    settings = [_training(p, session, "tuned", smallest, replace(tuned[smallest], noise_scale=True))]
-    for batch in p.batches[1:]:
-        plan, k = tuned[batch], batch / smallest
-        plans = {
-            "fixed": replace(plan, lr=base_lr),
-            "square root": replace(plan, lr=base_lr * math.sqrt(k)),
-            "linear": replace(plan, lr=base_lr * k),
-            "linear with warm-up": replace(plan, lr=base_lr * k, warmup=(base_lr, p.warmup_steps)),
-            "tuned": plan,
-        }
-        settings += [_training(p, session, rule, batch, each) for rule, each in plans.items()]
-    return session.rounds(settings, p.seeds)
+def _against_one(result: Result, way: str) -> Estimate:
+    runs = experiment_of(result, "workers")
+    return read.speedup(pick(runs, way, most="workers"), pick(runs, "one worker"))
 
 
-def workers(p: Parameters, session: Session) -> Experiment:
-    """Train to the target with DDP, from one worker at the second batch size and its tuned rate."""
-    batch, kind = p.batches[1], worker_kind(session.machine, p.workers[-1])
-    plan = _tuned(p, session)[batch]
-    one = replace(_training(p, session, "one worker", batch, plan), phases=True)
-    settings = [one]
-    for k in p.workers[1:]:
-        many = replace(one, strategy=ddp, workers=k, kind=kind, process_per_worker=True)
-        settings += [
-            replace(many, name="fixed global batch"),
-            replace(many, name="scaled batch", global_batch=batch * k),
-            replace(many, name="scaled batch and rate", global_batch=batch * k, training=replace(plan, lr=plan.lr * k)),
-        ]
-    return session.rounds(settings, p.seeds)
+def answer(result: Result) -> str:
+    def split() -> str:
+        before, after = _against_one(result, SPLIT), maybe(_against_one, result, SCALED)
+        if before.side_of(1) > 0:
+            lead = "More workers pay here, even with the batch split among them"
+        elif after and after.side_of(1) > 0:
+            lead = "Scale the batch and the learning rate with the workers"
+        else:
+            lead = (
+                "Do not split a batch this small among more workers"
+                if before.side_of(1)
+                else "More workers made no clear difference here"
+            )
+        workers = workers_noun(pick(experiment_of(result, "workers"), SPLIT, most="workers"))
+        return f"{lead}. On the way to {_target(result)} with the batch split, {versus(workers, 'one', before, True)}"
+
+    def shared() -> str:
+        adds = read.adds_compute(pick(experiment_of(result, "workers"), SPLIT, most="workers"))
+        return "" if adds else "workers that share a device add no compute, so separate ones would do better"
+
+    return prose(
+        split,
+        lambda: (
+            f"with the batch and the rate scaled up, {versus('those workers', 'one', _against_one(result, SCALED))}"
+        ),
+        shared,
+        partial(_critical, result),
+        lambda: f"check the loader too: {_loading(result)[2]}" if _input_bound(result) else "",
+    )
 
 
-def loader(p: Parameters, session: Session) -> Experiment:
-    """Crop every sample out of a JPEG picture: in the training loop, in loader workers, and not at all."""
-    workload, kind = region_classifier(p.crop_model, p.data), worker_kind(session.machine, 1)
-    ceiling = Setting("already loaded", workload, single, p.crop_batch, kind, phases=True, trace=True)
-    settings = [ceiling] + [replace(ceiling, name="cropped", loader_workers=n) for n in [0, *p.loader_workers]]
-    if session.machine.gpus:
-        return session.utilization_rounds(settings, blocks=2)
-    return session.rounds(settings, block_s=8 * p.block_s)
+def _exchange(result: Result) -> Judged:
+    share = read.phase_pct(pick(experiment_of(result, "workers"), SPLIT, most="workers"), "sync")
+    return held_if_above(
+        share, read.SLOW_SYNC_PCT
+    ), f"with the batch split, the exchange took {share.value:.0f}% of a step"
 
 
-EXPERIMENTS = {"throughput": throughput, "tuning": tuning, "rules": rules, "workers": workers, "loader": loader}
+def _fill(result: Result) -> Judged:
+    if len(ran := ok(select(experiment_of(result, "throughput"), "one worker"))) < 2:
+        raise NotMeasured("Fewer than two batch sizes fitted in memory.")
+    smallest, *larger = sorted(ran, key=lambda point: point.global_batch)
+    gain = read.speedup(best := max(larger, key=lambda point: read.samples_per_s(point).value), smallest)
+    return held_if_above(gain, 1), versus(f"batch {best.global_batch:,}", f"batch {smallest.global_batch:,}", gain)
+
+
+def _scale(result: Result) -> Judged:
+    runs = experiment_of(result, "workers")
+    read.to_target(pick(runs, "one worker"))  # otherwise the target is to blame, not the advice
+    if read.missed_seeds(scaled := pick(runs, SCALED, most="workers")):
+        return "did not hold", "with both scaled, at least one seed missed the target"
+    gain, against_one = read.speedup(scaled, pick(runs, SPLIT, most="workers")), _against_one(result, SCALED)
+    outcome = "partly held" if gain.side_of(1) > 0 >= against_one.side_of(1) else held_if_above(gain, 1)
+    said = versus("the scaled run", "a split batch", gain), versus("the scaled run", "one worker", against_one)
+    return outcome, f"on the way to the target, {said[0]}. {said[1].capitalize()}"
+
+
+def _cropping(result: Result) -> Judged:
+    inline, _, said = _loading(result)
+    return held_if_above(read.phase_pct(inline, "load"), INPUT_BOUND_PCT), said
+
+
+def _input_bound(result: Result) -> Finding | None:
+    (outcome, _), (inline, cure, _) = _cropping(result), _loading(result)
+    if outcome != "held":
+        return None
+    message = f"Data loading takes {read.phase_pct(inline, 'load').value:.0f}% of a step."
+    if not cure:
+        return Finding("input-bound", "problem", message, "Loader workers did not cure it. Prepare samples beforehand.")
+    return cured("input-bound", "problem", message, f"Set num_workers={cure.loader_workers}.", read.step_s(cure).value)
+
+
+EXPLAINED = {"throughput": throughput, "tuning": tuning, "rules": rules, "loader": loader}
+CLAIMS = {
+    "Exchanging gradients between workers is what costs the time.": _exchange,
+    "Fill each worker with a larger batch.": _fill,
+    "Scale the batch and the learning rate by the number of workers.": _scale,
+    "Cropping regions on the CPU leaves the worker idle.": _cropping,
+}
+FINDINGS = [_input_bound]

@@ -1,151 +1,176 @@
-"""interconnect: what a slow link between two workers costs, and what helps."""
+"""What an interconnect result says."""
 
-from dataclasses import replace
+import statistics
 from functools import partial
-from typing import Annotated, Any
 
-from pydantic import Field
+import numpy as np
 
-from scalelab.errors import BadInput, RunFailed
-from scalelab.results import arguments as types
+from scalelab.report.views import Views
 from scalelab.results import link
-from scalelab.results.format import Experiment, Machine
-from scalelab.results.nccl import telling_lines
-from scalelab.results.points import maybe, step_s
-from scalelab.results.privacy import scrub
-from scalelab.strategies import exchange
-from scalelab.strategies.job import trainable
-from scalelab.studies.parameters import Common, ModelName
-from scalelab.studies.session import Session
-from scalelab.timing import links
-from scalelab.timing.machine import worker_kind
-from scalelab.timing.pool import worker_pool
-from scalelab.timing.setting import Setting
-from scalelab.workloads import vision
-from scalelab.workloads.models import classifier
-from scalelab.workloads.workload import Workload, self_contained
-
-AROUND_BREAK_EVEN = (1 / 3, 2 / 3, 1.5, 3)
-SMALL_BUCKET_MB = 1
-ALL_REDUCE_ROUNDS = 2  # times the study's: an all-reduce is short and noisy
-Rate = Annotated[float, types.Number, Field(ge=1, le=100_000)]
+from scalelab.results import points as read
+from scalelab.results.findings import Finding, cured
+from scalelab.results.format import Experiment, Point, Result
+from scalelab.results.nccl import transports
+from scalelab.results.points import MATERIAL, experiment_of, maybe, ok, pick, select
+from scalelab.results.stats import Estimate, NotMeasured, geometric, mean, ratio
+from scalelab.results.words import Judged, Outcome, held_if_above, miss, number, prose, sentences, versus, workers_noun
 
 
-class Parameters(Common):
-    message_kib: types.Sweep
-    model: ModelName
-    worker_batch: types.Count = 3
-    global_batch: types.Count = 24
-    link_mbit_s: Annotated[list[Rate], types.Listed, types.Ascending, Field(min_length=1)] | None = None
-    emulate: bool = False
-    time_limit_s: types.Seconds
-
-    def check_against(self, machine: Machine) -> None:
-        if self.global_batch % (2 * self.worker_batch):
-            raise BadInput(
-                f"global_batch is {self.global_batch}, which two workers cannot "
-                f"reach in batches of {self.worker_batch}."
-            )
-
-    @property
-    def micro_batches(self) -> int:
-        """On each of two workers."""
-        return self.global_batch // (2 * self.worker_batch)
+def _mbit_s(point: Point) -> float:
+    return float(point.tags["link_mbit_s"])
 
 
-def defaults(profile: str, machine: Machine) -> dict[str, Any]:
-    quick: dict[str, Any] = {"rounds": 6, "block_s": 0.05, "model": vision.default("mobilenet"), "time_limit_s": 10}
-    quick |= {"message_kib": [1, 16, 256, 4096, 65536]}
-    smoke: dict[str, Any] = {"rounds": 2, "block_s": 0.01, "model": "cnn", "message_kib": [1, 1024], "time_limit_s": 3}
-    full = {"message_kib": [1, 8, 64, 512, 4096, 32768, 262144]} | ({} if machine.gpus else {"rounds": 12})
-    return quick | {"smoke": smoke, "quick": {}, "full": full}[profile]
+def _link(point: Point) -> str:
+    return f"{'an emulated' if 'emulated' in point.tags else 'a'} link of {_mbit_s(point):,g} Mbit/s"
 
 
-def all_reduce(p: Parameters, session: Session) -> Experiment:
-    """An all-reduce between two processes, over each transport that this machine offers."""
-    gpus, kind = len(session.machine.gpus), worker_kind(session.machine, 2)
-    transports: dict[str, dict[str, Any]] = {"Gloo, loopback TCP": {"backend_override": "gloo"}}
-    if gpus:
-        transports["NCCL, sockets"] = {"site": links.nccl_sockets, "backend_override": "nccl"}
-    if gpus > 1:  # on one card NCCL refuses two ranks of the same host, and only those can use these
-        transports["NCCL, without P2P"] = {"site": links.nccl_shared_memory}
-        transports["NCCL, its own choice"] = {"site": links.nccl_default}
-    settings = []
-    for size in (1024 * kib for kib in p.message_kib):
-        strategy, floor = (partial(each, message_bytes=size) for each in (exchange.all_reduce, exchange.add_in_memory))
-        alone = Setting("no transport", self_contained("all-reduce"), floor, 2, kind, tags={"message_bytes": size})
-        two = replace(alone, strategy=strategy, workers=2, process_per_worker=True)
-        settings += [*(replace(two, name=name, **how) for name, how in transports.items()), alone]
-    experiment = session.rounds(settings, ALL_REDUCE_ROUNDS * p.rounds)
-    with worker_pool() as pool:
-        for setting, first in zip(settings[: len(transports)], experiment.points, strict=False):
-            if setting.site and (log := pool.at(setting.site).log(0)).exists():
-                first.log = [scrub(line) for line in telling_lines(log.read_text(errors="replace"))]
-        pool.close_sites()
-    return experiment
+def transport_names(runs: Experiment) -> list[str]:
+    return list({point.name: 0 for point in runs.points if point.workers > 1 and "message_bytes" in point.tags})
 
 
-def _grad_bytes(workload: Workload) -> int:
-    return sum(weight.nbytes for weight in trainable(workload.model()))
+def fitted(runs: Experiment, name: str) -> tuple[Estimate, Estimate]:
+    """A transport's latency in seconds and its bus bandwidth in bytes per second, fitted round by round."""
+    times = {link.bus_bytes(float(p.tags["message_bytes"])): read.step_times(p) for p in ok(select(runs, name))}
+    fits = [link.fit_link({n: each[round_] for n, each in times.items()}) for round_ in next(iter(times.values()), [])]
+    if len(times) < 2 or not all(latency_s and per_byte_s for latency_s, per_byte_s in fits):
+        raise NotMeasured(f"For {name}, these message sizes do not separate latency from bandwidth.")
+    return geometric(fit[0] for fit in fits), geometric(1 / fit[1] for fit in fits)
 
 
-def _one_worker(p: Parameters, session: Session, name: str = "one worker", micro_batches: int = 0) -> Setting:
-    strategy = partial(exchange.accumulate, micro_batches=micro_batches or 2 * p.micro_batches)
-    workload, kind = classifier(p.model, p.data), worker_kind(session.machine, 1)
-    return Setting(name, workload, strategy, p.global_batch, kind, phases=True)
+def all_reduce(run: Views) -> list[str]:
+    def fit(name: str) -> str:
+        (latency, bandwidth), log = fitted(run.runs, name), [line for p in select(run.runs, name) for line in p.log]
+        said = f"“{name}” has a latency of {number(1e3 * latency.value, 2)} ms and carries {number(8e-6 * bandwidth.value, 2)} Mbit/s"
+        return f"{said}. Its log shows {' and '.join(transports(log))}" if transports(log) else said
+
+    shared = "the two ranks take turns on one GPU, so these are the transports of two GPUs and not their speed"
+    fits = [partial(fit, name) for name in transport_names(run.runs)]
+    return sentences(*fits, lambda: shared if select(run.runs, worker_kind="shared-gpu") else "")
 
 
-def _two_workers(p: Parameters, session: Session, name: str, mbit_s: float | None = None, **options: Any) -> Setting:
-    """The question's recipe under DDP: on the machine's own link, or on one limited to `mbit_s`."""
-    kind = worker_kind(session.machine, 2)
-    setting = replace(_one_worker(p, session, name), kind=kind, workers=2, process_per_worker=True)
-    if mbit_s:
-        why_not = "You asked for it." if p.emulate else session.lacks(links.linked_namespaces)
-        if why_not:
-            options["emulated_s_per_byte"] = link.send_s(1, mbit_s)
-            setting = replace(setting, tags={"link_mbit_s": mbit_s, "emulated": why_not})
+def _computing_s(runs: Experiment) -> dict[int, float]:
+    """By round, two workers' step with no time on the wire: the fast link's, less its sync phase.
+
+    That counts DDP's own bookkeeping. It is at least the step with no exchange, as sync also holds waits for a peer.
+    """
+    fast, apart = read.usable(pick(runs, "fast link")), read.step_times(pick(runs, "no exchange"))
+    return {s.round: max(apart[s.round], s.elapsed_s / s.steps - s.phases_s.get("sync", 0)) for s in fast.samples}
+
+
+def predicted_s(runs: Experiment, rate_mbit_s: float) -> dict[int, float]:
+    """By round, from the computing time and the link's nominal rate. No limited run plays a part."""
+    exchanges, exchange_s = int(runs.facts["exchanges"]), link.send_s(runs.facts["grad_bytes"], rate_mbit_s)
+    return {number: link.step_s(own_s, exchanges, exchange_s) for number, own_s in _computing_s(runs).items()}
+
+
+def measured_break_even(runs: Experiment) -> Estimate:
+    """Where the line through the limited steps, against seconds per bit, meets the step of one worker."""
+    limited, one = ok(select(runs, "limited link")), read.step_times(pick(runs, "one worker"))
+    gains = [read.speedup(point, pick(runs, "one worker")).value for point in limited]
+    if not gains or not min(gains) < 1 < max(gains):
+        raise NotMeasured("The measured rates do not lie on both sides of a break-even.")
+    slowness, times = [1 / _mbit_s(point) for point in limited], [read.step_times(point) for point in limited]
+    lines = {n: statistics.linear_regression(slowness, [each[n] for each in times]) for n in one}
+    slope = statistics.fmean(line.slope for line in lines.values())
+    room = mean(one[n] - line.intercept for n, line in lines.items())
+    if room.low <= 0 or slope <= 0:
+        raise NotMeasured("The steps were too noisy to place the break-even.")
+    return room.inverse().scaled(slope)
+
+
+def _break_even(runs: Experiment) -> str:
+    return f"two workers need about {number(measured_break_even(runs).value, 2)} Mbit/s to keep up with one"
+
+
+def break_even(run: Views) -> list[str]:
+    runs, slowest = run.runs, _slowest(run.runs)
+    smooth = np.geomspace(_mbit_s(slowest), _mbit_s(pick(runs, "limited link", most="link_mbit_s")))
+    curves = {
+        "predicted": [(rate, 1000 * statistics.geometric_mean(predicted_s(runs, rate).values())) for rate in smooth]
+    }
+    marks = {"break-even": maybe(measured_break_even, runs)}
+    run.lines("link_mbit_s", "step_ms", title="Step time by the rate of the link", key=True, marks=marks, curves=curves)
+    emulated = "The link was emulated with the delay that the prediction assumes, so their agreement tests little."
+    return sentences(
+        lambda: f"{emulated} {slowest.tags['emulated']}" if "emulated" in slowest.tags else "",
+        partial(_break_even, runs),
+        lambda: (
+            f"on the slowest link, the predicted step is {miss(ratio(predicted_s(runs, _mbit_s(slowest)), read.step_times(slowest)))} the measured one"
+        ),
+    )
+
+
+def _slowest(runs: Experiment) -> Point:
+    return min(select(runs, "limited link") or [pick(runs, "limited link")], key=_mbit_s)
+
+
+def _no_sync(result: Result) -> Finding | None:
+    posted, spared = (pick(experiment_of(result, "remedies"), name) for name in ("as posted", "no_sync()"))
+    if (gain := read.speedup(spared, posted)).low <= MATERIAL:
+        return None
+    message = f"On {_link(posted)}, {versus('one all-reduce a step', 'one for every micro-batch', gain)}."
+    remedy = "Run all but the last micro-batch under no_sync()."
+    return cured("sync-every-microbatch", "problem", message, remedy, read.step_s(spared).value)
+
+
+def answer(result: Result) -> str:
+    def links() -> str:
+        runs = experiment_of(result, "break-even")
+        one, fast, slow = pick(runs, "one worker"), pick(runs, "fast link"), _slowest(runs)
+        on_fast, on_slow = read.speedup(fast, one), read.speedup(slow, one)
+        if read.speedup(slow, fast).side_of(1) >= 0:
+            lead = "The link made no clear difference here"
         else:
-            setting = replace(setting, site=links.linked_namespaces, link_mbit_s=mbit_s, tags={"link_mbit_s": mbit_s})
-    options.setdefault("micro_batches", p.micro_batches)
-    return replace(setting, strategy=partial(exchange.accumulate_ddp, **options))
+            harm = (
+                "turns the gain into a loss"
+                if on_fast.side_of(1) > 0 > on_slow.side_of(1)
+                else "costs two workers time"
+            )
+            lead = f"Between containers NCCL falls back to sockets, and a slow link {harm}"
+        slow_clause = f"On {_link(slow)}, {versus(workers_noun(slow), 'one', on_slow, True)}"
+        return f"{lead}. {slow_clause}. On the machine's own link, {versus('two', 'one', on_fast)}"
+
+    return prose(
+        links,
+        lambda: _break_even(experiment_of(result, "break-even")),
+        lambda: f"use no_sync() too. {found.message}" if (found := _no_sync(result)) else "",
+    )
 
 
-def break_even(p: Parameters, session: Session) -> Experiment:
-    """The recipe on one worker, and on two: with no exchange, on the machine's own link, and on limited ones."""
-    one, fast = _one_worker(p, session), _two_workers(p, session, "fast link")
-    apart = replace(fast, name="no exchange", strategy=partial(exchange.accumulate, micro_batches=p.micro_batches))
-    grad_bytes, rates = session.call(_grad_bytes, one.workload), p.link_mbit_s
-    if rates is None:  # a pilot run places the rates on both sides of the break-even, and is not used otherwise
-        pilot = [maybe(step_s, point) for point in session.rounds([one, apart], 2).points]
-        if not all(pilot):
-            raise RunFailed("The recipe ran out of memory. Choose a smaller model or worker_batch.")
-        saved_s = max(pilot[0].value - pilot[1].value, pilot[0].value / 4)
-        middle = link.break_even_mbit_s(saved_s, p.micro_batches, grad_bytes)
-        rates = sorted({max(1.0, float(f"{middle * factor:.2g}")) for factor in AROUND_BREAK_EVEN})
-    experiment = session.rounds([one, apart, fast] + [_two_workers(p, session, "limited link", rate) for rate in rates])
-    return experiment.model_copy(update={"facts": {"grad_bytes": grad_bytes, "exchanges": p.micro_batches}})
+def _threads(result: Result) -> Judged:
+    runs = experiment_of(result, "remedies")
+    posted, unset = pick(runs, "as posted"), pick(runs, "threads not set")
+    if unset.threads == 1:
+        raise NotMeasured("With one core, torch takes one thread anyway.")
+    if unset.status == "timeout":  # after the warm-up and two rounds, which are four steps
+        side = int(8 * read.step_s(posted).high < result.parameters["time_limit_s"])
+        said = f"with {unset.threads} threads each, the run overran its time limit"
+    else:
+        side = (gain := read.speedup(posted, unset)).side_of(MATERIAL)
+        said = f"{versus('one thread each', f'{unset.threads} each', gain)}. A gain counts from {MATERIAL}×"
+    if not read.on_gpu(posted):
+        said += ". These threads do the training itself, so they matter more than beside a GPU"
+    left = read.speedup(posted, pick(runs, "one worker"))
+    helped: Outcome = "held" if left.side_of(1) > 0 else "partly held"
+    said = f"on {_link(posted)}, {said}. With it set, {versus('two workers', 'one', left)}"
+    return helped if side > 0 else "did not hold" if side else "cannot tell", said
 
 
-def remedies(p: Parameters, session: Session) -> Experiment:
-    """One change at a time on the slowest link, and the forum's advice on threads on both links."""
-    slowest = min(float(point.tags.get("link_mbit_s", "inf")) for point in session.need("break-even").points)
-    slow = partial(_two_workers, p, session, mbit_s=slowest)
-    # What torch takes when OMP_NUM_THREADS is not set. Every other setting runs with one thread.
-    unset: dict[str, Any] = {"threads": session.machine.cores, "budget_s": p.time_limit_s}
-    settings = [
-        _one_worker(p, session),
-        _one_worker(p, session, "one worker, one pass", micro_batches=1),
-        slow("as posted"),
-        slow("no_sync()", no_sync=True),
-        slow("larger worker batch", micro_batches=1),
-        slow("small buckets", bucket_mb=SMALL_BUCKET_MB),
-        slow("float16 gradients", half=True),
-        slow("no_sync(), small buckets, float16", no_sync=True, bucket_mb=SMALL_BUCKET_MB, half=True),
-        replace(slow("threads not set"), **unset),
-        _two_workers(p, session, "fast link"),
-        replace(_two_workers(p, session, "fast link, threads not set"), **unset),
-    ]
-    return session.rounds(settings)
+def _phases(result: Result) -> Judged:
+    slow, fast = (
+        read.phase_pct(pick(experiment_of(result, "remedies"), n), "sync") for n in ("as posted", "fast link")
+    )
+    said = f"waiting for the all-reduce took {slow.value:.0f}% of a step on the slow link, and {fast.value:.0f}% on the fast one"
+    return held_if_above(slow, max(read.SLOW_SYNC_PCT, fast.value)), said
 
 
-EXPERIMENTS = {"all-reduce": all_reduce, "break-even": break_even, "remedies": remedies}
+def _sockets(result: Result) -> Finding | None:
+    own = select(experiment_of(result, "all-reduce"), "NCCL, its own choice")
+    message = "Left to itself, NCCL joins two GPUs of this machine by sockets."
+    found = Finding("socket-on-one-host", "problem", message, "See the container settings below.")
+    return found if any("NET/Socket" in transports(point.log) for point in own) else None
+
+
+EXPLAINED = {"all-reduce": all_reduce, "break-even": break_even}
+CLAIMS = {"Set OMP_NUM_THREADS=1.": _threads, "Time each phase to find the slow one.": _phases}
+FINDINGS = [_no_sync, _sockets]

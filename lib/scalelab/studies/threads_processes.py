@@ -1,137 +1,114 @@
-"""threads-processes: why one process cannot feed many workers, and when it can."""
+"""What a threads-processes result says."""
 
-from dataclasses import replace
-from typing import Any
+from functools import partial
 
-from scalelab.results import arguments as types
-from scalelab.results.format import Experiment, Machine
-from scalelab.strategies.controls import graphed_loop, rebuilding_threads, traced_threads, unsynced
-from scalelab.strategies.parallel import single
-from scalelab.studies.lineup import PARALLEL, spread
-from scalelab.studies.parameters import Common, ModelName, check_split
-from scalelab.studies.session import Session
-from scalelab.timing.devices import PARTITIONS, partition_size
-from scalelab.timing.machine import worker_counts, worker_kind
-from scalelab.timing.setting import Setting
-from scalelab.workloads.models import classifier
+from scalelab.report.views import Views
+from scalelab.results import points as read
+from scalelab.results.findings import Finding, cured
+from scalelab.results.format import Point, Result
+from scalelab.results.points import MATERIAL, experiment_of, ok, pick, select
+from scalelab.results.stats import Estimate, NotMeasured, ratio
+from scalelab.results.words import Judged, Outcome, held_if_above, prose, sentences, size, times, versus, workers_noun
 
-CPU_BATCH = 32  # the oversubscribed step is then tens of milliseconds when healthy
+GIL, EXCHANGE = ("lone threads", "lone processes"), ("threads", "lone threads")  # each with the cost, and without it
+MEMORY_SAVED = 0.8
 
 
-class Parameters(Common):
-    model: ModelName = "cnn"
-    batch: types.Count
-    workers: types.WorkerCounts
-    width: types.Count
-    op_batches: types.Sweep
-    time_limit_s: types.Seconds
-
-    def check_against(self, machine: Machine) -> None:
-        check_split("batch", self.batch, self.workers, machine)
+def _by_batch(result: Result, experiment: str, name: str) -> list[Point]:
+    """On whole workers, from tiny operations to large ones."""
+    found = [point for point in select(experiment_of(result, experiment), name) if point.worker_kind != "partitions"]
+    if not found:
+        raise NotMeasured(f"This run has no setting “{name}”.")
+    return sorted(found, key=lambda point: point.global_batch)
 
 
-def defaults(profile: str, machine: Machine) -> dict[str, Any]:
-    gpu = bool(machine.gpus)
-    quick: dict[str, Any] = {
-        "rounds": 16,
-        "block_s": 0.05,
-        "batch": 128 if gpu else 32,
-        "workers": worker_counts(machine, 4),
-        "width": 256 if gpu else 64,
-        "op_batches": [16, 256, 4096, 32768] if gpu else [4, 32, 256, 2048],
-        "time_limit_s": 12,
-    }
-    smoke: dict[str, Any] = {
-        "rounds": 2,
-        "block_s": 0.01,
-        "batch": 8,
-        "workers": [1, 2],
-        "op_batches": [4, 256],
-        "time_limit_s": 4,
-    }
-    full = {"rounds": 10 if gpu else 32, "workers": worker_counts(machine, 8)}
-    return quick | {"smoke": smoke, "quick": {}, "full": full}[profile]
+def _speed_with(result: Result, cost: tuple[str, str]) -> tuple[Estimate, Estimate]:
+    """The speed with a cost over that without it, for tiny operations and for large ones."""
+    with_it, without = (_by_batch(result, "causes", name) for name in cost)
+    tiny, large = (read.speedup(point, read.baseline_of(point, without)) for point in (with_it[0], with_it[-1]))
+    return tiny, large
 
 
-def strategies(p: Parameters, session: Session) -> Experiment:
-    """Every strategy at every worker count, with the batch split over the workers and with a whole batch each."""
-    kind = worker_kind(session.machine, p.workers[-1])
-    one = Setting("single", classifier(p.model, p.data), single, p.batch, worker_kind(session.machine, 1), phases=True)
-    settings = [one] + [
-        spread(one, strategy, count, kind, scaling)
-        for scaling in ("strong", "weak")
-        for strategy in PARALLEL
-        for count in p.workers[1:]
+def _as_asked(result: Result) -> tuple[Point, Point, Point]:
+    runs = experiment_of(result, "strategies")
+    looped, processes = pick(runs, "loop", "workers", scaling="strong"), pick(runs, "ddp", "workers", scaling="weak")
+    return pick(runs, "single"), looped, processes
+
+
+def strategies(run: Views) -> list[str]:
+    _, looped, processes = _as_asked(run.result)
+    by_steps, by_samples = ratio(read.step_times(looped), read.step_times(processes)), read.speedup(processes, looped)
+    return [
+        f"Set up as in the question, processes made {times(by_steps.value)} the loop's iterations per second.",
+        f"Their iterations hold {processes.workers}× the samples, so they made {times(by_samples.value)} its samples per second.",
     ]
-    return session.rounds(settings)
 
 
-def _deep(p: Parameters, session: Session, batch: int) -> Setting:
-    """One worker on a deep, narrow MLP, whose operations grow with the batch while its weights stay the same."""
-    workload, kind = classifier("deep-mlp", p.data, width=p.width), worker_kind(session.machine, 1)
-    return Setting("single", workload, single, batch, kind, data_on_device=True, tags={"worker_batch": batch})
+def answer(result: Result) -> str:
+    def gil() -> str:
+        speed, count = _speed_with(result, GIL)[0], _by_batch(result, "causes", "lone threads")[0].workers
+        lead = {
+            -1: "One Python interpreter launches work for one worker at a time, and each process brings its own",
+            0: "Sharing one Python interpreter made no clear difference here",
+            1: "Sharing one Python interpreter is not the limit here",
+        }[speed.side_of(1)]
+        return f"{lead}. With tiny operations and no exchange, {versus(f'{count} threads', f'{count} processes', speed, True)}"
+
+    def processes_lost() -> str:
+        gain = read.speedup(_by_batch(result, "op-size", "ddp")[0], _by_batch(result, "op-size", "threads")[0])
+        return f"once gradients are exchanged, though, {versus('processes', 'threads', gain)}" if gain.high < 1 else ""
+
+    def as_asked() -> str:
+        one, looped, processes = _as_asked(result)
+        said = sentences(
+            lambda: f"splitting it in one loop, {versus(workers_noun(looped), 'one', read.speedup(looped, one))}",
+            lambda: (
+                f"with a whole batch each, {versus(f'{processes.workers} processes', 'one', read.speedup(processes, one))}"
+            ),
+        )
+        return " ".join(["The question's two set-ups also differ in their batch.", *said])
+
+    return prose(gil, processes_lost, as_asked)
 
 
-def op_size(p: Parameters, session: Session) -> Experiment:
-    """Every strategy on the most workers, from tiny operations to large ones."""
-    most = p.workers[-1]
-    kind, settings = worker_kind(session.machine, most), []
-    # Replicas on one card add no compute. Partitions do, so they can show one process scaling.
-    partition_sms = session.call(partition_size) if kind == "shared-gpu" else 0
-    for batch in p.op_batches:
-        one = _deep(p, session, batch)
-        settings += [one] + [spread(one, strategy, most, kind, "weak") for strategy in PARALLEL]
-        if partition_sms:
-            one = replace(one, kind="partitions")
-            settings += [one] + [spread(one, name, PARTITIONS, "partitions", "weak") for name in ("loop", "threads")]
-    return session.rounds(settings).model_copy(update={"facts": {"partition_sms": partition_sms}})
+def _blamed(cost: tuple[str, str], subject: str, baseline: str, result: Result) -> Judged:
+    tiny, large = speeds = _speed_with(result, cost)
+    outcomes = {held_if_above(speed.inverse(), MATERIAL) for speed in speeds}
+    outcome: Outcome = min(outcomes) if len(outcomes) == 1 else "partly held" if "held" in outcomes else "cannot tell"
+    said = (
+        f"with tiny operations, {versus(subject, baseline, tiny)}. With large ones, {versus(subject, baseline, large)}"
+    )
+    if cost == EXCHANGE and _by_batch(result, "causes", "threads")[0].worker_kind != "gpus":
+        said += ". These workers share one memory, so a slow link between GPUs is not tested"
+    return outcome, f"{said}. A cost counts from {MATERIAL}×"
 
 
-def causes(p: Parameters, session: Session) -> Experiment:
-    """Start from processes that exchange nothing, and add the costs of one process, one at a time."""
-    most = p.workers[-1]
-    kind, settings = worker_kind(session.machine, most), []
-    for batch in (p.op_batches[0], p.op_batches[-1]):
-        one = _deep(p, session, batch)
-        threaded = spread(one, "threads", most, kind, "weak")
-        settings += [
-            replace(threaded, name="lone processes", strategy=single, process_per_worker=True),
-            replace(threaded, name="lone threads", strategy=unsynced),
-            threaded,
-            replace(threaded, name="rebuilt replicas", strategy=rebuilding_threads),
-            spread(one, "dataparallel", most, kind, "weak"),
-        ]
-    return session.rounds(settings)
+def _memory(result: Result) -> Judged:
+    part, whole = (points := _by_batch(result, "op-size", "single"))[max(0, len(points) - 2)], points[-1]
+    part_bytes, whole_bytes = read.fact(part, "peak_bytes"), read.fact(whole, "peak_bytes")
+    said = (
+        f"a worker needed {size(whole_bytes)} for a batch of {whole.global_batch:,}, and {size(part_bytes)} for a shard "
+        f"of {part.global_batch:,}. Processes divide a batch in the same way, so this is no reason to stay in one"
+    )
+    return "held" if part_bytes < MEMORY_SAVED * whole_bytes else "did not hold", said
 
 
-def one_process(p: Parameters, session: Session) -> Experiment:
-    """Tiny operations with Python taken out of the step: CUDA graphs on a GPU, a trace on a CPU."""
-    most, one = p.workers[-1], _deep(p, session, p.op_batches[0])
-    kind = worker_kind(session.machine, most)
-    threaded, compiled = spread(one, "threads", most, kind, "weak"), graphed_loop if one.on_gpu else traced_threads
-    settings = [
-        one,
-        replace(one, name="single without Python", strategy=compiled),
-        threaded,
-        replace(threaded, name="one process without Python", strategy=compiled),
-        spread(one, "ddp", most, kind, "weak"),
-    ]
-    return session.rounds(settings)
+def _oversubscribed(result: Result) -> Finding | None:
+    runs = experiment_of(result, "oversubscription")
+    healthy, late = pick(runs, "ddp", threads=1), select(runs, "ddp", status="timeout")
+    worst = max(late or ok(select(runs, "ddp")) or [healthy], key=lambda p: p.threads if late else read.step_s(p).value)
+    if not late and read.speedup(healthy, worst).low <= MATERIAL:
+        return None
+    subject = f"{worst.workers} processes with {worst.threads} threads each"
+    harm = f"{subject} overran the time limit" if late else versus(subject, "with one", read.speedup(worst, healthy))
+    remedy = "Keep processes × threads within the cores: set OMP_NUM_THREADS or call torch.set_num_threads."
+    return cured("thread-oversubscription", "problem", f"On this CPU, {harm}.", remedy, read.step_s(healthy).value)
 
 
-def oversubscription(p: Parameters, session: Session) -> Experiment:
-    """DDP on the CPU, with from one thread per process to twice as many as the machine has cores."""
-    cores, count = session.machine.cores, max(2, min(p.workers[-1], session.machine.cores))
-    one = Setting("single", classifier("cnn", p.data), single, min(p.batch, CPU_BATCH), "cores")
-    base = spread(one, "ddp", count, "cores" if count <= cores else "shared-cores", "weak")
-    thread_counts = sorted({1, max(1, cores // count), cores, 2 * cores})
-    return session.rounds([replace(base, threads=n, budget_s=p.time_limit_s if n > 1 else None) for n in thread_counts])
-
-
-EXPERIMENTS = {
-    "strategies": strategies,
-    "op-size": op_size,
-    "causes": causes,
-    "one-process": one_process,
-    "oversubscription": oversubscription,
+EXPLAINED = {"strategies": strategies}
+CLAIMS = {
+    "Communication is to blame.": partial(_blamed, EXCHANGE, "threads that exchange gradients", "threads that do not"),
+    "The GIL is to blame.": partial(_blamed, GIL, "threads", "processes"),
+    "Splitting a batch in one process lets a larger batch fit.": _memory,
 }
+FINDINGS = [_oversubscribed]

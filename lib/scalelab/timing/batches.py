@@ -3,48 +3,22 @@
 import itertools
 import sys
 from collections.abc import Iterator
-from typing import Any
 
-import cloudpickle
-import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
-from scalelab.errors import BadInput
 from scalelab.strategies.job import Worker
 from scalelab.timing.setting import Setting
-from scalelab.workloads.workload import Batch, map_tensors, shuffled
+from scalelab.workloads.batches import Batch, Fetcher, map_tensors, shuffled
 
 PREFETCH = 2  # batches per loader worker, as by default
 REPLAYED = 2  # more than one, so that a step never finds its input in the cache from the step before
 
 
-class Fetcher(Dataset[Batch]):
-    """A data set whose items are whole batches, asked for by a tensor of indices."""
-
-    def __init__(self, data: Any, collate: Any) -> None:
-        self.data, self.collate = data, collate
-
-    def __getitem__(self, indices: Tensor) -> Batch:
-        plain = type(self.data) is TensorDataset and self.collate is torch.utils.data.default_collate
-        batch = self.data[indices] if plain else self.collate([self.data[index] for index in indices.tolist()])
-        if not isinstance(batch, list | tuple) or len(batch) != 2:
-            raise BadInput("Each item of the data must be a pair (input, target).")
-        return batch[0], batch[1]
-
-    def __reduce__(self) -> Any:
-        # Where loader workers are spawned, plain pickle would not find a class that a notebook defined.
-        return _unpack_fetcher, (cloudpickle.dumps((self.data, self.collate)),)
-
-
-def _unpack_fetcher(packed: bytes) -> Fetcher:
-    return Fetcher(*cloudpickle.loads(packed))
-
-
 def index_batches(size: int, setting: Setting, rank: int, seed: int) -> Iterator[Tensor]:
     """This process's shard of each global batch. A seed gives the same global batches at any worker count."""
     for indices in shuffled(size, setting.global_batch, seed):
-        yield indices.tensor_split(setting.processes)[rank].clone()
+        yield indices.tensor_split(setting.process_count)[rank].clone()
 
 
 def batches(setting: Setting, worker: Worker, rank: int, seed: int) -> Iterator[Batch]:

@@ -1,4 +1,4 @@
-"""Sites that change how two ranks reach each other: a rate-limited link, or one of NCCL's transports."""
+"""Worker environments that change how two ranks reach each other: a rate-limited link, or one of NCCL's transports."""
 
 import shutil
 import subprocess

@@ -1,4 +1,4 @@
-"""Sites with and without NVIDIA's Multi-Process Service. Neither changes any setting of the card."""
+"""Worker environments with and without NVIDIA's Multi-Process Service. Neither changes any setting of the card."""
 
 import os
 import shutil

@@ -3,6 +3,7 @@
 Functions travel by cloudpickle, so a model defined in a notebook cell works, and a script needs no main guard.
 """
 
+import atexit
 import os
 import pickle
 import queue
@@ -14,7 +15,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -35,20 +35,20 @@ class TimedOut(RunFailed):
 
 
 class Unavailable(Exception):
-    """This machine cannot provide a site. The message is a sentence that says why."""
+    """This machine cannot provide a worker environment. The message is a sentence that says why."""
 
 
 # For each rank, the command to start its Python under, and additions to its environment.
 Placement = Callable[[int], tuple[list[str], dict[str, str]]]
 # Somewhere special to start workers, such as network namespaces or an MPS server. It lasts as long as its block.
-Site = Callable[[], AbstractContextManager[Placement]]
+WorkerEnv = Callable[[], AbstractContextManager[Placement]]
 
 
 class Pool:
     """Worker processes, started when first needed. Any failure ends them all; the next call starts new ones."""
 
     def __init__(self, place: Placement = lambda rank: ([], {})) -> None:
-        self._place, self._sites, self._open_sites = place, dict[Site, Pool](), ExitStack()
+        self._place, self._envs, self._open_envs = place, dict[WorkerEnv, Pool](), ExitStack()
         self.processes: list[subprocess.Popen[bytes]] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._replies: queue.Queue[tuple[int, str, Any]] = queue.Queue()
@@ -59,19 +59,19 @@ class Pool:
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="scalelab-", ignore_cleanup_errors=True)
         return Path(self._folder.name)
 
-    def at(self, site: Site | None) -> "Pool":
-        """The pool of a site, which is opened on first use."""
-        if site is not None and site not in self._sites:
-            self._sites[site] = pool = Pool(self._open_sites.enter_context(site()))
-            self._open_sites.callback(pool.close)
-        return self if site is None else self._sites[site]
+    def at(self, env: WorkerEnv | None) -> "Pool":
+        """The pool of a worker environment, which is opened on first use."""
+        if env is not None and env not in self._envs:
+            self._envs[env] = pool = Pool(self._open_envs.enter_context(env()))
+            self._open_envs.callback(pool.close)
+        return self if env is None else self._envs[env]
 
-    def close_sites(self) -> None:
-        self._sites = {}
-        self._open_sites.close()
+    def close_envs(self) -> None:
+        self._envs = {}
+        self._open_envs.close()
 
     def pids(self) -> list[int]:
-        return [process.pid for pool in (self, *self._sites.values()) for process in pool.processes]
+        return [process.pid for pool in (self, *self._envs.values()) for process in pool.processes]
 
     def call(self, function: Callable[..., Any], *args: Any, processes: int = 1, timeout_s: float) -> list[Any]:
         """Run `function(*args)` in the first `processes` workers at once, and return what each returned."""
@@ -181,21 +181,36 @@ def _read_replies(rank: int, process: "subprocess.Popen[bytes]", replies: "queue
             replies.put((rank, outcome, value))
 
 
-_current: ContextVar[Pool | None] = ContextVar("pool", default=None)
+_open: list[Pool] = []  # the one pool, while there is one
+_started_in: list[Any] = []
+
+
+def _close_pool() -> None:
+    with ExitStack() as closing:
+        while _open:
+            closing.callback((pool := _open.pop()).close_envs)
+            closing.callback(pool.close)
 
 
 @contextmanager
 def worker_pool() -> Iterator[Pool]:
     """A pool that ends with the block. Nested blocks share the outermost one, since a worker takes seconds to start."""
-    if outer := _current.get():
-        yield outer
+    if _open:
+        yield _open[0]
         return
-    token = _current.set(pool := Pool())
+    _open.append(pool := Pool())
     try:
         yield pool
     finally:
-        _current.reset(token)
-        try:
-            pool.close()
-        finally:
-            pool.close_sites()
+        _close_pool()
+
+
+def keep_workers() -> None:
+    """Keep the pool open until this program ends, or until workers would start in other surroundings."""
+    if not _open:
+        _open.append(Pool())
+        atexit.register(_close_pool)
+    elif _started_in != [Path.cwd(), sys.path, dict(os.environ)]:
+        _open[0].close()
+        _open[0].close_envs()
+    _started_in[:] = [Path.cwd(), list(sys.path), dict(os.environ)]

@@ -24,19 +24,19 @@ def _rank() -> int:
 
 
 def _group(setting: Setting) -> Any:
-    return _groups[setting.workers, setting.backend] if setting.process_per_worker else None
+    return _groups[setting.workers, setting.backend] if setting.processes else None
 
 
 def _gpus(setting: Setting) -> list[int]:
     if setting.kind != "gpus":
         return [0] if setting.on_gpu else []
-    return [_rank()] if setting.process_per_worker else list(range(setting.workers))
+    return [_rank()] if setting.processes else list(range(setting.workers))
 
 
 def install(settings: dict[int, Setting], processes: int, rendezvous: str) -> None:
     """Take an experiment's settings, and join its process groups. The rendezvous is a file, so no port listens."""
     _settings.update(settings)
-    if wanted := sorted({(s.workers, s.backend) for s in settings.values() if s.process_per_worker}):
+    if wanted := sorted({(s.workers, s.backend) for s in settings.values() if s.processes}):
         dist.init_process_group("gloo", store=dist.FileStore(rendezvous, processes), rank=_rank(), world_size=processes)
         for size, backend in wanted:
             _groups[size, backend] = dist.new_group(list(range(size)), backend=backend)

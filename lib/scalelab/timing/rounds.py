@@ -3,30 +3,25 @@
 import math
 import random
 import statistics
-import sys
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from tqdm import tqdm
-
 from scalelab.errors import RunFailed
 from scalelab.results.format import Experiment, Sample
 from scalelab.results.privacy import scrub
+from scalelab.results.progress import progress
 from scalelab.timing import remote, telemetry
-from scalelab.timing.pool import OutOfMemory, Pool, Site, TimedOut, worker_pool
+from scalelab.timing.pool import OutOfMemory, Pool, TimedOut, WorkerEnv, worker_pool
 from scalelab.timing.setting import Setting
 
-ROUNDS, BLOCK_S, TIMEOUT_S = 16, 0.05, 300.0
 SHORT_STEP_S = 0.05  # on a CPU, only a step below this is slowed by caches that other settings left cold
 BATCHES_PER_LOADER = 4  # loader workers deliver in bursts, so a block holds a whole number of those, and several
 
 
-def run_rounds(
-    settings: list[Setting], title: str, rounds: int = ROUNDS, block_s: float = BLOCK_S, timeout_s: float = TIMEOUT_S
-) -> Experiment:
+def run_rounds(settings: list[Setting], title: str, rounds: int, block_s: float, timeout_s: float = 300) -> Experiment:
     """Time a block of about `block_s` of every setting, or train it once, in each of `rounds` rounds."""
     order = list(range(len(settings)))
     gpus = max((s.workers if s.kind == "gpus" else 1 for s in settings if s.on_gpu and not s.skip), default=0)
@@ -35,35 +30,29 @@ def run_rounds(
         telemetry.watch_gpus(telemetry.gpu_uuids(gpus)) as gpu_watch,
         progress(title, len(settings) * (rounds + 1)) as bar,
     ):
-        bench = _Bench(pool, settings, gpu_watch, block_s, timeout_s)
+        turns = _Rounds(pool, settings, gpu_watch, block_s, timeout_s)
         other_gpu_pct = [gpu_watch.others_pct()]
         for index in order:
-            bench.attempt(index, None)
+            turns.attempt(index, None)
             bar.update()
         others_before_s, timing_start = telemetry.others_cpu_s(pool.pids()), time.monotonic()
         for number in range(rounds):
             for index in random.sample(order, len(order)):
-                bench.attempt(index, number)
+                turns.attempt(index, number)
                 bar.update()
         others_s = telemetry.others_cpu_s(pool.pids()) - others_before_s
         timed_s = time.monotonic() - timing_start
         other_gpu_pct.append(gpu_watch.others_pct())
-        bench.release()
+        turns.release()
     return Experiment(
-        points=bench.points,
+        points=turns.points,
         # The kernel counts in hundredths of a second, which says nothing about a shorter run.
         other_cpu_cores=max(0.0, others_s / timed_s) if timed_s > 0.5 else None,
         other_gpu_pct=max((pct for pct in other_gpu_pct if pct is not None), default=None),
     )
 
 
-def progress(title: str, total: int, delay_s: float = 0) -> "tqdm[Any]":
-    layout = "{desc:<36} {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}"
-    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr  # JupyterLab paints stderr as an error
-    return tqdm(desc=title, total=total, file=stream, bar_format=layout, mininterval=1, delay=delay_s, smoothing=0)
-
-
-class _Bench:
+class _Rounds:
     """The settings of one experiment in a pool, whose workers may have to be replaced on the way."""
 
     def __init__(
@@ -72,7 +61,9 @@ class _Bench:
         self.pool, self.settings, self.gpu_watch = pool, settings, gpu_watch
         self.block_s, self.timeout_s = block_s, timeout_s
         self.points = [setting.as_point() for setting in settings]
-        self.installed: dict[Site | None, int] = {}  # the sites whose workers have the settings, and how many those are
+        self.installed: dict[
+            WorkerEnv | None, int
+        ] = {}  # the environments whose workers have the settings, and how many those are
         self.step_s: dict[int, float] = {}  # of the settings that are warm in the present workers
         self.spent_s = [0.0] * len(settings)
 
@@ -85,15 +76,15 @@ class _Bench:
             self._out_of_budget(index)
             return
         try:
-            if setting.site not in self.installed:
-                self._install(setting.site)
+            if setting.env not in self.installed:
+                self._install(setting.env)
             if index not in self.step_s:
                 self._warm_up(index)
             if number is not None:
                 point.samples.append(self._measure(index, number))
         except RunFailed as failure:
-            self.installed.pop(setting.site, None)
-            self.step_s = {i: s for i, s in self.step_s.items() if self.settings[i].site is not setting.site}
+            self.installed.pop(setting.env, None)
+            self.step_s = {i: s for i, s in self.step_s.items() if self.settings[i].env is not setting.env}
             if isinstance(failure, OutOfMemory):
                 point.status, point.note, point.samples = "out-of-memory", scrub(str(failure)), []
             elif isinstance(failure, TimedOut) and setting.budget_s:
@@ -103,12 +94,12 @@ class _Bench:
                 where = f"{setting.name}, {setting.workers} worker(s), global batch {setting.global_batch}"
                 raise RunFailed(f"While measuring {where}: {failure}") from None
 
-    def _install(self, site: Site | None) -> None:
-        pool = self.pool.at(site)
-        own = {index: each for index, each in enumerate(self.settings) if each.site is site and not each.skip}
-        processes, rendezvous = max(each.processes for each in own.values()), str(pool.folder / uuid.uuid4().hex)
+    def _install(self, env: WorkerEnv | None) -> None:
+        pool = self.pool.at(env)
+        own = {index: each for index, each in enumerate(self.settings) if each.env is env and not each.skip}
+        processes, rendezvous = max(each.process_count for each in own.values()), str(pool.folder / uuid.uuid4().hex)
         pool.call(remote.install, own, processes, rendezvous, processes=processes, timeout_s=self.timeout_s)
-        self.installed[site] = processes
+        self.installed[env] = processes
 
     def _out_of_budget(self, index: int) -> None:
         point = self.points[index]
@@ -119,8 +110,8 @@ class _Bench:
     def _call(self, function: Callable[..., Any], index: int, *args: Any) -> list[Any]:
         setting, start = self.settings[index], time.monotonic()
         timeout_s = setting.budget_s or self.timeout_s
-        replies = self.pool.at(setting.site).call(
-            function, index, *args, processes=setting.processes, timeout_s=timeout_s
+        replies = self.pool.at(setting.env).call(
+            function, index, *args, processes=setting.process_count, timeout_s=timeout_s
         )
         self.spent_s[index] += time.monotonic() - start
         return replies
@@ -131,14 +122,14 @@ class _Bench:
         step_s = facts.pop("second_step_s")
         self.points[index].facts |= facts
         for _ in range(2):  # early steps are slow, so the first estimate of a block's length needs correcting
-            if step_s < self.block_s and not self.settings[index].training:
+            if step_s < self.block_s and not self.settings[index].target_accuracy:
                 steps = math.ceil(min(self.block_s, SHORT_STEP_S) / step_s)
                 step_s = self._call(remote.block, index, steps, 0)[0][0].elapsed_s / steps
         self.step_s[index] = step_s
 
     def _measure(self, index: int, number: int) -> Sample:
         setting, step_s = self.settings[index], self.step_s[index]
-        if setting.training:
+        if setting.target_accuracy:
             replies = self._call(remote.train_once, index, number)
         else:
             steps = max(1, round(self.block_s / step_s))
@@ -148,7 +139,7 @@ class _Bench:
             replies = self._call(remote.block, index, steps, int(setting.on_gpu or step_s < SHORT_STEP_S))
         sample, started = replies[0]
         sample.round, sample.elapsed_s = number, max(each.elapsed_s for each, _ in replies)
-        if not setting.training:
+        if not setting.target_accuracy:
             sample.cpu_cores = sum(each.cpu_cores for each, _ in replies)
             if setting.on_gpu and (trace := self.gpu_watch.trace(started, sample.elapsed_s, setting.workers)):
                 sample.gpu_utilization_pct = statistics.fmean(pct for _, pct in trace)
@@ -156,6 +147,6 @@ class _Bench:
         return sample
 
     def release(self) -> None:
-        for site, processes in self.installed.items():
+        for env, processes in self.installed.items():
             with suppress(RunFailed):  # the samples are in, and the pool has ended its workers
-                self.pool.at(site).call(remote.release, processes=processes, timeout_s=30)
+                self.pool.at(env).call(remote.release, processes=processes, timeout_s=30)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -13,40 +12,44 @@ import torch
 import torch.distributed as dist
 
 from scalelab.results.format import Sample
-from scalelab.strategies.job import Job, trainable
+from scalelab.results.link import send_s
+from scalelab.strategies.job import Job, for_training, sgd, trainable
 from scalelab.timing.batches import PREFETCH, batches
 from scalelab.timing.devices import worker_at
 from scalelab.timing.links import limit_link
 from scalelab.timing.setting import Setting
 from scalelab.timing.timer import Timer
-from scalelab.workloads.workload import for_training
 
 
 class Runner:
     def __init__(self, setting: Setting, rank: int = 0, group: Any = None, seed: int = 0, first: int = 0) -> None:
         """`first` is the first worker to use, where that is not the first of its kind."""
         self.setting = setting
-        own = [rank] if setting.process_per_worker else range(first, first + setting.workers)
+        own = [rank] if setting.processes else range(first, first + setting.workers)
         # Processes that share a card each have a context of their own, and use its default stream.
-        shares_card = setting.process_per_worker and setting.kind == "shared-gpu"
+        shares_card = setting.processes and setting.kind == "shared-gpu"
         workers = [worker_at(setting.kind, 0 if shares_card else index) for index in own]
         self.timer = Timer(workers, setting.phases)
         self._claim_resources()
         torch.manual_seed(seed)
         with workers[0].active():
             model = for_training(setting.workload.model().to(workers[0].device))
-            optimizer = setting.workload.optimizer(weights) if (weights := trainable(model)) else None
-            self.job = Job(model, setting.workload.loss, optimizer, workers, ExitStack(), self.timer.mark, group)
-            self.step = setting.strategy(self.job)
+            optimizer = (setting.workload.optimizer or sgd)(weights) if (weights := trainable(model)) else None
+            for settings in optimizer.param_groups if optimizer and setting.lr else []:
+                settings["lr"] = setting.lr
+            loss = setting.workload.loss or torch.nn.functional.cross_entropy
+            delay = send_s(1, setting.link_mbit_s) if setting.link_mbit_s and setting.emulate_link else 0
+            self.job = Job(model, loss, optimizer, workers, ExitStack(), self.timer.mark, group, delay)
+            self.step = setting.strategy(self.job, **setting.options)
             self.batches = batches(setting, workers[0], rank, seed)
         self.neighbour = None
         if setting.neighbour_batch:
-            self.neighbour = Runner(replace(setting, global_batch=setting.neighbour_batch, neighbour_batch=0), first=1)
+            self.neighbour = Runner(setting.replace(global_batch=setting.neighbour_batch, neighbour_batch=0), first=1)
 
     def _claim_resources(self) -> None:
         """Other settings share this process, and may have left these otherwise."""
         torch.set_num_threads(self.setting.threads)
-        if self.setting.link_mbit_s:
+        if self.setting.link_mbit_s and not self.setting.emulate_link:
             limit_link(self.setting.link_mbit_s)
 
     def run(self, steps: int) -> Sample:

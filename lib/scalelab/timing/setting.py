@@ -1,78 +1,142 @@
-"""A setting: one frozen description of something to measure."""
+"""A setting: one frozen description of something to measure. Importing this imports no torch."""
 
-from dataclasses import dataclass, field
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, NonNegativeInt
+
+from scalelab import strategies
 from scalelab.errors import BadInput
-from scalelab.results.format import CPU_KINDS, Point, Tag, WorkerKind
-from scalelab.strategies.job import Strategy
-from scalelab.timing.pool import Site
-from scalelab.workloads.workload import Workload
+from scalelab.results.arguments import Count, Seconds, Text, refuse_unknown, validated
+from scalelab.results.format import CPU_KINDS, Machine, Point, Tag, WorkerKind
+from scalelab.results.privacy import shareable
+from scalelab.timing.machine import worker_kind
+from scalelab.workloads.recipe import Workload
+
+DEFAULT_BATCH = 64
 
 
-@dataclass(frozen=True)
-class Training:
-    """Train to an accuracy on the test images of `data`, instead of timing a block. Each round is a random seed."""
-
-    data: str
-    target_accuracy: float
-    max_steps: int
-    lr: float
-    warmup: tuple[float, int] | None = None  # the rate to start from, and the steps that it takes to reach `lr`
-    noise_scale: bool = False  # also measure the gradient noise scale along the run
+def _as_tag(value: Any) -> Tag:
+    return found if isinstance(found := shareable(value), Tag) else str(found)
 
 
-@dataclass(frozen=True)
-class Setting:
-    name: str
-    workload: Workload
-    strategy: Strategy
-    global_batch: int
-    kind: WorkerKind
-    workers: int = 1
-    process_per_worker: bool = False
-    threads: int = 1  # CPU threads per worker
-    loader_workers: int | None = None  # None replays batches that are already loaded
+class _Fields(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    name: Text
+    workload: InstanceOf[Workload]
+    strategy: Callable[..., Any] | None = None  # by default `single` for one worker, and `ddp` for more
+    options: dict[str, Any] = {}  # the strategy's keyword arguments
+    batch: Count | None = None  # of each worker
+    global_batch: Count | None = None  # or one to split among them
+    workers: Count = 1
+    tags: dict[str, Annotated[Tag, BeforeValidator(_as_tag)]] = {}
+    # These three follow from the strategy and the machine, unless they are given.
+    kind: WorkerKind | None = None
+    processes: bool | None = None  # a process for each worker
+    backend: Literal["gloo", "nccl"] | None = None
+    threads: Count = 1  # CPU threads per worker
+    loader_workers: NonNegativeInt | None = None  # None replays batches that are already loaded
     data_on_device: bool = False  # a TensorDataset then needs no copy
-    phases: bool = False
-    trace: bool = False  # keep utilisation over time
-    neighbour_batch: int = 0  # keep the second worker busy with the same strategy, at this batch
-    site: Site | None = None  # where its processes start
-    backend_override: str = ""
-    link_mbit_s: float | None = None  # the rate limit, at the site with a link
-    training: Training | None = None
-    budget_s: float | None = None  # for a setting that may crawl: it gets no further round after this long
-    skip: str = ""  # why this setting cannot run here
-    tags: dict[str, Tag] = field(default_factory=dict)
+    link_mbit_s: Seconds | None = None  # limits the link between two processes
+    emulate_link: bool = False  # even where a real one can be made
+    mps: bool | None = None  # under a private MPS daemon, or under none
+    neighbour_batch: NonNegativeInt = 0  # keeps the second worker busy with the same strategy, at this batch
+    # With a target, a round is a training run from a new seed, instead of a timed block.
+    target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
+    max_steps: Count = 1000
+    lr: Seconds | None = None
+    warmup: tuple[float, Count] | None = None  # the rate to start from, and the steps that it takes to reach `lr`
+    # What is measured beside the time.
+    phases: bool = True
+    trace: bool = False  # utilisation over time
+    timeline: bool = False  # the GPU's kernels, under the profiler afterwards
+    noise_scale: bool = False  # along a training run
+    facts: Callable[[], dict[str, float]] | None = None  # called in a worker afterwards
+    budget_s: Seconds | None = None  # for a setting that may crawl: it gets no further round after this long
+    needs_gpu: bool = False
+    skip: str = ""  # why it cannot run here
+    env: Any = None  # a pool.WorkerEnv, where its processes start
 
-    def __post_init__(self) -> None:
-        if self.global_batch % self.workers:
+
+class Setting:
+    """One thing to measure. docs/notebooks.md lists the keywords. Any other keyword is an option of the strategy."""
+
+    def __init__(self, name: str, workload: Workload, strategy: Callable[..., Any] | None = None, **given: Any) -> None:
+        if not isinstance(workload, Workload):
+            raise BadInput(f"The second argument of Setting {name!r} must be a workload(model, data).")
+        if given.get("batch") and given.get("global_batch"):
+            raise BadInput(f"Setting {name!r}: give batch, which each worker gets, or global_batch, which they split.")
+        self._given = {"name": name, "workload": workload, "strategy": strategy} | given
+        options = {key: value for key, value in given.items() if key not in _Fields.model_fields}
+        self._fields = validated(_Fields, self._given | {"options": options}, f"Setting {name!r}")
+        if (self.global_batch or 0) % self.workers:
             raise BadInput(f"A global batch of {self.global_batch} cannot be split evenly over {self.workers} workers.")
 
+    def vary(self, name: str | None = None, **changes: Any) -> "Setting":
+        """A copy with another name and these changes. New tags join the old ones."""
+        old = {key: value for key, value in self._given.items() if key != "name"}
+        if changes.keys() & {"batch", "global_batch"}:
+            old |= {"batch": None, "global_batch": None}
+        return Setting(name or self.name, **old | changes | {"tags": self.tags | changes.get("tags", {})})
+
+    def __getattr__(self, field: str) -> Any:
+        if field not in _Fields.model_fields:
+            raise AttributeError(f"A Setting has no {field!r}.")
+        return getattr(self._fields, field)
+
+    def __repr__(self) -> str:
+        shown = {key: shareable(value) for key, value in self._given.items() if key != "name" and value}
+        return f"<Setting {self.name!r}: {shown | {'workload': self.workload.name}}>"
+
+    def on(self, machine: Machine) -> "Setting":
+        """With all that follows from the strategy and the machine filled in."""
+        strategy = self.strategy or (strategies.ddp if self.workers > 1 else strategies.single)
+        plain, kind = getattr(strategy, "func", strategy), self.kind or worker_kind(machine, self.workers)
+        own = list(inspect.signature(strategy).parameters)[1:]
+        refuse_unknown(self.options, [*own, *_Fields.model_fields], f"Setting {self.name!r}", "keyword")
+        processes = getattr(plain, "processes", False) if self.processes is None else self.processes
+        if plain is strategies.single and self.workers > 1 and not processes:
+            raise BadInput(f"Setting {self.name!r}: {self.workers} workers need a strategy such as strategies.ddp.")
+        if self.link_mbit_s and not (processes and self.workers == 2):
+            raise BadInput(f"Setting {self.name!r}: link_mbit_s limits the link between exactly two processes.")
+        wants_gpu = self.needs_gpu or self.mps or self.timeline or self.backend == "nccl" or kind not in CPU_KINDS
+        no_gpu = getattr(plain, "gpu", "This needs a GPU." if wants_gpu else "")
+        total = self.global_batch or (self.batch or DEFAULT_BATCH) * self.workers
+        found = {"strategy": strategy, "kind": kind, "processes": processes, "global_batch": total}
+        # NCCL refuses two ranks on one GPU, so those talk through the host, as CPU ranks do.
+        found["backend"] = self.backend or ("nccl" if kind == "gpus" else "gloo")
+        found["skip"] = self.skip or self.workload.skip or (no_gpu if kind in CPU_KINDS or not machine.gpus else "")
+        if self.target_accuracy:
+            found |= {"loader_workers": self.loader_workers or 0, "data_on_device": not self.loader_workers}
+        return self.replace(**found)
+
+    def replace(self, **fields: Any) -> "Setting":
+        """For the library's own use: unchecked, and with no other field following."""
+        (changed := object.__new__(Setting))._given = self._given
+        changed._fields = self._fields.model_copy(update=fields)
+        return changed
+
     @property
-    def processes(self) -> int:
-        return self.workers if self.process_per_worker else 1
+    def process_count(self) -> int:
+        return self.workers if self.processes else 1
 
     @property
     def on_gpu(self) -> bool:
         return self.kind not in CPU_KINDS
 
-    @property
-    def backend(self) -> str:
-        """NCCL refuses two ranks on one GPU, so those talk through the host, as CPU ranks do."""
-        return self.backend_override or ("nccl" if self.kind == "gpus" else "gloo")
-
     def as_point(self) -> Point:
-        training: dict[str, Tag] = {"lr": self.training.lr} if self.training else {}
+        same = {
+            field: getattr(self, field) for field in ("name", "workers", "global_batch", "threads", "loader_workers")
+        }
         return Point(
-            name=self.name,
             workload=self.workload.name,
-            strategy=getattr(self.strategy, "func", self.strategy).__name__,
-            workers=self.workers,
+            strategy=shareable(getattr(self.strategy, "func", self.strategy)),
             worker_kind=self.kind,
-            global_batch=self.global_batch,
-            threads=self.threads,
-            loader_workers=self.loader_workers,
-            tags=self.tags | training,
+            tags=self.tags | {key: value for key in ("lr", "link_mbit_s") if (value := getattr(self, key))},
+            facts={"split": 1} if self._given.get("global_batch") and self.workers > 1 else {},
             status="skipped" if self.skip else "ok",
             note=self.skip,
+            **same,
         )

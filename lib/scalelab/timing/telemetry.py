@@ -15,7 +15,6 @@ from scalelab.timing.machine import allowed_cpus
 POLL_S = 0.05
 # NVML averages over a window of about 0.2 s on current cards, and publishes it a window later. Older ones take 1 s.
 NVML_LAG_S, SLOWEST_NVML_S = 0.4, 1.2
-UTILIZATION_BLOCK_S = 0.9  # the shortest block to ask for where utilisation matters
 IDLE_PCT = 3
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from scalelab.results.format import Sample
 from scalelab.strategies.job import Step, Worker, no_mark
 from scalelab.timing.clock import Clock
-from scalelab.workloads.workload import Batch
+from scalelab.workloads.batches import Batch
 
 TRACE_BINS = 40
 
@@ -35,6 +35,8 @@ class Timer:
             batch = next(batches)
             mark("load")
             step(batch)
+            if self.clock.marks and self.clock.marks[-1][0] == "load":  # the strategy marks no phases
+                mark("step")
         self._synchronize()
         elapsed_s, cpu_s = time.perf_counter() - start, time.process_time() - cpu_start
 

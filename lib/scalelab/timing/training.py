@@ -1,19 +1,21 @@
 """Inside a worker process: real training to a target accuracy, through the same strategies and the same timer."""
 
+import itertools
 import math
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from scalelab.errors import BadInput
 from scalelab.results.format import Sample
 from scalelab.strategies.job import trainable
 from scalelab.timing.runner import Runner
-from scalelab.timing.setting import Setting, Training
-from scalelab.workloads.images import load_images
-from scalelab.workloads.workload import Batch
+from scalelab.timing.setting import Setting
+from scalelab.workloads.batches import Batch, as_tensors
+from scalelab.workloads.images import MAX_TEST, MAX_TRAIN
+from scalelab.workloads.own import with_test_set
 
 # Accuracy is checked after every 8% more steps, so a run's length is known to that share at any batch size.
 CHECK_SHARE, CHECK_STEPS = 0.08, 3
@@ -22,38 +24,39 @@ NOISE_CHECKPOINTS, NOISE_CHUNKS = 4, 50
 EVALUATION_BATCH = 500
 
 
-def _scheduled(setting: Setting, plan: Training, rank: int, group: Any, seed: int) -> Runner:
+def _scheduled(setting: Setting, rank: int, group: Any, seed: int) -> Runner:
     runner = Runner(setting, rank, group, seed)
-    step, (start_lr, warmup_steps), done = runner.step, plan.warmup or (plan.lr, 1), 0
+    step, done = runner.step, itertools.count()
 
-    def scheduled_step(batch: Batch) -> None:
-        nonlocal done
-        runner.job.optimizer.param_groups[0]["lr"] = start_lr + (plan.lr - start_lr) * min(1, done / warmup_steps)
+    def warming_step(batch: Batch) -> None:
+        (start_lr, steps), at = setting.warmup, next(done)
+        for settings in runner.job.optimizer.param_groups:
+            settings["lr"] = start_lr + (settings.setdefault("peak_lr", settings["lr"]) - start_lr) * min(1, at / steps)
         step(batch)
-        done += 1
 
-    runner.step = scheduled_step
+    runner.step = warming_step if setting.warmup else step
     return runner
 
 
 def train(setting: Setting, seed: int, rank: int = 0, group: Any = None) -> Sample:
     """One run, until the target, the step limit or divergence. Its time leaves out the accuracy checks."""
-    plan = setting.training
-    assert plan
-    runner = _scheduled(setting, plan, rank, group, seed)
-    test = runner.job.workers[0].take(load_images(plan.data).test.tensors)
+    setting = setting.replace(workload=(net := with_test_set(setting.workload)))
+    runner, limit = _scheduled(setting, rank, group, seed), setting.max_steps
+    test = runner.job.workers[0].take(as_tensors(net.test and net.test(), net.collate, MAX_TEST))
+    if test[1].is_floating_point() or test[1].dim() != 1:
+        raise BadInput("Training to a target accuracy needs a classifier, with one class number as each target.")
     steps, elapsed_s, best, loss = 0, 0.0, 0.0, 0.0
     spent_s: dict[str, float] = defaultdict(float)
-    while steps < plan.max_steps and best < plan.target_accuracy and loss < DIVERGED_LOSS:  # NaN ends it too
-        block = runner.run(min(max(CHECK_STEPS, int(steps * CHECK_SHARE)), plan.max_steps - steps))
+    while steps < limit and best < setting.target_accuracy and loss < DIVERGED_LOSS:  # NaN ends it too
+        block = runner.run(min(max(CHECK_STEPS, int(steps * CHECK_SHARE)), limit - steps))
         steps, elapsed_s = steps + block.steps, elapsed_s + block.elapsed_s
         for phase, seconds in block.phases_s.items():
             spent_s[phase] += seconds * block.steps
         accuracy, loss = _evaluate(runner, test)
         best = max(best, accuracy)
     runner.close()
-    reached = best >= plan.target_accuracy
-    noise = _mean_noise_scale(setting, plan, seed, steps) if plan.noise_scale and reached else None
+    reached = best >= setting.target_accuracy
+    noise = _mean_noise_scale(setting, seed, steps) if setting.noise_scale and reached else None
     phases_s = {phase: seconds / steps for phase, seconds in spent_s.items()}
     return Sample(
         round=0, steps=steps, elapsed_s=elapsed_s, phases_s=phases_s, reached=reached, accuracy=best, noise_scale=noise
@@ -72,16 +75,14 @@ def _evaluate(runner: Runner, test: Batch) -> tuple[float, float]:
     return accuracy, loss
 
 
-def tune(setting: Setting, rates: list[float], seeds: list[int]) -> list[list[Sample]]:
+def try_rates(setting: Setting, rates: list[float], seeds: list[int]) -> list[list[Sample]]:
     """Each rate's runs. A rate is dropped as soon as it has used more steps than the best before it needed."""
-    plan = setting.training
-    assert plan
     fewest, trials = math.inf, []
     for lr in rates:
         runs: list[Sample] = []
         for seed in seeds:
-            limit = int(min(plan.max_steps, fewest - sum(run.steps for run in runs)))
-            trial = replace(setting, training=replace(plan, lr=lr, max_steps=max(1, limit)))
+            limit = int(min(setting.max_steps, fewest - sum(run.steps for run in runs)))
+            trial = setting.replace(lr=lr, max_steps=max(1, limit))
             runs.append(train(trial, seed).model_copy(update={"round": len(runs)}))
             if not runs[-1].reached:
                 break
@@ -91,10 +92,13 @@ def tune(setting: Setting, rates: list[float], seeds: list[int]) -> list[list[Sa
     return trials
 
 
-def _mean_noise_scale(setting: Setting, plan: Training, seed: int, steps: int) -> float:
+def _mean_noise_scale(setting: Setting, seed: int, steps: int) -> float:
     """Repeat a run, and average the noise scale over even checkpoints along it."""
-    runner = _scheduled(setting, plan, 0, None, seed)
-    data, scales = runner.job.workers[0].take(load_images(plan.data).train.tensors), []
+    runner = _scheduled(setting, 0, None, seed)
+    data, scales = (
+        runner.job.workers[0].take(as_tensors(setting.workload.data(), setting.workload.collate, MAX_TRAIN)),
+        [],
+    )
     for _ in range(NOISE_CHECKPOINTS):
         runner.run(max(1, steps // NOISE_CHECKPOINTS))
         scales.append(noise_scale(runner.job.model, runner.job.loss, data))

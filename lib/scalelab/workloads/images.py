@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 
 from scalelab.errors import BadInput
 from scalelab.results import paths
+from scalelab.results.arguments import absolute
 from scalelab.workloads import vision
 
 NAMED = ("fashion-mnist", "cifar10")
@@ -31,6 +32,16 @@ class Images:
     test: TensorDataset
     shape: tuple[int, ...]
     classes: int
+
+
+def checked(data: str) -> str:
+    """A name, or a folder's absolute path, that can be read."""
+    if data == "cifar10":
+        vision.require(data)
+    if data in NAMED:
+        return data
+    list_folder(data)
+    return absolute(data)
 
 
 @lru_cache(maxsize=1)
@@ -54,7 +65,6 @@ def _fashion_mnist() -> list[Split]:
 
 
 def _cifar10(train: bool, count: int) -> Split:
-    vision.require("cifar10")
     from torchvision.datasets import CIFAR10
 
     try:

@@ -1,14 +1,17 @@
 """Image classifiers, from tiny operations to large ones."""
 
+import inspect
 import math
+import os
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
 from scalelab.errors import BadInput
+from scalelab.results.arguments import refuse_unknown
 from scalelab.workloads import vision
-from scalelab.workloads.images import load_images
-from scalelab.workloads.workload import Workload
+from scalelab.workloads.images import checked, load_images
 
 Shape = tuple[int, ...]  # channels, height, width
 
@@ -64,13 +67,11 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
 }
 
 
-def classifier(model: str, data: str, **options: int) -> Workload:
-    """One of MODELS, sized for and trained on the images of `data`."""
-    if model not in MODELS:
-        raise BadInput(f"There is no model called {model!r}. The models are {', '.join(MODELS)}.")
-
-    def build() -> nn.Module:
-        images = load_images(data)
-        return MODELS[model](images.shape, images.classes, **options)
-
-    return Workload(model, build, lambda: load_images(data).train)
+def built_in(model: str, data: Any, sizes: dict[str, int]) -> Callable[[], nn.Module]:
+    """Builds one of MODELS for the images of `data`."""
+    refuse_unknown([model], list(MODELS), "scalelab", "built-in model")
+    refuse_unknown(sizes, list(inspect.signature(MODELS[model]).parameters)[2:] or ["none"], model, "size")
+    if not isinstance(data, str | os.PathLike):
+        raise BadInput("A built-in model needs built-in data or a folder. With your own data, pass a module.")
+    source = checked(os.fspath(data))
+    return lambda: MODELS[model](load_images(source).shape, load_images(source).classes, **sizes)

@@ -1,70 +1,69 @@
-"""The reader's own model and data, as a workload."""
+"""The reader's own model and data, checked and brought into one form."""
 
 import copy
-import os
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-    TensorDataset,
-)
+from torch.utils import data as torch_data
 
 from scalelab.errors import BadInput
-from scalelab.workloads.images import load_images
-from scalelab.workloads.workload import Workload
+from scalelab.workloads.recipe import Workload
 
 
-def own_workload(model: Any, data: Any) -> Workload:
+def builder(model: Any, sizes: dict[str, int]) -> Callable[[], nn.Module]:
     if not callable(model):
         raise BadInput(f"model must be a module or a function that builds one, not {type(model).__name__}.")
-
+    if isinstance(model, nn.Module) and sizes:
+        raise BadInput(f"workload has no argument {', '.join(sizes)} for a module that is already built.")
     if isinstance(model, nn.Module) and any(weight._backward_hooks for weight in model.parameters()):
         raise BadInput("A copy of this module would lose the hooks on its weights. Pass a function that builds it.")
 
     def build() -> nn.Module:
-        built = copy.deepcopy(model) if isinstance(model, nn.Module) else model()
+        built = copy.deepcopy(model) if isinstance(model, nn.Module) else model(**sizes)
         if not isinstance(built, nn.Module) or not any(weight.requires_grad for weight in built.parameters()):
             raise BadInput("model must be, or return, an nn.Module with trainable parameters.")
         return built
 
-    name = getattr(model, "__name__", type(model).__name__).replace("<lambda>", "your model")
-    if isinstance(data, str | os.PathLike):
-        return Workload(name, build, lambda: load_images(os.fspath(data)).train)
-    if isinstance(data, DataLoader):
-        workload = replace(own_workload(model, data.dataset), collate=data.collate_fn)
-        if type(data.batch_sampler) is BatchSampler and type(data.batch_sampler.sampler) in (
-            SequentialSampler,
-            RandomSampler,
-        ):
-            return workload
-        if data.batch_sampler is None:
+    return build
+
+
+def samples(data: Any) -> tuple[Any, Any]:
+    """A map-style data set, and the function that collates its items if that is not torch's own."""
+    if isinstance(data, torch_data.DataLoader):
+        if (batches := data.batch_sampler) is None:
             raise BadInput("The DataLoader has no batch_size. Pass its samples instead.")
-        # Another sampler may hold samples out, and those must not be trained on.
-        return replace(workload, data=partial(Subset, data.dataset, [i for batch in data.batch_sampler for i in batch]))
-    if (
-        isinstance(data, tuple | list)
-        and len(data) == 2
-        and all(isinstance(part, Tensor | np.ndarray) for part in data)
-    ):
-        data = [_from_numpy(part) if isinstance(part, np.ndarray) else part for part in data]
+        found, plain = samples(data.dataset)[0], (torch_data.SequentialSampler, torch_data.RandomSampler)
+        if type(batches) is not torch_data.BatchSampler or type(batches.sampler) not in plain:
+            # Another sampler may hold samples out, and those must not be trained on.
+            found = torch_data.Subset(found, [index for batch in batches for index in batch])
+        return found, data.collate_fn
+    if isinstance(data, tuple | list) and len(data) == 2 and all(isinstance(x, Tensor | np.ndarray) for x in data):
         if len(data[0]) != len(data[1]):
             raise BadInput(f"data has {len(data[0])} inputs but {len(data[1])} targets.")
-        data = TensorDataset(*data)
-    if isinstance(data, IterableDataset | Tensor) or not hasattr(data, "__len__") or not len(data):
+        data = torch_data.TensorDataset(*(_from_numpy(x) if isinstance(x, np.ndarray) else x for x in data))
+    if isinstance(data, torch_data.IterableDataset | Tensor) or not hasattr(data, "__len__") or not len(data):
         raise BadInput("data must have a length and hold (input, target) pairs. Put a stream's first items in a list.")
-    return Workload(name, build, lambda: data)
+    return data, None
 
 
 def _from_numpy(array: np.ndarray) -> Tensor:
     """In the types that torch's layers and losses take, which NumPy's defaults are not."""
     return torch.tensor(array, dtype=torch.get_default_dtype() if array.dtype.kind == "f" else torch.long)
+
+
+def with_test_set(found: Workload) -> Workload:
+    """Data that comes without a test set gives up a random sixth for one."""
+    if found.test:
+        return found
+    order = torch.randperm(len(data := found.data()), generator=torch.Generator().manual_seed(0))
+    test, train = (
+        torch_data.TensorDataset(*data[part])
+        if type(data) is torch_data.TensorDataset
+        else torch_data.Subset(data, part.tolist())
+        for part in order.tensor_split([max(1, len(order) // 6)])
+    )
+    return replace(found, data=lambda: train, test=lambda: test)

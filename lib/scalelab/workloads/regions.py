@@ -2,6 +2,8 @@
 
 import io
 import random
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from scalelab.workloads.images import load_images, mosaic
 from scalelab.workloads.models import MODELS
-from scalelab.workloads.workload import Workload
+from scalelab.workloads.recipe import Workload, workload
 
 PICTURES, TILES_PER_ROW, TILE_SIDE, REGION_SIDE = 32, 4, 80, 32
 
@@ -39,9 +41,9 @@ class Regions(torch.utils.data.Dataset[tuple[Tensor, int]]):
         return torch.from_numpy(pixels).permute(2, 0, 1), self.labels[index]
 
 
-def region_classifier(model: str, data: str) -> Workload:
-    return Workload(
-        f"{model} on cropped regions",
-        lambda: MODELS[model]((3, REGION_SIDE, REGION_SIDE), load_images(data).classes),
-        lambda: Regions(data),
-    )
+def cropped_regions(model: Any, data: str) -> Workload:
+    """A built-in model or a module, on 3 × 32 × 32 regions that are cropped out of pictures made of `data`."""
+    found = workload(model, data)
+    if isinstance(model, str):
+        found = replace(found, model=lambda: MODELS[model]((3, REGION_SIDE, REGION_SIDE), load_images(data).classes))
+    return replace(found, name=f"{found.name} on cropped regions", data=lambda: Regions(data), test=None)

@@ -29,8 +29,3 @@ def lacking(user: str) -> str:
 def require(user: str) -> None:
     if reason := lacking(user):
         raise Lacking(reason)
-
-
-def default(model: str) -> str:
-    """One of MODELS, or without torchvision the largest of our own."""
-    return "cnn" if _trouble() else model

@@ -103,7 +103,7 @@ def check_stack(models: list[nn.Module], plan: Plan) -> None:
     inputs, targets = first_batch(plan)
 
     def gradients(loss: Any, weights: list[Tensor]) -> tuple[Tensor, ...]:
-        with torch.random.fork_rng([inputs.device] * inputs.is_cuda):  # so that all draw the same random numbers
+        with torch.random.fork_rng([inputs.device] if inputs.is_cuda else []):  # all draw the same random numbers
             return torch.autograd.grad(loss().sum(), weights)
 
     with _comparable(models):

@@ -1,4 +1,4 @@
-"""Ways to train several models on one device. A lane is what one stream runs: one model, or a stack of them."""
+"""Ways to train several models on one device. A trainer is what one stream runs: one model, or a stack of them."""
 
 import copy
 import itertools
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, stack_module_state, vmap
 
-from scalelab.strategies.job import trainable
-from scalelab.workloads.workload import for_training, shuffled
+from scalelab.strategies.job import for_training, trainable
+from scalelab.workloads.batches import shuffled
 
 STEPS_PER_GRAPH = 8  # a replay costs the host about as long as a small model's step takes the GPU
 STEPS_PER_UPLOAD = 256
@@ -40,14 +40,14 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Lane:
+class Trainer:
     train: Callable[[Tensor], Tensor]  # sample indices (steps, models, batch) to losses (steps, models)
     seeds: list[int]
     stream: Any = None
     finish: Callable[[], None] = lambda: None  # leaves the trained weights in the members' own modules
 
 
-def separate(member: Member, plan: Plan, capturable: bool = False) -> Lane:
+def separate(member: Member, plan: Plan, capturable: bool = False) -> Trainer:
     """An ordinary training loop, with torch's own optimizer."""
     weights, options = trainable(member.model), {"lr": member.lr, "weight_decay": plan.weight_decay}
     optimizer: Any = (
@@ -64,10 +64,10 @@ def separate(member: Member, plan: Plan, capturable: bool = False) -> Lane:
         optimizer.zero_grad()
         return loss.detach()[None]
 
-    return Lane(_each_step(step, plan), [member.seed])
+    return Trainer(_each_step(step, plan), [member.seed])
 
 
-def stacked(members: list[Member], plan: Plan) -> Lane:
+def stacked(members: list[Member], plan: Plan) -> Trainer:
     """All the models as one, whose every tensor has a model axis. vmap makes each operation serve them all."""
     models = [member.model for member in members]
     template, (weights, buffers) = copy.deepcopy(models[0]), stack_module_state(models)
@@ -98,7 +98,7 @@ def stacked(members: list[Member], plan: Plan) -> Lane:
             for name, own in itertools.chain(model.named_parameters(), model.named_buffers()):
                 own.copy_((weights | buffers)[name][index])
 
-    return Lane(_each_step(step, plan), [member.seed for member in members], finish=finish)
+    return Trainer(_each_step(step, plan), [member.seed for member in members], finish=finish)
 
 
 def _as_stored(stack: Tensor) -> Tensor:
@@ -144,14 +144,14 @@ def _each_step(step: Callable[[Tensor, Tensor], Tensor], plan: Plan) -> Callable
     return lambda indices: torch.stack([step(plan.inputs[each], plan.targets[each]) for each in indices])
 
 
-def on_own_stream(lane: Lane) -> Lane:
+def on_own_stream(trainer: Trainer) -> Trainer:
     (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
-    return replace(lane, stream=stream)
+    return replace(trainer, stream=stream)
 
 
-def graphed(lane: Lane) -> Lane:
-    """The lane as a CUDA graph. Graphs that run side by side must each be captured on a stream of their own."""
-    lane, graph = on_own_stream(lane), torch.cuda.CUDAGraph()
+def graphed(trainer: Trainer) -> Trainer:
+    """The trainer as a CUDA graph. Graphs that run side by side must each be captured on a stream of their own."""
+    trainer, graph = on_own_stream(trainer), torch.cuda.CUDAGraph()
     slots: list[Tensor] = []  # the graph's input and output
 
     def train(indices: Tensor) -> Tensor:
@@ -159,42 +159,44 @@ def graphed(lane: Lane) -> Lane:
             slots[0].copy_(indices)
             graph.replay()
             return slots[1].clone()
-        losses = lane.train(indices)  # real steps, which also set up what a capture could not
+        losses = trainer.train(indices)  # real steps, which also set up what a capture could not
         if not slots:
             slots.append(indices.clone())
-            with torch.cuda.graph(graph, stream=lane.stream):
-                slots.append(lane.train(slots[0]))
+            with torch.cuda.graph(graph, stream=trainer.stream):
+                slots.append(trainer.train(slots[0]))
         return losses
 
-    return replace(lane, train=train)
+    return replace(trainer, train=train)
 
 
-def advancing(lane: Lane, plan: Plan, at_once: int) -> Callable[[int], Tensor]:
-    """Returns a function that takes the lane's next steps, `at_once` of them or, the last time, fewer."""
+def advancing(trainer: Trainer, plan: Plan, at_once: int) -> Callable[[int], Tensor]:
+    """Returns a function that takes the trainer's next steps, `at_once` of them or, the last time, fewer."""
 
     def index_blocks() -> Iterator[Tensor]:
         steps = STEPS_PER_UPLOAD // at_once * at_once or at_once
-        for orders in zip(*(shuffled(len(plan.inputs), steps * plan.batch, seed) for seed in lane.seeds), strict=True):
+        for orders in zip(
+            *(shuffled(len(plan.inputs), steps * plan.batch, seed) for seed in trainer.seeds), strict=True
+        ):
             block = torch.stack([order.view(steps, plan.batch) for order in orders], dim=1)
             yield from block.to(plan.inputs.device).split(at_once)
 
     blocks = index_blocks()
 
     def advance(steps: int) -> Tensor:
-        with torch.cuda.stream(lane.stream) if lane.stream else nullcontext():
-            return lane.train(next(blocks)[:steps])
+        with torch.cuda.stream(trainer.stream) if trainer.stream else nullcontext():
+            return trainer.train(next(blocks)[:steps])
 
     return advance
 
 
-def join(lanes: list[Lane]) -> None:
-    """Make the current stream wait for the lanes' streams."""
-    for lane in lanes:
-        if lane.stream:
-            torch.cuda.current_stream().wait_stream(lane.stream)
+def join(trainers: list[Trainer]) -> None:
+    """Make the current stream wait for the trainers' streams."""
+    for trainer in trainers:
+        if trainer.stream:
+            torch.cuda.current_stream().wait_stream(trainer.stream)
 
 
-METHODS: dict[str, Callable[[list[Member], Plan], list[Lane]]] = {  # for small models, the fastest comes first
+METHODS: dict[str, Callable[[list[Member], Plan], list[Trainer]]] = {  # for small models, the fastest comes first
     "vmap in a graph": lambda members, plan: [graphed(stacked(members, plan))],
     "graphs on streams": lambda members, plan: [graphed(separate(each, plan, capturable=True)) for each in members],
     "vmap": lambda members, plan: [stacked(members, plan)],

@@ -10,17 +10,14 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
 
 from scalelab.errors import BadInput
 from scalelab.results import arguments as types
+from scalelab.results.progress import progress
 from scalelab.strategies.job import trainable
-from scalelab.strategies.many import checks as obstacles
-from scalelab.strategies.many import methods as lanes
-from scalelab.timing.batches import Fetcher
-from scalelab.timing.rounds import progress
-from scalelab.workloads.own import own_workload
-from scalelab.workloads.workload import Workload
+from scalelab.strategies.many import checks, methods
+from scalelab.workloads.batches import as_tensors
+from scalelab.workloads.recipe import Workload, workload
 
 Method = Literal["vmap in a graph", "graphs on streams", "vmap", "in turn"]
 AtLeastZero = Annotated[float, types.Number, Field(ge=0)]
@@ -87,12 +84,12 @@ def train_many(
         raise BadInput("train_many: momentum is for sgd only.")
     copies = list(zip(own_seeds * (count // len(own_seeds)), p.lr * (count // len(p.lr)), strict=True))
 
-    where, workload = _device(device), own_workload(model, data)
-    gpu = where.type == "cuda"
-    with torch.cuda.device(where) if gpu else nullcontext(), torch.random.fork_rng([where] * gpu), torch.enable_grad():
-        inputs, targets = (tensor.to(where) for tensor in _tensors(workload.data(), workload.collate))
-        plan = lanes.Plan(inputs, targets, p.batch, loss, p.optimizer, p.momentum, p.weight_decay)
-        trained = _fastest(workload, plan, copies, p.steps, p.method)
+    where, net = _device(device), workload(model, data)
+    gpus = [where] if where.type == "cuda" else []
+    with torch.cuda.device(where) if gpus else nullcontext(), torch.random.fork_rng(gpus), torch.enable_grad():
+        inputs, targets = (tensor.to(where) for tensor in as_tensors(net.data(), net.collate))
+        plan = methods.Plan(inputs, targets, p.batch, loss, p.optimizer, p.momentum, p.weight_decay)
+        trained = _fastest(net, plan, copies, p.steps, p.method)
     if trained.note:
         warnings.warn(trained.note, stacklevel=2)
     return trained
@@ -110,25 +107,17 @@ def _device(device: str | torch.device) -> torch.device:
     )
 
 
-def _tensors(data: Any, collate: Any) -> tuple[Tensor, Tensor]:
-    plain = type(data) is TensorDataset and collate is torch.utils.data.default_collate
-    found = data.tensors if plain else Fetcher(data, collate)[torch.arange(len(data))]
-    if len(found) != 2 or not all(isinstance(part, Tensor) for part in found):
-        raise BadInput("train_many: each item of the data must be one input tensor and one target.")
-    return found[0].detach(), found[1].detach()
-
-
-def _built(workload: Workload, plan: lanes.Plan, seed: int) -> nn.Module:
-    model = lanes.seeded(workload.model, seed, plan.inputs.device)
+def _built(net: Workload, plan: methods.Plan, seed: int) -> nn.Module:
+    model = methods.seeded(net.model, seed, plan.inputs.device)
     if any(map(nn.parameter.is_lazy, model.parameters())):  # its weights are drawn at its first call
         with torch.no_grad():
-            model.eval()(obstacles.first_batch(plan)[0])
+            model.eval()(checks.first_batch(plan)[0])
         model.train()
     return model
 
 
-def _members(workload: Workload, plan: lanes.Plan, copies: list[tuple[int, float]]) -> list[lanes.Member]:
-    members = [lanes.Member(_built(workload, plan, seed), seed, lr) for seed, lr in copies]
+def _members(net: Workload, plan: methods.Plan, copies: list[tuple[int, float]]) -> list[methods.Member]:
+    members = [methods.Member(_built(net, plan, seed), seed, lr) for seed, lr in copies]
     weights = [id(weight) for member in members for weight in trainable(member.model)]
     if len(set(weights)) < len(weights):
         raise BadInput(
@@ -138,21 +127,21 @@ def _members(workload: Workload, plan: lanes.Plan, copies: list[tuple[int, float
 
 
 def _fastest(
-    workload: Workload, plan: lanes.Plan, copies: list[tuple[int, float]], steps: int, first: str | None
+    net: Workload, plan: methods.Plan, copies: list[tuple[int, float]], steps: int, first: str | None
 ) -> Trained:
     """Go down the list of methods until one runs."""
-    found, names = obstacles.of_one_model(_built(workload, plan, copies[0][0]), plan), list(lanes.METHODS)
+    found, names = checks.of_one_model(_built(net, plan, copies[0][0]), plan), list(methods.METHODS)
     names = names[names.index(first or names[0]) :]
     reasons = ["CUDA graphs need a GPU"] if first and "graph" in first and not plan.inputs.is_cuda else []
     for name in (name for name in names if plan.inputs.is_cuda or "graph" not in name):
         if ruled_out := [why for word, why in found.items() if word in name]:
             reasons += ruled_out
             continue
-        members = _members(workload, plan, copies)
+        members = _members(net, plan, copies)
         try:
             if "vmap" in name:
-                obstacles.check_stack([member.model for member in members], plan)
-            losses = _train(lanes.METHODS[name](members, plan), plan, steps)
+                checks.check_stack([member.model for member in members], plan)
+            losses = _train(methods.METHODS[name](members, plan), plan, steps)
             break
         except Exception as error:  # a model can be unfit for vmap or for a capture in any number of ways
             if name == names[-1]:
@@ -162,14 +151,14 @@ def _fastest(
     return Trained([member.model for member in members], losses, name, note)
 
 
-def _train(own: list[lanes.Lane], plan: lanes.Plan, steps: int) -> Tensor:
-    advances, curves = [lanes.advancing(lane, plan, lanes.STEPS_PER_GRAPH) for lane in own], []
+def _train(own: list[methods.Trainer], plan: methods.Plan, steps: int) -> Tensor:
+    advances, curves = [methods.advancing(trainer, plan, methods.STEPS_PER_GRAPH) for trainer in own], []
     with progress("Training", steps, delay_s=2) as bar:
-        for done in range(0, steps, lanes.STEPS_PER_GRAPH):
-            count = min(lanes.STEPS_PER_GRAPH, steps - done)
+        for done in range(0, steps, methods.STEPS_PER_GRAPH):
+            count = min(methods.STEPS_PER_GRAPH, steps - done)
             curves.append([advance(count) for advance in advances])
             bar.update(count)
-    lanes.join(own)
-    for lane in own:
-        lane.finish()
+    methods.join(own)
+    for trainer in own:
+        trainer.finish()
     return torch.cat([torch.cat(parts) for parts in zip(*curves, strict=True)], dim=1).T.cpu()

@@ -1,16 +1,17 @@
 """The video pipeline: frozen RAFT turns clips into flow, and I3D learns to classify the flow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from scalelab.workloads.video.clips import CLASSES, FrameFolders, MovingImages
+from scalelab.workloads import vision
+from scalelab.workloads.recipe import Workload
+from scalelab.workloads.video.clips import CLASSES, FrameFolders, MovingImages, list_clips
 from scalelab.workloads.video.i3d import flow_i3d
 from scalelab.workloads.video.raft import Flow, Savings, TunedFlow, load_raft
-from scalelab.workloads.workload import Workload
 
 CACHE_DTYPE = torch.float16
 
@@ -25,6 +26,11 @@ class Video:
     weights: str
     iterations: int
 
+    def __post_init__(self) -> None:
+        vision.require("raft-split")
+        if self.frames_folder:
+            list_clips(self.frames_folder, self.pairs + 1)
+
     def clips(self) -> Any:
         if self.frames_folder:
             return FrameFolders(self.frames_folder, self.pairs + 1, self.side)
@@ -38,6 +44,36 @@ class Video:
     def flow(self, savings: Savings | None = None) -> Flow:
         raft = load_raft(self.raft, self.weights)
         return TunedFlow(raft, self.iterations, savings) if savings else Flow(raft, self.iterations)
+
+    def raft_alone(self) -> Workload:
+        """A sample is one frame pair."""
+        single = replace(self, pairs=1)
+        return Workload(f"raft_{self.raft}", single.flow, single.clips)
+
+    def pipeline(self, **savings: bool) -> Workload:
+        """RAFT and then I3D, with these `Savings`."""
+        chosen = Savings(**savings) if savings else None
+        return Workload(
+            f"raft_{self.raft} + i3d", lambda: nn.Sequential(self.flow(chosen), FlowClassifier()), self.clips
+        )
+
+    def cached_flow(self, count: int, device: str) -> Workload:
+        """I3D alone, on flow that RAFT computed beforehand and that waits in host memory: every epoch but the first."""
+
+        def data() -> TensorDataset:
+            flow, (clips, labels) = self.flow().to(device), self.first_clips(count)
+            flows = [flow(clip[None].to(device)).to("cpu", CACHE_DTYPE) for clip in clips]
+            return TensorDataset(torch.cat(flows), labels)
+
+        return Workload("i3d on cached flow", FlowClassifier, data)
+
+    def flow_error(self, device: str, **savings: bool) -> dict[str, float]:
+        """Endpoint error against torchvision's float32 flow on two clips. Without savings, that of the cache."""
+        clips = self.first_clips(2)[0].to(device)
+        reference = self.flow().to(device)(clips)
+        other = self.flow(Savings(**savings)).to(device)(clips) if savings else reference.to(CACHE_DTYPE)
+        errors, flow_px = (other - reference).norm(dim=1), reference.norm(dim=1).mean().item()
+        return {"flow_error_px": errors.mean().item(), "worst_flow_error_px": errors.max().item(), "flow_px": flow_px}
 
 
 class FlowClassifier(nn.Module):
@@ -54,36 +90,3 @@ class FlowClassifier(nn.Module):
         dtype = torch.bfloat16 if torch.cuda.get_device_capability(flow.device)[0] >= 8 else torch.float16
         with torch.autocast("cuda", dtype):
             return self.i3d(flow).float()
-
-
-def flow_only(video: Video) -> Workload:
-    return Workload(f"raft_{video.raft}", video.flow, video.clips)
-
-
-def pipeline(video: Video, savings: Savings | None = None) -> Workload:
-    return Workload(
-        f"raft_{video.raft} + i3d", lambda: nn.Sequential(video.flow(savings), FlowClassifier()), video.clips
-    )
-
-
-def cached_flow(video: Video, count: int, device: str) -> Workload:
-    """I3D alone, on flow that RAFT computed beforehand and that waits in host memory: every epoch but the first."""
-
-    def data() -> TensorDataset:
-        flow, (clips, labels) = video.flow().to(device), video.first_clips(count)
-        return TensorDataset(torch.cat([flow(clip[None].to(device)).to("cpu", CACHE_DTYPE) for clip in clips]), labels)
-
-    return Workload("i3d on cached flow", FlowClassifier, data)
-
-
-def flow_error(video: Video, savings: Savings | None, count: int, device: str) -> dict[str, float]:
-    """Endpoint error against torchvision's float32 flow on `count` clips. Without savings, that of the cache."""
-    clips = video.first_clips(count)[0].to(device)
-    reference = video.flow().to(device)(clips)
-    other = video.flow(savings).to(device)(clips) if savings else reference.to(CACHE_DTYPE)
-    errors = (other - reference).norm(dim=1)
-    return {
-        "flow_error_px": errors.mean().item(),
-        "worst_flow_error_px": errors.max().item(),
-        "flow_px": reference.norm(dim=1).mean().item(),
-    }

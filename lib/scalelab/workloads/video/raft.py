@@ -67,6 +67,7 @@ def sample(volume: Tensor, grid: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Savings:
+    lean: bool = True  # RAFT's loop with a leaner lookup, which the others build on
     half: bool = False  # float16 convolutions; coordinates and correlations stay float32
     channels_last: bool = False
     upsample_once: bool = False

@@ -1,1 +1,0 @@
-"""From samples to ratios, intervals, findings and sentences. Imports no torch."""

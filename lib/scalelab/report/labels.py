@@ -1,0 +1,86 @@
+"""What the views call a setting and a quantity, and how they read the quantity off."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from scalelab.results import points as read
+from scalelab.results.arguments import refuse_unknown
+from scalelab.results.format import Experiment, Point
+from scalelab.results.stats import Estimate, NotMeasured, exact, geometric, ratio
+from scalelab.results.table import counts_samples
+from scalelab.results.words import duration, plural, workers_noun
+
+NOUNS = {"workers": "worker", "loader_workers": "loader worker", "threads": "thread", "models": "model"}
+AXES = {"batch": "batch per worker", "lr": "learning rate", "link_mbit_s": "link rate (Mbit/s)"}
+
+
+class Quantity(NamedTuple):
+    label: str
+    of: Callable[..., Estimate]  # takes a point, and where the unit is × its baseline too
+    unit: str = ""
+
+
+QUANTITIES = {
+    "samples_per_s": Quantity("samples per second", read.samples_per_s),
+    "step_ms": Quantity("step time (ms)", read.step_ms),
+    "speedup": Quantity("speed-up", read.speedup, "×"),
+    "step_time": Quantity("step time", lambda a, b: ratio(read.step_times(a), read.step_times(b)), "×"),
+    "time_to_target": Quantity("time to the target (s)", lambda point: geometric(read.to_target(point).values())),
+    "steps_to_target": Quantity("steps to the target", lambda p: geometric(read.to_target(p, "steps").values())),
+    "gpu_pct": Quantity("GPU utilisation (%)", read.gpu_pct),
+    "cpu_cores": Quantity("busy CPU cores", read.cpu_cores),
+    "memory": Quantity("peak memory (MiB)", lambda point: exact(max(read.fact(point, "peak_bytes"), 4096) / 2**20)),
+}
+
+
+def quantity(y: str | Quantity | None, runs: Experiment, relative: bool) -> Quantity:
+    """By its name, or a fact's or a tag's. Without one, the measure of speed that suits the experiment."""
+    if y is None and not relative:
+        counted = all(counts_samples(point, runs) for point in runs.points)
+        y = "time_to_target" if any(map(read.trains, runs.points)) else "samples_per_s" if counted else "step_ms"
+    if isinstance(y := y or "speedup", Quantity):
+        return y
+    facts = [name for point in runs.points for name in point.facts | point.tags]
+    refuse_unknown([y], list(dict.fromkeys([*QUANTITIES, *facts])), "this experiment", "measure")
+    return QUANTITIES.get(y) or Quantity(axis(y), lambda p: exact(float(p.tags[y]) if y in p.tags else read.fact(p, y)))
+
+
+def axis(key: str) -> str:
+    return AXES.get(key, key.replace("_px", " (px)").replace("_", " "))
+
+
+def value_or_why(point: Point, find: Callable[[Point], Estimate]) -> Estimate | str:
+    try:
+        return find(point)
+    except NotMeasured:
+        if point.status == "timeout" and point.samples:
+            return f"stopped: one step took {duration(point.samples[0].elapsed_s / point.samples[0].steps)}"
+        missed = point.status == "ok" and read.trains(point) and read.missed_seeds(point)
+        return read.STATUS_WORDS.get(point.status, "missed the target" if missed else "not measured")
+
+
+def _phrase(point: Point, key: str, value: Any) -> str:
+    if key in NOUNS:
+        return plural(value, NOUNS[key])
+    special = {"scaling": f"{value} scaling", "link_mbit_s": f"{_typed(value)} Mbit/s", "workload": value}
+    return (special | {"worker_kind": workers_noun(point)}).get(key, f"{key.replace('_', ' ')} {_typed(value)}")
+
+
+def _typed(value: Any) -> str:
+    return f"{value:,.10g}" if type(value) in (int, float) else str(value)
+
+
+def details(point: Point, peers: list[Point], known: Iterable[str] = ()) -> list[str]:
+    """The few traits that tell a point from the others of its name, beyond the `known` ones."""
+    own, keys, said = read.traits(point), list(known), []
+    alike = [read.traits(each) for each in peers if each.name == point.name]
+    for key in [key for key in own if key not in (*keys, "status", "emulated")]:
+        before, after = ({tuple(each.get(k) for k in used) for each in alike} for used in (keys, [*keys, key]))
+        if len(after) > len(before):
+            keys.append(key)
+            said += [] if own[key] is None else [_phrase(point, key, own[key])]
+    return said
+
+
+def label(point: Point, peers: list[Point], known: Iterable[str] = ()) -> str:
+    return ", ".join([point.name, *details(point, peers, known)])

@@ -1,0 +1,119 @@
+"""Searches and probes that are no list of settings. An experiment's cell calls them by name."""
+
+import math
+from typing import Any
+
+from scalelab.errors import RunFailed
+from scalelab.results import link
+from scalelab.results.format import Experiment, Point, WorkerKind
+from scalelab.results.points import maybe, step_s
+from scalelab.results.privacy import scrub
+from scalelab.results.progress import progress
+from scalelab.studies.study import Study
+from scalelab.timing import links
+from scalelab.timing.machine import worker_kind
+from scalelab.timing.pool import OutOfMemory, WorkerEnv, worker_pool
+from scalelab.timing.setting import Setting
+from scalelab.workloads.recipe import self_contained
+
+__all__ = ["all_reduces", "gpu_processes", "learning_rates", "link_rates", "two_workers"]
+PILOT_RATES = [0.0025, 0.01, 0.04]
+TUNING_SEEDS = [1000, 1001]  # not those of the runs that are reported, or "tuned" would win by luck
+STEP_LIMIT = 2  # a larger batch that takes this many times the smallest one's steps has missed the target
+
+
+def _call(study: Study, function: Any, *args: Any, env: WorkerEnv | None = None, processes: int = 1) -> Any:
+    """In worker processes, so that the notebook never holds a CUDA context."""
+    with worker_pool() as pool:
+        return pool.at(env).call(function, *args, processes=processes, timeout_s=study.result.parameters["timeout_s"])[
+            0
+        ]
+
+
+def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment:
+    """Try rates a factor of two apart at each batch. Unless `one` has a target, a short pilot run sets it."""
+    from scalelab.timing.training import try_rates
+
+    pilot = one.vary(batch=batches[0], target_accuracy=1, max_steps=one.max_steps // 3).on(study.machine)
+    points, limit = list[Point](), one.max_steps
+    with progress(f"{study.result.study}: learning rates", len(batches) + 1) as bar:
+        accuracies = [runs[0].accuracy for runs in _call(study, try_rates, pilot, PILOT_RATES, TUNING_SEEDS[:1])]
+        accuracy, lr = max(zip(accuracies, PILOT_RATES, strict=True))
+        target = one.target_accuracy or max(0.01, math.floor(98 * accuracy) / 100)
+        bar.update()
+        for batch in batches:
+            # The likeliest rates go first, because the best so far cuts the others short.
+            rates = [lr * factor for factor in ((1, 0.5, 2, 0.25, 4) if batch == batches[0] else (2, 4, 1, 8, 0.5, 16))]
+            trial = one.vary("trial", batch=batch, target_accuracy=target, max_steps=limit).on(study.machine)
+            tried = [trial.replace(lr=rate).as_point() for rate in rates]
+            try:
+                for point, runs in zip(tried, _call(study, try_rates, trial, rates, TUNING_SEEDS), strict=True):
+                    point.samples = runs
+            except OutOfMemory as failure:
+                tried = [tried[0].model_copy(update={"status": "out-of-memory", "note": scrub(str(failure))})]
+            if finished := [
+                each for each in tried if sum(bool(run.reached) for run in each.samples) == len(TUNING_SEEDS)
+            ]:
+                best = min(finished, key=lambda point: sum(run.steps for run in point.samples))
+                if batch == batches[0]:
+                    limit = min(limit, STEP_LIMIT * max(run.steps for run in best.samples))
+            else:
+                best = max(tried, key=lambda point: max((run.accuracy or 0 for run in point.samples), default=0))
+            best.name, lr = "best", float(best.tags["lr"])
+            points += tried
+            bar.update()
+    return Experiment(points=points, facts={"target_accuracy": target, "step_limit": limit})
+
+
+def all_reduces(study: Study, message_bytes: int) -> list[Setting]:
+    """One all-reduce between two processes over each transport that this machine offers, and the same with none."""
+    from scalelab.strategies.exchange import all_reduce
+
+    size: dict[str, Any] = {"message_bytes": message_bytes, "tags": {"message_bytes": message_bytes}}
+    alone = Setting("no transport", self_contained("all-reduce"), all_reduce, batch=1, phases=False, **size)
+    found = [gloo := alone.vary("Gloo, loopback TCP", workers=2, processes=True, backend="gloo")]
+    if study.machine.gpus:
+        found.append(gloo.vary("NCCL, sockets", backend="nccl", env=links.nccl_sockets))
+    if len(study.machine.gpus) > 1:  # on one card NCCL refuses two ranks of the same host, and only those can use these
+        found.append(gloo.vary("NCCL, without P2P", backend="nccl", env=links.nccl_shared_memory))
+        found.append(gloo.vary("NCCL, its own choice", backend="nccl", env=links.nccl_default))
+    return [*found, alone]
+
+
+def link_rates(study: Study, one: Setting, apart: Setting, given: list[float] | None = None) -> list[float]:
+    """Rates on both sides of the break-even, from a pilot run of one worker and of two that exchange nothing."""
+    from scalelab.timing.experiment import measure
+
+    grad_bytes = _call(
+        study, lambda: sum(each.nbytes for each in one.workload.model().parameters() if each.requires_grad)
+    )
+    study.record(grad_bytes=grad_bytes, exchanges=(exchanges := apart.options.get("micro_batches", 1)))
+    if given:
+        return given
+    p = study.result.parameters
+    pilot = measure([one, apart], study.machine, f"{study.result.study}: pilot", 2, p["block_s"], p["timeout_s"])
+    one_s, two_s = (maybe(step_s, point) for point in pilot.points)
+    if not (one_s and two_s):
+        raise RunFailed("The pilot run ran out of memory. Choose a smaller model or worker_batch.")
+    middle = link.break_even_mbit_s(max(one_s.value - two_s.value, one_s.value / 4), exchanges, grad_bytes)
+    return sorted({max(1.0, float(f"{middle * factor:.2g}")) for factor in (1 / 3, 2 / 3, 1.5, 3)})
+
+
+def two_workers(study: Study) -> WorkerKind:
+    """The best two workers here: separate GPUs, or two partitions of the one GPU, or whatever there is."""
+    from scalelab.timing.devices import partition_size
+
+    kind = worker_kind(study.machine, 2)
+    return "partitions" if kind == "shared-gpu" and _call(study, partition_size) else kind
+
+
+def gpu_processes(study: Study, count: int) -> None:
+    """Record what each of `count` processes holds of the GPU before it has a model, and whether MIG is on."""
+    from scalelab.timing import memory, mps, telemetry
+
+    if study.machine.gpus:
+        before, _, after = (
+            _call(study, memory.gpu_used_bytes, env=mps.without_mps, processes=n) for n in (1, count, 1)
+        )
+        mig = {True: 1, False: 0, None: -1}[telemetry.mig_enabled()]
+        study.record(process_bytes=max(0, after - before) / (count - 1), mig=mig)

@@ -1,0 +1,72 @@
+"""Batches: fetching, ordering and splitting them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset, default_collate
+
+from scalelab.errors import BadInput
+
+# (inputs, targets): tensors, or dicts, lists and tuples of them, with the samples along the first axis.
+Batch = tuple[Any, Any]
+
+
+class Fetcher(Dataset[Batch]):
+    """A data set whose items are whole batches, asked for by a tensor of indices."""
+
+    def __init__(self, data: Any, collate: Any) -> None:
+        self.data, self.collate = data, collate or default_collate
+
+    def __getitem__(self, indices: Tensor) -> Batch:
+        plain = type(self.data) is TensorDataset and self.collate is default_collate
+        batch = self.data[indices] if plain else self.collate([self.data[index] for index in indices.tolist()])
+        if not isinstance(batch, list | tuple) or len(batch) != 2:
+            raise BadInput("Each item of the data must be a pair (input, target).")
+        return batch[0], batch[1]
+
+    def __reduce__(self) -> Any:
+        # Where loader workers are spawned, plain pickle would not find a class that a notebook defined.
+        return _unpack_fetcher, (cloudpickle.dumps((self.data, self.collate)),)
+
+
+def _unpack_fetcher(packed: bytes) -> Fetcher:
+    return Fetcher(*cloudpickle.loads(packed))
+
+
+def as_tensors(data: Any, collate: Any, most: int | None = None) -> tuple[Tensor, Tensor]:
+    """A data set's inputs and targets, or those of `most` samples spread evenly over it."""
+    found = Fetcher(data, collate)[torch.arange(0, len(data), -(-len(data) // (most or len(data))))]
+    if not all(isinstance(part, Tensor) for part in found):
+        raise BadInput("Here each item of the data must be one input tensor and one target.")
+    return found[0].detach(), found[1].detach()
+
+
+def shuffled(size: int, count: int, seed: int) -> Iterator[Tensor]:
+    """Indices into `size` samples, `count` at a time, from one random permutation after another."""
+    generator, pending = torch.Generator().manual_seed(seed), torch.empty(0, dtype=torch.long)
+    while True:
+        epochs = -((len(pending) - count) // size)
+        if epochs > 0:
+            pending = torch.cat([pending, *(torch.randperm(size, generator=generator) for _ in range(epochs))])
+        indices, pending = pending[:count], pending[count:]
+        yield indices
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `change` to every tensor in a batch."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_tensors(change, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def shard(batch: Batch, index: int, count: int) -> Batch:
+    """The `index`th of `count` equal parts of a batch."""
+    return map_tensors(lambda tensor: tensor.tensor_split(count)[index] if tensor.dim() else tensor, batch)

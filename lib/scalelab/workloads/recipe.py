@@ -1,0 +1,51 @@
+"""A workload: how each worker process builds its model and data. Importing this imports no torch."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    model: Callable[[], Any]
+    data: Callable[[], Any]  # a map-style data set of (input, target), or None where the step needs no batch
+    test: Callable[[], Any] | None = None  # the same, to check accuracy on
+    loss: Any = None  # None for each of these three is the default: cross-entropy, SGD and torch's own collation
+    optimizer: Any = None
+    collate: Any = None
+    skip: str = ""  # why this machine cannot build it
+
+
+def workload(
+    model: Any, data: Any = "fashion-mnist", *, loss: Any = None, optimizer: Any = None, name: str = "", **sizes: int
+) -> Workload:
+    """A model and its data. Both may be defined in a notebook cell, and are left untouched.
+
+    model: a module, a function or class that builds one, or a built-in model's name, which `sizes` can resize.
+    data: a data set of (input, target), a DataLoader, a pair of tensors, "fashion-mnist", "cifar10" or a folder of
+        class folders.
+    loss: called as loss(model(input), target), and a mean over the batch. The default is cross-entropy.
+    optimizer: a function from parameters to an optimizer. The default is SGD with momentum.
+    """
+    from scalelab.workloads import images, models, own, vision
+
+    build = models.built_in(model, data, sizes) if isinstance(model, str) else own.builder(model, sizes)
+    skip = vision.lacking(model) if isinstance(model, str) and model in vision.MODELS else ""
+    if not name:
+        name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
+    if isinstance(data, str | os.PathLike):
+        source, collate = images.checked(os.fspath(data)), None
+        train, test = lambda: images.load_images(source).train, lambda: images.load_images(source).test
+    else:
+        samples, collate = own.samples(data)
+        train, test = lambda: samples, None
+    return Workload(name.replace("<lambda>", "your model"), build, train, test, loss, optimizer, collate, skip)
+
+
+def self_contained(name: str) -> Workload:
+    """For a strategy that brings its own models and data, or has none."""
+    from torch import nn
+
+    return Workload(name, nn.Identity, lambda: None)
