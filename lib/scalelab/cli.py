@@ -1,5 +1,6 @@
 """The command line. Heavy modules are imported inside the commands, so that --help answers at once."""
 
+import ast
 import json
 import os
 import shlex
@@ -100,7 +101,7 @@ def _to_measure(studies: tuple[str, ...], profile: str | None, pairs: Pairs) -> 
     from scalelab.report.notebooks import declared
     from scalelab.results.arguments import refuse_unknown
     from scalelab.studies.cells import open_study
-    from scalelab.studies.parameters import COMMON, checked, typed
+    from scalelab.studies.parameters import COMMON, checked
 
     tasks = [_task(each) for each in dict.fromkeys(studies or STUDIES)]
     given = dict(pairs) | ({"profile": profile} if profile else {})
@@ -115,12 +116,29 @@ def _to_measure(studies: tuple[str, ...], profile: str | None, pairs: Pairs) -> 
                 name == "data" or not text.replace("-", "_").isidentifier()
             )
             moved = is_path and task.folder != Path.cwd() and isinstance(own[name], str | None)
-            task.values[name] = str(Path(text).resolve()) if moved else typed(name, text, own[name])
+            task.values[name] = str(Path(text).resolve()) if moved else _typed(name, text, own[name])
         checked({name: value for name, value in task.values.items() if value is not None}, COMMON, task.name)
         if pairs and task.home == paths.NOTEBOOKS and task.name in STUDIES:
             with suppress(Lacking):  # running it says so
                 open_study(task.name, task.values)
     return tasks
+
+
+def _typed(name: str, text: str, default: Any) -> Any:
+    """What -p gives, as the kind of value that the notebook has there."""
+    if isinstance(default, str):
+        return text
+    value: Any = {"true": True, "false": False, "none": None, "null": None}.get(text.strip().lower(), text)
+    with suppress(ValueError, SyntaxError):
+        value = ast.literal_eval(text.strip())
+    if isinstance(default, list | tuple) and value is not None and not isinstance(value, list | tuple):
+        items = text.strip("[]() ").split("," if "," in text or isinstance([*default, ""][0], str) else None)
+        value = [_typed(name, item.strip(), [*default, None][0]) for item in items if item.strip()]
+    if isinstance(default, int | float) and not isinstance(value, int | float | None):
+        raise BadInput(
+            f"{name} cannot be {text!r}: it is {'true or false' if isinstance(default, bool) else 'a number'}."
+        )
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _to_render(studies: tuple[str, ...], source: Path) -> tuple[list[Any], list[Any]]:
@@ -146,8 +164,8 @@ def _to_render(studies: tuple[str, ...], source: Path) -> tuple[list[Any], list[
 
 def _run_all(tasks: list[Any], out: Path, page: bool, fresh: bool, named: bool) -> None:
     """One failed study does not stop the others. Bad input does: they would all meet it."""
-    from scalelab.report.run import inside_a_run
-    from scalelab.studies.runs import forget_unfinished, run_task
+    from scalelab.results.run import inside_a_run
+    from scalelab.studies.runs import run_task
 
     if len(names := [task.name for task in tasks]) > len(set(names)):
         raise BadInput(f"Two of these notebooks share a study's name ({', '.join(names)}), and so their output files.")
@@ -156,7 +174,7 @@ def _run_all(tasks: list[Any], out: Path, page: bool, fresh: bool, named: bool) 
     failures, done = dict[str, str](), []
     with _output_folder(out):
         if fresh:
-            forget_unfinished(names, out)
+            _forget_unfinished(names, out)
         for task in tasks:
             try:
                 name, said = run_task(task, out, page, fresh)
@@ -174,11 +192,21 @@ def _run_all(tasks: list[Any], out: Path, page: bool, fresh: bool, named: bool) 
 
                 index = write_index(out, failures)
         if not failures:
-            forget_unfinished(done, out)
+            _forget_unfinished(done, out)
     if page:
         click.echo(f"Report: {index or out}")
     if failures:
         raise RunFailed(f"{', '.join(failures)} failed. The same command resumes from the last finished experiment.")
+
+
+def _forget_unfinished(studies: list[str], out: Path) -> None:
+    from scalelab.studies.runs import UNFINISHED
+
+    for checkpoint in (out / UNFINISHED).glob("*.json"):
+        if checkpoint.stem.rpartition(".")[0] in studies:
+            checkpoint.unlink()
+    with suppress(OSError):  # other studies still have theirs
+        (out / UNFINISHED).rmdir()
 
 
 @cli.command()

@@ -36,7 +36,7 @@ def test_an_argument_whose_meaning_is_plain_is_accepted(asked, options, understo
 
 
 def test_the_command_passes_its_options_on(asked, tmp_path, monkeypatch):
-    monkeypatch.setattr("scalelab.report.answers.Answer.report", lambda *_: "")
+    monkeypatch.setattr("scalelab.answers.answer.Answer.report", lambda *_: "")
     options = ["--workers", "1,2,4", "--budget", "30", "--startup", "5", "--out", str(tmp_path)]
     assert CliRunner().invoke(cli, ["diagnose", *options, __file__, "--workers", "9"]).exit_code == 0
     assert asked == [([1, 2, 4], 30, 5)]

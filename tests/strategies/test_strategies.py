@@ -4,14 +4,14 @@ import uuid
 
 import pytest
 import torch
+from scalelab.strategies.controls import graphed_loop, rebuilding_threads, traced_threads, unsynced
+from scalelab.strategies.stages import stage_per_worker, stages_in_turn
 from scalelab.workloads.workload import Workload, sgd
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from scalelab.strategies.controls import graphed_loop, rebuilding_threads, traced_threads, unsynced
 from scalelab.strategies.job import trainable
 from scalelab.strategies.parallel import dataparallel, ddp, loop, single, threads
-from scalelab.strategies.stages import stage_per_worker, stages_in_turn
 from scalelab.timing import remote
 from scalelab.timing.batches import index_batches
 from scalelab.timing.runner import Runner

@@ -30,7 +30,7 @@ def ratios(rows: list[Row], results: tuple[Result, Result]) -> Panel:
     workers = f"Workers: {a}" if a == b else f"Workers in A: {a}. In B: {b}"
     note = f"Shaded: the allowance for drift between runs. {plot.INTERVALS}"
     labels = [textwrap.fill(textwrap.shorten(row.setting, 90, placeholder="…"), 32) for row in rows]
-    with panel(f"B's speed over A's: {results[0].study}, {name}", None, "", workers, note, len(rows) + 1) as drawn:
+    with panel(f"B's speed over A's: {results[0].study}, {name}", workers, note, len(rows) + 1) as drawn:
         axes = drawn.axes
         plot.name_rows(axes, [""] * len(rows), "B's speed over A's (×)")
         axes.set_yticklabels(labels, fontsize=8)

@@ -11,9 +11,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from scalelab import strategies as ways
+from scalelab.answers import display
 from scalelab.errors import RunFailed
-from scalelab.report import display
-from scalelab.report.views import Views, comparison
+from scalelab.report.labels import statement
+from scalelab.report.views import Views
 from scalelab.results import arguments as types
 from scalelab.results import points as read
 from scalelab.results.findings import busy_machine
@@ -131,14 +132,14 @@ class Comparison:
         widest = read.select(self._runs, workers=max(point.workers for point in points))
         shared = "these workers share one device, so they can gain only what one worker leaves idle"
         said = sentences(
-            *(partial(comparison, point, one, points) for point in widest),
+            *(partial(statement, point, one, points) for point in widest),
             lambda: "" if all(map(read.adds_compute, widest)) else shared,
         )
         return said + [f"{f.message} {f.remedy}" for f in busy_machine(self.result.experiments, self.result.machine)]
 
     def _repr_html_(self) -> str:
         panels: list[Any] = []
-        views = Views(EXPERIMENT, lambda: self.result, into=panels)
+        views = Views(EXPERIMENT, lambda: self.result, show=panels.append)
         views.lines("workers", against="single", title="Speed-up by the number of workers")
         views.phases(title="Where a step goes")
         pictures = "".join(

@@ -21,7 +21,7 @@ from scalelab.results.words import (
     versus,
     workers_noun,
 )
-from scalelab.studies.staleness import differences
+from scalelab.studies.experiments import changes, inputs
 from scalelab.studies.verdicts import verdict
 
 
@@ -54,7 +54,7 @@ def _described(result: Result) -> dict[str, str]:
     if not any(each.points for each in result.experiments.values()):
         raise ValueError("it holds no experiment")
     if result.study != causes.STUDY:
-        return facts | {"profile": result.profile, "answer": verdict(result).answer}
+        return facts | {"profile": result.profile, "answer": verdict(result)[0]}
     found = causes.breakdown(result)
     facts |= {"verdict": found.verdict, "workers": workers_noun(found.top), "step": duration(found.step_s)}
     if found.speedup and found.efficiency:
@@ -129,7 +129,8 @@ def _cautions(a: Result, b: Result, paired: int) -> list[str]:
     if a.study not in (*STUDIES, causes.STUDY):
         said.append("A result names only the class of your model, so check that both timed the same one.")
     for name, theirs in b.experiments.items():
-        if name in a.experiments and (changed := differences(a.experiments[name], theirs, a.parameters)):
+        code = theirs.notes.get("source", ""), inputs(theirs, "variables") | inputs(theirs, "modules")
+        if name in a.experiments and (changed := changes(a.experiments[name], *code, a.parameters)):
             said.append(f"In “{name}”, {', '.join(changed)} changed from A to B. Check that a sample is the same work.")
     if a.study == "interconnect" and not (a.parameters.get("link_mbit_s") and b.parameters.get("link_mbit_s")):
         said.append("Each run chooses its own link rates, and only equal ones are paired. -p link_mbit_s fixes them.")

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator
 
+from scalelab.answers.answer import Answer, paragraph
 from scalelab.diagnose import advice, causes, cluster, experiment
 from scalelab.diagnose.launch import Budget
 from scalelab.errors import BadInput
-from scalelab.report.answers import Answer, paragraph
 from scalelab.results.arguments import Counts, Seconds, validated
 from scalelab.results.findings import Finding
 from scalelab.results.format import Result

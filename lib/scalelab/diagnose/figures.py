@@ -6,7 +6,7 @@ from scalelab.report import plot
 from scalelab.report.plot import COLOURS, GREY, PHASE_COLOURS, Panel, panel
 from scalelab.results.format import Result
 from scalelab.results.stats import Estimate, exact
-from scalelab.results.words import duration, plural, time_unit
+from scalelab.results.words import duration, plural, time_unit, workers_were
 
 CHANGES = {
     "as is": "as it is",
@@ -25,6 +25,10 @@ PHASE_WORDS = {
 }
 
 
+def _workers(found: Breakdown, result: Result) -> str:
+    return workers_were([found.top], result.experiments[EXPERIMENT], result.machine)
+
+
 def waterfall(found: Breakdown, result: Result) -> list[Panel]:
     if not found.baseline or found.ideal_s is None:
         return []
@@ -36,7 +40,7 @@ def waterfall(found: Breakdown, result: Result) -> list[Panel]:
         names, seconds["unexplained"] = [*names, "unexplained"], exact(rest)
     title = f"From an ideal step of {duration(found.ideal_s)} to the measured {duration(found.step_s)}"
     note = f"Each bar starts where the one above ends. {plot.INTERVALS}"
-    with panel(title, result, EXPERIMENT, [found.top], note, rows=len(names) + 2) as drawn:
+    with panel(title, _workers(found, result), note, rows=len(names) + 2) as drawn:
         axes, at, reach = drawn.axes, found.ideal_s * scale, max(found.ideal_s, found.step_s) * scale
         plot.name_rows(axes, ["ideal", *names, "measured"], f"step time ({unit})")
         labels = [(0, at, duration(found.ideal_s)), (len(names) + 1, found.step_s * scale, duration(found.step_s))]
@@ -74,7 +78,7 @@ def timeline(found: Breakdown, result: Result) -> list[Panel]:
     if "no-loader" in result.experiments[EXPERIMENT].notes:
         note += " Loading and the update count as forward."
     title = f"What {plural(ranks, 'rank')} did for a few steps" if ranks > 1 else "A few steps, as the script is"
-    with panel(title, result, EXPERIMENT, [found.top], note, rows=max(2, ranks)) as drawn:
+    with panel(title, _workers(found, result), note, rows=max(2, ranks)) as drawn:
         plot.name_rows(drawn.axes, [f"rank {rank}" for rank in range(ranks)], f"time ({unit})")
         for phase, colour in (PHASE_COLOURS | {"evaluate": GREY}).items():
             for rank in range(ranks):
@@ -96,6 +100,6 @@ def remedies(found: Breakdown, result: Result) -> list[Panel]:
     ]
     if len(rows) < 2:
         return []
-    with panel("The step with each change that was tried", result, EXPERIMENT, [found.top], rows=len(rows)) as drawn:
+    with panel("The step with each change that was tried", _workers(found, result), rows=len(rows)) as drawn:
         plot.bars(drawn.axes, rows, f"step time ({unit})")
     return [drawn]

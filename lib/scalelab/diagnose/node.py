@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import pynvml
 
 from scalelab.diagnose import reaper
 from scalelab.diagnose.wire import SETTINGS, SHOW_STACK, with_boot
@@ -26,7 +27,7 @@ CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR", "TOR
 
 
 def visible_gpus() -> list[str]:
-    installed = [str(index) for index in range(telemetry.installed_gpus())]
+    installed = [str(index) for index in range(_installed_gpus())]
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None or not installed:
         return installed
     return [name for name in listed.replace(" ", "").split(",") if name and not name.startswith("-")]
@@ -47,6 +48,15 @@ def _caches() -> list[str]:
     with suppress(KeyError, OSError):
         found.append(Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
     return [str(path) for path in found if not Path.cwd().is_relative_to(path)]
+
+
+def _installed_gpus() -> int:
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        count = int(pynvml.nvmlDeviceGetCount())
+        pynvml.nvmlShutdown()
+        return count
+    return 0
 
 
 class Node:

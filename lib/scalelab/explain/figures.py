@@ -32,7 +32,7 @@ def _topology(evidence: Evidence) -> Panel | None:
         COLOURS[5] if link.startswith("NV") else "#f3b488" if link in ("SYS", "SOC") else "#f9e7b8" for link in order
     ]
     note = "Blue: NVLink. Yellow: PCIe. Orange: across CPU sockets, the slowest."
-    with panel("How each pair of GPUs is joined", None, "", _source(evidence), note) as drawn:
+    with panel("How each pair of GPUs is joined", _source(evidence), note) as drawn:
         cells = np.array([[order.index(link) if link != "X" else np.nan for link in row] for row in matrix])
         drawn.axes.pcolormesh(cells, cmap=ListedColormap(shades), vmin=-0.5, vmax=len(order) - 0.5, edgecolors="white")
         for (a, b), _ in np.ndenumerate(cells):
@@ -51,7 +51,7 @@ def _nccl_tests(evidence: Evidence) -> Panel | None:
     if len(rows := [row for row in evidence.details["rows"] if row[0]]) < 2:
         return None
     note = "Out of place. Small messages pay the latency, and large ones reach the link's bandwidth."
-    with panel("Bus bandwidth by message size", None, "", _source(evidence), note) as drawn:
+    with panel("Bus bandwidth by message size", _source(evidence), note) as drawn:
         sizes = [row[0] for row in rows]
         drawn.axes.plot(sizes, [row[3] for row in rows], "o-", color=COLOURS[0], markersize=4, gid="values")
         drawn.axes.set_xscale("log", base=2)
@@ -70,7 +70,7 @@ def _gpu_log(evidence: Evidence) -> Panel | None:
     if not (courses := list(evidence.details.items())):
         return None
     note = "A band spans the readings that one point stands for." + _first(MOST_LINES, courses, "GPUs")
-    with panel("GPU utilisation over the log", None, "", _source(evidence), note) as drawn:
+    with panel("GPU utilisation over the log", _source(evidence), note) as drawn:
         for colour, (gpu, course) in zip(COLOURS, courses, strict=False):
             low, mean, high = np.array(course["plot"]).T
             at = np.linspace(1, course["readings"], len(mean))
@@ -91,7 +91,7 @@ def _timings(evidence: Evidence) -> Panel:
         for reading in series["readings"]
     ]
     note = "Single timings have no intervals." + _first(MOST_LINES, lines, "series")
-    with panel("Speed-up in samples per second", None, "", _source(evidence), note) as drawn:
+    with panel("Speed-up in samples per second", _source(evidence), note) as drawn:
         counts = sorted({count for _, series, _ in lines[:MOST_LINES] for count in series["workers"]})
         for first in {series["workers"][0] for _, series, _ in lines[:MOST_LINES]}:
             drawn.axes.plot([first, counts[-1]], [1, counts[-1] / first], ":", color=GREY, label="linear", gid="values")
@@ -109,7 +109,7 @@ def _traces(job: list[Evidence]) -> Panel:
     shown, device = job[:MOST_ROWS], "GPU" if job[0].facts["device"] == "gpu" else "CPU"
     note = f"Shares of the profiled steps, on the {device}." + _first(MOST_ROWS, job, "ranks")
     source = f"{_source(job[0])} and its other ranks" if len(job) > 1 else _source(job[0])
-    with panel("Where the time goes in the trace", None, "", source, note, rows=len(shown)) as drawn:
+    with panel("Where the time goes in the trace", source, note, rows=len(shown)) as drawn:
         plot.name_rows(
             drawn.axes,
             ["the job" if each.facts["rank"] is None else f"rank {each.facts['rank']}" for each in shown],

@@ -25,12 +25,12 @@ def figures(model: Model) -> list[Panel]:
         plot.y_axis(axes, label, **scale)
 
     band = {"color": COLOURS[0], "alpha": 0.18, "linewidth": 0, "label": "no to full overlap"}
-    with panel("Modelled throughput", None, "", about, note) as speed:
+    with panel("Modelled throughput", about, note) as speed:
         speed.axes.fill_between(counts, [row.low for row in rows], [row.high for row in rows], **band)
         speed.axes.plot(counts, [one * count for count in counts], ":", color=GREY, label="linear", gid="values")
         draw(speed.axes, [row.samples_per_s for row in rows], "forecast")
         finish(speed.axes, "samples per second", log=True)
-    with panel("Modelled efficiency", None, "", about, note) as share:
+    with panel("Modelled efficiency", about, note) as share:
         lows, highs = ([100 * getattr(row, end) / one / row.workers for row in rows] for end in ("low", "high"))
         share.axes.fill_between(counts, lows, highs, **band)
         draw(share.axes, [100 * row.efficiency for row in rows], "in samples per second")

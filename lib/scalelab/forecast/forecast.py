@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from scalelab import __version__
+from scalelab.answers.answer import Answer, aligned, paragraph
 from scalelab.errors import BadInput
 from scalelab.forecast import inputs, model
-from scalelab.report.answers import Answer, aligned, paragraph
 from scalelab.results.arguments import Count, Counts, Number, validated
 from scalelab.results.paths import PathLike
 from scalelab.results.words import duration, number

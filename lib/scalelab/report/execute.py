@@ -44,8 +44,8 @@ def execute(notebook: Notebook, folder: Path) -> Any:
             extra_arguments=["--log-level=CRITICAL"],
         )
     except papermill.PapermillExecutionError as error:
-        if error.ename in ("BadInput", "Lacking", "RunFailed"):
-            raise getattr(errors, error.ename)(error.evalue) from None
+        if error.ename in ("BadInput", "Lacking", "RunFailed", "NotMeasured"):
+            raise getattr(errors, error.ename, errors.BadInput)(error.evalue) from None
         trace = TERMINAL_COLOURS.sub("", "\n".join(error.traceback))
         raise errors.RunFailed(f"Its notebook stopped at code cell {error.exec_count}:\n{trace}") from None
     executed.metadata = nbformat.from_dict(metadata)

@@ -1,17 +1,20 @@
 """What the views call a setting and a quantity, and how they read the quantity off."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
+from scalelab.errors import BadInput
 from scalelab.results import points as read
 from scalelab.results.arguments import refuse_unknown
 from scalelab.results.format import Experiment, Point
 from scalelab.results.stats import Estimate, NotMeasured, exact, geometric, ratio
 from scalelab.results.table import counts_samples
-from scalelab.results.words import duration, plural, workers_noun
+from scalelab.results.words import duration, interval, plural, versus, workers_noun
 
 NOUNS = {"workers": "worker", "loader_workers": "loader worker", "threads": "thread", "models": "model"}
 AXES = {"batch": "batch per worker", "lr": "learning rate", "link_mbit_s": "link rate (Mbit/s)"}
+AXES |= {"flow_error_px": "mean error of the flow (px)", "flow_px": "mean flow (px)"}
 
 
 class Quantity(NamedTuple):
@@ -19,17 +22,28 @@ class Quantity(NamedTuple):
     of: Callable[..., Estimate]  # takes a point, and where the unit is × its baseline too
     unit: str = ""
 
+    @property
+    def axis(self) -> str:
+        return f"{self.label} ({self.unit.strip()})" if self.unit not in ("", "×") else self.label
+
+
+def _mebibytes(point: Point) -> float:
+    return max(read.fact(point, "peak_bytes"), 4096) / 2**20
+
 
 QUANTITIES = {
     "samples_per_s": Quantity("samples per second", read.samples_per_s),
-    "step_ms": Quantity("step time (ms)", read.step_ms),
-    "speedup": Quantity("speed-up", read.speedup, "×"),
-    "step_time": Quantity("step time", lambda a, b: ratio(read.step_times(a), read.step_times(b)), "×"),
-    "time_to_target": Quantity("time to the target (s)", lambda point: geometric(read.to_target(point).values())),
+    "step_ms": Quantity("step time", read.step_ms, " ms"),
+    "time_to_target": Quantity("time to the target", lambda point: geometric(read.to_target(point).values()), " s"),
     "steps_to_target": Quantity("steps to the target", lambda p: geometric(read.to_target(p, "steps").values())),
-    "gpu_pct": Quantity("GPU utilisation (%)", read.gpu_pct),
+    "gpu_pct": Quantity("GPU utilisation", read.gpu_pct, "%"),
+    "load_pct": Quantity("share of a step spent on data loading", partial(read.phase_pct, phase="load"), "%"),
+    "sync_pct": Quantity("share of a step spent on the exchange", partial(read.phase_pct, phase="sync"), "%"),
     "cpu_cores": Quantity("busy CPU cores", read.cpu_cores),
-    "memory": Quantity("peak memory (MiB)", lambda point: exact(max(read.fact(point, "peak_bytes"), 4096) / 2**20)),
+    "memory": Quantity("peak memory", lambda point: exact(_mebibytes(point)), " MiB"),
+    "speedup": Quantity("speed", read.speedup, "×"),
+    "step_ratio": Quantity("step time", lambda a, b: ratio(read.step_times(a), read.step_times(b)), "×"),
+    "memory_ratio": Quantity("peak memory", lambda a, b: exact(_mebibytes(a) / _mebibytes(b)), "×"),
 }
 
 
@@ -38,15 +52,17 @@ def quantity(y: str | Quantity | None, runs: Experiment, relative: bool) -> Quan
     if y is None and not relative:
         counted = all(counts_samples(point, runs) for point in runs.points)
         y = "time_to_target" if any(map(read.trains, runs.points)) else "samples_per_s" if counted else "step_ms"
-    if isinstance(y := y or "speedup", Quantity):
-        return y
-    facts = [name for point in runs.points for name in point.facts | point.tags]
-    refuse_unknown([y], list(dict.fromkeys([*QUANTITIES, *facts])), "this experiment", "measure")
-    return QUANTITIES.get(y) or Quantity(axis(y), lambda p: exact(float(p.tags[y]) if y in p.tags else read.fact(p, y)))
+    if not isinstance(y := y or "speedup", Quantity):
+        name, facts = y, [name for point in runs.points for name in point.facts | point.tags]
+        refuse_unknown([name], list(dict.fromkeys([*QUANTITIES, *AXES, *facts])), "this experiment", "measure")
+        y = QUANTITIES.get(name) or Quantity(axis(name), lambda p: exact(float(p.tags.get(name) or read.fact(p, name))))
+    if (y.unit == "×") != relative:
+        raise BadInput('"speedup", "step_ratio" and "memory_ratio" need a baseline, and no other measure takes one.')
+    return y
 
 
 def axis(key: str) -> str:
-    return AXES.get(key, key.replace("_px", " (px)").replace("_", " "))
+    return AXES.get(key, key.replace("_", " "))
 
 
 def value_or_why(point: Point, find: Callable[[Point], Estimate]) -> Estimate | str:
@@ -84,3 +100,22 @@ def details(point: Point, peers: list[Point], known: Iterable[str] = ()) -> list
 
 def label(point: Point, peers: list[Point], known: Iterable[str] = ()) -> str:
     return ", ".join([point.name, *details(point, peers, known)])
+
+
+def statement(
+    point: Point, baselines: list[Point], peers: list[Point], measure: Quantity = QUANTITIES["speedup"]
+) -> str:
+    """One setting's value, or its ratio to the baseline that it was varied from, with the interval."""
+    context, subject = " and ".join(details(point, peers)), f"“{point.name}”"
+    if measure.unit != "×":
+        clause = f"the {measure.label} of {subject} was {interval(measure.of(point), measure.unit)}"
+    else:
+        baseline = read.baseline_of(point, baselines)
+        found, other, own = measure.of(point, baseline), f"“{baseline.name}”", details(baseline, peers)
+        if apart := [each for each in own if each not in details(point, peers)]:
+            other = f"{'the same' if baseline.name == point.name else other} with {' and '.join(apart)}"
+        if measure.of is read.speedup:
+            clause = ("on the way to the target, " if read.trains(point) else "") + versus(subject, other, found, True)
+        else:
+            clause = f"{subject} had {interval(found, '×')} the {measure.label} of {other}"
+    return f"with {context}, {clause}" if context else clause

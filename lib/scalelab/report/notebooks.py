@@ -28,9 +28,8 @@ def read_notebook(path: Path) -> Notebook:
     return notebook
 
 
-def new_cell(source: str, kind: str = "code") -> dict[str, Any]:
-    outputs: dict[str, Any] = {"outputs": [], "execution_count": None} if kind == "code" else {}
-    return {"cell_type": kind, "metadata": {}, "source": source} | outputs
+def new_cell(source: str) -> dict[str, Any]:
+    return {"cell_type": "code", "metadata": {}, "source": source, "outputs": [], "execution_count": None}
 
 
 def code_cells(notebook: Notebook) -> list[dict[str, Any]]:
@@ -57,9 +56,7 @@ def assignments(source: str) -> list[tuple[str, ast.expr | None]]:
     for line in (line for line in statements(source) if isinstance(line, ast.Assign | ast.AnnAssign)):
         targets = line.targets if isinstance(line, ast.Assign) else [line.target]
         names = [node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
-        found += [
-            (node.id, line.value if targets == [node] else None) for node in names if isinstance(node.ctx, ast.Store)
-        ]
+        found += [(n.id, line.value if targets == [n] else None) for n in names if isinstance(n.ctx, ast.Store)]
     return [(name, value) for name, value in found if not name.startswith("_")]
 
 
@@ -70,7 +67,7 @@ def parameter_cells(notebook: Notebook) -> list[dict[str, Any]]:
 
 def declared(notebook: Notebook) -> dict[str, Any]:
     """The parameters, with their values where those are written out."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in (each for cell in parameter_cells(notebook) for each in assignments(cell["source"])):
         found[name] = None
         with suppress(ValueError, TypeError):

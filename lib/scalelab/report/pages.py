@@ -35,7 +35,7 @@ def _digest(notebook: Notebook) -> str:
 
 
 def _is_output(file: Path) -> bool:
-    """Whether scalelab wrote this notebook, and nobody has edited it since. Those of the first release are not signed."""
+    """Whether scalelab wrote this notebook, and nobody has edited it. The first release did not sign them."""
     with suppress(BadInput, LookupError, AttributeError):
         notebook = read_notebook(file)
         unsigned = "injected-parameters" in str([cell["metadata"] for cell in notebook["cells"]])
@@ -56,12 +56,9 @@ def write_page(notebook: Notebook, name: str, out: Path, summary: dict[str, Any]
     if file.stem != name:
         print(f"{out / name}.ipynb is yours, so the notebook with outputs is {file.name}.", file=sys.stderr)
     cells, title = [dict(cell) for cell in notebook["cells"]], name
-    for cell in [cell for cell in cells if cell["cell_type"] == "markdown"][:1]:
-        if heading := re.match(r"\s*# +(.+)", cell["source"]):
-            title, cell["source"] = (
-                heading[1],
-                "" if "title" in cell["metadata"]["tags"] else cell["source"][heading.end() :],
-            )
+    first = next((cell for cell in cells if cell["cell_type"] == "markdown"), {"source": ""})
+    if heading := re.match(r"\s*# +(.+)", first["source"]):
+        title, first["source"] = heading[1], "" if summary.get("tool") else first["source"][heading.end() :]
     summary = {"title": title, "name": name, "notebook": file.name} | summary
     notebook["metadata"]["scalelab"] = summary | {"digest": _digest(notebook)}
     page = TEMPLATES.get_template("page.html").render(cells=cells, index=index and _index_is_ours(out), **summary)
@@ -71,7 +68,7 @@ def write_page(notebook: Notebook, name: str, out: Path, summary: dict[str, Any]
 
 
 def write_index(out: Path, failures: dict[str, str]) -> Path | None:
-    """It is built from the notebooks in `out`, so it holds earlier runs too, and agrees with the pages that it links."""
+    """It is built from the notebooks in `out`, so it holds earlier runs too, and agrees with their pages."""
     if not _index_is_ours(out):
         print(f"{out / 'index.html'} is not scalelab's, so it stays, and there is no index.", file=sys.stderr)
         return None
@@ -80,16 +77,13 @@ def write_index(out: Path, failures: dict[str, str]) -> Path | None:
         with suppress(BadInput, LookupError):
             notebook = read_notebook(file)
             entry = {"name": file.stem, "title": file.stem, "notebook": file.name} | notebook["metadata"]["scalelab"]
-            figures = [each for each in outputs(notebook) if "image/png" in each.get("data", {})]
+            cells = sorted(notebook["cells"], key=lambda cell: "key-figure" not in cell["metadata"].get("tags", []))
+            figures = [each for each in outputs({"cells": cells}) if "image/png" in each.get("data", {})]
             if (out / f"{entry['name']}.html").exists():
-                entries[entry["name"]] = entry | {
-                    "figures": sorted(figures, key=lambda f: not f["metadata"].get("key_figure"))[:1]
-                }
+                entries[entry["name"]] = entry | {"figures": figures[:1]}
     for name, failure in failures.items():
         entries[name] = entries.get(name, {"name": name, "title": name}) | {"failure": scrub(failure)}
     absent = [study for study in STUDIES if study not in entries] if entries.keys() & set(STUDIES) else []
-    page = TEMPLATES.get_template("index.html").render(
-        entries=[entries[name] for name in in_order(entries)], absent=absent
-    )
+    page = TEMPLATES.get_template("index.html").render(entries=map(entries.get, in_order(entries)), absent=absent)
     write_atomically(out / "index.html", page)
     return out / "index.html"

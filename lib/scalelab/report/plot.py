@@ -7,7 +7,7 @@ import io
 import math
 import textwrap
 from base64 import b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +17,8 @@ import seaborn
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from scalelab.results.format import Point, Result
 from scalelab.results.stats import Estimate
-from scalelab.results.words import rounded, workers_were
+from scalelab.results.words import rounded
 
 # Okabe and Ito's colours, which stay apart under the common colour blindnesses. Markers repeat the distinction.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#000000"]
@@ -29,82 +28,59 @@ WIDTH_IN, DPI = 5.0, 150
 STYLE: Any = seaborn.axes_style("whitegrid", {"grid.color": "#e6e6e6"}) | {
     "font.family": "DejaVu Sans",
     "font.size": 10.5,
-    "legend.fontsize": 9.5,
+    **{"legend.fontsize": 9.5, "legend.frameon": False, "legend.columnspacing": 1.1, "legend.handlelength": 1.6},
+    **{"legend.borderaxespad": 0.1, "legend.borderpad": 0.2},
     "axes.spines.top": False,
     "axes.spines.right": False,
     "text.parse_math": False,
+    "axes.prop_cycle": f"cycler(color={COLOURS})",
 }
 LABEL_BOX = {"facecolor": "white", "linewidth": 0, "pad": 1}
 INTERVALS = "Whiskers: 95% intervals over rounds."
 PHASES = ["load", "copy", "frozen", "forward", "backward", "sync", "update"]
 PHASE_COLOURS = dict(zip(PHASES, [COLOURS[i] for i in (4, 6, 2, 5, 0, 1, 3)], strict=True))
 
+Series = Mapping[str, Sequence[tuple[Any, Any]]]
+
 
 @dataclass
 class Panel:
     title: str
-    png: bytes = b""
+    base64: str = ""  # of a PNG
     axes: Any = None  # while it is being drawn
-
-    @property
-    def base64(self) -> str:
-        return b64encode(self.png).decode()
 
 
 @contextmanager
-def panel(
-    title: str,
-    result: Result | None,
-    experiment: str,
-    points: Sequence[Point] | str,
-    note: str = INTERVALS,
-    rows: int = 0,
-) -> Iterator[Panel]:
-    """Draw on the panel's axes inside the block. `points` say what the workers were; `rows` sizes a bar chart."""
+def panel(title: str, workers: str, note: str = INTERVALS, rows: int = 0) -> Iterator[Panel]:
+    """Draw on the panel's axes inside the block. Its foot says what the `workers` were. `rows` sizes a bar chart."""
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(WIDTH_IN, 1.75 + 0.42 * rows if rows else 4.2), layout="constrained")
         drawn = Panel(title, axes=figure.subplots())
         yield drawn
-        figure.suptitle(
-            textwrap.fill(title, 46, break_on_hyphens=False), x=0.012, ha="left", fontweight="bold", fontsize=11.5
-        )
+        heading = textwrap.fill(title, 46, break_on_hyphens=False)
+        figure.suptitle(heading, x=0.012, ha="left", fontweight="bold", fontsize=11.5)
         axes, drawn.axes = drawn.axes, None
         entries = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-        workers = (
-            str(points)
-            if isinstance(points, str) or result is None
-            else workers_were(list(points), result.experiments[experiment], result.machine)
-        )
         columns = 4 if max(map(len, entries), default=0) < 10 else 2 if max(map(len, entries)) < 27 else 1
-        lines = textwrap.fill(f"{workers}. {note}", 76)
-        if entries:
-            figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(entries) / columns))
-        foot_share = (0.15 * (lines.count("\n") + 1) + 0.08) / figure.get_figheight()
-        legend_share = 0.215 * math.ceil(len(entries) / columns) / figure.get_figheight()
-        figure.text(0.012, 0.012, lines, fontsize=8.5, color=GREY, va="bottom")
-        if entries:
-            place: Any = {
-                "loc": "lower left",
-                "bbox_to_anchor": (0, foot_share),
-                "borderaxespad": 0.1,
-                "borderpad": 0.2,
-            }
-            figure.legend(
-                entries.values(), entries, ncols=columns, frameon=False, columnspacing=1.1, handlelength=1.6, **place
-            )
-        figure.set_layout_engine("constrained", rect=(0, foot_share + legend_share, 1, 1 - foot_share - legend_share))
+        foot, legend_rows = textwrap.fill(f"{workers}. {note}", 76), math.ceil(len(entries) / columns)
+        figure.set_figheight(height := figure.get_figheight() + 0.2 * legend_rows)
+        foot_share = (0.15 * (foot.count("\n") + 1) + 0.08) / height
+        figure.text(0.012, 0.012, foot, fontsize=8.5, color=GREY, va="bottom")
+        figure.legend(entries.values(), entries, ncols=columns, loc="lower left", bbox_to_anchor=(0, foot_share))
+        below = foot_share + 0.215 * legend_rows / height
+        figure.set_layout_engine("constrained", rect=(0, below, 1, 1 - below))
         figure.savefig(picture := io.BytesIO(), format="png", dpi=DPI, metadata={"Software": None})
-        drawn.png = picture.getvalue()
+        drawn.base64 = b64encode(picture.getvalue()).decode()
 
 
 def _plain(value: float, _: Any = None) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.3g}"
 
 
-def x_axis(axes: Any, label: str, values: Sequence[float], log: bool = True) -> None:
+def x_axis(axes: Any, label: str, values: Sequence[float]) -> None:
     """Ticks at the measured values."""
     ticks = sorted(set(values))
-    if log and ticks[0] > 0:
+    if ticks[0] > 0:
         axes.set_xscale("log")
         axes.set_xlim(ticks[0] / 1.3, ticks[-1] * 1.3)
     else:
@@ -132,57 +108,56 @@ def y_axis(axes: Any, label: str, log: bool = False, top: float | None = None) -
     axes.yaxis.set_minor_locator(ticker.NullLocator())
 
 
-def line(axes: Any, marks: Sequence[tuple[float, Estimate | str]], label: str, look: int = 0, **style: Any) -> None:
-    """A line with intervals. A string in place of an estimate says why there is none, and is a cross at the top."""
-    colour, marker = COLOURS[look % len(COLOURS)], MARKERS[look % len(MARKERS)]
-    if known := [(at, each) for at, each in marks if isinstance(each, Estimate)]:
+def lines(axes: Any, series: Series, x: str, y: str, unit: str, marks: dict[str, Any], curves: Series) -> None:
+    """Lines with intervals. A string in place of an estimate is a cross at the top, and a series without x a level."""
+    for look, (name, own) in enumerate(series.items()):
+        colour, marker = COLOURS[look % len(COLOURS)], MARKERS[look % len(MARKERS)]
+        known = sorted(((at, each) for at, each in own if isinstance(each, Estimate)), key=lambda mark: mark[0] or 0)
         xs, ys = [at for at, _ in known], [each.value for _, each in known]
-        spans = [[max(0, e.value - e.low) for _, e in known], [max(0, e.high - e.value) for _, e in known]]
-        axes.errorbar(xs, ys, spans, fmt="none", ecolor=colour, elinewidth=1, capsize=2.5)
-        axes.plot(xs, ys, label=label, gid="values", color=colour, marker=marker, markersize=5.5, lw=1.7, **style)
-    for at, why in marks:
-        if isinstance(why, str):
-            edge = axes.get_xaxis_transform()
-            axes.plot(at, 0.98 - 0.045 * look, "x", color=colour, markersize=8, mew=2, transform=edge)
-            axes.plot([], [], "x", color=GREY, markersize=8, mew=2, label=why)
-
-
-def level(axes: Any, value: float, label: str, colour: str = GREY) -> None:
-    axes.axhline(value, color=colour, linewidth=1.2, linestyle=":", label=label, gid="values")
-
-
-def upright(axes: Any, estimate: Estimate, label: str, colour: str = GREY) -> None:
-    """A vertical line with its interval as a band."""
-    axes.axvline(estimate.value, color=colour, linestyle="--", linewidth=1.2, label=f"{label}: {rounded(estimate)[0]}")
-    axes.axvspan(estimate.low, estimate.high, color=colour, alpha=0.12, linewidth=0)
+        if xs == [None]:
+            axes.axhline(ys[0], color=colour, linewidth=1.2, linestyle=":", label=name, gid="values")
+        elif known:
+            spans = [[max(0, e.value - e.low) for _, e in known], [max(0, e.high - e.value) for _, e in known]]
+            axes.errorbar(xs, ys, spans, fmt="none", ecolor=colour, elinewidth=1, capsize=2.5)
+            axes.plot(xs, ys, label=name, gid="values", color=colour, marker=marker, markersize=5.5, linewidth=1.7)
+        for at, why in (mark for mark in own if isinstance(mark[1], str) and mark[0] is not None):
+            axes.plot(at, 0.98 - 0.045 * look, "x", color=colour, ms=8, mew=2, transform=axes.get_xaxis_transform())
+            axes.plot([], [], "x", color=GREY, ms=8, mew=2, label=why)
+    for name, curve in curves.items():
+        axes.plot(*zip(*curve, strict=True), "k--", linewidth=1, label=name, gid="values")
+    for colour, (name, mark) in zip((GREY, COLOURS[1]), (each for each in marks.items() if each[1]), strict=False):
+        axes.axvline(mark.value, color=colour, linestyle="-.", linewidth=1.2, label=f"{name}: {rounded(mark)[0]}")
+        axes.axvspan(mark.low, mark.high, color=colour, alpha=0.12, linewidth=0)
+    if unit == "×":
+        axes.axhline(1, color=GREY, linewidth=1, linestyle=":", gid="values")
+    values = [each.value for own in series.values() for _, each in own if isinstance(each, Estimate)] or [1]
+    x_axis(axes, x, [at for own in series.values() for at, _ in own if at is not None])
+    y_axis(axes, y, log=max(values) > 12 * min(values) > 0, top=105 if unit == "%" else None)
 
 
 def name_rows(axes: Any, labels: Sequence[str], label: str) -> None:
-    axes.set_yticks(
-        range(len(labels)), [textwrap.fill(text, 24, break_long_words=False) for text in labels], fontsize=9.5
-    )
+    wrapped = [textwrap.fill(text, 24, break_long_words=False) for text in labels]
+    axes.set_yticks(range(len(labels)), wrapped, fontsize=9.5)
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.grid(axis="y", visible=False)
     axes.set_xlabel(label)
 
 
-def bars(
-    axes: Any, rows: Sequence[tuple[str, Estimate | str]], label: str, unit: str = "", mark: float | None = None
-) -> None:
+def bars(axes: Any, rows: Sequence[tuple[str, Estimate | str]], label: str, unit: str = "") -> None:
     """Horizontal bars with intervals. A string in place of an estimate says why there is none."""
     name_rows(axes, [name for name, _ in rows], label)
     known = [estimate for _, estimate in rows if isinstance(estimate, Estimate)]
-    reach = max([min(each.high, 1.6 * each.value) for each in known] + [mark or 0]) or 1
+    reach = max([min(each.high, 1.6 * each.value) for each in known] + [1 if unit == "×" else 0]) or 1
     for row, (_, each) in enumerate(rows):
         if isinstance(each, str):
             axes.text(0.02 * reach, row, each, va="center", color=GREY, style="italic", fontsize=9.5, bbox=LABEL_BOX)
             continue
         spans = [[each.value - each.low], [min(each.high, reach) - each.value]]
         axes.barh(row, each.value, 0.62, xerr=spans if each.low < each.high else None, color=COLOURS[5], capsize=2.5)
-        text = rounded(each, unit)[0] + unit
+        text = rounded(each, unit)[0] + (unit if unit in ("×", "%") else "")
         axes.text(min(each.high, reach) + 0.025 * reach, row, text, va="center", fontsize=9.5, bbox=LABEL_BOX)
-    if mark is not None:
-        axes.axvline(mark, color=GREY, linewidth=1, linestyle=":")
+    if unit == "×":
+        axes.axvline(1, color=GREY, linewidth=1, linestyle=":")
     axes.set_xlim(0, 1.3 * reach)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(4))
     axes.xaxis.set_major_formatter(ticker.FuncFormatter(_plain))

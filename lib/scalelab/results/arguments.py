@@ -37,9 +37,7 @@ Number = BeforeValidator(_not_a_flag)
 Count = Annotated[int, Number, Field(ge=1)]
 Repeats = Annotated[int, Number, Field(ge=2)]  # an interval needs two
 Seconds = Annotated[float, Number, Field(gt=0)]
-Text = Annotated[
-    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), Field(min_length=1)
-]
+Text = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, Path) else x), Field(min_length=1)]
 Listed = BeforeValidator(_as_list)
 Ascending = AfterValidator(lambda values: sorted(set(values)))
 Counts = Annotated[list[Count], Listed, Ascending, Field(min_length=1)]

@@ -4,7 +4,6 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
 from scalelab.results.format import Experiment, Machine
-from scalelab.results.words import duration
 
 BUSY_CORE_SHARE = 0.1  # of the cores that the job wants; an idle system's own work stays far below it
 BUSY_GPU_PCT = 10  # a desktop drawn on the same card stays below it
@@ -33,11 +32,6 @@ class Finding:
     def as_dict(self) -> dict[str, Any]:
         """The message carries the quotes too, for programs that show nothing else."""
         return asdict(self) | {"message": " ".join([self.message, *(f"“{quote.text}”" for quote in self.quotes)])}
-
-
-def cured(name: str, severity: Severity, message: str, remedy: str, step_s: float) -> Finding:
-    """A finding whose remedy was timed."""
-    return Finding(name, severity, message, f"{remedy} The step then took {duration(step_s)}.", step_s)
 
 
 def by_severity(findings: list[Finding]) -> list[Finding]:

@@ -109,14 +109,8 @@ S = TypeVar("S", bound=Stored)
 
 
 def new_result(study: str, profile: str, parameters: dict[str, Any], machine: Machine) -> Result:
-    return Result(
-        scalelab=__version__,
-        study=study,
-        profile=profile,
-        parameters=shareable(parameters),
-        machine=machine,
-        measured_at=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
-    )
+    now, kept = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"), shareable(parameters)
+    return Result(scalelab=__version__, study=study, profile=profile, parameters=kept, machine=machine, measured_at=now)
 
 
 def load_result(path: PathLike) -> Result:

@@ -9,7 +9,6 @@ from scalelab.results.stats import Estimate, NotMeasured, geometric, mean, ratio
 
 MATERIAL = 1.1  # a ratio below this explains no slowdown that anyone would ask about
 INPUT_BOUND_PCT = 20  # of a step spent waiting for input
-SLOW_SYNC_PCT = 20  # of a step; beyond it, efficiency falls below 80%
 STATUS_WORDS = {"out-of-memory": "out of memory", "timeout": "over the time limit", "skipped": "cannot run here"}
 
 
@@ -83,9 +82,7 @@ def trains(point: Point) -> bool:
 def to_target(point: Point, field: str = "elapsed_s") -> dict[int, float]:
     """By seed, and only if every seed reached the target: an average over the lucky ones would flatter the setting."""
     if missed := missed_seeds(point):
-        raise NotMeasured(
-            f"“{point.name}” at batch {point.global_batch} missed the target in {missed} of {len(point.samples)} seeds."
-        )
+        raise NotMeasured(f"“{point.name}” missed the target in {missed} of {len(point.samples)} seeds.")
     return {run.round: getattr(run, field) for run in point.samples}
 
 

@@ -51,6 +51,5 @@ def shareable(value: Any, name: str = "") -> Any:
         return {str(key): shareable(item, str(key)) for key, item in value.items()}
     if value is None or isinstance(value, int | float):
         return value
-    return (
-        value.tolist() if getattr(value, "ndim", None) in (0, 1) else getattr(value, "__name__", type(value).__name__)
-    )
+    few_numbers = getattr(value, "ndim", None) in (0, 1) and len(value.reshape(-1)) <= 100
+    return value.tolist() if few_numbers else getattr(value, "__name__", type(value).__name__)

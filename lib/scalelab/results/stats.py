@@ -10,11 +10,13 @@ from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
+from scalelab.errors import BadInput
+
 CONFIDENCE = 0.95
 ByRound = Mapping[int, float]
 
 
-class NotMeasured(Exception):
+class NotMeasured(BadInput):
     """The samples that a figure needs are not there. The message is a sentence that says why."""
 
 

@@ -50,9 +50,9 @@ def counts_samples(point: Point, experiment: Experiment) -> bool:
 
 def _setting(point: Point, experiment: Experiment) -> Row:
     row = _identity(point) | {"rounds": len(point.samples)}
-    with_intervals = {"step_s": read.step_s} | (
-        {"samples_per_s": read.samples_per_s} if counts_samples(point, experiment) else {}
-    )
+    with_intervals = {"step_s": read.step_s}
+    if counts_samples(point, experiment):
+        with_intervals["samples_per_s"] = read.samples_per_s
     for name, quantity in with_intervals.items():
         if found := read.maybe(quantity, point):
             row |= found.columns(name)

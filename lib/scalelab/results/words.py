@@ -2,24 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
-from typing import Literal
+from dataclasses import astuple
 
 from scalelab.results.format import Experiment, Machine, Point
 from scalelab.results.stats import Estimate, NotMeasured
 
-Outcome = Literal["held", "partly held", "did not hold", "cannot tell", "not tested"]
-Judged = tuple[Outcome, str]  # with its evidence
 Sentence = Callable[[], str]
-
-
-@dataclass(frozen=True)
-class Claim:
-    """An answer that was given in the forum, and how it fared."""
-
-    said: str
-    outcome: Outcome
-    evidence: str
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -93,14 +81,12 @@ def versus(subject: str, baseline: str, speedup: Estimate, headline: bool = Fals
     value, low, high = rounded(gap, "×")
     if not side:
         return f"we cannot tell {subject} from {baseline}" + (f" ({low} to {high}× the speed)" if headline else "")
-    than = f"{'faster' if side > 0 else 'slower'} than {baseline}"
-    return (
-        f"{subject} ran {value}× {than} ({low} to {high})" if headline else f"{subject} ran {times(gap.value)} {than}"
-    )
+    gap_text, ends = (f"{value}×", f" ({low} to {high})") if headline else (times(gap.value), "")
+    return f"{subject} ran {gap_text} {'faster' if side > 0 else 'slower'} than {baseline}{ends}"
 
 
 def sentence(clause: str) -> str:
-    keeps_case = clause.startswith(("nn.", "raft_", "train_"))
+    keeps_case = clause.startswith(("nn.", "raft_", "train_", "no_sync"))
     return (clause if keeps_case else clause[:1].upper() + clause[1:]) + ("" if clause.endswith(".") else ".")
 
 
@@ -120,18 +106,6 @@ def prose(lead: Sentence, *more: Sentence) -> str:
     first, *rest = [" ".join(sentences(write)) for write in (lead, *more)]
     first = first.replace("Not measured:", "This run cannot answer the question.")
     return " ".join([first, *(text for text in rest if text and not text.startswith("Not measured:"))])
-
-
-def claim(said: str, judge: Callable[[], Judged]) -> Claim:
-    try:
-        outcome, evidence = judge()
-    except NotMeasured as reason:
-        return Claim(said, "not tested", str(reason))
-    return Claim(said, outcome, sentence(evidence))
-
-
-def held_if_above(estimate: Estimate, threshold: float) -> Outcome:
-    return "held" if estimate.low > threshold else "did not hold" if estimate.high < threshold else "cannot tell"
 
 
 def workers_noun(point: Point) -> str:
@@ -156,9 +130,7 @@ def workers_were(points: list[Point], experiment: Experiment, machine: Machine) 
         "cores": f"CPU cores ({cpu})",
         "shared-cores": f"processes or threads sharing CPU cores ({cpu})",
     }
-    kinds = {
-        point.worker_kind for point in points if point.workers > 1 or point.worker_kind not in ("gpus", "shared-gpu")
-    }
+    kinds = {each.worker_kind for each in points if each.workers > 1 or each.worker_kind not in ("gpus", "shared-gpu")}
     kinds -= {"cores"} if "shared-cores" in kinds else set()
     return f"Workers: {'; '.join(nouns[kind] for kind in sorted(kinds))}" if kinds else f"Worker: one whole {gpu}"
 

@@ -2,11 +2,7 @@
 
 from scalelab import _on_first_use
 
-_HOMES = (
-    dict.fromkeys(("single", "loop", "threads", "dataparallel", "ddp"), "parallel")
-    | dict.fromkeys(("unsynced", "rebuilding_threads", "traced_threads", "graphed_loop"), "controls")
-    | dict.fromkeys(("inference", "stages_in_turn", "stage_per_worker"), "stages")
-    | dict.fromkeys(("many_models", "train_many_call"), "many.steps")
-)
+_HOMES = dict.fromkeys(("single", "loop", "threads", "dataparallel", "ddp"), "parallel")
+_HOMES |= {"many_models": "many.steps", "all_reduce": "exchange"}
 __all__ = list(_HOMES)
 __getattr__ = _on_first_use(__name__, _HOMES)

@@ -1,20 +1,19 @@
 """What a strategy is given, and the moves that several strategies share."""
 
 import copy
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from scalelab.workloads.batches import Batch, map_tensors
+from scalelab.workloads.batches import Batch, map_tensors, shard
 
 Step = Callable[[Batch], None]
-Function = TypeVar("Function", bound=Callable[..., Step])
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,15 @@ def no_mark(phase: str) -> None:
     """Stands in for `Job.mark` when phases are not timed, and in every thread but the first."""
 
 
+def trainable(model: nn.Module) -> list[Tensor]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def for_training(model: nn.Module) -> nn.Module:
+    """In training mode. Where it already is, parts that were set to eval, such as a frozen BatchNorm, stay so."""
+    return model if model.training else model.train()
+
+
 @dataclass(frozen=True)
 class Job:
     model: nn.Module  # on the first worker, which is active whenever the strategy or its step is called
@@ -61,93 +69,64 @@ class Job:
     group: Any = None  # the process group, where each worker is a process
     link_s_per_byte: float = 0  # of an emulated link between those processes
 
+    @cached_property
+    def replicas(self) -> list[nn.Module]:
+        """The model itself, then a lasting copy on each further worker."""
+        return [self.model] + [copy.deepcopy(self.model).to(worker.device) for worker in self.workers[1:]]
 
-def needs(**traits: Any) -> Callable[[Function], Function]:
-    """What a Setting takes from its strategy: `processes=True`, or as `gpu` the reason that it needs one."""
+    @cached_property
+    def weights(self) -> list[list[Tensor]]:
+        """The trainable ones of each replica."""
+        return [trainable(replica) for replica in self.replicas]
 
-    def note(strategy: Function) -> Function:
-        vars(strategy).update(traits)
-        return strategy
+    @cached_property
+    def _threads(self) -> list[ThreadPoolExecutor]:
+        return [self.cleanup.enter_context(ThreadPoolExecutor(1)) for _ in self.workers[1:]]
 
-    return note
+    def on_threads(self, work: Callable[[int], Any]) -> list[Any]:
+        """Run `work(index)` for every worker at once. The caller's thread drives the first."""
 
+        def on_worker(index: int) -> Any:
+            with self.workers[index].active():
+                return work(index)
 
-def for_training(model: nn.Module) -> nn.Module:
-    """In training mode. Where it already is, parts that were set to eval, such as a frozen BatchNorm, stay so."""
-    return model if model.training else model.train()
-
-
-def sgd(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
-    return torch.optim.SGD(parameters, lr=0.01, momentum=0.9, foreach=True)
-
-
-def trainable(model: nn.Module) -> list[Tensor]:
-    return [weight for weight in model.parameters() if weight.requires_grad]
-
-
-def backpropagate(job: Job, model: Any, worker: Worker, batch: Batch, mark: Callable[[str], None]) -> None:
-    inputs, targets = worker.take(batch)
-    mark("copy")
-    loss = job.loss(model(inputs), targets)
-    mark("forward")
-    loss.backward()
-    mark("backward")
-
-
-def marks_under_ddp(job: Job) -> Callable[[str], None]:
-    """DDP's backward() returns after the all-reduce. What follows the last gradient is sync that was not hidden."""
-    if job.mark is no_mark:
-        return no_mark
-    weights, arrivals = trainable(job.model), itertools.count(1)
-    for weight in weights:
-        weight.register_post_accumulate_grad_hook(
-            lambda _: job.mark("backward") if next(arrivals) % len(weights) == 0 else None
-        )
-    return lambda phase: job.mark("sync" if phase == "backward" else phase)
-
-
-def update(job: Job) -> None:
-    job.optimizer.step()
-    job.optimizer.zero_grad()
-    job.mark("update")
-
-
-def replicas_of(job: Job) -> list[nn.Module]:
-    """The model itself, then a lasting copy on each further worker."""
-    return [job.model] + [copy.deepcopy(job.model).to(worker.device) for worker in job.workers[1:]]
-
-
-def average_and_update(job: Job, weights: list[list[Tensor]], gradients: list[list[Any]]) -> None:
-    """Average the replicas' gradients on the first worker, update there, and send the new weights back."""
-    first, *others = job.workers
-    for worker in others:
-        first.wait_for(worker)
-    for weight, *parts in zip(weights[0], *gradients, strict=True):
-        total, *rest = [part.to(first.device) for part in parts if part is not None] or [None]
-        for part in rest:
-            total.add_(part)  # type: ignore[union-attr]
-        weight.grad = None if total is None else total.div_(len(parts))
-    job.mark("sync")
-    update(job)
-    for worker, copies in zip(others, weights[1:], strict=True):
-        with torch.no_grad():
-            torch._foreach_copy_(copies, weights[0])
-        for weight in copies:
-            weight.grad = None
-        worker.wait_for(first)
-    job.mark("sync")
-
-
-def thread_per_worker(job: Job) -> Callable[[Callable[[int], Any]], list[Any]]:
-    """Returns a function that runs `work(index)` for every worker at once. The caller's thread drives the first."""
-    executors = [job.cleanup.enter_context(ThreadPoolExecutor(1)) for _ in job.workers[1:]]
-
-    def on_worker(work: Callable[[int], Any], index: int) -> Any:
-        with job.workers[index].active():
-            return work(index)
-
-    def run(work: Callable[[int], Any]) -> list[Any]:
-        futures = [executor.submit(on_worker, work, index) for index, executor in enumerate(executors, 1)]
+        futures = [thread.submit(on_worker, index) for index, thread in enumerate(self._threads, 1)]
         return [work(0)] + [future.result() for future in futures]
 
-    return run
+    def shard(self, batch: Batch, index: int) -> Batch:
+        return shard(batch, index, len(self.workers))
+
+    def backpropagate(self, model: Any, batch: Batch, index: int = 0, mark: Any = None) -> None:
+        """Copy, forward and backward on one worker. Only the first marks its phases, unless `mark` is given."""
+        mark = mark or (no_mark if index else self.mark)
+        inputs, targets = self.workers[index].take(batch)
+        mark("copy")
+        loss = self.loss(model(inputs), targets)
+        mark("forward")
+        loss.backward()
+        mark("backward")
+
+    def update(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.mark("update")
+
+    def average_and_update(self, gradients: list[Any] | None = None) -> None:
+        """Average the replicas' gradients on the first worker, update there, and send the new weights back."""
+        (first, *others), weights = self.workers, self.weights
+        for worker in others:
+            first.wait_for(worker)
+        for weight, *parts in zip(weights[0], *gradients or ([w.grad for w in own] for own in weights), strict=True):
+            total, *rest = [part.to(first.device) for part in parts if part is not None] or [None]
+            for part in rest:
+                total.add_(part)  # type: ignore[union-attr]
+            weight.grad = None if total is None else total.div_(len(parts))
+        self.mark("sync")
+        self.update()
+        for worker, copies in zip(others, weights[1:], strict=True):
+            with torch.no_grad():
+                torch._foreach_copy_(copies, weights[0])
+            for weight in copies:
+                weight.grad = None
+            worker.wait_for(first)
+        self.mark("sync")

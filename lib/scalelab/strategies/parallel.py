@@ -1,5 +1,6 @@
 """Five ways to run the same training step. Each leaves the gradients of a plain loop over the same shards."""
 
+import itertools
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,19 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook, fp16_compress_hook
 
-from scalelab.strategies.job import (
-    Job,
-    Step,
-    average_and_update,
-    backpropagate,
-    marks_under_ddp,
-    needs,
-    no_mark,
-    replicas_of,
-    thread_per_worker,
-    trainable,
-    update,
-)
+from scalelab.strategies.job import Job, Step, no_mark
 from scalelab.workloads.batches import Batch, shard
 
 
@@ -32,12 +21,12 @@ def _accumulating(job: Job, model: Any, count: int, mark: Callable[[str], None],
 
     def step(batch: Batch) -> None:
         if count == 1:
-            backpropagate(job, model, job.workers[0], batch, mark)
+            job.backpropagate(model, batch, mark=mark)
         else:
             for index in range(count):
                 with not_last() if index < count - 1 else nullcontext():
-                    backpropagate(averaged, model, job.workers[0], shard(batch, index, count), mark)
-        update(job)
+                    averaged.backpropagate(model, shard(batch, index, count), mark=mark)
+        job.update()
 
     return step
 
@@ -49,42 +38,33 @@ def single(job: Job, micro_batches: int = 1) -> Step:
 
 def loop(job: Job) -> Step:
     """One Python loop drives each replica in turn, as Chainer's ParallelUpdater does."""
-    replicas = replicas_of(job)
-    weights = [trainable(replica) for replica in replicas]
+    replicas = job.replicas
 
     def step(batch: Batch) -> None:
-        for index, (replica, worker) in enumerate(zip(replicas, job.workers, strict=True)):
-            with worker.active():
-                backpropagate(job, replica, worker, shard(batch, index, len(replicas)), job.mark)
-        average_and_update(job, weights, [[weight.grad for weight in own] for own in weights])
+        for index, replica in enumerate(replicas):
+            with job.workers[index].active():
+                job.backpropagate(replica, job.shard(batch, index), index, job.mark)
+        job.average_and_update()
 
     return step
 
 
 def threads(job: Job, prepare: Callable[[nn.Module], Any] = lambda replica: replica) -> Step:
     """A thread drives each replica. The replicas last, and get the new weights after every update."""
-    replicas, at_once = replicas_of(job), thread_per_worker(job)
-    weights = [trainable(replica) for replica in replicas]
-    models = [prepare(replica) for replica in replicas]
+    models = [prepare(replica) for replica in job.replicas]
 
     def step(batch: Batch) -> None:
-        def work(index: int) -> None:
-            part = shard(batch, index, len(models))
-            backpropagate(job, models[index], job.workers[index], part, no_mark if index else job.mark)
-
-        at_once(work)
-        average_and_update(job, weights, [[weight.grad for weight in own] for own in weights])
+        job.on_threads(lambda index: job.backpropagate(models[index], job.shard(batch, index), index))
+        job.average_and_update()
 
     return step
 
 
-@needs(gpu="nn.DataParallel does nothing without a GPU.")
 def dataparallel(job: Job) -> Step:
     """nn.DataParallel: every forward call scatters the batch, rebuilds the replicas and starts a thread for each."""
     return _accumulating(job, nn.DataParallel(job.model, device_ids=[each.device for each in job.workers]), 1, job.mark)
 
 
-@needs(processes=True)
 def ddp(
     job: Job, micro_batches: int = 1, no_sync: bool = False, bucket_mb: float | None = None, half: bool = False
 ) -> Step:
@@ -95,7 +75,19 @@ def ddp(
         model.register_comm_hook(job.group, _delayed(hook, job.link_s_per_byte * (0.5 if half else 1)))
     elif half:
         model.register_comm_hook(job.group, hook)
-    return _accumulating(job, model, micro_batches, marks_under_ddp(job), model.no_sync if no_sync else nullcontext)
+    return _accumulating(job, model, micro_batches, _marks_under_ddp(job), model.no_sync if no_sync else nullcontext)
+
+
+def _marks_under_ddp(job: Job) -> Callable[[str], None]:
+    """DDP's backward() returns after the all-reduce. What follows the last gradient is sync that was not hidden."""
+    if job.mark is no_mark:
+        return no_mark
+    weights, arrivals = job.weights[0], itertools.count(1)
+    for weight in weights:
+        weight.register_post_accumulate_grad_hook(
+            lambda _: job.mark("backward") if next(arrivals) % len(weights) == 0 else None
+        )
+    return lambda phase: job.mark("sync" if phase == "backward" else phase)
 
 
 def _delayed(hook: Any, s_per_byte: float) -> Any:

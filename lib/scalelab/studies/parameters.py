@@ -1,10 +1,9 @@
 """A study's parameters: which variables they are, what they may hold, and whether they have changed."""
 
-import ast
 import difflib
 import os
+import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, create_model
@@ -13,13 +12,12 @@ from scalelab.errors import BadInput
 from scalelab.report import display
 from scalelab.report.notebooks import HEADING, assignments
 from scalelab.results import arguments as types
-from scalelab.studies.inputs import describe
+from scalelab.results.format import Result
+from scalelab.results.privacy import shareable
+from scalelab.studies.digests import describe
+from scalelab.studies.verdicts import shipped_name
 
-PROFILES = {
-    "smoke": (2, 0.01),
-    "quick": (16, 0.05),
-    "full": (32, 0.05),
-}  # rounds and block_s, unless a study has its own
+PROFILES = {"smoke": (2, 0.01), "quick": (16, 0.05), "full": (32, 0.05)}  # rounds and block_s
 COMMON = {
     "profile": Literal["smoke", "quick", "full"],
     "device": Literal["auto", "cpu", "cuda"],
@@ -29,12 +27,10 @@ COMMON = {
 }
 
 
-def _images(data: Any) -> str:
+def _images(data: Any) -> Any:
     from scalelab.workloads.images import checked
 
-    if not isinstance(data, str | os.PathLike):
-        raise ValueError("it is a name or a folder. For your own data set, set mine = workload(model, data)")
-    return checked(os.fspath(data))
+    return checked(os.fspath(data)) if isinstance(data, str | os.PathLike) else data
 
 
 def _model(model: Any) -> Any:
@@ -47,43 +43,49 @@ def _model(model: Any) -> Any:
     return model
 
 
-def installed(default: Any) -> Any:
-    """Without torchvision, the largest of our own models stands in for one of its models."""
-    from scalelab.workloads import vision
-
-    return "cnn" if isinstance(default, str) and default in vision.MODELS and vision.lacking("") else default
-
-
-def _weights(weights: str) -> str:
-    if weights not in ("random", "pretrained") and not os.path.isfile(weights := types.absolute(weights)):  # noqa: PTH113
-        raise ValueError('it should be "random", "pretrained" or a state-dict file')
-    return weights
-
-
 Even = Annotated[types.Count, Field(multiple_of=2)]
 Rate = Annotated[float, types.Number, Field(ge=1, le=100_000)]
-_SHIPPED_BY_TYPE: list[tuple[Any, str]] = [
-    (Annotated[Any, AfterValidator(_images)], "data"),
-    (Annotated[Any, AfterValidator(_model)], "model sweep_model crop_model"),
-    (types.Count, "batch crop_batch large_batch worker_batch global_batch width large_width"),
-    (types.Count, "warmup_steps call_steps pairs iterations"),
-    (types.Repeats, "seeds models pair_batch"),
-    (types.Counts, "loader_workers model_counts"),
-    (types.Sweep, "batches sweep_batches op_batches message_kib"),
-    (types.WorkerCounts, "workers"),
-    (types.Seconds, "time_limit_s"),
-    (bool, "emulate"),
-    (Annotated[types.Count, Field(ge=30)], "max_steps"),
-    (Annotated[float, types.Number, Field(gt=0, lt=1)] | None, "target_accuracy"),
-    (Annotated[list[Rate], types.Listed, types.Ascending, Field(min_length=1)] | None, "link_mbit_s"),
-    (Even, "clips"),
-    (Annotated[list[Even], types.Listed, types.Ascending, Field(min_length=1)], "split_pairs"),
-    (Annotated[types.Count, Field(ge=128, multiple_of=8)], "side"),
-    (Literal["large", "small"], "raft"),
-    (Annotated[types.Text, AfterValidator(_weights)], "weights"),
-    (Annotated[types.Text, AfterValidator(types.absolute)] | None, "frames_folder"),
-]
-SHIPPED = {name: kind for kind, names in _SHIPPED_BY_TYPE for name in names.split()}
+# A shipped study's parameter has the kind of its default, unless it is listed here.
+BY_DEFAULT = {bool: bool, int: types.Count, float: types.Seconds, list: types.Counts}
+SHIPPED = {
+    **dict.fromkeys(("model", "sweep_model", "crop_model"), Annotated[Any, AfterValidator(_model)]),
+    **dict.fromkeys(("seeds", "models", "pair_batch"), types.Repeats),
+    **dict.fromkeys(("batches", "sweep_batches", "op_batches", "message_kib"), types.Sweep),
+    "data": Annotated[Any, AfterValidator(_images)],
+    "workers": types.WorkerCounts,
+    "max_steps": Annotated[types.Count, Field(ge=30)],
+    "target_accuracy": Annotated[float, types.Number, Field(gt=0, lt=1)] | None,
+    "link_mbit_s": Annotated[list[Rate], types.Listed, types.Ascending, Field(min_length=1)] | None,
+    "clips": Even,
+    "split_pairs": Annotated[list[Even], types.Listed, types.Ascending, Field(min_length=1)],
+    "side": Annotated[types.Count, Field(ge=128, multiple_of=8)],
+    "raft": Literal["large", "small"],
+    "weights": Annotated[types.Text, AfterValidator(lambda text: text if text.isalpha() else types.absolute(text))],
+    "frames_folder": Annotated[types.Text, AfterValidator(types.absolute)] | None,
+}
+
+
+def resolve(given: dict[str, Any], defaults: dict[str, Any], result: Result, live: bool) -> dict[str, Any]:
+    """Every parameter's value. A live result records them, and a stored one supplies them."""
+    rounds, block_s = PROFILES.get(result.profile, PROFILES["quick"])
+    common = {"device": "auto", "rounds": rounds, "block_s": block_s, "timeout_s": 300}
+    values = dict.fromkeys(given) | common | defaults
+    values |= (given := {name: value for name, value in given.items() if value is not None})
+    if not live:
+        for name, then in result.parameters.items():  # a path or an object was not stored whole, so the given one stays
+            kept = name in given and (shareable(given[name], name) == then or re.search("…/|<secret>", str(then)))
+            values[name] = given[name] if kept else then
+        return values | {"profile": result.profile}
+    kinds: dict[str, Any] = COMMON
+    if shipped_name(result.study) and defaults:
+        from scalelab.workloads import vision
+
+        kinds = {name: SHIPPED.get(name) or BY_DEFAULT.get(type(each), Any) for name, each in defaults.items()} | kinds
+        # Without torchvision, the largest of our own models stands in for one of its models.
+        values |= {n: "cnn" for n in defaults.keys() - given if defaults[n] in vision.MODELS and vision.lacking(n)}
+    values = checked(values | {"profile": result.profile}, kinds, result.study)
+    result.parameters = shareable({name: value for name, value in values.items() if name != "profile"})
+    return values
 
 
 def checked(values: Mapping[str, Any], kinds: Mapping[str, Any], study: str) -> dict[str, Any]:
@@ -96,9 +98,7 @@ def names_in(namespace: Mapping[str, Any]) -> list[str]:
     """What the cells headed "# Parameters" have set. Without such a cell, every variable that holds a plain value."""
     if not (cells := [cell for cell in namespace.get("In", []) if HEADING.match(cell)]):
         plain = (str, int, float, list, tuple, os.PathLike, type(None))
-        return [
-            name for name, value in namespace.items() if isinstance(value, plain) and name[0] != "_" and name != "In"
-        ]
+        return [name for name, value in namespace.items() if isinstance(value, plain) and not re.match("_|In$", name)]
     return list({name: 0 for cell in cells for name, _ in assignments(cell) if name in namespace})
 
 
@@ -129,20 +129,3 @@ def watch(namespace: dict[str, Any], filled: Mapping[str, Any]) -> Callable[[], 
                 raise BadInput(f"{name} changed after the study's cell ran. Run that cell again, and those below it.")
 
     return check
-
-
-def typed(name: str, text: str, default: Any) -> Any:
-    """What -p gives, as the kind of value that the notebook has there."""
-    if isinstance(default, str):
-        return text
-    value: Any = {"true": True, "false": False, "none": None, "null": None}.get(text.strip().lower(), text)
-    with suppress(ValueError, SyntaxError):
-        value = ast.literal_eval(text.strip())
-    if isinstance(default, list | tuple) and value is not None and not isinstance(value, list | tuple):
-        items = text.strip("[]() ").split("," if "," in text or isinstance([*default, ""][0], str) else None)
-        value = [typed(name, item.strip(), [*default, None][0]) for item in items if item.strip()]
-    if isinstance(default, int | float) and not isinstance(value, int | float | None):
-        raise BadInput(
-            f"{name} cannot be {text!r}: it is {'true or false' if isinstance(default, bool) else 'a number'}."
-        )
-    return list(value) if isinstance(value, tuple) else value

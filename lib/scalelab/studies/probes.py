@@ -8,7 +8,7 @@ from scalelab.results import link
 from scalelab.results.format import Experiment, Point, WorkerKind
 from scalelab.results.points import maybe, step_s
 from scalelab.results.privacy import scrub
-from scalelab.results.progress import progress
+from scalelab.results.run import progress
 from scalelab.studies.study import Study
 from scalelab.timing import links
 from scalelab.timing.machine import worker_kind
@@ -22,12 +22,10 @@ TUNING_SEEDS = [1000, 1001]  # not those of the runs that are reported, or "tune
 STEP_LIMIT = 2  # a larger batch that takes this many times the smallest one's steps has missed the target
 
 
-def _call(study: Study, function: Any, *args: Any, env: WorkerEnv | None = None, processes: int = 1) -> Any:
+def _call(study: Study, function: Any, *args: Any, env: WorkerEnv | None = None, count: int = 1) -> Any:
     """In worker processes, so that the notebook never holds a CUDA context."""
     with worker_pool() as pool:
-        return pool.at(env).call(function, *args, processes=processes, timeout_s=study.result.parameters["timeout_s"])[
-            0
-        ]
+        return pool.at(env).call(function, *args, processes=count, timeout_s=study.result.parameters["timeout_s"])[0]
 
 
 def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment:
@@ -84,9 +82,7 @@ def link_rates(study: Study, one: Setting, apart: Setting, given: list[float] | 
     """Rates on both sides of the break-even, from a pilot run of one worker and of two that exchange nothing."""
     from scalelab.timing.experiment import measure
 
-    grad_bytes = _call(
-        study, lambda: sum(each.nbytes for each in one.workload.model().parameters() if each.requires_grad)
-    )
+    grad_bytes = _call(study, lambda: sum(w.nbytes for w in one.workload.model().parameters() if w.requires_grad))
     study.record(grad_bytes=grad_bytes, exchanges=(exchanges := apart.options.get("micro_batches", 1)))
     if given:
         return given
@@ -112,8 +108,6 @@ def gpu_processes(study: Study, count: int) -> None:
     from scalelab.timing import memory, mps, telemetry
 
     if study.machine.gpus:
-        before, _, after = (
-            _call(study, memory.gpu_used_bytes, env=mps.without_mps, processes=n) for n in (1, count, 1)
-        )
+        before, _, after = (_call(study, memory.gpu_used_bytes, env=mps.without_mps, count=n) for n in (1, count, 1))
         mig = {True: 1, False: 0, None: -1}[telemetry.mig_enabled()]
         study.record(process_bytes=max(0, after - before) / (count - 1), mig=mig)

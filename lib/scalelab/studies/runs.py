@@ -11,12 +11,12 @@ from unittest.mock import patch
 
 from scalelab.errors import BadInput, RunFailed
 from scalelab.report import needs_jupyter, notebooks
-from scalelab.report.run import Run, inside_a_run, running
 from scalelab.results import paths
 from scalelab.results.format import Result, load_result, save_result
 from scalelab.results.privacy import shareable
+from scalelab.results.run import Run, inside_a_run, running
 from scalelab.results.words import machine_line
-from scalelab.studies import cells, inputs, verdicts
+from scalelab.studies import cells, digests, verdicts
 
 UNFINISHED = ".unfinished"
 
@@ -33,22 +33,17 @@ class Task(NamedTuple):
 def task_of_file(path: Path) -> Task:
     """A notebook runs in its own folder, as in Jupyter. A shipped one runs where the user is."""
     notebook, home = notebooks.read_notebook(path), path.resolve().parent
-    return Task(
-        notebooks.study_name(notebook) or path.stem, notebook, home, Path.cwd() if home == paths.NOTEBOOKS else home, {}
-    )
+    folder = Path.cwd() if home == paths.NOTEBOOKS else home
+    return Task(notebooks.study_name(notebook) or path.stem, notebook, home, folder, {})
 
 
 def task_of_result(result: Result) -> Task:
     """The shipped notebook, or else one of general views. The code that a result holds is shown, and never run."""
     if (shipped := paths.NOTEBOOKS / f"{result.study}.ipynb").exists():
         return task_of_file(shipped)
-    sources = [
-        "# Parameters\nstored = None",
-        f"from scalelab import Study\n\nstudy = Study({result.study!r}, globals())\nstudy",
-    ]
-    found = [notebooks.new_cell(source) for source in sources]
-    found += [notebooks.new_cell(f"study.run({name!r})") for name in result.experiments]
-    return Task(result.study, {"cells": found}, paths.NOTEBOOKS, Path.cwd(), {})
+    opening = f"from scalelab import Study\n\nstudy = Study({result.study!r}, globals())\nstudy"
+    sources = ["# Parameters\nstored = None", opening, *(f"study.run({name!r})" for name in result.experiments)]
+    return Task(result.study, {"cells": list(map(notebooks.new_cell, sources))}, paths.NOTEBOOKS, Path.cwd(), {})
 
 
 def _run_cells(notebook: notebooks.Notebook, folder: Path) -> None:
@@ -68,7 +63,7 @@ def _run_cells(notebook: notebooks.Notebook, folder: Path) -> None:
             own = next((at for at, text in enumerate(trace) if '"<cell ' in text), 0)
             raise RunFailed(f"Its notebook stopped at code cell {number}:\n{''.join(trace[own:])}") from None
         finally:  # the next notebook may have a model.py of its own
-            for name in inputs.own_modules().keys() - modules:
+            for name in digests.own_modules().keys() - modules:
                 del sys.modules[name]
 
 
@@ -114,22 +109,10 @@ def _summary(result: Result, notebook: notebooks.Notebook) -> dict[str, Any]:
         marked = [each for each in outputs(notebook) if each.get("metadata", {}).get("scalelab") == role]
         return list({line: 0 for each in marked for line in each["data"]["text/plain"].splitlines()})
 
-    found = verdicts.verdict(result)
+    answer, cautions = verdicts.verdict(result)
     own = "" if verdicts.module_of(result.study) else " ".join(said("comparison")[: verdicts.MOST_SENTENCES])
-    summary = {"kind": "A scalelab study", "answer": own or found.answer, "cautions": found.cautions + said("caution")}
-    return summary | {
-        "machine": machine_line(result.machine),
-        "measured_at": result.measured_at,
-        "profile": result.profile,
-    }
-
-
-def forget_unfinished(studies: list[str], out: Path) -> None:
-    for checkpoint in (out / UNFINISHED).glob("*.json"):
-        if checkpoint.stem.rpartition(".")[0] in studies:
-            checkpoint.unlink()
-    with suppress(OSError):  # other studies still have theirs
-        (out / UNFINISHED).rmdir()
+    summary = {"kind": "A scalelab study", "answer": own or answer, "cautions": cautions + said("caution")}
+    return summary | result.model_dump(include={"measured_at", "profile"}) | {"machine": machine_line(result.machine)}
 
 
 def report_result(result: Result, folder: paths.PathLike, saved: str | None = None) -> Path:

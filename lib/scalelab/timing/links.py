@@ -19,9 +19,7 @@ LEAST_BURST_BYTES, BURST_S, QUEUE_BYTES = 96 * 1024, 0.001, 16 * 2**20
 def _tool(name: str) -> str:
     if path := shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin"):
         return path
-    raise Unavailable(
-        f"The {name} command is missing. It comes with {'iproute2' if name in ('ip', 'tc') else 'util-linux'}."
-    )
+    raise Unavailable(f"The {name} command of {'iproute2' if name in ('ip', 'tc') else 'util-linux'} is missing.")
 
 
 def _run(command: list[str]) -> None:

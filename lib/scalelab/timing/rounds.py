@@ -12,7 +12,7 @@ from typing import Any
 from scalelab.errors import RunFailed
 from scalelab.results.format import Experiment, Sample
 from scalelab.results.privacy import scrub
-from scalelab.results.progress import progress
+from scalelab.results.run import progress
 from scalelab.timing import remote, telemetry
 from scalelab.timing.pool import OutOfMemory, Pool, TimedOut, WorkerEnv, worker_pool
 from scalelab.timing.setting import Setting
@@ -61,9 +61,7 @@ class _Rounds:
         self.pool, self.settings, self.gpu_watch = pool, settings, gpu_watch
         self.block_s, self.timeout_s = block_s, timeout_s
         self.points = [setting.as_point() for setting in settings]
-        self.installed: dict[
-            WorkerEnv | None, int
-        ] = {}  # the environments whose workers have the settings, and how many those are
+        self.installed: dict[WorkerEnv | None, int] = {}  # how many workers of each have the settings
         self.step_s: dict[int, float] = {}  # of the settings that are warm in the present workers
         self.spent_s = [0.0] * len(settings)
 
@@ -109,10 +107,8 @@ class _Rounds:
 
     def _call(self, function: Callable[..., Any], index: int, *args: Any) -> list[Any]:
         setting, start = self.settings[index], time.monotonic()
-        timeout_s = setting.budget_s or self.timeout_s
-        replies = self.pool.at(setting.env).call(
-            function, index, *args, processes=setting.process_count, timeout_s=timeout_s
-        )
+        pool, timeout_s = self.pool.at(setting.env), setting.budget_s or self.timeout_s
+        replies = pool.call(function, index, *args, processes=setting.process_count, timeout_s=timeout_s)
         self.spent_s[index] += time.monotonic() - start
         return replies
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import psutil
@@ -13,12 +14,14 @@ import torch.distributed as dist
 
 from scalelab.results.format import Sample
 from scalelab.results.link import send_s
-from scalelab.strategies.job import Job, for_training, sgd, trainable
+from scalelab.strategies.job import Job, for_training, trainable
 from scalelab.timing.batches import PREFETCH, batches
 from scalelab.timing.devices import worker_at
 from scalelab.timing.links import limit_link
 from scalelab.timing.setting import Setting
 from scalelab.timing.timer import Timer
+
+SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9, foreach=True)
 
 
 class Runner:
@@ -34,7 +37,7 @@ class Runner:
         torch.manual_seed(seed)
         with workers[0].active():
             model = for_training(setting.workload.model().to(workers[0].device))
-            optimizer = (setting.workload.optimizer or sgd)(weights) if (weights := trainable(model)) else None
+            optimizer = (setting.workload.optimizer or SGD)(weights) if (weights := trainable(model)) else None
             for settings in optimizer.param_groups if optimizer and setting.lr else []:
                 settings["lr"] = setting.lr
             loss = setting.workload.loss or torch.nn.functional.cross_entropy

@@ -68,7 +68,7 @@ class Setting:
             raise BadInput(f"The second argument of Setting {name!r} must be a workload(model, data).")
         if given.get("batch") and given.get("global_batch"):
             raise BadInput(f"Setting {name!r}: give batch, which each worker gets, or global_batch, which they split.")
-        self._given = {"name": name, "workload": workload, "strategy": strategy} | given
+        self._given: dict[str, Any] = {"name": name, "workload": workload, "strategy": strategy} | given
         options = {key: value for key, value in given.items() if key not in _Fields.model_fields}
         self._fields = validated(_Fields, self._given | {"options": options}, f"Setting {name!r}")
         if (self.global_batch or 0) % self.workers:
@@ -79,7 +79,8 @@ class Setting:
         old = {key: value for key, value in self._given.items() if key != "name"}
         if changes.keys() & {"batch", "global_batch"}:
             old |= {"batch": None, "global_batch": None}
-        return Setting(name or self.name, **old | changes | {"tags": self.tags | changes.get("tags", {})})
+        changes["tags"] = self.tags | changes.get("tags", {})
+        return Setting(name or self.name, **old | changes)
 
     def __getattr__(self, field: str) -> Any:
         if field not in _Fields.model_fields:
@@ -96,13 +97,14 @@ class Setting:
         plain, kind = getattr(strategy, "func", strategy), self.kind or worker_kind(machine, self.workers)
         own = list(inspect.signature(strategy).parameters)[1:]
         refuse_unknown(self.options, [*own, *_Fields.model_fields], f"Setting {self.name!r}", "keyword")
-        processes = getattr(plain, "processes", False) if self.processes is None else self.processes
+        processes = plain is strategies.ddp if self.processes is None else self.processes
         if plain is strategies.single and self.workers > 1 and not processes:
             raise BadInput(f"Setting {self.name!r}: {self.workers} workers need a strategy such as strategies.ddp.")
         if self.link_mbit_s and not (processes and self.workers == 2):
             raise BadInput(f"Setting {self.name!r}: link_mbit_s limits the link between exactly two processes.")
         wants_gpu = self.needs_gpu or self.mps or self.timeline or self.backend == "nccl" or kind not in CPU_KINDS
-        no_gpu = getattr(plain, "gpu", "This needs a GPU." if wants_gpu else "")
+        no_gpu = "This needs a GPU." if wants_gpu else ""
+        no_gpu = "nn.DataParallel does nothing without a GPU." if plain is strategies.dataparallel else no_gpu
         total = self.global_batch or (self.batch or DEFAULT_BATCH) * self.workers
         found = {"strategy": strategy, "kind": kind, "processes": processes, "global_batch": total}
         # NCCL refuses two ranks on one GPU, so those talk through the host, as CPU ranks do.
@@ -127,9 +129,7 @@ class Setting:
         return self.kind not in CPU_KINDS
 
     def as_point(self) -> Point:
-        same = {
-            field: getattr(self, field) for field in ("name", "workers", "global_batch", "threads", "loader_workers")
-        }
+        same = self._fields.model_dump(include={"name", "workers", "global_batch", "threads", "loader_workers"})
         return Point(
             workload=self.workload.name,
             strategy=shareable(getattr(self.strategy, "func", self.strategy)),

@@ -55,15 +55,6 @@ def gpu_uuids(count: int) -> list[str]:
     return [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(count)]
 
 
-def installed_gpus() -> int:
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        count = int(pynvml.nvmlDeviceGetCount())
-        pynvml.nvmlShutdown()
-        return count
-    return 0
-
-
 @contextmanager
 def watch_gpus(uuids: list[str]) -> Iterator[GpuWatch]:
     handles = []

@@ -95,13 +95,10 @@ def try_rates(setting: Setting, rates: list[float], seeds: list[int]) -> list[li
 def _mean_noise_scale(setting: Setting, seed: int, steps: int) -> float:
     """Repeat a run, and average the noise scale over even checkpoints along it."""
     runner = _scheduled(setting, 0, None, seed)
-    data, scales = (
-        runner.job.workers[0].take(as_tensors(setting.workload.data(), setting.workload.collate, MAX_TRAIN)),
-        [],
-    )
+    samples, scales = as_tensors(setting.workload.data(), setting.workload.collate, MAX_TRAIN), []
     for _ in range(NOISE_CHECKPOINTS):
         runner.run(max(1, steps // NOISE_CHECKPOINTS))
-        scales.append(noise_scale(runner.job.model, runner.job.loss, data))
+        scales.append(noise_scale(runner.job.model, runner.job.loss, runner.job.workers[0].take(samples)))
     runner.close()
     return sum(scales) / len(scales)
 

@@ -2,6 +2,6 @@
 
 from scalelab import _on_first_use
 
-_HOMES = {"Video": "video.pipeline", "cropped_regions": "regions", "self_contained": "recipe"}
+_HOMES = {"Video": "video.pipeline", "self_contained": "recipe"}
 __all__ = list(_HOMES)
 __getattr__ = _on_first_use(__name__, _HOMES)

@@ -1,5 +1,6 @@
 """Batches: fetching, ordering and splitting them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -38,7 +39,9 @@ def _unpack_fetcher(packed: bytes) -> Fetcher:
 
 def as_tensors(data: Any, collate: Any, most: int | None = None) -> tuple[Tensor, Tensor]:
     """A data set's inputs and targets, or those of `most` samples spread evenly over it."""
-    found = Fetcher(data, collate)[torch.arange(0, len(data), -(-len(data) // (most or len(data))))]
+    whole = type(data) is TensorDataset and collate in (None, default_collate) and len(data.tensors) == 2
+    stride = math.ceil(len(data) / (most or len(data)))
+    found = data[::stride] if whole else Fetcher(data, collate)[torch.arange(0, len(data), stride)]
     if not all(isinstance(part, Tensor) for part in found):
         raise BadInput("Here each item of the data must be one input tensor and one target.")
     return found[0].detach(), found[1].detach()

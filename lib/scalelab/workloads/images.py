@@ -2,9 +2,9 @@
 
 import random
 import re
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,12 +26,9 @@ MAX_TRAIN, MAX_TEST = 10_000, 2_000
 Split = tuple[Tensor, Tensor]  # uint8 images with channels first, and labels
 
 
-@dataclass(frozen=True)
-class Images:
+class Images(NamedTuple):
     train: TensorDataset  # pixels in -1..1
     test: TensorDataset
-    shape: tuple[int, ...]
-    classes: int
 
 
 def checked(data: str) -> str:
@@ -52,8 +49,7 @@ def load_images(data: str) -> Images:
         train, test = _cifar10(train=True, count=MAX_TRAIN), _cifar10(train=False, count=MAX_TEST)
     else:
         train, test = (_read_all(files) for files in list_folder(data))
-    train_set, test_set = (TensorDataset(x.float().div_(127.5).sub_(1), y.long()) for x, y in (train, test))
-    return Images(train_set, test_set, tuple(train[0].shape[1:]), int(max(train[1].max(), test[1].max())) + 1)
+    return Images(*(TensorDataset(x.float().div_(127.5).sub_(1), y.long()) for x, y in (train, test)))
 
 
 def _fashion_mnist() -> list[Split]:
@@ -134,11 +130,3 @@ def _entries(folder: Path) -> list[Path]:
     except OSError as error:
         raise BadInput(f"{folder} cannot be read: {error.strerror}.") from error
     return sorted(found, key=lambda entry: re.sub(r"\d+", lambda digits: digits[0].zfill(20), entry.name))
-
-
-def mosaic(images: TensorDataset, picks: list[int], side: int) -> Tensor:
-    """A square number of images tiled into one uint8 RGB picture of `side` pixels."""
-    per_row = int(len(picks) ** 0.5)
-    rows = [torch.cat(list(row), dim=2) for row in images.tensors[0][picks].split(per_row)]
-    picture = torch.nn.functional.interpolate(torch.cat(rows, dim=1)[None], (side, side), mode="bilinear")[0]
-    return picture.add(1).mul(127.5).round().byte().expand(3, -1, -1)

@@ -2,16 +2,14 @@
 
 import inspect
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from scalelab.errors import BadInput
 from scalelab.results.arguments import refuse_unknown
-from scalelab.workloads import vision
-from scalelab.workloads.images import checked, load_images
+from scalelab.workloads.batches import as_tensors
+from scalelab.workloads.images import MAX_TRAIN
 
 Shape = tuple[int, ...]  # channels, height, width
 
@@ -40,7 +38,6 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
 
 
 def resnet18(shape: Shape, classes: int) -> nn.Module:
-    vision.require("resnet18")
     from torchvision import models
 
     model = models.resnet18(num_classes=classes)
@@ -50,7 +47,6 @@ def resnet18(shape: Shape, classes: int) -> nn.Module:
 
 
 def mobilenet(shape: Shape, classes: int) -> nn.Module:
-    vision.require("mobilenet")
     from torchvision import models
 
     model = models.mobilenet_v2(num_classes=classes)
@@ -58,20 +54,16 @@ def mobilenet(shape: Shape, classes: int) -> nn.Module:
     return model
 
 
-MODELS: dict[str, Callable[..., nn.Module]] = {
-    "mlp": mlp,
-    "deep-mlp": deep_mlp,
-    "cnn": cnn,
-    "resnet18": resnet18,
-    "mobilenet": mobilenet,
-}
+MODELS: dict[str, Any] = {"mlp": mlp, "deep-mlp": deep_mlp, "cnn": cnn, "resnet18": resnet18, "mobilenet": mobilenet}
 
 
-def built_in(model: str, data: Any, sizes: dict[str, int]) -> Callable[[], nn.Module]:
-    """Builds one of MODELS for the images of `data`."""
+def built_in(model: str, data: Callable[[], Any], collate: Any, sizes: dict[str, int]) -> Callable[[], nn.Module]:
+    """Builds one of MODELS for the shape and the classes of the data."""
     refuse_unknown([model], list(MODELS), "scalelab", "built-in model")
     refuse_unknown(sizes, list(inspect.signature(MODELS[model]).parameters)[2:] or ["none"], model, "size")
-    if not isinstance(data, str | os.PathLike):
-        raise BadInput("A built-in model needs built-in data or a folder. With your own data, pass a module.")
-    source = checked(os.fspath(data))
-    return lambda: MODELS[model](load_images(source).shape, load_images(source).classes, **sizes)
+
+    def build() -> nn.Module:
+        inputs, targets = as_tensors(data(), collate, MAX_TRAIN)
+        return MODELS[model](inputs.shape[1:], int(targets.max()) + 1, **sizes)
+
+    return build

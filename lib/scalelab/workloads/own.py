@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import data as torch_data
+from torch.utils.data import Subset, TensorDataset
 
 from scalelab.errors import BadInput
 from scalelab.workloads.recipe import Workload
@@ -39,12 +40,12 @@ def samples(data: Any) -> tuple[Any, Any]:
         found, plain = samples(data.dataset)[0], (torch_data.SequentialSampler, torch_data.RandomSampler)
         if type(batches) is not torch_data.BatchSampler or type(batches.sampler) not in plain:
             # Another sampler may hold samples out, and those must not be trained on.
-            found = torch_data.Subset(found, [index for batch in batches for index in batch])
+            found = Subset(found, [index for batch in batches for index in batch])
         return found, data.collate_fn
     if isinstance(data, tuple | list) and len(data) == 2 and all(isinstance(x, Tensor | np.ndarray) for x in data):
         if len(data[0]) != len(data[1]):
             raise BadInput(f"data has {len(data[0])} inputs but {len(data[1])} targets.")
-        data = torch_data.TensorDataset(*(_from_numpy(x) if isinstance(x, np.ndarray) else x for x in data))
+        data = TensorDataset(*(_from_numpy(x) if isinstance(x, np.ndarray) else x for x in data))
     if isinstance(data, torch_data.IterableDataset | Tensor) or not hasattr(data, "__len__") or not len(data):
         raise BadInput("data must have a length and hold (input, target) pairs. Put a stream's first items in a list.")
     return data, None
@@ -60,10 +61,6 @@ def with_test_set(found: Workload) -> Workload:
     if found.test:
         return found
     order = torch.randperm(len(data := found.data()), generator=torch.Generator().manual_seed(0))
-    test, train = (
-        torch_data.TensorDataset(*data[part])
-        if type(data) is torch_data.TensorDataset
-        else torch_data.Subset(data, part.tolist())
-        for part in order.tensor_split([max(1, len(order) // 6)])
-    )
+    parts = order.tensor_split([max(1, len(order) // 6)])
+    test, train = (TensorDataset(*data[x]) if type(data) is TensorDataset else Subset(data, x.tolist()) for x in parts)
     return replace(found, data=lambda: train, test=lambda: test)

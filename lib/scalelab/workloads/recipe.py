@@ -31,7 +31,6 @@ def workload(
     """
     from scalelab.workloads import images, models, own, vision
 
-    build = models.built_in(model, data, sizes) if isinstance(model, str) else own.builder(model, sizes)
     skip = vision.lacking(model) if isinstance(model, str) and model in vision.MODELS else ""
     if not name:
         name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
@@ -41,6 +40,7 @@ def workload(
     else:
         samples, collate = own.samples(data)
         train, test = lambda: samples, None
+    build = models.built_in(model, train, collate, sizes) if isinstance(model, str) else own.builder(model, sizes)
     return Workload(name.replace("<lambda>", "your model"), build, train, test, loss, optimizer, collate, skip)
 
 

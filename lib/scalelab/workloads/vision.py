@@ -11,19 +11,15 @@ MODELS = ("resnet18", "mobilenet")
 
 
 @cache
-def _trouble() -> str:
+def lacking(user: str) -> str:
+    """Why `user` cannot have torchvision, or nothing."""
     try:
         import_module("torchvision")
     except Exception as error:  # one that was built for another torch raises RuntimeError, among others
-        absent = isinstance(error, ModuleNotFoundError) and error.name == "torchvision"
-        return "is not installed" if absent else "does not load beside this torch"
+        trouble = "is not installed" if getattr(error, "name", "") == "torchvision" else "does not fit this torch"
+        cure = f"pip install torchvision torch=={torch.__version__.partition('+')[0]}"
+        return f"{user} needs torchvision, which {trouble}. Run “{cure}”, with the index of your torch."
     return ""
-
-
-def lacking(user: str) -> str:
-    """Why `user` cannot have torchvision, or nothing."""
-    cure = f"pip install torchvision torch=={torch.__version__.partition('+')[0]}"
-    return _trouble() and f"{user} needs torchvision, which {_trouble()}. Run “{cure}”, with the index of your torch."
 
 
 def require(user: str) -> None:

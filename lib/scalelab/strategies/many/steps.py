@@ -7,7 +7,6 @@ from torch import nn
 
 from scalelab.strategies.job import Job, Step
 from scalelab.strategies.many import methods
-from scalelab.strategies.many.train import train_many
 from scalelab.workloads.batches import Batch, as_tensors
 from scalelab.workloads.recipe import Workload
 
@@ -38,18 +37,5 @@ def many_models(
             for advance in advances:
                 advance(steps)
         methods.join(own)
-
-    return step
-
-
-def train_many_call(job: Job, nets: list[Workload], steps: int, model_batch: int) -> Step:
-    """A step is one whole call of train_many, with all of its set-up."""
-    first, rates, device = nets[0], [LR] * len(nets), job.workers[0].device
-    data, loss = as_tensors(first.data(), first.collate, MOST_SAMPLES), first.loss or nn.functional.cross_entropy
-
-    def step(_: Batch) -> None:
-        train_many(
-            first.model, data, steps=steps, lr=rates, batch=model_batch, momentum=MOMENTUM, loss=loss, device=device
-        )
 
     return step

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from scalelab.errors import BadInput
 from scalelab.results import arguments as types
-from scalelab.results.progress import progress
+from scalelab.results.run import progress
 from scalelab.strategies.job import trainable
 from scalelab.strategies.many import checks, methods
 from scalelab.workloads.batches import as_tensors
@@ -102,9 +102,7 @@ def _device(device: str | torch.device) -> torch.device:
         where = torch.device("meta")
     if where.type == "cpu" or (where.type == "cuda" and (where.index or 0) < torch.cuda.device_count()):
         return where
-    raise BadInput(
-        f"train_many: device cannot be {device!r}. Torch sees the CPU and {torch.cuda.device_count()} GPU(s)."
-    )
+    raise BadInput(f"train_many: device cannot be {device!r}. Torch sees {torch.cuda.device_count()} GPU(s).")
 
 
 def _built(net: Workload, plan: methods.Plan, seed: int) -> nn.Module:
@@ -120,9 +118,7 @@ def _members(net: Workload, plan: methods.Plan, copies: list[tuple[int, float]])
     members = [methods.Member(_built(net, plan, seed), seed, lr) for seed, lr in copies]
     weights = [id(weight) for member in members for weight in trainable(member.model)]
     if len(set(weights)) < len(weights):
-        raise BadInput(
-            "train_many: model must build a new module at each call, but its copies share trainable weights."
-        )
+        raise BadInput("train_many: model must build a new module at each call. Its copies share trainable weights.")
     return members
 
 

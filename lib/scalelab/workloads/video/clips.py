@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 from scalelab.errors import BadInput
-from scalelab.workloads.images import image_files, load_images, mosaic, read_image, subfolders
+from scalelab.workloads.images import image_files, load_images, read_image, subfolders
 
 # Pixels per frame, to the right and down. A clip's class is its place in this list.
 MOTIONS = list(itertools.product([-5, -4, -3, -2, -1, 1, 2, 3, 4, 5], repeat=2))
@@ -63,3 +64,11 @@ def list_clips(folder: str, frames: int) -> list[tuple[list[Path], int]]:
             "A clip is a folder of image files."
         )
     return clips
+
+
+def mosaic(images: TensorDataset, picks: list[int], side: int) -> Tensor:
+    """A square number of images tiled into one uint8 RGB picture of `side` pixels."""
+    per_row = int(len(picks) ** 0.5)
+    rows = [torch.cat(list(row), dim=2) for row in images.tensors[0][picks].split(per_row)]
+    picture = torch.nn.functional.interpolate(torch.cat(rows, dim=1)[None], (side, side), mode="bilinear")[0]
+    return picture.add(1).mul(127.5).round().byte().expand(3, -1, -1)

@@ -1,12 +1,14 @@
 """The video pipeline: frozen RAFT turns clips into flow, and I3D learns to classify the flow."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from scalelab.errors import BadInput
 from scalelab.workloads import vision
 from scalelab.workloads.recipe import Workload
 from scalelab.workloads.video.clips import CLASSES, FrameFolders, MovingImages, list_clips
@@ -28,6 +30,10 @@ class Video:
 
     def __post_init__(self) -> None:
         vision.require("raft-split")
+        if self.weights not in ("random", "pretrained") and not Path(self.weights).expanduser().is_file():
+            raise BadInput(f'weights is "random", "pretrained" or a state-dict file, and not {self.weights!r}.')
+        if not isinstance(self.data, str):
+            raise BadInput("Clips are made from a named data set or a folder. For your own data set, set `mine`.")
         if self.frames_folder:
             list_clips(self.frames_folder, self.pairs + 1)
 
@@ -52,10 +58,8 @@ class Video:
 
     def pipeline(self, **savings: bool) -> Workload:
         """RAFT and then I3D, with these `Savings`."""
-        chosen = Savings(**savings) if savings else None
-        return Workload(
-            f"raft_{self.raft} + i3d", lambda: nn.Sequential(self.flow(chosen), FlowClassifier()), self.clips
-        )
+        name, chosen = f"raft_{self.raft} + i3d", Savings(**savings) if savings else None
+        return Workload(name, lambda: nn.Sequential(self.flow(chosen), FlowClassifier()), self.clips)
 
     def cached_flow(self, count: int, device: str) -> Workload:
         """I3D alone, on flow that RAFT computed beforehand and that waits in host memory: every epoch but the first."""

@@ -104,9 +104,8 @@ class TunedFlow(Flow):
             features = raft.feature_encoder(self.as_input(frames.flatten(0, 1))).unflatten(0, frames.shape[:2])
             first, second = features[:, :-1].flatten(0, 1), features[:, 1:].flatten(0, 1)
         else:
-            first, second = raft.feature_encoder(self.as_input(torch.cat([before, frames[:, 1:].flatten(0, 1)]))).chunk(
-                2
-            )
+            both = torch.cat([before, frames[:, 1:].flatten(0, 1)])
+            first, second = raft.feature_encoder(self.as_input(both)).chunk(2)
         look_up = _correlations(first.float(), second.float(), raft.corr_block.num_levels, raft.corr_block.radius)
 
         hidden, context = raft.context_encoder(before).tensor_split([raft.update_block.hidden_state_size], dim=1)

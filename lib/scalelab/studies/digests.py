@@ -14,14 +14,14 @@ from typing import Any
 import scalelab
 
 LIBRARY = Path(scalelab.__file__).parent
-MOST_ITEMS, DEEPEST = 50, 6
+MOST_ITEMS, DEEPEST = 100, 6  # a longer list is data, and counts by its length
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
-def library_digest() -> str:
+def library() -> str:
     return digest([file.read_bytes() for file in sorted(LIBRARY.rglob("*.py"))])
 
 
@@ -31,50 +31,36 @@ def _names(code: CodeType) -> Iterator[str]:
         yield from _names(inner)
 
 
-def describe(value: Any, used: list[FunctionType] | None = None, depth: int = DEEPEST) -> Any:
+def describe(value: Any, used: list[Any] | None = None, depth: int = DEEPEST) -> Any:
     """What stays equal from one kernel to the next: code by its source, a module by its layers, a tensor by its shape.
 
     The notebook's own functions that are met on the way are added to `used`.
     """
-
-    def inner(items: Any) -> list[Any]:
-        return [describe(item, used, depth - 1) for item in items] if depth else []
-
-    if isinstance(value, str | bytes | int | float | range | Path | None):
+    if isinstance(value, str | bytes | int | float | range | Path | None) or getattr(value, "shape", None) == ():
         return repr(value)
     if isinstance(value, ModuleType) or (isinstance(value, FunctionType | type) and value.__module__ != "__main__"):
         return value.__name__
+    if type(value).__module__.startswith("scalelab.studies") or not depth:
+        return None  # experiments that build on each other are followed as they run
+    own: Any = None
+    parts: list[Any]
     if isinstance(value, FunctionType):
         (used if used is not None else []).append(value)
+        own, parts = list(_names(value.__code__)), [value.__defaults__]
         with suppress(OSError, ValueError):
-            return inspect.getsource(value), inner(
-                [
-                    value.__defaults__,
-                    *(c.cell_contents for c in value.__closure__ or [] if not isinstance(c.cell_contents, type)),
-                ]
-            )
-        return value.__code__.co_code, list(_names(value.__code__))
-    if isinstance(value, type):
-        return inner(
-            [*value.__bases__, *(each for name, each in vars(value).items() if callable(each) or name[0] != "_")]
-        )
-    if isinstance(value, list | tuple | Mapping):
-        return len(value), inner(value.items() if isinstance(value, Mapping) else value) if len(
-            value
-        ) <= MOST_ITEMS else 0
-    if hasattr(value, "named_modules"):
-        return repr(value), inner({type(part): 0 for part in value.modules()})
-    if hasattr(value, "shape"):
-        return repr(value) if value.shape == () else str(value.shape)
-    if type(value).__module__.startswith(("scalelab.studies", "scalelab.report")):
-        return None  # experiments that build on each other are followed as they run
-    return inner(
-        [
-            type(value),
-            getattr(value, "__dict__", None),
-            *(getattr(value, part, None) for part in ("func", "args", "keywords")),
-        ]
-    )
+            own = inspect.getsource(value)
+            parts += [each.cell_contents for each in value.__closure__ or [] if not inspect.isclass(each.cell_contents)]
+    elif isinstance(value, type):
+        parts = [*value.__bases__, *(each for name, each in vars(value).items() if callable(each) or name[0] != "_")]
+    elif isinstance(value, list | tuple | Mapping):
+        own, parts = len(value), list(value.items() if isinstance(value, Mapping) else value)
+    elif hasattr(value, "named_modules"):
+        own, parts = repr(value), list({type(part): 0 for part in value.modules()})
+    elif hasattr(value, "shape"):
+        return str(value.shape)
+    else:
+        parts = [type(value), *(getattr(value, part, None) for part in ("__dict__", "func", "args", "keywords"))]
+    return own, [describe(part, used, depth - 1) for part in parts] if len(parts) <= MOST_ITEMS else None
 
 
 def variables(function: Any) -> dict[str, str]:

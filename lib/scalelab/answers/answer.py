@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from scalelab.errors import BadInput
 from scalelab.report import needs_jupyter
 from scalelab.report.notebooks import read_notebook, with_parameters
-from scalelab.report.run import Run, inside_a_run, running
 from scalelab.results.format import Stored, save_result
 from scalelab.results.paths import NOTEBOOKS, PathLike, expanded
+from scalelab.results.run import Run, inside_a_run, running
 
 
 def paragraph(text: str, indent: str = "") -> str:
@@ -66,7 +66,7 @@ class Answer:
 
     def show(self, part: str | None = None) -> None:
         """In a notebook, show one of `PARTS`, or the answer and all of them."""
-        from scalelab.report import display
+        from scalelab.answers import display
 
         if part not in (None, *self.PARTS):
             raise BadInput(f"There is no part {part!r}. There are {', '.join(self.PARTS)}.")
