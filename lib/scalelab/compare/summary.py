@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from scalelab.answers.answer import durations
 from scalelab.compare import pairing
 from scalelab.compare.pairing import DRIFT, Row
 from scalelab.diagnose import advice, causes
@@ -12,7 +13,6 @@ from scalelab.results.format import Result
 from scalelab.results.paths import STUDIES
 from scalelab.results.words import (
     duration,
-    durations,
     interval,
     machine_line,
     number,

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
+from scalelab.answers.answer import by_severity
 from scalelab.diagnose.causes import (
     EXPERIMENT,
     GOOD_EFFICIENCY,
@@ -15,7 +16,7 @@ from scalelab.diagnose.causes import (
     mean_step,
     measured,
 )
-from scalelab.results.findings import Finding, Severity, by_severity
+from scalelab.results.findings import Finding, Severity
 from scalelab.results.format import Experiment, Result
 from scalelab.results.nccl import transports
 from scalelab.results.points import INPUT_BOUND_PCT, MATERIAL, select, step_times

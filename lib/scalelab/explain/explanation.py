@@ -7,13 +7,13 @@ from itertools import groupby
 from typing import Any
 
 from scalelab import __version__
-from scalelab.answers.answer import Answer, paragraph
+from scalelab.answers.answer import Answer, by_severity, paragraph
 from scalelab.errors import BadInput
 from scalelab.explain import hardware_findings, nccl_findings, run_findings
 from scalelab.explain.files import expanded, find
 from scalelab.explain.reading import read_file
 from scalelab.explain.record import Evidence, printable
-from scalelab.results.findings import Finding, by_severity
+from scalelab.results.findings import Finding
 from scalelab.results.format import Stored
 from scalelab.results.paths import PathLike
 from scalelab.results.words import plural

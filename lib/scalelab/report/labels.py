@@ -86,36 +86,34 @@ def _typed(value: Any) -> str:
     return f"{value:,.10g}" if type(value) in (int, float) else str(value)
 
 
-def details(point: Point, peers: list[Point], known: Iterable[str] = ()) -> list[str]:
-    """The few traits that tell a point from the others of its name, beyond the `known` ones."""
-    own, keys, said = read.traits(point), list(known), []
+def details(point: Point, peers: list[Point], known: Iterable[str] = ()) -> dict[str, str]:
+    """The few traits that tell a point from the others of its name, beyond the `known` ones, in words."""
+    own, keys, said = read.traits(point), list(known), dict[str, str]()
     alike = [read.traits(each) for each in peers if each.name == point.name]
     for key in [key for key in own if key not in (*keys, "status", "emulated")]:
         before, after = ({tuple(each.get(k) for k in used) for each in alike} for used in (keys, [*keys, key]))
         if len(after) > len(before):
             keys.append(key)
-            said += [] if own[key] is None else [_phrase(point, key, own[key])]
+            said |= {} if own[key] is None else {key: _phrase(point, key, own[key])}
     return said
 
 
 def label(point: Point, peers: list[Point], known: Iterable[str] = ()) -> str:
-    return ", ".join([point.name, *details(point, peers, known)])
+    return ", ".join([point.name, *details(point, peers, known).values()])
 
 
-def statement(
-    point: Point, baselines: list[Point], peers: list[Point], measure: Quantity = QUANTITIES["speedup"]
-) -> str:
+def statement(point: Point, baselines: list[Point], peers: list[Point], y: Quantity = QUANTITIES["speedup"]) -> str:
     """One setting's value, or its ratio to the baseline that it was varied from, with the interval."""
-    context, subject = " and ".join(details(point, peers)), f"“{point.name}”"
-    if measure.unit != "×":
-        clause = f"the {measure.label} of {subject} was {interval(measure.of(point), measure.unit)}"
-    else:
-        baseline = read.baseline_of(point, baselines)
-        found, other, own = measure.of(point, baseline), f"“{baseline.name}”", details(baseline, peers)
-        if apart := [each for each in own if each not in details(point, peers)]:
-            other = f"{'the same' if baseline.name == point.name else other} with {' and '.join(apart)}"
-        if measure.of is read.speedup:
-            clause = ("on the way to the target, " if read.trains(point) else "") + versus(subject, other, found, True)
-        else:
-            clause = f"{subject} had {interval(found, '×')} the {measure.label} of {other}"
+    context, subject = " and ".join(details(point, peers).values()), f"“{point.name}”"
+    if y.unit != "×":
+        clause = f"the {y.label} was {interval(y.of(point), y.unit)} for {subject}"
+        return f"{clause} with {context}" if context else clause
+    other = read.baseline_of(point, baselines)
+    shared = read.traits(point).items() | {("batch", point.global_batch if read.splits_batch(point) else 0)}
+    apart = [said for key, said in details(other, peers).items() if (key, read.traits(other)[key]) not in shared]
+    named = "its run" if apart and other.name == point.name else f"“{other.name}”"
+    named, found = f"{named} with {' and '.join(apart)}" if apart else named, y.of(point, other)
+    clause = f"{subject} had {interval(found, '×')} the {y.label} of {named}"
+    clause = versus(subject, named, found, headline=True) if y.of is read.speedup else clause
+    context = " and ".join(filter(None, [context, "the same target accuracy" if read.trains(point) else ""]))
     return f"with {context}, {clause}" if context else clause

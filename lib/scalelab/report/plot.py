@@ -36,7 +36,7 @@ STYLE: Any = seaborn.axes_style("whitegrid", {"grid.color": "#e6e6e6"}) | {
     "axes.prop_cycle": f"cycler(color={COLOURS})",
 }
 LABEL_BOX = {"facecolor": "white", "linewidth": 0, "pad": 1}
-INTERVALS = "Whiskers: 95% intervals over rounds."
+INTERVALS = "Whiskers: 95% intervals."
 PHASES = ["load", "copy", "frozen", "forward", "backward", "sync", "update"]
 PHASE_COLOURS = dict(zip(PHASES, [COLOURS[i] for i in (4, 6, 2, 5, 0, 1, 3)], strict=True))
 
@@ -74,7 +74,7 @@ def panel(title: str, workers: str, note: str = INTERVALS, rows: int = 0) -> Ite
 
 
 def _plain(value: float, _: Any = None) -> str:
-    return f"{value:,.0f}" if value >= 10 else f"{value:.3g}"
+    return f"{value / 1e6:,.3g}M" if 1e6 <= value < 1e9 else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def x_axis(axes: Any, label: str, values: Sequence[float]) -> None:
@@ -132,7 +132,7 @@ def lines(axes: Any, series: Series, x: str, y: str, unit: str, marks: dict[str,
         axes.axhline(1, color=GREY, linewidth=1, linestyle=":", gid="values")
     values = [each.value for own in series.values() for _, each in own if isinstance(each, Estimate)] or [1]
     x_axis(axes, x, [at for own in series.values() for at, _ in own if at is not None])
-    y_axis(axes, y, log=max(values) > 12 * min(values) > 0, top=105 if unit == "%" else None)
+    y_axis(axes, y, log=unit != "%" and max(values) > 6 * min(values) > 0, top=105 if unit == "%" else None)
 
 
 def name_rows(axes: Any, labels: Sequence[str], label: str) -> None:

@@ -21,6 +21,10 @@ Choice = str | Mapping[str, Any] | None  # a setting's name, or fields and tags 
 Measure = str | labels.Quantity | None
 
 
+def _note(values: list[Any]) -> str:
+    return "" if any(isinstance(each, Estimate) and each.low < each.high for each in values) else "Without intervals."
+
+
 class Shown(str):
     """Text that its cell has already shown."""
 
@@ -50,6 +54,10 @@ class Views:
     def pick(self, name: str, **where: Any) -> Point:
         """What was measured of one setting, for a later experiment to build on."""
         return read.pick(self.runs, name, **where)
+
+    def values(self, key: str, **where: Any) -> list[Any]:
+        """The values that a field or tag takes, in order."""
+        return sorted({read.traits(point).get(key) for point in self._where(where)} - {None})
 
     def _where(self, where: Mapping[str, Any]) -> list[Point]:
         found = [(point, read.traits(point)) for point in self.runs.points]
@@ -91,7 +99,7 @@ class Views:
         measure, values = self._values(y, against, points := self._where(where))
         rows = [(labels.label(point, points), value) for point, value in zip(points, values, strict=True)]
         title = title or f"{self.name}: {measure.label}"
-        self.draw(title, points, "bars", rows, measure.axis, measure.unit, rows=len(rows))
+        self.draw(title, points, "bars", rows, measure.axis, measure.unit, note=_note(values), rows=len(rows))
 
     def lines(self, x: str, y: Measure = None, *, against: Choice = None, title: str = "", **where: Any) -> None:
         """A line for each name, along a field or tag. `marks=` adds upright lines, and `curves=` modelled ones."""
@@ -104,16 +112,18 @@ class Views:
         places = [at for own in series.values() for at, _ in own if at is not None]
         if not places or any(isinstance(at, str | bool) for at in places):
             return self.bars(y, against=against, title=title, **where)
-        if len(set(places)) == len(places) == len(series) > 1:  # each setting is named after its place
+        if len(set(places)) == len(series) == len(points) > 1:  # each setting is named after its place
             series = {"": [mark for own in series.values() for mark in own]}
         title = title or f"{self.name}: {measure.label} by {labels.axis(x)}"
-        self.draw(title, points, "lines", series, labels.axis(x), measure.axis, measure.unit, *extras)
+        self.draw(
+            title, points, "lines", series, labels.axis(x), measure.axis, measure.unit, *extras, note=_note(values)
+        )
 
     def phases(self, *, title: str = "", **where: Any) -> None:
         """Each setting's step time, split into loading, forward, backward, waiting for other workers and the rest."""
         values = self._values("step_ms", None, points := self._where(where))[1]
         rows = [(labels.label(point, points), value) for point, value in zip(points, values, strict=True)]
-        note = "As the first worker sees it, so sync includes waiting for the others. Whiskers: 95% intervals."
+        note = "Phases as the first worker sees them: sync includes waiting for any others. Whiskers: 95% intervals."
         title, shares = title or f"{self.name}: where a step goes", list(map(read.phase_shares, points))
         self.draw(title, points, "phase_bars", rows, shares, note=note, rows=len(rows))
 
@@ -138,7 +148,8 @@ class Views:
         outcome = "Cannot tell" if 0 in sides else "Did not hold" if sides else "Not tested"
         if 1 in sides:
             outcome = "Held" if len(sides) == 1 else "Partly held"
-        text = " ".join([*evidence, f"The claim needs {'under' if below else 'over'} {bound}."] if sides else evidence)
+        needs = f" The claim needs {'under' if below else 'over'} {bound}{labels.quantity(y, self.runs, bool(b)).unit}."
+        text = " ".join(evidence).replace("Not measured: ", "") + (needs if sides and bound != 1 else "")
         html = f"<p><em>{escape(said)}</em></p>{display.box(text, lead=f'{outcome}.')}"
         display.show_html(html, f"{said} {outcome}. {text}")
         return Shown(outcome)

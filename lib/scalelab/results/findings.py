@@ -1,7 +1,7 @@
 """The one kind of finding, and the finding that any run can raise."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from scalelab.results.format import Experiment, Machine
 
@@ -32,11 +32,6 @@ class Finding:
     def as_dict(self) -> dict[str, Any]:
         """The message carries the quotes too, for programs that show nothing else."""
         return asdict(self) | {"message": " ".join([self.message, *(f"“{quote.text}”" for quote in self.quotes)])}
-
-
-def by_severity(findings: list[Finding]) -> list[Finding]:
-    """Problems first. Within a severity, the order stays."""
-    return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))
 
 
 def other_load(experiment: Experiment, machine: Machine) -> str:

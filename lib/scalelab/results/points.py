@@ -12,11 +12,18 @@ INPUT_BOUND_PCT = 20  # of a step spent waiting for input
 STATUS_WORDS = {"out-of-memory": "out of memory", "timeout": "over the time limit", "skipped": "cannot run here"}
 
 
+def splits_batch(point: Point) -> bool:
+    """Whether its workers were given one batch to split. The first release tagged only those that were not."""
+    return bool(point.facts.get("split", point.workers > 1 and point.tags.get("scaling") != "weak"))
+
+
 def traits(point: Point) -> dict[str, Any]:
     """What can tell a point from others of its name, the most telling first."""
-    own = {"workers": point.workers, "global_batch": point.global_batch, "batch": point.global_batch // point.workers}
+    batches = [("batch", point.global_batch // point.workers), ("global_batch", point.global_batch)]
+    own = {key: value for key, value in point.tags.items() if key != "lr"} | {"workers": point.workers}
+    own |= dict(batches[::-1] if splits_batch(point) else batches)
     fields = ("loader_workers", "threads", "worker_kind", "workload", "strategy", "status", "name")
-    return point.tags | own | {field: getattr(point, field) for field in fields} | point.tags
+    return own | {field: getattr(point, field) for field in fields} | point.tags
 
 
 def select(experiment: Experiment, name: str | None = None, /, **wanted: Any) -> list[Point]:
@@ -38,12 +45,11 @@ def pick(experiment: Experiment, name: str | None = None, /, most: str = "", **w
 
 def baseline_of(point: Point, candidates: list[Point]) -> Point:
     """The candidate that a point was varied from: it has the same tags, and then as much else in common as any."""
-    own, split = traits(point), point.facts.get("split") or point.tags.get("scaling") == "strong"
-    for key in [key for key in point.tags if len({each.tags.get(key) for each in candidates}) > 1]:
+    own, partitioned = traits(point), point.worker_kind == "partitions"
+    for key in [key for key in point.tags if key != "lr" and len({each.tags.get(key) for each in candidates}) > 1]:
         candidates = [each for each in candidates if each.tags.get(key) == own[key]]
-    partitioned = point.worker_kind == "partitions"
     candidates = [each for each in candidates if (each.worker_kind == "partitions") == partitioned] or candidates
-    for key in ["workload", "global_batch" if split else "batch", *own]:
+    for key in ["workload", *own]:
         candidates = [each for each in candidates if traits(each).get(key) == own[key]] or candidates
     if len(candidates) != 1:
         raise NotMeasured(f"No single setting is the baseline of “{point.name}”.")

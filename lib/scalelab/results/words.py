@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import astuple
 
 from scalelab.results.format import Experiment, Machine, Point
 from scalelab.results.stats import Estimate, NotMeasured
@@ -52,12 +51,6 @@ def duration(seconds: float, whole_s: float = 0) -> str:
     """Such as "52.3 ms". As a part of `whole_s`, it gets the unit and the last digit of that."""
     scale, places, unit = time_unit(whole_s or abs(seconds))
     return f"{seconds * scale:z,.{places}f} {unit}"
-
-
-def durations(estimate: Estimate, whole_s: float = 0) -> str:
-    """Such as "52.3 ms (49.0 to 55.6)"."""
-    value, low, high = (duration(each, whole_s or abs(estimate.value)) for each in astuple(estimate))
-    return f"{value} ({low.split()[0]} to {high.split()[0]})"
 
 
 def size(count_bytes: float) -> str:

@@ -57,7 +57,7 @@ def answer(result: Result) -> str:
 
     def why() -> str:
         longer, clause = _time_of_many(result)
-        if longer.high >= result.parameters["models"] / 2:
+        if longer.high >= (1 + result.parameters["models"]) / 2:
             return f"On this GPU, more processes did not come that cheap. {clause}"
         busy = maybe(lambda: read.gpu_pct(pick(experiment_of(result, "timeline"), "in turn")))
         if not busy or busy.high >= 50:

@@ -48,10 +48,11 @@ class StudyViews(Views):
 
     def and_reference(self) -> Iterator["StudyViews"]:
         """This experiment and then, for a shipped study on a CPU, the same from its stored GPU run."""
-        yield self
-        if not self.result.machine.gpus and (study := verdicts.shipped_name(self.result.study)):
-            stored = load_study(paths.REFERENCE, study)
-            self.say(f"A CPU cannot show all of this. The stored GPU run follows, from {machine_line(stored.machine)}.")
+        study = "" if self.result.machine.gpus else verdicts.shipped_name(self.result.study)
+        if not study or any(point.status != "skipped" for point in self.runs.points):
+            yield self
+        if study and (stored := load_study(paths.REFERENCE, study)):
+            self.say(f"This needs a GPU to show in full, so a stored run on one {stored.machine.gpus[0].name} follows.")
             yield StudyViews(self.name, lambda: stored, "GPU reference:")
 
 

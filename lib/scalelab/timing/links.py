@@ -3,11 +3,11 @@
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from scalelab.errors import RunFailed
-from scalelab.timing.pool import Placement, Unavailable
+from scalelab.timing.pool import Placement, Unavailable, WorkerEnv
 from scalelab.timing.processes import NCCL_LOG, own_host
 
 LINK = "scalelab0"  # exists only inside our own namespaces, so no command here can touch the host's network
@@ -86,16 +86,10 @@ def linked_namespaces() -> Iterator[Placement]:
         yield lambda rank: (inside(pids[rank]), interfaces | _over_sockets(rank))
 
 
-@contextmanager
-def nccl_sockets() -> Iterator[Placement]:
-    yield lambda rank: ([], NCCL_LOG | _over_sockets(rank))
+def _with_variables(of_rank: Callable[[int], dict[str, str]]) -> WorkerEnv:
+    return lambda: nullcontext(lambda rank: ([], NCCL_LOG | of_rank(rank)))
 
 
-@contextmanager
-def nccl_shared_memory() -> Iterator[Placement]:
-    yield lambda rank: ([], NCCL_LOG | {"NCCL_P2P_DISABLE": "1"})
-
-
-@contextmanager
-def nccl_default() -> Iterator[Placement]:
-    yield lambda rank: ([], NCCL_LOG)
+nccl_sockets = _with_variables(_over_sockets)
+nccl_shared_memory = _with_variables(lambda rank: {"NCCL_P2P_DISABLE": "1"})
+nccl_default = _with_variables(lambda rank: {})

@@ -135,7 +135,7 @@ class Setting:
             strategy=shareable(getattr(self.strategy, "func", self.strategy)),
             worker_kind=self.kind,
             tags=self.tags | {key: value for key in ("lr", "link_mbit_s") if (value := getattr(self, key))},
-            facts={"split": 1} if self._given.get("global_batch") and self.workers > 1 else {},
+            facts={"split": bool(self._given.get("global_batch"))} if self.workers > 1 else {},
             status="skipped" if self.skip else "ok",
             note=self.skip,
             **same,
