@@ -12,8 +12,9 @@ report: $(READY)
 lab: $(READY)
 	$(BIN)/jupyter lab --notebook-dir=notebooks $(ARGS)
 
+# Without the tests that are marked slow, unless TESTS=all.
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(if $(filter all,$(TESTS)),,-m "not slow") $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

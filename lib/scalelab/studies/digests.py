@@ -1,5 +1,6 @@
 """Digests of what an experiment rests on, to tell when its samples have gone stale."""
 
+import dis
 import hashlib
 import inspect
 import site
@@ -26,7 +27,7 @@ def library() -> str:
 
 
 def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
         yield from _names(inner)
 
