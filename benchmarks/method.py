@@ -3,26 +3,30 @@
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from contextlib import redirect_stderr
 from io import StringIO
 from itertools import repeat
 
 import click
 import torch
-from scalelab.workloads.workload import Batch
 
+from scalelab import workload
 from scalelab.results.findings import busy_machine
 from scalelab.results.points import speedup
-from scalelab.strategies.job import Job, Step, Strategy, Worker
+from scalelab.results.run import progress
+from scalelab.strategies.job import Job, Step, Worker
 from scalelab.strategies.parallel import single
+from scalelab.studies.parameters import PROFILES
 from scalelab.timing.machine import describe_machine
 from scalelab.timing.pool import worker_pool
-from scalelab.timing.rounds import BLOCK_S, ROUNDS, progress, run_rounds
+from scalelab.timing.rounds import run_rounds
 from scalelab.timing.setting import Setting
 from scalelab.timing.timer import Timer
-from scalelab.workloads.models import classifier
+from scalelab.workloads.batches import Batch
 
 MOST_OVERHEAD_US, MOST_FALSE_ALARMS, FEWEST_FOUND = 50, 0.10, 0.80
+ROUNDS, BLOCK_S = PROFILES["quick"]
 
 
 def overhead_us(phases: bool, steps: int = 10) -> float:
@@ -41,7 +45,7 @@ def overhead_us(phases: bool, steps: int = 10) -> float:
     return statistics.fmean(costs)
 
 
-def repeated(times: int) -> Strategy:
+def repeated(times: int) -> Callable[[Job], Step]:
     """A step that is `times` real training steps, so that 6 against 5 is exactly 20% more work."""
 
     def strategy(job: Job) -> Step:
@@ -60,13 +64,15 @@ def repeated(times: int) -> Strategy:
 @click.option("--tries", default=100, show_default=True, type=click.IntRange(1))
 def main(tries: int) -> None:
     off_us, on_us = overhead_us(phases=False), overhead_us(phases=True)
-    workload, machine = classifier("mlp", "fashion-mnist"), describe_machine("cpu")
-    settings = [Setting(name, workload, repeated(n), 64, "cores") for name, n in [("a", 5), ("same", 5), ("more", 6)]]
+    net, machine = workload("mlp"), describe_machine("cpu")
+    settings = [
+        Setting(name, net, repeated(n), phases=False).on(machine) for name, n in [("a", 5), ("same", 5), ("more", 6)]
+    ]
     false_alarms, found, busy, ratios = 0, 0, 0, []
     with worker_pool(), progress("comparisons", tries) as bar:
         for _ in range(tries):
             with redirect_stderr(StringIO()):
-                experiment = run_rounds(settings, "")
+                experiment = run_rounds(settings, "", ROUNDS, BLOCK_S)
             first, same, more = experiment.points
             false_alarms += speedup(first, same).side_of(1) != 0
             found += speedup(first, more).side_of(1) > 0

@@ -1,4 +1,4 @@
-"""Lists what programs can depend on. Run it to print that, as released/interface.json holds it for the releases."""
+"""Lists what programs can depend on. Run as a module, it prints that as released/interface.json holds it."""
 
 import ast
 import inspect

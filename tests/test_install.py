@@ -13,6 +13,8 @@ from packaging.requirements import Requirement
 from scalelab.results import paths
 from scalelab.results.format import load_result
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
@@ -49,7 +51,8 @@ def test_it_asks_for_nothing_that_replaces_torch_or_brings_jupyterlab(site):
 
 
 def test_its_files_come_from_the_wheel_and_downloads_stay_out_of_it(python, site, tmp_path):
-    code = "from scalelab.paths import *; print(NOTEBOOKS, FASHION_MNIST, REFERENCE, DOWNLOADS, sep='\\n')"
+    code = "from scalelab.results.paths import *\n"
+    code += "print(NOTEBOOKS, FASHION_MNIST, REFERENCE, located('examples/train.py'), DOWNLOADS, sep='\\n')"
     *shipped, downloads = map(Path, python("-c", code).splitlines())
     assert all(path.is_relative_to(site) and path.exists() for path in shipped)
     assert downloads == tmp_path / "cache" / "scalelab"
@@ -80,10 +83,11 @@ def test_the_reference_renders_beside_the_users_own_report(python, tmp_path):
 def test_without_torchvision_only_what_needs_it_is_left_out(python, tmp_path):
     assert "raft-split needs torchvision" in python("-m", "scalelab", "measure", "raft-split", status=2)
     assert "needs torchvision" in python("-m", "scalelab", "measure", "batch-lr", "-p", "model", "resnet18", status=2)
-    code = "from scalelab import runs\n"
-    code += "for s in runs.sessions((), None, {}): print((s.title, s.result.parameters.get('model')))"
-    said = python("-c", code)
-    assert "Left out: raft-split" in said and "('interconnect', 'cnn')" in said and "('raft-split'" not in said
-    python("-m", "scalelab", "report", "gpu-sharing", "--profile", "smoke", "-p", "device", "cpu")
-    pair = load_result(tmp_path / "results" / "report" / "gpu-sharing.json").experiments["pair"].points[0]
+    assert "cnn" in python(
+        "-c", "import scalelab; print(scalelab.open_study('interconnect').result.parameters['model'])"
+    )
+    code = "from scalelab import cli; cli.STUDIES = ('raft-split',); cli.main()"
+    assert "Left out: raft-split" in python("-c", code, "measure")
+    python("-m", "scalelab", "measure", "gpu-sharing", "--profile", "smoke", "-p", "device", "cpu")
+    pair = load_result(tmp_path / "results" / "measured" / "gpu-sharing.json").experiments["pair"].points[0]
     assert pair.status == "skipped" and "torchvision" in pair.note

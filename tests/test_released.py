@@ -1,14 +1,14 @@
 """What a release offered keeps working. The files in released/ were written by releases, and never change."""
 
 import json
-from pathlib import Path
 
+import papermill
 import pytest
 
 import scalelab
+from scalelab.results.paths import STUDIES
+from tests.helpers import LAST_RELEASE, RELEASED, command
 from tests.interface import interface
-
-RELEASED = Path(__file__).parent / "released"
 
 
 @pytest.mark.parametrize("group", ["names", "commands", "notebooks"])
@@ -33,18 +33,60 @@ def test_a_format_1_answer_opens_whole(kind, key, said):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"),
+    ("file", "said"),
     [
-        ("batch-lr", "0.33× (0.32 to 0.34)"),
-        ("threads-processes", "6.9× (5.9 to 7.9)"),
-        ("raft-split", "1.63× (1.60 to 1.65)"),
-        ("interconnect", "0.48× (0.46 to 0.50)"),
+        ("batch-lr", "3.00× slower than one (2.91 to 3.09)"),
+        ("threads-processes", "6.9× slower than 8 processes (5.9 to 7.9)"),
+        ("raft-split", "1.63× faster than one (1.60 to 1.65)"),
+        ("interconnect", "2.07× slower than one (1.98 to 2.16)"),
         ("gpu-sharing", "0.95× (0.86 to 1.05)"),
+        ("8b926ee/batch-lr", "3.41× slower than one (3.21 to 3.61)"),
+        ("8b926ee/threads-processes", "2.28× slower than 8 processes (2.26 to 2.29)"),
+        ("8b926ee/raft-split", "1.49× faster than one (1.46 to 1.51)"),
+        ("8b926ee/interconnect", "1.94× slower than one (1.82 to 2.06)"),
+        ("8b926ee/gpu-sharing", "1.12× (1.03 to 1.23)"),
     ],
 )
-def test_a_format_1_study_opens_whole(name, said):
-    study = scalelab.open_study(name, {"stored": (file := RELEASED / f"{name}.json")})
+def test_a_format_1_study_opens_whole(file, said, capsys):
+    study = scalelab.open_study((file := RELEASED / f"{file}.json").stem, {"stored": file})
     assert study.result.model_dump(mode="json", exclude_unset=True) == json.loads(file.read_bytes())
     assert said in scalelab.compare_results(file, file).as_dict()["results"][0]["overview"]["answer"]["a"]
-    for experiment in study.result.experiments:
-        study.run(experiment)
+    for name, experiment in study.result.experiments.items():
+        study.run(name)
+        assert len(study.table(name)) == len(experiment.points)
+    capsys.readouterr()
+    study.verdict()
+    assert said in (shown := capsys.readouterr().out) and "What the forum said" in shown and "stale" not in shown
+
+
+def shown(notebook, kind):
+    return [
+        out["data"][kind] for cell in notebook.cells for out in cell.get("outputs", []) if kind in out.get("data", {})
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("study", STUDIES)
+def test_a_released_notebook_shows_a_stored_study(study, tmp_path):
+    given = {"stored": str(LAST_RELEASE / f"{study}.json")}
+    notebook = papermill.execute_notebook(LAST_RELEASE / f"{study}.ipynb", None, given, progress_bar=False)
+    assert len(shown(notebook, "image/png")) >= 6 and "What the forum said" in shown(notebook, "text/plain")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["diagnosis", "explanation", "forecast"])
+def test_a_released_notebook_shows_a_stored_answer(kind):
+    given = {"stored": str(RELEASED / f"{kind}.json")}
+    assert shown(
+        papermill.execute_notebook(LAST_RELEASE / f"{kind}.ipynb", None, given, progress_bar=False), "text/html"
+    )
+
+
+@pytest.mark.slow
+def test_a_released_notebook_measures_and_becomes_a_page(tmp_path):
+    command("report", LAST_RELEASE / "raft-split.ipynb", "--profile", "smoke", "-p", "rounds", "3", "--out", tmp_path)
+    result = scalelab.load_result(tmp_path / "raft-split.json")
+    assert list(result.experiments) == ["stages", "curve", "split", "savings"]
+    assert len(result.experiments["stages"].points[0].samples) == 3
+    assert "@study.experiment" in result.experiments["curve"].notes["source"]
+    assert "What the forum said" in (tmp_path / "raft-split.html").read_text("utf-8")

@@ -5,19 +5,17 @@ import math
 import random
 
 import pytest
-from scalelab.studies.catalog import QUESTIONS
-from scalelab.studies.session import parameter_names
 from scipy import stats
 
 import scalelab
 from scalelab.compare.pairing import WORK
 from scalelab.results import paths
 from scalelab.results.format import save_result
+from scalelab.results.paths import STUDIES
 from scalelab.results.points import pick, select
 from scalelab.results.stats import unpaired_ratio
 from tests.diagnose.test_causes import ONE, chain, stored
-from tests.report.test_report import assert_shareable, in_process
-from tests.studies.test_verdicts import reference, slow_down
+from tests.helpers import LAST_RELEASE, assert_shareable, in_process, reference, slow_down
 
 HEALTHY, STARVED = chain(*[0.042] * 3, (0.042, 0.042), 0.042), chain(0.126, 0.042, 0.042, (0.042, 0.042), 0.042)
 
@@ -78,7 +76,7 @@ def test_a_difference_must_exceed_what_runs_drift(compare, factor, outcome):
     assert set(table.outcome[1:]) == {"cannot tell"}
 
 
-@pytest.mark.parametrize("study", QUESTIONS)
+@pytest.mark.parametrize("study", STUDIES)
 def test_settings_find_their_counterparts_in_any_order(compare, study):
     a, b = reference(study), reference(study)
     for experiment in b.experiments.values():
@@ -129,9 +127,11 @@ NOT_HIDDEN_WORK = {
 }
 
 
-@pytest.mark.parametrize("study", QUESTIONS)
+@pytest.mark.parametrize("study", STUDIES)
 def test_every_parameter_is_known_to_change_the_work_or_not(study):
-    unknown = set(parameter_names(study)) - set(WORK) - set(" ".join(NOT_HIDDEN_WORK.values()).split())
+    unknown = (
+        set(scalelab.open_study(study).result.parameters) - set(WORK) - set(" ".join(NOT_HIDDEN_WORK.values()).split())
+    )
     assert not unknown, "Add these to WORK if they change what a sample costs, and else to NOT_HIDDEN_WORK."
 
 
@@ -167,6 +167,7 @@ def test_what_else_changed_is_said(compare):
     assert "out of memory" in found.table[found.table.ratio.isna()].note.item()
 
 
+@pytest.mark.slow
 def test_the_command_and_its_page(tmp_path, monkeypatch, capsys):
     for name, two in (("a", STARVED), ("b", HEALTHY)):
         result = stored(ONE, two)
@@ -208,8 +209,8 @@ def test_a_folder_called_reference_wins(tmp_path, monkeypatch):
 
 
 def test_tidy_tables():
-    points = [point for study in QUESTIONS for each in reference(study).experiments.values() for point in each.points]
-    settings, samples = scalelab.load_table(paths.REFERENCE), scalelab.load_table(paths.REFERENCE, rows="samples")
+    points = [point for study in STUDIES for each in reference(study).experiments.values() for point in each.points]
+    settings, samples = scalelab.load_table(LAST_RELEASE), scalelab.load_table(LAST_RELEASE, rows="samples")
     assert (len(settings), len(samples)) == (len(points), sum(len(point.samples) for point in points))
     assert not samples.map(lambda cell: isinstance(cell, list | dict)).any().any()
     first = points[0].samples[0]

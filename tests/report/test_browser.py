@@ -7,17 +7,28 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
-from scalelab.studies.catalog import QUESTIONS
 
 import scalelab
+from scalelab.results.paths import STUDIES
+from tests.helpers import RELEASED
 
 playwright = pytest.importorskip("playwright.sync_api")
-RELEASED = Path(__file__).parent / "released"
+pytestmark = pytest.mark.slow
 PATIENCE_MS = 600_000  # only a hang takes this long
+
+BROKEN_WORDS = """() => {
+    const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+    const range = document.createRange(), found = [];
+    while (walker.nextNode()) for (const word of walker.currentNode.data.matchAll(/\\w+/g)) {
+        range.setStart(walker.currentNode, word.index);
+        range.setEnd(walker.currentNode, word.index + word[0].length);
+        if (range.getClientRects().length > 1) found.push(word[0]);
+    }
+    return found;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +50,7 @@ def pages(rendered, tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("name", ["index", *QUESTIONS, "diagnosis", "explanation", "forecast", "difference"])
+@pytest.mark.parametrize("name", ["index", *STUDIES, "diagnosis", "explanation", "forecast", "difference"])
 def test_a_page_works_offline_on_a_phone(browser, pages, name):
     with browser.new_context(offline=True, viewport={"width": 360, "height": 740}) as context:
         page, trouble, address = context.new_page(), [], (pages / f"{name}.html").as_uri()
@@ -61,6 +72,8 @@ def test_a_page_works_offline_on_a_phone(browser, pages, name):
         for unfolded in (False, True):
             page.evaluate("open => document.querySelectorAll('details').forEach(each => each.open = open)", unfolded)
             assert page.evaluate("document.documentElement.scrollWidth") <= 360
+            assert page.evaluate(BROKEN_WORDS) == []
+        assert name == "index" or page.locator('a[href="index.html"]').count() == 1
 
 
 @pytest.fixture
@@ -124,7 +137,7 @@ def test_jupyterlab_runs_a_changed_notebook_again_after_an_interrupt(browser, la
         assert workers() == []
 
         run_all_with("rounds = 2")
-        page.locator(".jp-OutputArea-output", has_text="What the forum said").wait_for()
+        page.locator(".jp-OutputArea-output", has_text="Multithreading inside the GPU must be broken.").wait_for()
         assert page.locator(".jp-OutputArea-output img").count() >= 6
         assert page.locator('[data-mime-type="application/vnd.jupyter.stderr"]').count() == 0
         assert workers() == []

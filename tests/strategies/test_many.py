@@ -255,8 +255,8 @@ def test_it_learns_real_images():
     ("options", "message"),
     [
         ({"seeds": [1, 2]}, "3 learning rates but 2 seeds"),
-        ({"lr": -1}, "lr cannot be"),
-        ({"steps": 0}, "steps cannot be"),
+        ({"lr": -1}, "lr` cannot be"),
+        ({"steps": 0}, "steps` cannot be"),
         ({"optimizer": "lion"}, "'sgd' or 'adam'"),
         ({"optimizer": "adam", "momentum": 0.9}, "sgd only"),
         ({"device": "cuda:99"}, "device cannot be"),

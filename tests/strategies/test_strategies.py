@@ -4,20 +4,31 @@ import uuid
 
 import pytest
 import torch
-from scalelab.strategies.controls import graphed_loop, rebuilding_threads, traced_threads, unsynced
-from scalelab.strategies.stages import stage_per_worker, stages_in_turn
-from scalelab.workloads.workload import Workload, sgd
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import scalelab
 from scalelab.strategies.job import trainable
 from scalelab.strategies.parallel import dataparallel, ddp, loop, single, threads
 from scalelab.timing import remote
 from scalelab.timing.batches import index_batches
-from scalelab.timing.runner import Runner
+from scalelab.timing.runner import SGD, Runner
 from scalelab.timing.setting import Setting
+from scalelab.workloads.recipe import Workload
+from tests.helpers import CPU
 
 STEPS, BATCH = 4, 12
+
+
+def from_notebook(study, names):
+    namespace = scalelab.open_study(study)._namespace
+    return [namespace[name] for name in names.split()]
+
+
+graphed_loop, rebuilding_threads, traced_threads, unsynced = from_notebook(
+    "threads-processes", "graphed_loop rebuilding_threads traced_threads unsynced"
+)
+stage_per_worker, stages_in_turn = from_notebook("raft-split", "stage_per_worker stages_in_turn")
 
 
 def model():
@@ -35,8 +46,8 @@ def data():
 def plain_loop(shards, used=None):
     """Each step's gradients and the final weights, by the book. `used` is how many of the shards count."""
     net, (inputs, targets), seen = model(), data().tensors, []
-    optimizer = sgd(trainable(net))
-    indices = index_batches(60, Setting("", WORKLOAD, single, BATCH, "cores"), 0, 0)
+    optimizer = SGD(trainable(net))
+    indices = index_batches(60, Setting("x", WORKLOAD, global_batch=BATCH).on(CPU), 0, 0)
     for _ in range(STEPS):
         parts = next(indices).chunk(shards)[:used]
         for part in parts:
@@ -57,10 +68,11 @@ def run_in_worker(steps):
     return seen, [weight.detach().cpu() for weight in weights], set(phases)
 
 
-def run(pool, strategy, kind, workers, steps=STEPS):
-    setting = Setting("", WORKLOAD, strategy, BATCH, kind, workers, strategy is ddp, loader_workers=0, phases=True)
-    ranks = {"processes": setting.processes, "timeout_s": 200}
-    pool.call(remote.install, {0: setting}, setting.processes, str(pool.folder / uuid.uuid4().hex), **ranks)
+def run(pool, strategy, kind, workers, steps=STEPS, **options):
+    given = {"global_batch": BATCH, "kind": kind, "workers": workers, "loader_workers": 0}
+    setting = Setting("x", WORKLOAD, strategy, **given, **options).on(CPU)
+    ranks = {"processes": setting.process_count, "timeout_s": 200}
+    pool.call(remote.install, {0: setting}, setting.process_count, str(pool.folder / uuid.uuid4().hex), **ranks)
     replies = pool.call(run_in_worker, steps, **ranks)
     pool.call(remote.release, **ranks)
     return replies
@@ -108,3 +120,21 @@ def test_the_unsynced_control_exchanges_nothing(pool, kind):
 @pytest.mark.parametrize("strategy", [loop, threads, ddp])
 def test_every_phase_is_marked(pool, strategy, kind):
     assert run(pool, strategy, kind, 2)[0][2] == {"load", "copy", "forward", "backward", "sync", "update"}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"no_sync": True}, {"bucket_mb": 1e-4}, {"link_mbit_s": 80, "emulate_link": True}, {"half": True}]
+)
+def test_accumulation_computes_a_plain_loop_over_its_micro_batches(pool, options):
+    tolerance = {"atol": 2e-3, "rtol": 0} if "half" in options else {}
+    torch.testing.assert_close(
+        run(pool, ddp, "cores", 2, micro_batches=2, **options)[0][:2], plain_loop(4), **tolerance
+    )
+
+
+def test_one_worker_accumulates_the_same(pool):
+    torch.testing.assert_close(run(pool, single, "cores", 1, micro_batches=4)[0][:2], plain_loop(4))
+
+
+def test_a_strategy_that_marks_no_phase_is_not_taken_for_loading(pool):
+    assert run(pool, lambda job: lambda batch: None, "cores", 1)[0][2] == {"load", "step"}

@@ -1,221 +1,211 @@
-"""Statistics and wording, on made-up samples and on the stored GPU run."""
+"""What the shipped studies say, on stored GPU samples."""
 
 import random
-import subprocess
-import sys
 
 import pytest
-from scalelab.analysis import batch_lr, interconnect, raft_split
-from scalelab.analysis.verdict import verdict
-from scalelab.studies.catalog import QUESTIONS, module_of
 
-from scalelab.results import link, paths
-from scalelab.results.curves import fit_critical_batch, knee
-from scalelab.results.format import Point, Sample, load_result
-from scalelab.results.points import pick, select
-from scalelab.results.stats import Estimate, NotMeasured, ratio
-from scalelab.results.words import interval, versus
-
-
-def reference(study):
-    return load_result(paths.REFERENCE / f"{study}.json")
+import scalelab
+from scalelab.report import display
+from scalelab.results import paths
+from scalelab.results.format import load_result, save_result
+from scalelab.results.paths import STUDIES
+from scalelab.results.points import pick, select, to_target
+from scalelab.results.stats import NotMeasured
+from scalelab.studies import interconnect, raft_split
+from scalelab.studies.verdicts import verdict
+from tests.helpers import reference, slow_down
 
 
-def point(batch, step_s):
-    samples = [Sample(round=n, steps=1, elapsed_s=step_s * noise) for n, noise in enumerate([0.99, 1, 1.01])]
-    return Point(name="", workload="", strategy="", workers=1, worker_kind="cores", global_batch=batch, samples=samples)
+@pytest.fixture
+def said(tmp_path, capsys):
+    """Runs the cells of a result's notebook over it, or only its verdict. Gives the lines that they say."""
+
+    def run(result, cells=False):
+        save_result(result, tmp_path / f"{result.study}.json")
+        study = scalelab.open_study(result.study, {"stored": tmp_path})
+        capsys.readouterr()
+        for name in result.experiments if cells else []:
+            study.run(name)
+        study.verdict()
+        return capsys.readouterr().out.splitlines()
+
+    return run
 
 
-def slow_down(points, factor):
-    for each in points:
-        for sample in each.samples:
-            sample.elapsed_s *= factor
+def outcome(lines, claim):
+    [line] = [line for line in lines if claim in line]
+    return next(
+        each for each in ("Held", "Partly held", "Did not hold", "Cannot tell", "Not tested") if f" {each}. " in line
+    )
 
 
-def outcomes(result):
-    return [claim.outcome for claim in verdict(result).claims]
-
-
-def test_a_ratio_is_a_t_interval_over_paired_logs():
-    found = ratio({0: 10, 1: 200, 2: 4000, 3: 7}, {0: 10, 1: 100, 2: 1000})
-    margin = 2 ** (4.302653 / 3**0.5)  # the logs to base 2 are 0, 1 and 2
-    assert (found.value, found.low, found.high) == pytest.approx((2, 2 / margin, 2 * margin))
-    with pytest.raises(NotMeasured):
-        ratio({0: 1}, {0: 2})
-
-
-def test_intervals_cover_95_percent_at_three_rounds_under_drift():
-    generator, covered = random.Random(0), 0
-    for _ in range(3000):
-        drift = [generator.uniform(50, 75) for _ in range(3)]
-        a, b = ({n: each * generator.lognormvariate(0, 0.1) for n, each in enumerate(drift)} for _ in "ab")
-        covered += ratio(a, b).side_of(1) == 0
-    assert 0.935 < covered / 3000 < 0.965
-
-
-@pytest.mark.parametrize(
-    ("values", "unit", "text"),
-    [
-        ((1.8312, 1.7044, 1.9611), "×", "1.83× (1.70 to 1.96)"),
-        ((1.0121, 1.0023, 1.0221), "×", "1.012× (1.002 to 1.022)"),
-        ((187.3, 158.8, 221.2), "", "190 (160 to 220)"),
-        ((0.3812, 0.3301, 0.4344), " s", "0.38 s (0.33 to 0.43)"),
-        ((30.4, 26.1, 34.8), "%", "30% (26 to 35)"),
-        ((106.2, 99.8, 113.1), "×", "106× (100 to 113)"),
-        ((0, 0, 0), "%", "0%"),
-        ((1.0191, 1.0003, 1.0391), "×", "1.0191× (1.0003 to 1.0391)"),
-    ],
-)
-def test_digits_follow_the_noise(values, unit, text):
-    assert interval(Estimate(*values), unit) == text
-
-
-def test_no_difference_is_claimed_while_the_interval_holds_one():
-    assert versus("a", "b", Estimate(1.5, 0.99, 2.2)).startswith("we cannot tell a from b")
-    assert versus("a", "b", Estimate(1.5, 1.1, 2)).startswith("a ran faster")
-    assert versus("a", "b", Estimate(0.5, 0.4, 0.6)).startswith("a ran slower")
-
-
-@pytest.mark.parametrize(
-    ("step_s", "where"),
-    [(lambda n: max(24, n), "within"), (lambda n: 24 + n, "within"), (lambda n: n, "below"), (lambda n: 24, "above")],
-)
-def test_the_knee(step_s, where):
-    found = knee([point(2**power, step_s(2**power)) for power in range(10)])
-    assert found.where == where
-    assert where != "within" or found.batch.value == pytest.approx(24, rel=0.05)
-
-
-def test_the_critical_batch_is_recovered():
-    assert fit_critical_batch({n: 50 * (1 + 300 / n) for n in (8, 64, 512, 4096)}) == pytest.approx((300, 50), rel=0.01)
+def answer(result):
+    return verdict(result)[0]
 
 
 def test_a_setting_with_a_failed_seed_gets_no_average():
-    runs = reference("batch-lr").experiments["rules"]
-    pick(runs, "fixed").samples[0].reached = False
+    (point := pick(reference("batch-lr").experiments["rules"], "fixed", batch=64)).samples[0].reached = False
     with pytest.raises(NotMeasured, match="missed the target in 1 of"):
-        batch_lr.steps_by_seed(pick(runs, "fixed"))
+        to_target(point)
 
 
 def test_the_raft_prediction_ignores_the_splits_own_samples():
     curve = reference("raft-split").experiments["curve"]
-    split = select(curve, "two workers")[-1]
+    split = pick(curve, "two workers", most="global_batch")
     predicted, measured = raft_split.predicted(curve, split), raft_split.measured(curve, split)
     slow_down([split], 2)
     assert raft_split.predicted(curve, split) == predicted
     assert raft_split.measured(curve, split).value == pytest.approx(measured.value / 2)
 
 
-def test_raft_verdicts_turn_with_the_samples():
-    result = reference("raft-split")
-    assert outcomes(result) == ["did not hold", "did not hold"]
+def test_a_split_batch_is_set_against_the_whole_one(said):
+    sentence = "With global batch 512, “two workers” ran 1.49× faster than “one worker” (1.46 to 1.51)."
+    assert sentence in said(reference("raft-split"), cells=True)
+
+
+def test_raft_verdicts_turn_with_the_samples(said):
+    lines = said(result := reference("raft-split"))
+    assert outcome(lines, "should not be faster") == outcome(lines, "must be broken") == "Did not hold"
+    assert "use up all the compute" in answer(result)
     slow_down(select(result.experiments["curve"], "two workers"), 3)
-    assert outcomes(result) == ["partly held", "not tested"]
-    assert "ran slower" in verdict(result).answer and "exhaust" not in verdict(result).answer
+    assert outcome(said(result), "should not be faster") == "Held"
+    assert answer(result).startswith("At this size, a second worker was not clearly faster")
 
 
 def test_a_last_saving_that_loses_is_not_part_of_the_tuned_pipeline():
     runs = reference("raft-split").experiments["savings"]
-    slow_down([runs.points[-2]], 0.5)
-    assert raft_split.tuned(runs) is runs.points[-2]
-    slow_down([runs.points[-2]], 4)
-    assert raft_split.tuned(runs) is runs.points[-3]
+    assert raft_split.tuned(runs).name == "channels last"
+    slow_down(select(runs, "channels last"), 2)
+    assert raft_split.tuned(runs).name == "CUDA graph"
 
 
-def test_batch_verdicts_turn_with_the_samples():
+def test_batch_verdicts_turn_with_the_samples(said):
     result = reference("batch-lr")
-    assert verdict(result).answer.startswith("Do not split")
+    assert answer(result).startswith("Do not split")
+    assert outcome(said(result), "more workers beat one") == "Did not hold"
     slow_down(select(result.experiments["workers"], "one worker"), 10)
-    assert verdict(result).answer.startswith("More workers pay here")
-    assert outcomes(result)[2] == "held"
+    assert answer(result).startswith("More workers pay here")
+    assert outcome(said(result), "more workers beat one") == "Held"
 
 
-def test_gil_verdicts_turn_with_the_samples():
+def test_gil_verdicts_turn_with_the_samples(said):
     result = reference("threads-processes")
-    assert outcomes(result)[1] == "partly held"
+    assert outcome(said(result), "The GIL") == "Partly held"
     slow_down(select(result.experiments["causes"], "lone processes"), 20)
-    assert outcomes(result)[1] == "did not hold"
-    assert "is not the limit" in verdict(result).answer
+    assert outcome(said(result), "The GIL") == "Did not hold" and "is not the limit" in answer(result)
 
 
 def test_the_answer_admits_it_when_processes_lose_to_threads():
     result = reference("threads-processes")
-    assert "processes ran slower than threads" not in verdict(result).answer
+    assert "slower than threads" not in answer(result)
     slow_down(select(result.experiments["op-size"], "ddp"), 10)
-    assert "processes ran slower than threads" in verdict(result).answer
-
-
-def test_latency_and_bandwidth_are_recovered():
-    assert link.fit_link({n: 2e-4 + n / 5e9 for n in (1e3, 1e6, 1e9)}) == pytest.approx((2e-4, 1 / 5e9))
-
-
-def test_the_link_model():
-    assert link.bus_bytes(100, workers=4) == 150
-    assert link.send_s(1448e3, mbit_s=1514 * 8 / 1000) == pytest.approx(1)
-    assert [link.step_s(1, 4, 0.5, hidden_s) for hidden_s in (0, 0.25, 9)] == [3, 2, 1]
-    assert 4 * link.send_s(1e7, link.break_even_mbit_s(0.3, 4, 1e7)) == pytest.approx(0.3)
+    assert "processes ran 7.3× slower than threads" in answer(result)
 
 
 def test_the_link_prediction_ignores_the_limited_runs():
-    runs = reference("interconnect").experiments["break-even"]
-    predicted = interconnect.predicted_s(runs, 1000), interconnect.predicted_break_even(runs)
+    predicted = interconnect.predicted_s(runs := reference("interconnect").experiments["break-even"], 1000)
     slow_down(select(runs, "limited link"), 10)
-    assert (interconnect.predicted_s(runs, 1000), interconnect.predicted_break_even(runs)) == predicted
+    assert interconnect.predicted_s(runs, 1000) == predicted
     with pytest.raises(NotMeasured, match="both sides"):
         interconnect.measured_break_even(runs)
 
 
-def test_an_emulated_link_is_called_so_in_the_answer():
+def test_an_emulated_link_is_called_so(said):
     result = reference("interconnect")
-    assert "emulated" not in verdict(result).answer
+    assert "emulated" not in answer(result)
     for each in select(result.experiments["break-even"], "limited link"):
         each.tags["emulated"] = "You asked for it."
-    assert "an emulated link" in verdict(result).answer
-    assert "tests little" in interconnect.break_even(result)[0]
+    assert "an emulated link" in answer(result) and "tests little" in " ".join(said(result, cells=True))
 
 
-@pytest.mark.parametrize(("slower", "outcome"), [(1.03, "did not hold"), (2, "partly held")])
-def test_the_advice_on_threads_needs_a_material_gain(slower, outcome):
-    result = reference("interconnect")
-    slow_down(select(result.experiments["remedies"], "threads not set"), slower)
-    assert outcomes(result)[0] == outcome
+@pytest.mark.parametrize(("slower", "expected"), [(1.03, "Did not hold"), (2, "Held")])
+def test_the_advice_on_threads_needs_a_material_gain(said, slower, expected):
+    slow_down(select((result := reference("interconnect")).experiments["remedies"], "threads not set"), slower)
+    assert outcome(said(result), "OMP_NUM_THREADS") == expected
 
 
-def test_sharing_verdicts_turn_with_the_samples():
-    result = reference("gpu-sharing")
-    assert outcomes(result)[:2] == ["held", "partly held"]
+def test_sharing_verdicts_turn_with_the_samples(said):
+    lines = said(result := reference("gpu-sharing"))
+    assert [outcome(lines, each) for each in ("Without MPS", "small models.", "either")] == [
+        "Held",
+        "Held",
+        "Did not hold",
+    ]
     slow_down(select(result.experiments["many"], "processes", models=10), 10)
-    assert outcomes(result)[:2] == ["did not hold", "did not hold"]
-    assert "fill the gaps" not in verdict(result).answer
+    assert [outcome(said(result), each) for each in ("Without MPS", "small models.")] == ["Did not hold"] * 2
+    assert "fill the gaps" not in answer(result)
 
 
-@pytest.mark.parametrize("load", [{"other_cpu_cores": 4.0}, {"other_gpu_pct": 40.0}])
+@pytest.mark.parametrize("load", [{"other_cpu_cores": 15.0}, {"other_gpu_pct": 40.0}])
 def test_other_programs_raise_a_caution(load):
     result = reference("raft-split")
-    assert not verdict(result).cautions
+    assert verdict(result)[1] == []
     result.experiments["curve"] = result.experiments["curve"].model_copy(update=load)
-    assert "during “curve”" in verdict(result).cautions[0]
-    assert verdict(result).findings[0].id == "busy-machine"
+    assert "during “curve”" in verdict(result)[1][0]
 
 
-@pytest.mark.parametrize("study", QUESTIONS)
-@pytest.mark.parametrize("share", [0.2, 0.6, 1])
-def test_any_points_may_run_out_of_memory(study, share):
-    for seed in range(10):
-        result, generator = reference(study), random.Random(seed)
-        for each in (each for experiment in result.experiments.values() for each in experiment.points):
-            if generator.random() < share:
-                each.status, each.samples = "out-of-memory", []
-        assert verdict(result).answer
-        assert all(write(result) for write in module_of(study, "analysis").SECTIONS.values())
-    assert all(panel.png for draw in module_of(study, "report.figures").FIGURES.values() for panel in draw(result))
+@pytest.mark.parametrize("study", STUDIES)
+@pytest.mark.parametrize("load", [reference, lambda study: load_result(paths.REFERENCE / f"{study}.json")])
+def test_order_and_added_settings_change_no_sentence(said, study, load):
+    def sentences(result):
+        return {sentence.strip(". ") for line in said(result, cells=True) for sentence in line.split(". ")}
+
+    before = sentences(result := load(study))
+    for experiment in result.experiments.values():
+        added = [
+            each.model_copy(update={"name": f"my {each.name}", "kernels": []}, deep=True) for each in experiment.points
+        ]
+        slow_down(added, 0.1)
+        experiment.points = random.Random(0).sample([*experiment.points, *added], 2 * len(added))
+    assert answer(result) == answer(load(study))
+    assert len(before) > 12 and before <= sentences(result)
 
 
-def test_rendering_imports_no_torch():
-    code = (
-        "import sys, scalelab, scalelab.cli, scalelab.report.pages\n"
-        "for name in scalelab.catalog.QUESTIONS:\n"
-        "    scalelab.open_study(name, {'stored': scalelab.paths.REFERENCE / f'{name}.json'}).verdict()\n"
-        "sys.exit('torch' in sys.modules)"
+def out_of_memory(study, share, seed):
+    result, generator = reference(study), random.Random(seed)
+    for each in (each for experiment in result.experiments.values() for each in experiment.points):
+        if generator.random() < share:
+            each.status, each.samples = "out-of-memory", []
+    return result
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_without_samples_nothing_is_claimed(said, study):
+    lines = said(result := out_of_memory(study, 1, 0), cells=True)
+    assert answer(result).startswith("This run cannot answer the question.")
+    assert not [line for line in lines if any(word in line for word in ("× faster", "× slower", "Held", "not hold"))]
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_points_that_ran_out_of_memory_never_change_a_ratio(said, study):
+    def ratios(result):
+        lines = said(result, cells=True)
+        return {each.strip(". ") for line in lines for each in line.split(". ") if "”" in each and "×" in each}
+
+    whole, kept = ratios(reference(study)), [ratios(out_of_memory(study, 0.3, seed)) for seed in range(3)]
+    assert all(each <= whole for each in kept) and any(kept) and any(each < whole for each in kept)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("study", STUDIES)
+def test_figures_mark_what_ran_out_of_memory(said, study, monkeypatch):
+    texts = []
+    monkeypatch.setattr(display, "shell", lambda: True)
+    monkeypatch.setattr(display, "show_html", lambda *_: None)
+    monkeypatch.setattr(display, "show_panel", lambda _: None)
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig",
+        lambda figure, *_, **__: texts.extend(figure.findobj(lambda each: hasattr(each, "get_text"))),
     )
-    assert subprocess.run([sys.executable, "-c", code], stdout=subprocess.DEVNULL).returncode == 0
+    said(out_of_memory(study, 0.5, 0), cells=True)
+    assert "out of memory" in {each.get_text() for each in texts}
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_an_experiment_that_a_result_lacks_is_named(said, study, tmp_path, capsys):
+    for name in reference(study).experiments:
+        del (result := reference(study)).experiments[name]
+        save_result(result, file := tmp_path / "part.json")
+        scalelab.open_study(study, {"stored": file}).run(name)
+        assert f"The stored result has no “{name}”" in capsys.readouterr().out
+        assert "What the forum said" in said(result)

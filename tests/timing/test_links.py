@@ -5,48 +5,21 @@ import os
 import subprocess
 import sys
 import uuid
-from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
-import torch
-from scalelab.studies.session import Session
 
-from scalelab.explain.trace import overlap, read_kernels, window
-from scalelab.results import link
+from scalelab import workload
 from scalelab.results.nccl import telling_lines, transports
-from scalelab.strategies.exchange import accumulate, accumulate_ddp
-from scalelab.studies.interconnect import _two_workers
 from scalelab.timing import links, mps, remote
+from scalelab.timing.experiment import measure
 from scalelab.timing.pool import Unavailable
 from scalelab.timing.runner import Runner
 from scalelab.timing.setting import Setting
-from scalelab.workloads.models import classifier
-from tests.strategies.test_strategies import BATCH, STEPS, WORKLOAD, plain_loop, run_in_worker
+from scalelab.timing.timeline import overlap, read_kernels, window
+from tests.helpers import CPU
 from tests.timing.test_pool import gone
-
-
-def accumulated(pool, strategy, workers):
-    setting = Setting("", WORKLOAD, strategy, BATCH, "cores", workers, workers > 1, loader_workers=0)
-    ranks = {"processes": workers, "timeout_s": 200}
-    pool.call(remote.install, {0: setting}, workers, str(pool.folder / uuid.uuid4().hex), **ranks)
-    gradients, weights, _ = pool.call(run_in_worker, STEPS, **ranks)[0]
-    pool.call(remote.release, **ranks)
-    return gradients, weights
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"no_sync": True}, {"bucket_mb": 1e-4}, {"emulated_s_per_byte": 1e-7}, {"half": True}]
-)
-def test_accumulation_computes_a_plain_loop_over_its_micro_batches(pool, options):
-    tolerance = {"atol": 2e-3, "rtol": 0} if "half" in options else {}
-    found = accumulated(pool, partial(accumulate_ddp, micro_batches=2, **options), 2)
-    torch.testing.assert_close(found, plain_loop(4), **tolerance)
-
-
-def test_one_worker_accumulates_the_same(pool):
-    torch.testing.assert_close(accumulated(pool, partial(accumulate, micro_batches=4), 1), plain_loop(4))
 
 
 def linked(pool):
@@ -56,6 +29,7 @@ def linked(pool):
         pytest.skip(str(reason))
 
 
+@pytest.mark.slow
 def test_no_sync_and_float16_send_less_over_a_real_limited_link(pool):
     def sent_per_step():
         setting = remote._settings[0]
@@ -69,27 +43,27 @@ def test_no_sync_and_float16_send_less_over_a_real_limited_link(pool):
         return (psutil.net_io_counters(pernic=True)[links.LINK].bytes_sent - before) / 4
 
     def gradients_sent(**options):
-        strategy, ranks = partial(accumulate_ddp, micro_batches=4, **options), {"processes": 2, "timeout_s": 200}
-        setting = Setting("", classifier("mlp", "fashion-mnist"), strategy, 24, "cores", 2, True, link_mbit_s=777)
-        site.call(remote.install, {0: setting}, 2, str(site.folder / uuid.uuid4().hex), **ranks)
-        sent = site.call(sent_per_step, **ranks)[0]
-        site.call(remote.release, **ranks)
+        ranks, given = {"processes": 2, "timeout_s": 200}, {"workers": 2, "link_mbit_s": 777, "micro_batches": 4}
+        setting = Setting("x", workload("mlp"), global_batch=24, **given, **options).on(CPU)
+        inside.call(remote.install, {0: setting}, 2, str(inside.folder / uuid.uuid4().hex), **ranks)
+        sent = inside.call(sent_per_step, **ranks)[0]
+        inside.call(remote.release, **ranks)
         return sent / (4 * 101_770)
 
-    site = linked(pool)
+    inside = linked(pool)
     sent = gradients_sent(), gradients_sent(no_sync=True), gradients_sent(half=True)
     assert sent == pytest.approx((4, 1, 2), rel=0.25)
     assert links.LINK not in psutil.net_if_addrs()
 
-    namespaces = set(site.call(os.readlink, "/proc/self/ns/net", processes=2, timeout_s=200))
+    namespaces = set(inside.call(os.readlink, "/proc/self/ns/net", processes=2, timeout_s=200))
     assert len(namespaces | {str(Path("/proc/self/ns/net").readlink())}) == 3
-    pool.close_sites()
+    pool.close_envs()
     assert not [child for child in psutil.Process().children(recursive=True) if child.pid not in pool.pids()]
 
 
 def test_a_killed_caller_leaves_no_namespace(pool):
     linked(pool)
-    pool.close_sites()
+    pool.close_envs()
     code = "from scalelab.timing.links import *\nwith linked_namespaces():\n print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
         caller.stdout.readline()
@@ -98,12 +72,10 @@ def test_a_killed_caller_leaves_no_namespace(pool):
     assert len(holders) == 2 and all(map(gone, holders))
 
 
-def test_without_iproute2_the_link_is_emulated_and_labelled(monkeypatch):
+def test_without_iproute2_the_link_is_emulated_and_labelled(monkeypatch, untimed):
     monkeypatch.setattr(links.shutil, "which", lambda *_, **__: None)
-    session = Session("interconnect", "smoke", {})
-    setting = _two_workers(session.parameters, session, "limited link", 100)
-    assert setting.site is None and setting.strategy.keywords["emulated_s_per_byte"] == link.send_s(1, 100)
-    assert "iproute2" in setting.tags["emulated"] or sys.platform != "linux"
+    [point] = measure([Setting("slow", workload("mlp"), workers=2, link_mbit_s=100)], CPU, "", 2, 1, 1).points
+    assert point.tags["link_mbit_s"] == 100 and ("iproute2" in point.tags["emulated"] or sys.platform != "linux")
 
 
 @pytest.mark.parametrize("starts", [True, False])

@@ -13,6 +13,7 @@ from scalelab.errors import BadInput, RunFailed
 from scalelab.timing.pool import OutOfMemory, TimedOut, worker_pool
 from scalelab.timing.processes import tail
 
+pytestmark = pytest.mark.slow  # most of these start a worker anew
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals")
 
 

@@ -3,7 +3,6 @@
 import itertools
 import os
 import time
-from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -11,21 +10,27 @@ import pytest
 import torch
 from torch import nn
 
+from scalelab import workload
 from scalelab.errors import BadInput, RunFailed
 from scalelab.results.format import Gpu
 from scalelab.strategies.job import Worker
-from scalelab.strategies.parallel import ddp, single
+from scalelab.strategies.parallel import ddp, threads
 from scalelab.timing import timer
 from scalelab.timing.batches import batches, index_batches
 from scalelab.timing.machine import cgroup_quota, describe_machine, worker_counts, worker_kind
 from scalelab.timing.rounds import run_rounds
-from scalelab.timing.setting import Setting, Training
-from scalelab.timing.training import _scheduled, noise_scale, train, tune
-from scalelab.workloads.models import classifier
+from scalelab.timing.setting import Setting
+from scalelab.timing.training import _scheduled, noise_scale, train, try_rates
+from scalelab.workloads.own import with_test_set
+from tests import helpers
 
 CPU = Worker(torch.device("cpu"))
-MLP = Setting("mlp", classifier("mlp", "fashion-mnist"), single, 32, "cores")
+MLP = Setting("mlp", workload("mlp"), batch=32)
 QUICKLY = {"rounds": 2, "block_s": 0.001}
+
+
+def varied(setting=MLP, **changes):
+    return setting.vary(**changes).on(helpers.CPU)
 
 
 def test_phases_add_up_on_a_scripted_clock(monkeypatch):
@@ -52,20 +57,20 @@ def test_phases_add_up_on_a_scripted_clock(monkeypatch):
 
 
 def test_ranks_share_out_each_epoch_without_repeats():
-    setting = replace(MLP, global_batch=10, workers=2, process_per_worker=True)
+    setting = varied(global_batch=10, workers=2)
     shards = [torch.cat(list(itertools.islice(index_batches(50, setting, rank, 0), 5))) for rank in (0, 1)]
     assert sorted(torch.cat(shards).tolist()) == list(range(50))
-    assert len(next(index_batches(7, MLP, 0, 0))) == 32
+    assert len(next(index_batches(7, varied(), 0, 0))) == 32
 
 
 def test_loader_workers_deliver_the_same_batches():
-    inline, loaded = (list(itertools.islice(batches(replace(MLP, loader_workers=n), CPU, 0, 0), 3)) for n in (0, 1))
+    inline, loaded = (list(itertools.islice(batches(varied(loader_workers=n), CPU, 0, 0), 3)) for n in (0, 1))
     torch.testing.assert_close(inline, loaded)
 
 
 def test_an_uneven_split_is_refused():
     with pytest.raises(BadInput, match="split evenly"):
-        replace(MLP, workers=3)
+        varied(global_batch=32, workers=3)
 
 
 def test_each_round_has_every_setting_once_in_a_new_order(pool, tmp_path):
@@ -77,7 +82,7 @@ def test_each_round_has_every_setting_once_in_a_new_order(pool, tmp_path):
 
         return lambda job: step
 
-    experiment = run_rounds([replace(MLP, strategy=logging(name)) for name in "abcd"], "", 8, 0.001)
+    experiment = run_rounds([varied(strategy=logging(name)) for name in "abcd"], "", 8, 0.001)
     log = (tmp_path / "log").read_text()
     orders = [log[start : start + 4] for start in range(8, len(log), 4)]
     assert log[:8] == "aabbccdd"  # the warm-up
@@ -92,30 +97,32 @@ def test_ddp_listens_on_loopback_only(pool):
         assert addresses and addresses <= {"127.0.0.1", "::1"}, addresses
         return ddp(job)
 
-    setting = replace(MLP, strategy=listening, workers=2, process_per_worker=True)
+    setting = varied(strategy=listening, workers=2, processes=True)
     assert len(run_rounds([setting], "", **QUICKLY).points[0].samples) == 2
 
 
 @pytest.mark.parametrize("kind", ["cores", pytest.param("gpus", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_out_of_memory_marks_one_point_and_spares_the_rest(pool, kind):
     def greedy(job):
         return lambda _: torch.empty(2**55, device=job.workers[0].device)
 
-    fine = replace(MLP, kind=kind)
-    points = run_rounds([fine, replace(fine, strategy=greedy), replace(fine, skip="No.")], "", **QUICKLY).points
+    fine = varied(kind=kind)
+    points = run_rounds([fine, varied(fine, strategy=greedy), varied(fine, skip="No.")], "", **QUICKLY).points
     assert [(point.status, len(point.samples)) for point in points] == [("ok", 2), ("out-of-memory", 0), ("skipped", 0)]
 
 
+@pytest.mark.slow
 def test_a_crawling_setting_with_a_budget_is_marked_and_one_without_fails(pool):
-    crawling = replace(MLP, name="crawler", strategy=lambda job: lambda _: time.sleep(1000))
-    points = run_rounds([replace(crawling, budget_s=1), MLP], "", **QUICKLY).points
+    crawling = varied(name="crawler", strategy=lambda job: lambda _: time.sleep(1000))
+    points = run_rounds([varied(crawling, budget_s=1), varied()], "", **QUICKLY).points
     assert [point.status for point in points] == ["timeout", "ok"]
     with pytest.raises(RunFailed, match=r"While measuring crawler.*Timed out"):
         run_rounds([crawling], "", timeout_s=5, **QUICKLY)
 
 
 def training(**changes):
-    return replace(MLP, loader_workers=0, training=replace(Training("fashion-mnist", 0.7, 300, 0.02), **changes))
+    return varied(**{"target_accuracy": 0.7, "max_steps": 300, "lr": 0.02} | changes)
 
 
 def test_training_stops_at_the_target_the_limit_or_divergence():
@@ -125,23 +132,22 @@ def test_training_stops_at_the_target_the_limit_or_divergence():
     assert not diverged.reached and diverged.steps < 30
 
 
+@pytest.mark.slow
 def test_ddp_at_a_fixed_global_batch_takes_the_steps_of_one_worker(pool):
-    one, two = run_rounds(
-        [training(), replace(training(), strategy=ddp, workers=2, process_per_worker=True)], "", 2
-    ).points
+    one, two = run_rounds([training(), training(global_batch=32, workers=2)], "", 2, 0.01).points
     assert [run.steps for run in one.samples] == [run.steps for run in two.samples]
 
 
 def test_warm_up_climbs_to_the_rate():
     setting = training(lr=0.05, warmup=(0.01, 4))
-    runner, rates = _scheduled(setting, setting.training, 0, None, 0), []
+    runner, rates = _scheduled(setting, 0, None, 0), []
     runner.job.optimizer.register_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"]))
     runner.run(6)
     assert rates == pytest.approx([0.01, 0.02, 0.03, 0.04, 0.05, 0.05])
 
 
 def test_tuning_cuts_short_a_rate_that_cannot_win():
-    good, crawling = tune(training(), [0.02, 1e-6], [0, 1])
+    good, crawling = try_rates(training(), [0.02, 1e-6], [0, 1])
     assert [run.reached for run in good] == [True, True]
     assert [(run.reached, run.steps) for run in crawling] == [(False, sum(run.steps for run in good))]
 
@@ -191,3 +197,26 @@ def test_the_best_hardware_is_chosen(cores, gpus, counts, kind):
     cards = [Gpu(name="card", memory_bytes=1, multiprocessors=1)] * gpus
     machine = describe_machine("cpu").model_copy(update={"cores": cores, "gpus": cards})
     assert (worker_counts(machine, 8), worker_kind(machine, counts[-1])) == (counts, kind)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "given", "expected"),
+    [
+        (0, {}, ("cores", False, "gloo", 32)),
+        (0, {"workers": 8}, ("shared-cores", True, "gloo", 256)),
+        (1, {"workers": 2}, ("shared-gpu", True, "gloo", 64)),
+        (2, {"workers": 2, "global_batch": 8}, ("gpus", True, "nccl", 8)),
+        (2, {"workers": 2, "strategy": threads}, ("gpus", False, "nccl", 64)),
+        (2, {"workers": 2, "kind": "cores"}, ("cores", True, "gloo", 64)),
+    ],
+)
+def test_kind_processes_and_backend_follow_from_the_strategy_and_the_machine(gpus, given, expected):
+    cards = [Gpu(name="card", memory_bytes=1, multiprocessors=1)] * gpus
+    found = MLP.vary(**given).on(helpers.CPU.model_copy(update={"gpus": cards}))
+    assert (found.kind, found.processes, found.backend, found.global_batch) == expected
+
+
+def test_a_sixth_of_ones_own_data_is_held_out():
+    split = with_test_set(workload(nn.Linear(1, 2), [(torch.tensor([float(n)]), n % 2) for n in range(60)]))
+    train_set, test_set = ({item.item() for item, _ in part} for part in (split.data(), split.test()))
+    assert len(test_set) == 10 and train_set == set(range(60)) - test_set

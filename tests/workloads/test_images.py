@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 from torchvision.datasets import CIFAR10, cifar
 
+from scalelab import open_study, workload
 from scalelab.errors import BadInput
 from scalelab.results import paths
 from scalelab.workloads.images import list_folder, load_images
-from scalelab.workloads.models import MODELS, classifier
-from scalelab.workloads.regions import Regions
+from scalelab.workloads.models import MODELS
 
 CIFAR_FOLDERS = paths.ROOT.parent / "shared" / "data" / "cifar10-6k.tar.gz"
 
@@ -20,6 +20,10 @@ CIFAR_FOLDERS = paths.ROOT.parent / "shared" / "data" / "cifar10-6k.tar.gz"
 @pytest.fixture(autouse=True)
 def uncached():
     load_images.cache_clear()
+
+
+def described(images):
+    return images.train.tensors[0].shape[1:], int(images.train.tensors[1].max()) + 1
 
 
 def write(folder: Path, classes=("cat", "dog"), count=6):
@@ -33,13 +37,13 @@ def write(folder: Path, classes=("cat", "dog"), count=6):
 
 def test_the_shipped_sample():
     images = load_images("fashion-mnist")
-    assert (len(images.train), len(images.test), images.shape, images.classes) == (10_000, 2_000, (1, 28, 28), 10)
+    assert (len(images.train), len(images.test), *described(images)) == (10_000, 2_000, (1, 28, 28), 10)
     assert images.train.tensors[1][:5].tolist() == [9, 0, 0, 3, 0]
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_classifies_grey_and_colour_images(name):
-    assert classifier(name, "fashion-mnist").model()(torch.rand(2, 1, 28, 28)).shape == (2, 10)
+    assert workload(name, "fashion-mnist").model()(torch.rand(2, 1, 28, 28)).shape == (2, 10)
     assert MODELS[name]((3, 32, 32), 7)(torch.rand(2, 3, 32, 32)).shape == (2, 7)
 
 
@@ -49,7 +53,7 @@ def test_a_flat_folder_holds_out_a_sixth_and_ignores_litter(tmp_path):
     (tmp_path / "cat" / "notes.txt").write_text("not an image")
     (tmp_path / "empty").mkdir()
     images = load_images(str(tmp_path))
-    assert (len(images.train), len(images.test), images.shape, images.classes) == (10, 2, (3, 32, 32), 2)
+    assert (len(images.train), len(images.test), *described(images)) == (10, 2, (3, 32, 32), 2)
     pixels, labels = images.train.tensors
     assert torch.equal(pixels.mean((1, 2, 3)), 2.0 * labels - 1)
 
@@ -77,7 +81,7 @@ def test_real_class_folders(tmp_path):
     with tarfile.open(CIFAR_FOLDERS) as archive:
         archive.extractall(tmp_path, filter="data")
     images = load_images(str(tmp_path))
-    assert (len(images.train), len(images.test), images.shape, images.classes) == (5000, 1000, (3, 32, 32), 10)
+    assert (len(images.train), len(images.test), *described(images)) == (5000, 1000, (3, 32, 32), 10)
 
 
 def test_cifar10_is_read_through_torchvision(tmp_path, monkeypatch):
@@ -89,7 +93,7 @@ def test_cifar10_is_read_through_torchvision(tmp_path, monkeypatch):
     monkeypatch.setattr(paths, "DOWNLOADS", tmp_path)
     monkeypatch.setattr(cifar, "check_integrity", lambda *_: True)
     images = load_images("cifar10")
-    assert (len(images.train), images.classes) == (50, 10)
+    assert (len(images.train), described(images)[1]) == (50, 10)
     assert images.test.tensors[0].mean((0, 2, 3)).tolist() == [1, -1, -1]
 
 
@@ -104,7 +108,10 @@ def test_cifar10_without_a_network_says_what_to_do(tmp_path, monkeypatch):
 
 
 def test_a_region_shows_the_object_of_its_label():
-    regions, (images, labels) = Regions("fashion-mnist"), load_images("fashion-mnist").train.tensors
+    regions, (images, labels) = (
+        open_study("batch-lr")._namespace["Regions"](load_images("fashion-mnist").train),
+        load_images("fashion-mnist").train.tensors,
+    )
     means = torch.stack([images[labels == label].mean(0).flatten() for label in range(10)])
     crops, targets = torch.utils.data.default_collate([regions[index] for index in range(200)])
     nearest = torch.cdist(torch.nn.functional.interpolate(crops[:, :1], 28).flatten(1), means).argmin(1)

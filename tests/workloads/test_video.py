@@ -5,7 +5,7 @@ from PIL import Image
 from scalelab.errors import BadInput
 from scalelab.workloads.video.clips import MOTIONS, FrameFolders, MovingImages
 from scalelab.workloads.video.i3d import flow_i3d
-from scalelab.workloads.video.pipeline import Video, cached_flow, flow_error, pipeline
+from scalelab.workloads.video.pipeline import Video
 from scalelab.workloads.video.raft import Savings, load_raft
 
 
@@ -32,7 +32,7 @@ def test_the_recipe_is_torchvisions_last_flow_of_each_pair():
 @pytest.mark.parametrize("raft", ["small", "large"])
 @pytest.mark.parametrize("savings", [Savings(), Savings(channels_last=True, upsample_once=True, encode_once=True)])
 def test_float32_savings_leave_the_flow_as_it_was(raft, savings):
-    error = flow_error(video(raft), savings, 2, "cpu")
+    error = video(raft).flow_error("cpu", **vars(savings))
     assert error["flow_px"] > 0.1
     assert error["worst_flow_error_px"] < 1e-3
 
@@ -52,13 +52,13 @@ def test_savings_skip_the_work_that_they_name():
 @pytest.mark.gpu
 def test_a_graph_follows_new_input_and_float16_stays_close():
     clips = video().first_clips(2)[0].cuda()
-    recipe, tuned = video("large", 12).flow().cuda(), video("large", 12).flow(Savings(*[True] * 5)).cuda()
+    recipe, tuned = video("large", 12).flow().cuda(), video("large", 12).flow(Savings(*[True] * 6)).cuda()
     first, second = tuned(clips[:1]), tuned(clips[1:])
     assert (torch.cat([first, second]) - recipe(clips)).norm(dim=1).mean() < 0.1 * (first - second).norm(dim=1).mean()
 
 
 def test_training_leaves_raft_frozen():
-    model = pipeline(video("large", 1)).model().train()
+    model = video("large", 1).pipeline().model().train()
     before = {name: value.clone() for name, value in model[0].state_dict().items()}
     model(video().first_clips(1)[0]).sum().backward()
     torch.testing.assert_close(model[0].state_dict(), before)
@@ -67,7 +67,7 @@ def test_training_leaves_raft_frozen():
 
 
 def test_the_cache_holds_the_recipes_flow():
-    flows, labels = cached_flow(video(), 2, "cpu").data().tensors
+    flows, labels = video().cached_flow(2, "cpu").data().tensors
     clips, expected = video().first_clips(2)
     torch.testing.assert_close(flows.float(), video().flow()(clips), atol=0.01, rtol=0.001)
     assert labels.tolist() == expected.tolist()

@@ -35,13 +35,14 @@ class Finding:
 
 
 def other_load(experiment: Experiment, machine: Machine) -> str:
-    """What other programs used, if the machine counts as busy: they left the job short of cores, or used its GPU."""
+    """What other programs used, if the machine counts as busy: they crowded the job's cores, or used its GPU."""
     used = [point.workers * point.threads + (point.loader_workers or 0) for point in experiment.points]
     used += [round(sample.cpu_cores or 0) for point in experiment.points for sample in point.samples]
     allowed = experiment.facts.get("allowed_cores", machine.cores)
     wanted = experiment.facts.get("wanted_cores", max(used, default=1))
     cores, pct, loads = experiment.other_cpu_cores or 0, experiment.other_gpu_pct or 0, []
-    if cores > BUSY_CORE_SHARE * max(2, min(allowed, wanted)) and cores + wanted > allowed - 0.25:
+    crowded = cores + wanted > allowed - 0.25 or cores > allowed / 2  # two "cores" are often one, by hyper-threading
+    if crowded and cores > BUSY_CORE_SHARE * max(2, min(allowed, wanted)):
         loads.append(f"{cores:.1f} of the {allowed:.0f} CPU cores")
     if pct > BUSY_GPU_PCT:
         loads.append(f"{pct:.0f}% of a GPU")
