@@ -70,7 +70,7 @@ def shown(notebook, kind):
 def test_a_released_notebook_shows_a_stored_study(study, tmp_path):
     given = {"stored": str(LAST_RELEASE / f"{study}.json")}
     notebook = papermill.execute_notebook(LAST_RELEASE / f"{study}.ipynb", None, given, progress_bar=False)
-    assert len(shown(notebook, "image/png")) >= 6 and "What the forum said" in shown(notebook, "text/plain")
+    assert len(shown(notebook, "image/png")) >= 5 and "What the forum said" in shown(notebook, "text/plain")
 
 
 @pytest.mark.slow

@@ -11,8 +11,7 @@ import scalelab
 from scalelab.strategies.job import trainable
 from scalelab.strategies.parallel import dataparallel, ddp, loop, single, threads
 from scalelab.timing import remote
-from scalelab.timing.batches import index_batches
-from scalelab.timing.runner import SGD, Runner
+from scalelab.timing.runner import SGD, Runner, index_batches
 from scalelab.timing.setting import Setting
 from scalelab.workloads.recipe import Workload
 from tests.helpers import CPU

@@ -95,6 +95,34 @@ def test_what_a_notebook_may_hold(measure, capsys, sources, more, status, messag
     assert re.search(message, capsys.readouterr().err)
 
 
+@pytest.mark.parametrize(
+    "sources",
+    [
+        ("profile = 'quick'; rounds = 3; rows = []" + OPENING, THIRD, "rows.append(1); third.bars()"),
+        ("rounds = 3", OPENING, "# parameters of the model\ndepth = 2", THIRD),
+        (
+            "import torch",
+            "# Parameters\nrounds = 3\ndevice = torch.device('cpu')\nn = 1",
+            OPENING,
+            THIRD,
+            "for n in 4, 5: third.bars()",
+        ),
+        ("rounds = 3", "%%bash\nls -l", "gpus = !nproc\n!pip list \\\n  -v", OPENING, "%%time\n" + THIRD),
+    ],
+)
+def test_parameters_work_however_a_notebook_is_laid_out(measure, tmp_path, sources):
+    assert measure(*sources, more=["--profile", "smoke"]) == (0, ["third"])
+    result = scalelab.load_result(tmp_path / "out" / "mine.json")
+    assert (result.profile, len(result.experiments["third"].points[0].samples)) == ("smoke", 3)
+
+
+@pytest.mark.parametrize("name", ["mine.json", "mine.html"])
+def test_other_files_of_the_studys_name_stay(measure, tmp_path, name):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text("{}")
+    assert measure(OPENING, THIRD) == (2, []) and (tmp_path / "out" / name).read_text() == "{}"
+
+
 def test_two_runs_of_any_study_compare(measure, tmp_path):
     for name, model in (("before", MODEL), ("after", MODEL.replace("10", "11"))):
         measure(PARAMETERS, OPENING, model, FIRST)

@@ -69,7 +69,10 @@ def test_stored_samples_of_other_code_say_so_and_so_do_those_that_used_them(cell
     cell(PARAMETERS.replace("None", repr(str(tmp_path))), OPENING)
     assert cell(MODEL, "# a remark\n" + FIRST + "first.bars()", SECOND) == ""
     said = cell(*edit, SECOND)
-    assert f"“first” is stale: {named} changed" in said and "“second” is stale: “first”, which it used," in said
+    assert said.splitlines() == [
+        f"“{a}” is stale: it was measured with another version of {b}."
+        for a, b in (("first", named), ("second", "“first”"))
+    ]
 
 
 def test_what_used_an_experiment_that_ran_again_is_measured_again(cell, untimed):
@@ -89,10 +92,37 @@ def test_an_edited_class_makes_the_views_say_so(cell, untimed):
 def test_an_edited_module_makes_the_views_say_so(cell, tmp_path, monkeypatch):
     (file := tmp_path / "my_blocks.py").write_text("WIDTH = 1")
     monkeypatch.syspath_prepend(tmp_path)
-    cell("import my_blocks", FIRST)
+    assert cell("import my_blocks", FIRST.replace("batch=batch", "batch=batch * my_blocks.WIDTH"), "first.bars()") == ""
     file.write_text("WIDTH = 2")
-    assert "my_blocks changed" in cell("first.bars()")
+    assert "my_blocks.py changed" in cell("first.bars()")
     del sys.modules["my_blocks"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("workload(lambda: nn.Linear(784, 8))", "workload(lambda: nn.Linear(784, 80))"),
+        ("workload(nn.Linear(784, 8))", "workload(nn.Linear(784, 8).half())"),
+        ("workload(Net, (torch.rand(9, 4), torch.rand(9)))", "workload(Net, (torch.rand(9, 5), torch.rand(9)))"),
+        ("workload(Net, loss=nn.CrossEntropyLoss())", "workload(Net, loss=nn.CrossEntropyLoss(label_smoothing=0.1))"),
+        ("torch.float32", "torch.bfloat16"),
+        ("np.array([8, 16])", "np.array([8, 32])"),
+        ("{'a', 'b'}", "{'a', 'c'}"),
+        ("partial(Net, 1)", "partial(Net, 2)"),
+    ],
+)
+def test_a_value_is_stale_when_it_changes_and_not_when_it_is_built_again(cell, before, after):
+    cell(
+        "import torch, numpy as np; from functools import partial",
+        f"thing = {before}",
+        FIRST + "        assert thing is not None",
+    )
+    assert cell(MODEL, f"thing = {before}", "first.bars()") == ""
+    assert "thing changed" in cell(f"thing = {after}", "first.bars()")
+
+
+def test_a_name_like_a_shipped_one_needs_its_experiment_for_its_verdict(cell):
+    assert cell(OPENING.replace("mine", "our-interconnect"), FIRST, "study.verdict()").startswith("With batch 8")
 
 
 @pytest.mark.parametrize("change", ["rounds = 5", "batches.append(64)", PARAMETERS + "\nblock_s = 1"])
@@ -134,6 +164,11 @@ def test_secrets_and_paths_stay_out_of_the_result(cell, monkeypatch):
         ("yield Setting('a', workload('resnet'))", "Did you mean resnet18"),
         ("yield Setting('a', workload(Net, 'fashion'))", "nor a folder"),
         ("yield from [Setting('a', workload(Net))] * 2", "own name or tags"),
+        ("yield Setting('a', workload(Net), num_workers=2)", "called loader_workers"),
+        ("yield Setting('a', workload(Net), tags={'workers': 7})", "Rename the tag"),
+        ("yield Setting('a', workload(Net)).vary(tags=['x'])", "tags` cannot be"),
+        ("yield Setting('a', workload(Net, loss=nn.MSELoss))", "Give loss as"),
+        ("yield Setting('a', workload(Net, learning_rate=3))", "unexpected keyword argument 'learning_rate'"),
         ("pass", "must yield"),
     ],
 )
@@ -141,6 +176,7 @@ def test_a_bad_setting_names_its_cause_without_a_traceback(cell, body, message):
     with pytest.raises(BadInput, match=message) as raised:
         cell(f"@study.experiment\ndef bad():\n    {body}")
     assert raised.value._render_traceback_() == [f"BadInput: {raised.value}"]
+    assert cell(FIRST, "study.verdict()").startswith("With batch 8, “two” ran")  # the failed cell blocks nothing
 
 
 @pytest.mark.parametrize("name", ["../up", "index", "Diagnosis", "", None])

@@ -16,9 +16,9 @@ from scalelab.results.format import Gpu
 from scalelab.strategies.job import Worker
 from scalelab.strategies.parallel import ddp, threads
 from scalelab.timing import timer
-from scalelab.timing.batches import batches, index_batches
 from scalelab.timing.machine import cgroup_quota, describe_machine, worker_counts, worker_kind
 from scalelab.timing.rounds import run_rounds
+from scalelab.timing.runner import batches, index_batches
 from scalelab.timing.setting import Setting
 from scalelab.timing.training import _scheduled, noise_scale, train, try_rates
 from scalelab.workloads.own import with_test_set
@@ -214,6 +214,16 @@ def test_kind_processes_and_backend_follow_from_the_strategy_and_the_machine(gpu
     cards = [Gpu(name="card", memory_bytes=1, multiprocessors=1)] * gpus
     found = MLP.vary(**given).on(helpers.CPU.model_copy(update={"gpus": cards}))
     assert (found.kind, found.processes, found.backend, found.global_batch) == expected
+
+
+def test_a_model_with_dict_inputs_trains_to_a_target():
+    class Keyed(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs["x"])
+
+    data = [({"x": row}, int(row[0] > 0)) for row in torch.randn(300, 2, generator=torch.Generator().manual_seed(0))]
+    run = train(training(workload=workload(lambda: Keyed(2, 2), data), lr=0.1, noise_scale=True), 0)
+    assert run.reached and run.noise_scale > 0
 
 
 def test_a_sixth_of_ones_own_data_is_held_out():

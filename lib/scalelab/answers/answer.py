@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Callable
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any, ClassVar, get_args
 
@@ -13,18 +12,10 @@ from scalelab.results.findings import Finding, Severity
 from scalelab.results.format import Stored, save_result
 from scalelab.results.paths import NOTEBOOKS, PathLike, expanded
 from scalelab.results.run import Run, inside_a_run, running
-from scalelab.results.stats import Estimate
-from scalelab.results.words import duration
 
 
 def paragraph(text: str, indent: str = "") -> str:
     return textwrap.fill(text, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
-
-
-def durations(estimate: Estimate, whole_s: float = 0) -> str:
-    """Such as "52.3 ms (49.0 to 55.6)"."""
-    value, low, high = (duration(each, whole_s or abs(estimate.value)) for each in astuple(estimate))
-    return f"{value} ({low.split()[0]} to {high.split()[0]})"
 
 
 def by_severity(findings: list[Finding]) -> list[Finding]:

@@ -9,7 +9,7 @@ import pandas as pd
 from scalelab.report.display import AMBER, BLUE, BOX, box, folded, show_html, show_panel, table_html
 from scalelab.results.findings import Finding
 
-QUOTES = "white-space:pre-wrap;margin:0 0 1.2em 1.2em;max-width:55em"
+QUOTES = "white-space:pre-wrap;overflow-wrap:normal;margin:0 0 1.2em 1.2em;max-width:55em"
 WRAPPED = 'style="white-space:normal;text-align:left;vertical-align:top"'
 
 

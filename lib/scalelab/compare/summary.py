@@ -5,22 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from scalelab.answers.answer import durations
+from scalelab.answers.times import duration, durations
 from scalelab.compare import pairing
 from scalelab.compare.pairing import DRIFT, Row
 from scalelab.diagnose import advice, causes
 from scalelab.results.format import Result
 from scalelab.results.paths import STUDIES
-from scalelab.results.words import (
-    duration,
-    interval,
-    machine_line,
-    number,
-    plural,
-    sentence,
-    versus,
-    workers_noun,
-)
+from scalelab.results.words import interval, machine_line, number, plural, sentence, versus, workers_noun
 from scalelab.studies.experiments import changes, inputs
 from scalelab.studies.verdicts import verdict
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from scalelab.answers.answer import by_severity
+from scalelab.answers.times import duration
 from scalelab.diagnose.causes import (
     EXPERIMENT,
     GOOD_EFFICIENCY,
@@ -21,7 +22,7 @@ from scalelab.results.format import Experiment, Result
 from scalelab.results.nccl import transports
 from scalelab.results.points import INPUT_BOUND_PCT, MATERIAL, select, step_times
 from scalelab.results.stats import Estimate, ratio
-from scalelab.results.words import duration, number, plural, rounded, size, workers_noun
+from scalelab.results.words import number, plural, rounded, size, workers_noun
 
 NOTICEABLE, LINEAR = 0.05, 0.97
 MEANINGS = {

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator
 
-from scalelab.answers.answer import Answer, durations, paragraph
+from scalelab.answers.answer import Answer, paragraph
+from scalelab.answers.times import duration, durations
 from scalelab.diagnose import advice, causes, cluster, experiment
 from scalelab.diagnose.launch import Budget
 from scalelab.errors import BadInput
@@ -19,7 +20,7 @@ from scalelab.results.format import Result
 from scalelab.results.paths import PathLike, located
 from scalelab.results.points import maybe, speedup
 from scalelab.results.stats import Estimate
-from scalelab.results.words import duration, machine_line
+from scalelab.results.words import machine_line
 
 LEAST_STARTUP_S, MOST_WORKERS = 60, 4096
 REPORT_S, REPORT_SHARE = 8, 0.2  # of the budget, the smaller, is kept for ending the script and writing the page

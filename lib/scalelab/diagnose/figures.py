@@ -1,12 +1,13 @@
 """The figures of a diagnosis."""
 
+from scalelab.answers.times import duration, time_unit
 from scalelab.diagnose.advice import MEANINGS, unmeasured
 from scalelab.diagnose.causes import EXPERIMENT, Breakdown, mean_step, measured
 from scalelab.report import plot
 from scalelab.report.plot import COLOURS, GREY, PHASE_COLOURS, Panel, panel
 from scalelab.results.format import Result
 from scalelab.results.stats import Estimate, exact
-from scalelab.results.words import duration, plural, time_unit, workers_were
+from scalelab.results.words import plural, workers_were
 
 CHANGES = {
     "as is": "as it is",

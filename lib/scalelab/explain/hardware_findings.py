@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from itertools import combinations
 
+from scalelab.answers.times import duration
 from scalelab.explain.record import Evidence, cite
 from scalelab.results.findings import Finding, Severity
-from scalelab.results.words import duration, number, plural, size
+from scalelab.results.words import number, plural, size
 
 # From the slowest path to the fastest. NVLink comes after these, by its number of lanes.
 PATHS = {

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from scalelab.answers.times import duration
 from scalelab.diagnose.advice import REMEDIES
 from scalelab.diagnose.causes import GOOD_EFFICIENCY
 from scalelab.explain.record import Evidence, cite
 from scalelab.results.findings import Finding
 from scalelab.results.points import INPUT_BOUND_PCT
-from scalelab.results.words import duration, number, plural
+from scalelab.results.words import number, plural
 
 LARGE_PCT, IDLE_PCT = INPUT_BOUND_PCT, 35
 LATE_SHARE, LATE_RATIO = 0.1, 0.6  # the others wait this much of a step longer, and it at most this share of their time

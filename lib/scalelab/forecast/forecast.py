@@ -8,11 +8,12 @@ from pydantic import BaseModel, Field
 
 from scalelab import __version__
 from scalelab.answers.answer import Answer, aligned, paragraph
+from scalelab.answers.times import duration
 from scalelab.errors import BadInput
 from scalelab.forecast import inputs, model
 from scalelab.results.arguments import Count, Counts, Number, validated
 from scalelab.results.paths import PathLike
-from scalelab.results.words import duration, number
+from scalelab.results.words import number
 
 
 class _Arguments(BaseModel):

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from scalelab.answers.times import duration
 from scalelab.results import link
 from scalelab.results.format import Record, Stored
-from scalelab.results.words import duration, number, plural
+from scalelab.results.words import number, plural
 
 MOST_WORKERS = 1024
 DOUBLINGS = [2**power for power in range(MOST_WORKERS.bit_length())]

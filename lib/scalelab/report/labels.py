@@ -10,11 +10,13 @@ from scalelab.results.arguments import refuse_unknown
 from scalelab.results.format import Experiment, Point
 from scalelab.results.stats import Estimate, NotMeasured, exact, geometric, ratio
 from scalelab.results.table import counts_samples
-from scalelab.results.words import duration, interval, plural, versus, workers_noun
+from scalelab.results.words import interval, number, plural, versus, workers_noun
 
 NOUNS = {"workers": "worker", "loader_workers": "loader worker", "threads": "thread", "models": "model"}
 AXES = {"batch": "batch per worker", "lr": "learning rate", "link_mbit_s": "link rate (Mbit/s)"}
 AXES |= {"flow_error_px": "mean error of the flow (px)", "flow_px": "mean flow (px)"}
+
+RATIOS = {"samples_per_s": "speedup", "time_to_target": "speedup", "step_ms": "step_ratio", "memory": "memory_ratio"}
 
 
 class Quantity(NamedTuple):
@@ -32,7 +34,7 @@ def _mebibytes(point: Point) -> float:
 
 
 QUANTITIES = {
-    "samples_per_s": Quantity("samples per second", read.samples_per_s),
+    "samples_per_s": Quantity("throughput", read.samples_per_s, " samples/s"),
     "step_ms": Quantity("step time", read.step_ms, " ms"),
     "time_to_target": Quantity("time to the target", lambda point: geometric(read.to_target(point).values()), " s"),
     "steps_to_target": Quantity("steps to the target", lambda p: geometric(read.to_target(p, "steps").values())),
@@ -52,6 +54,7 @@ def quantity(y: str | Quantity | None, runs: Experiment, relative: bool) -> Quan
     if y is None and not relative:
         counted = all(counts_samples(point, runs) for point in runs.points)
         y = "time_to_target" if any(map(read.trains, runs.points)) else "samples_per_s" if counted else "step_ms"
+    y = RATIOS.get(str(y), y) if relative else y
     if not isinstance(y := y or "speedup", Quantity):
         name, facts = y, [name for point in runs.points for name in point.facts | point.tags]
         refuse_unknown([name], list(dict.fromkeys([*QUANTITIES, *AXES, *facts])), "this experiment", "measure")
@@ -70,7 +73,7 @@ def value_or_why(point: Point, find: Callable[[Point], Estimate]) -> Estimate | 
         return find(point)
     except NotMeasured:
         if point.status == "timeout" and point.samples:
-            return f"stopped: one step took {duration(point.samples[0].elapsed_s / point.samples[0].steps)}"
+            return f"stopped: one step took {number(point.samples[0].elapsed_s / point.samples[0].steps)} s"
         missed = point.status == "ok" and read.trains(point) and read.missed_seeds(point)
         return read.STATUS_WORDS.get(point.status, "missed the target" if missed else "not measured")
 

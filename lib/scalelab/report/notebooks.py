@@ -13,6 +13,8 @@ from scalelab.errors import BadInput
 
 Notebook = dict[str, Any]  # nbformat's JSON, with each source as one string
 HEADING = re.compile(r"\s*#\s*parameters", re.IGNORECASE)  # how a running notebook knows its parameters cell
+OPENING = re.compile(r"""(?m)^[^#\n]*\b(?:Study|open_study)\(\s*(?:["']([^"']+)["'])?""")
+ALWAYS = ("profile", "stored", "rounds", "block_s", "timeout_s")
 
 
 def read_notebook(path: Path) -> Notebook:
@@ -41,7 +43,9 @@ def plain_python(source: str) -> str:
     with suppress(SyntaxError):
         ast.parse(source)
         return source
-    return re.sub(r"(?m)^( *)[%!].*", r"\1pass", re.sub(r"(?m)^( *)%time +", r"\1", source))
+    if re.match(r"\s*%%(?!time\b|capture)", source):
+        return ""
+    return re.sub(r"(?m)^( *)(?:\w+ *= *)?[%!](?:.*\\\n)*.*", r"\1pass", re.sub(r"(?m)^( *)%time +", r"\1", source))
 
 
 def statements(source: str) -> list[ast.stmt]:
@@ -61,8 +65,15 @@ def assignments(source: str) -> list[tuple[str, ast.expr | None]]:
 
 
 def parameter_cells(notebook: Notebook) -> list[dict[str, Any]]:
-    tags = {"parameters", "injected-parameters"}
-    return [c for c in code_cells(notebook) if tags & set(c["metadata"].get("tags", [])) or HEADING.match(c["source"])]
+    """Down to the study's own cell, those that are tagged or headed so, or that set what every study has."""
+    found = []
+    for cell in code_cells(notebook):
+        tags, names = set(cell["metadata"].get("tags", [])), {name for name, _ in assignments(cell["source"])}
+        if tags & {"parameters", "injected-parameters"} or HEADING.match(cell["source"]) or names & set(ALWAYS):
+            found.append(cell)
+        if OPENING.search(cell["source"]):
+            break
+    return found
 
 
 def declared(notebook: Notebook) -> dict[str, Any]:
@@ -96,5 +107,4 @@ def with_parameters(notebook: Notebook, values: Mapping[str, Any]) -> Notebook:
 
 def study_name(notebook: Notebook) -> str:
     """The name of the notebook's study, where it is written out."""
-    calls = (re.search(r"""\b(?:Study|open_study)\(\s*["']([^"']+)["']""", c["source"]) for c in code_cells(notebook))
-    return next((call[1] for call in calls if call), "")
+    return next((call[1] or "" for cell in code_cells(notebook) if (call := OPENING.search(cell["source"]))), "")

@@ -154,6 +154,8 @@ def bars(axes: Any, rows: Sequence[tuple[str, Estimate | str]], label: str, unit
             continue
         spans = [[each.value - each.low], [min(each.high, reach) - each.value]]
         axes.barh(row, each.value, 0.62, xerr=spans if each.low < each.high else None, color=COLOURS[5], capsize=2.5)
+        if each.high > reach:  # the interval goes on
+            axes.plot(reach, row, "k>", markersize=7)
         text = rounded(each, unit)[0] + (unit if unit in ("×", "%") else "")
         axes.text(min(each.high, reach) + 0.025 * reach, row, text, va="center", fontsize=9.5, bbox=LABEL_BOX)
     if unit == "×":

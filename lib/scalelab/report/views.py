@@ -57,6 +57,7 @@ class Views:
 
     def values(self, key: str, **where: Any) -> list[Any]:
         """The values that a field or tag takes, in order."""
+        self._where({key: None})
         return sorted({read.traits(point).get(key) for point in self._where(where)} - {None})
 
     def _where(self, where: Mapping[str, Any]) -> list[Point]:
@@ -82,7 +83,7 @@ class Views:
     def draw(self, title: str, points: list[Point], paint: Any, *data: Any, note: str = "", rows: int = 0) -> None:
         """Show a figure whose foot says what the workers were. `paint` is a function of axes, or one of plot's."""
         if all(point.status == "skipped" for point in points):
-            self.say(*(f"Not measured: {point.note}" for point in points[:1]))
+            self.say(f"Not measured: {points[0].note if points else 'no setting matches.'}")
         elif self._show or display.shell():
             from scalelab.report import plot
 
@@ -131,7 +132,7 @@ class Views:
         baselines, measure = self._chosen(b), labels.quantity(y, self.runs, b is not None)
         points = [point for point in self._chosen(a, **where) if point not in baselines]
         if self.runs.points and not points:
-            raise BadInput(f"{self.name} has no setting {a!r} with {where or 'another as its baseline'}.")
+            raise BadInput(f"{self.name} has no setting {a!r}{f' with {where}' if where else ''} beside its baseline.")
         said = sentences(*(partial(labels.statement, point, baselines, self.runs.points, measure) for point in points))
         return said, self._values(y, b, points)[1]
 

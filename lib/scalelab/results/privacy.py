@@ -51,5 +51,7 @@ def shareable(value: Any, name: str = "") -> Any:
         return {str(key): shareable(item, str(key)) for key, item in value.items()}
     if value is None or isinstance(value, int | float):
         return value
+    if type(value).__module__ == "torch" and not hasattr(value, "shape"):  # a dtype or a device
+        return str(value)
     few_numbers = getattr(value, "ndim", None) in (0, 1) and len(value.reshape(-1)) <= 100
     return value.tolist() if few_numbers else getattr(value, "__name__", type(value).__name__)

@@ -41,18 +41,6 @@ def interval(estimate: Estimate, unit: str = "") -> str:
     return f"{value}{unit}" if low == high else f"{value}{unit} ({low} to {high})"
 
 
-def time_unit(whole_s: float) -> tuple[float, int, str]:
-    """The scale, decimal places and name that give a time of `whole_s` three digits."""
-    scale, unit = (1, "s") if whole_s >= 1 else (1000, "ms")
-    return scale, max(0, 2 - math.floor(math.log10(max(whole_s * scale, 1e-3)))), unit
-
-
-def duration(seconds: float, whole_s: float = 0) -> str:
-    """Such as "52.3 ms". As a part of `whole_s`, it gets the unit and the last digit of that."""
-    scale, places, unit = time_unit(whole_s or abs(seconds))
-    return f"{seconds * scale:z,.{places}f} {unit}"
-
-
 def size(count_bytes: float) -> str:
     unit, scale = ("GiB", 2**30) if count_bytes >= 2**30 else ("MiB", 2**20) if count_bytes > 1e5 else ("KiB", 2**10)
     return f"{number(count_bytes / scale, 3 if count_bytes >= 100 * scale else 2)} {unit}"

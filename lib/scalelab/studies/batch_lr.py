@@ -106,3 +106,4 @@ def answer(result: Result) -> str:
 
 
 EXPLAINED = {"rules": rules, "loader": loader}
+HEADLINE = "workers"

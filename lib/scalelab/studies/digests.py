@@ -3,9 +3,10 @@
 import dis
 import hashlib
 import inspect
+import re
 import site
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 import scalelab
 
 LIBRARY = Path(scalelab.__file__).parent
-MOST_ITEMS, DEEPEST = 100, 6  # a longer list is data, and counts by its length
+MOST, DEEPEST = 100, 30  # a longer list is data, and counts by its length
 
 
 def digest(value: Any) -> str:
@@ -32,47 +33,49 @@ def _names(code: CodeType) -> Iterator[str]:
         yield from _names(inner)
 
 
-def describe(value: Any, used: list[Any] | None = None, depth: int = DEEPEST) -> Any:
-    """What stays equal from one kernel to the next: code by its source, a module by its layers, a tensor by its shape.
-
-    The notebook's own functions that are met on the way are added to `used`.
-    """
-    if isinstance(value, str | bytes | int | float | range | Path | None) or getattr(value, "shape", None) == ():
-        return repr(value)
-    if isinstance(value, ModuleType) or (isinstance(value, FunctionType | type) and value.__module__ != "__main__"):
-        return value.__name__
-    if type(value).__module__.startswith("scalelab.studies") or not depth:
-        return None  # experiments that build on each other are followed as they run
-    own: Any = None
-    parts: list[Any]
+def _parts(value: Any) -> tuple[Any, list[Any]]:
+    """What stays equal in a value from one kernel to the next, and the values inside it."""
+    kind = type(value)
+    if isinstance(value, ModuleType) or (isinstance(value, type) and value.__module__ != "__main__"):
+        return value.__name__, []
+    if kind.__module__.startswith("scalelab.studies"):  # experiments that build on each other are followed as they run
+        return None, []
     if isinstance(value, FunctionType):
-        (used if used is not None else []).append(value)
-        own, parts = list(_names(value.__code__)), [value.__defaults__]
-        with suppress(OSError, ValueError):
-            own = inspect.getsource(value)
-            parts += [each.cell_contents for each in value.__closure__ or [] if not inspect.isclass(each.cell_contents)]
-    elif isinstance(value, type):
-        parts = [*value.__bases__, *(each for name, each in vars(value).items() if callable(each) or name[0] != "_")]
-    elif isinstance(value, list | tuple | Mapping):
-        own, parts = len(value), list(value.items() if isinstance(value, Mapping) else value)
-    elif hasattr(value, "named_modules"):
-        own, parts = repr(value), list({type(part): 0 for part in value.modules()})
-    elif hasattr(value, "shape"):
-        return str(value.shape)
-    else:
-        parts = [type(value), *(getattr(value, part, None) for part in ("__dict__", "func", "args", "keywords"))]
-    return own, [describe(part, used, depth - 1) for part in parts] if len(parts) <= MOST_ITEMS else None
+        text, parts = value.__qualname__, [value.__defaults__]
+        with suppress(OSError, ValueError):  # no source, or an empty cell
+            parts += [each.cell_contents for each in value.__closure__ or []]
+            text = inspect.getsource(value) if value.__module__ == "__main__" else text
+        return text, parts
+    if isinstance(value, type):
+        return None, [*value.__bases__, *(v for k, v in vars(value).items() if callable(v) or k[0] != "_")]
+    if isinstance(value, list | tuple | Mapping):
+        return len(value), list(value.items() if isinstance(value, Mapping) else value) if len(value) <= MOST else []
+    if hasattr(value, "named_modules"):
+        held = {k: v for k, v in vars(value).items() if k[0] != "_" or k in ("_parameters", "_buffers", "_modules")}
+        return None, [kind, *sorted(held.items())]
+    if hasattr(value, "shape") and not (kind.__module__ == "numpy" and value.size <= MOST):  # weights are drawn anew
+        return [str(getattr(value, each, "")) for each in ("shape", "dtype", "requires_grad")], []
+    if hasattr(value, "__dict__"):
+        return None, [kind, vars(value), *(getattr(value, each, None) for each in ("func", "args", "keywords"))]
+    return re.sub(r" at 0x\w+", "", repr(sorted(map(repr, value)) if isinstance(value, Set) else value)), []
+
+
+def describe(value: Any, seen: dict[int, Any] | None = None, depth: int = DEEPEST) -> str:
+    """A digest of a value. `seen` takes every value that is met on the way, with its digest."""
+    seen = {} if seen is None else seen
+    if id(value) not in seen:
+        seen[id(value)], (own, parts) = (value, ""), _parts(value) if depth else (None, [])
+        seen[id(value)] = value, digest([own, *(describe(part, seen, depth - 1) for part in parts)])
+    return seen[id(value)][1]
 
 
 def variables(function: Any) -> dict[str, str]:
     """The notebook's variables that a function reads, itself or through other functions and classes."""
-    found, pending, seen = dict[str, str](), [function], set()
+    found, namespace, pending = dict[str, str](), function.__globals__, [function]
     while pending:
-        if (each := pending.pop()) not in seen:
-            seen.add(each)
-            for name in _names(each.__code__):
-                if name in each.__globals__ and name not in found:
-                    found[name] = digest(describe(each.__globals__[name], pending))
+        for name in set(_names(pending.pop().__code__)) & namespace.keys() - found.keys():
+            found[name] = describe(namespace[name], seen := dict[int, Any]())
+            pending += [f for f, _ in seen.values() if isinstance(f, FunctionType) and f.__globals__ is namespace]
     return found
 
 
@@ -82,7 +85,7 @@ def own_modules(names: list[str] | None = None) -> dict[str, str]:
     found = {}
     for name in [name for name in sys.modules if name[0] != "_"] if names is None else names:
         with suppress(ImportError, ValueError, AttributeError, OSError):
-            file: Any = find_spec(name).origin  # type: ignore[union-attr]
+            file: Any = find_spec(name := name.removesuffix(".py")).origin  # type: ignore[union-attr]
             if file.endswith(".py") and not file.startswith(installed) and "-packages" not in file:
-                found[name] = digest(Path(file).read_bytes())
+                found[f"{name}.py"] = digest(Path(file).read_bytes())
     return found

@@ -54,7 +54,7 @@ class Experiments:
         if name not in self.cells or not (then := of or self.done.get(name)):
             return []
         now = digests.own_modules(list(inputs(then, "modules"))) | digests.variables(self.cells[name].body)
-        used = [f"“{each}”, which it used," for each in inputs(then, "experiments") if self.edits(each, ignored)]
+        used = [f"“{each}”" for each in inputs(then, "experiments") if self.edits(each, ignored)]
         return changes(then, self.cells[name].source, now, ignored) + used
 
     def replaced(self, experiment: Experiment) -> list[str]:

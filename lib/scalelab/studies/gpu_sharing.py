@@ -11,8 +11,6 @@ from scalelab.results.points import experiment_of, maybe, ok, pick
 from scalelab.results.stats import Estimate, exact, ratio
 from scalelab.results.words import interval, number, prose, size, versus
 
-MIG = {1: "MIG is on, so this ran on a slice of the card.", 0: "This GPU has MIG off.", -1: "This GPU reports no MIG."}
-
 
 def _time_of_many(result: Result) -> tuple[Estimate, str]:
     runs, count = experiment_of(result, "many"), result.parameters["models"]
@@ -27,9 +25,8 @@ def many(run: Views) -> list[str]:
         return exact(point.workers * (read.fact(point, "peak_bytes") + facts.get("process_bytes", 0)) / 2**20)
 
     run.bars(Quantity("memory", mebibytes, " MiB"), title=f"Memory for {count} models, read once", models=count)
-    if "process_bytes" not in facts:
-        return []
-    return [f"A process holds {size(facts['process_bytes'])} of the GPU before it has a model.", MIG[int(facts["mig"])]]
+    held = facts.get("process_bytes")
+    return [f"A process holds {size(held)} of the GPU before it has a model."] if held else []
 
 
 def _kernels(axes: Any, point: Point) -> None:
@@ -73,3 +70,4 @@ def answer(result: Result) -> str:
 
 
 EXPLAINED = {"many": many, "timeline": timeline}
+HEADLINE = "many"

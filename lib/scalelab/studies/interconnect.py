@@ -112,7 +112,7 @@ def answer(result: Result) -> str:
         on_fast, on_slow = read.speedup(fast, one), read.speedup(slow, one)
         harm = "turns the gain into a loss" if on_fast.side_of(1) > 0 > on_slow.side_of(1) else "costs two workers time"
         lead = f"Between containers NCCL falls back to sockets, and a slow link {harm}"
-        lead = lead if read.speedup(slow, fast).side_of(1) < 0 else "The link made no clear difference here"
+        lead = lead if read.speedup(slow, fast).side_of(1) < 0 else "We cannot tell the slow link from the fast one"
         where = f"{'an emulated' if 'emulated' in slow.tags else 'a'} link of {_mbit_s(slow):,g} Mbit/s"
         clause = versus(workers_noun(slow), "one", on_slow, headline=True)
         return f"{lead}. On {where}, {clause}. On the machine's own link, {versus('two', 'one', on_fast)}"
@@ -125,3 +125,4 @@ def answer(result: Result) -> str:
 
 
 EXPLAINED = {"all-reduce": all_reduce, "break-even": break_even}
+HEADLINE = "break-even"

@@ -6,11 +6,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, create_model
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, create_model
 
-from scalelab.errors import BadInput
 from scalelab.report import display
-from scalelab.report.notebooks import HEADING, assignments
+from scalelab.report.notebooks import ALWAYS, HEADING, assignments
 from scalelab.results import arguments as types
 from scalelab.results.format import Result
 from scalelab.results.privacy import shareable
@@ -18,9 +17,10 @@ from scalelab.studies.digests import describe
 from scalelab.studies.verdicts import shipped_name
 
 PROFILES = {"smoke": (2, 0.01), "quick": (16, 0.05), "full": (32, 0.05)}  # rounds and block_s
+PLAIN = (str, int, float, list, tuple, os.PathLike, type(None))
 COMMON = {
     "profile": Literal["smoke", "quick", "full"],
-    "device": Literal["auto", "cpu", "cuda"],
+    "device": Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(lambda name: str(name).removesuffix(":0"))],
     "rounds": types.Repeats,
     "block_s": types.Seconds,
     "timeout_s": types.Seconds,
@@ -96,10 +96,10 @@ def checked(values: Mapping[str, Any], kinds: Mapping[str, Any], study: str) -> 
 
 def names_in(namespace: Mapping[str, Any]) -> list[str]:
     """What the cells headed "# Parameters" have set. Without such a cell, every variable that holds a plain value."""
-    if not (cells := [cell for cell in namespace.get("In", []) if HEADING.match(cell)]):
-        plain = (str, int, float, list, tuple, os.PathLike, type(None))
-        return [name for name, value in namespace.items() if isinstance(value, plain) and not re.match("_|In$", name)]
-    return list({name: 0 for cell in cells for name, _ in assignments(cell) if name in namespace})
+    plain = [name for name, value in namespace.items() if isinstance(value, PLAIN) and value != [] and name[0] != "_"]
+    headed = [name for cell in namespace.get("In", []) if HEADING.match(cell) for name, _ in assignments(cell)]
+    names = [*headed, *(name for name in plain if name in ALWAYS or not headed)]
+    return [name for name in dict.fromkeys(names) if name in namespace and name not in ("In", "study")]
 
 
 def check_spelling(namespace: Mapping[str, Any], known: list[str], study: str) -> None:
@@ -114,18 +114,15 @@ def check_spelling(namespace: Mapping[str, Any], known: list[str], study: str) -
             display.show_caution(f"{name} is not a parameter of {study}. Did you mean {close}?")
 
 
-def watch(namespace: dict[str, Any], filled: Mapping[str, Any]) -> Callable[[], None]:
-    """Put `filled` into the namespace. Returns a function that refuses any later change to a parameter."""
-    given = {name: describe(namespace.get(name)) for name in [*names_in(namespace), *filled]}
+def watch(namespace: dict[str, Any], filled: Mapping[str, Any]) -> Callable[[], list[str]]:
+    """Put `filled` into the namespace. Returns a function that names the parameters which have changed since."""
+    given = {name: describe(namespace.get(name)) for name in [*names_in(namespace), *filled, *ALWAYS]}
     namespace.update(filled)
     used = {name: describe(namespace.get(name)) for name in given}
 
-    def check() -> None:
-        headed = any(map(HEADING.match, namespace.get("In", [])))
-        for name in {*given, *(names_in(namespace) if headed else [])}:
-            if (now := describe(namespace.get(name))) == given.get(name) and name in filled:
-                namespace[name] = filled[name]  # the parameters cell was run again as it was
-            elif now != used.get(name, describe(None)):
-                raise BadInput(f"{name} changed after the study's cell ran. Run that cell again, and those below it.")
+    def changed() -> list[str]:
+        # A parameters cell that is run again as it was takes the defaults out.
+        namespace.update({name: filled[name] for name in filled if describe(namespace.get(name)) == given[name]})
+        return [name for name in given if describe(namespace.get(name)) != used[name]]
 
-    return check
+    return changed

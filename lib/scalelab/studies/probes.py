@@ -104,10 +104,9 @@ def two_workers(study: Study) -> WorkerKind:
 
 
 def gpu_processes(study: Study, count: int) -> None:
-    """Record what each of `count` processes holds of the GPU before it has a model, and whether MIG is on."""
-    from scalelab.timing import memory, mps, telemetry
+    """Record what each of `count` processes holds of the GPU before it has a model."""
+    from scalelab.timing import memory, mps
 
     if study.machine.gpus:
         before, _, after = (_call(study, memory.gpu_used_bytes, env=mps.without_mps, count=n) for n in (1, count, 1))
-        mig = {True: 1, False: 0, None: -1}[telemetry.mig_enabled()]
-        study.record(process_bytes=max(0, after - before) / (count - 1), mig=mig)
+        study.record(process_bytes=max(0, after - before) / (count - 1))

@@ -70,3 +70,4 @@ def answer(result: Result) -> str:
 
 
 EXPLAINED = {"curve": curve}
+HEADLINE = "curve"

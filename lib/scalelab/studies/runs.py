@@ -63,12 +63,20 @@ def _run_cells(notebook: notebooks.Notebook, folder: Path) -> None:
             own = next((at for at, text in enumerate(trace) if '"<cell ' in text), 0)
             raise RunFailed(f"Its notebook stopped at code cell {number}:\n{''.join(trace[own:])}") from None
         finally:  # the next notebook may have a model.py of its own
-            for name in digests.own_modules().keys() - modules:
+            for name in {file.removesuffix(".py") for file in digests.own_modules()} - modules:
                 del sys.modules[name]
+
+
+def refuse_to_replace(name: str, out: Path) -> None:
+    """A study of the user's may share its name with other files of theirs."""
+    for file, sign in ((out / f"{name}.json", b'"scalelab"'), (out / f"{name}.html", b"scalelab</title>")):
+        if name not in paths.STUDIES and file.is_file() and sign not in file.read_bytes()[:2000]:
+            raise BadInput(f"{file} is not scalelab's, and stays. Choose another output folder or study name.")
 
 
 def run_task(task: Task, out: Path, page: bool, fresh: bool = False) -> tuple[str, str]:
     """Returns the study's name and its answer. Nothing in `out` is replaced until the whole notebook has run."""
+    refuse_to_replace(task.name, out)
     source = str(task.stored.resolve()) if task.stored else ""
     values = task.values | {"stored": source or None}
     notebook = notebooks.with_parameters(task.notebook, values)
@@ -110,7 +118,7 @@ def _summary(result: Result, notebook: notebooks.Notebook) -> dict[str, Any]:
         return list({line: 0 for each in marked for line in each["data"]["text/plain"].splitlines()})
 
     answer, cautions = verdicts.verdict(result)
-    own = "" if verdicts.module_of(result.study) else " ".join(said("comparison")[: verdicts.MOST_SENTENCES])
+    own = "" if verdicts.has_own(result) else " ".join(said("comparison")[: verdicts.MOST_SENTENCES])
     summary = {"kind": "A scalelab study", "answer": own or answer, "cautions": cautions + said("caution")}
     return summary | result.model_dump(include={"measured_at", "profile"}) | {"machine": machine_line(result.machine)}
 
@@ -119,6 +127,7 @@ def report_result(result: Result, folder: paths.PathLike, saved: str | None = No
     """The page of a result that is in memory, from the notebook `saved` if that is the study's."""
     if inside_a_run(page := (out := paths.expanded(folder)) / f"{result.study}.html"):
         return page
+    refuse_to_replace(result.study, out)
     save_result(result, stored := out / f"{result.study}.json")
     needs_jupyter()
     from scalelab.report.pages import write_index

@@ -70,12 +70,12 @@ class Study:
             self.result = load_study(stored, name)
         else:
             chosen = {key: self._given.get(key) or value for key, value in (("profile", "quick"), ("device", "auto"))}
-            parameters.checked(chosen, parameters.COMMON, name)
+            chosen = parameters.checked(chosen, parameters.COMMON, name)
             self.result = new_result(name, chosen["profile"], {}, describe_machine(chosen["device"]))
         self.machine = self.result.machine
         self._experiments = Experiments(self.result, run if str(stored) == run.stored else Run())
         self._shipped: dict[str, Callable[[], None]] = {}  # open_study's: what runs each cell of its notebook
-        self._checks: list[Callable[[], None]] = []
+        self._checks: list[Callable[[], list[str]]] = []
         self._cautioned: set[tuple[int, str]] = set()
         self.defaults()
 
@@ -105,6 +105,8 @@ class Study:
         if not inspect.isfunction(body) or body.__code__.co_argcount > len(body.__defaults__ or ()):
             raise BadInput("@study.experiment goes above a function that takes no arguments and yields Settings.")
         name, history, source = name or body.__name__, self._namespace.get("In"), ""
+        if "get_ipython" in self._namespace:  # In has a cell under %%time as one string
+            history = display.shell().history_manager.input_hist_raw
         with suppress(OSError):
             source = history[-1] if history else inspect.getsource(body)
         options = {key: self._values[key] for key in ("rounds", "block_s", "timeout_s")}
@@ -129,9 +131,11 @@ class Study:
         for gathered in self._experiments.open[-1:]:
             gathered.facts |= facts
 
-    def _check(self) -> None:
-        for check in self._checks if self.live else []:
-            check()
+    def _check(self, measuring: bool = True) -> None:
+        """A view of earlier samples is right whatever has changed, but new samples would be recorded wrongly."""
+        if (changed := [name for check in self._checks for name in check()]) and self.live and measuring:
+            cure = "Set parameters above that cell, then run it again with those below it."
+            raise BadInput(f"{changed[0]} changed after the study's cell ran. {cure}")
 
     def _caution(self, text: str) -> None:
         """Once in a cell, however many views it has."""
@@ -143,8 +147,9 @@ class Study:
         """The result, with this experiment measured if it never was or if it used one that was measured again."""
         experiments, done = self._experiments, self.result.experiments
         if self.live and name in experiments.cells:
-            self._check()
-            if old := name in done and experiments.replaced(done[name]):
+            old = experiments.replaced(done[name]) if name in done else []
+            self._check(measuring=bool(old) or name not in done)
+            if old:
                 display.show_caution(f"“{name}” used an earlier “{old[0]}”, so it is measured again.")
             if old or name not in done:
                 experiments.measure(name)
@@ -160,7 +165,7 @@ class Study:
             return self._caution(f"The stored result has no “{name}”. Set stored = None to measure it.")
         html = "".join(display.box(f.message, display.AMBER) for f in busy_machine({name: found}, self.machine))
         if changed := [] if self.live else self._experiments.edits(name, self._values):
-            self._caution(f"“{name}” is stale: {', '.join(changed)} changed after the stored samples were measured.")
+            self._caution(f"“{name}” is stale: it was measured with another version of {', '.join(changed)}.")
         if (source := found.notes.get("source")) and (changed or name not in self._experiments.cells):
             html += display.folded("The cell that measured these samples", f"<pre>{escape(source)}</pre>")
         for other, each in self.result.experiments.items():
@@ -174,6 +179,7 @@ class Study:
         if experiment in self._shipped:
             return self._shipped[experiment]()
         if self.live:
+            self._check()
             self._experiments.measure(experiment)
         self._introduce(experiment)
         views.bars()
@@ -186,12 +192,12 @@ class Study:
         return self[experiment].table
 
     def _finished(self) -> Result:
-        for name in list(self._experiments.cells):
+        for name in [name for name in self._experiments.cells if name in self.result.experiments or self._shipped]:
             self._current(name)
         return self.result
 
     def verdict(self) -> None:
-        """Show the answer. Measures any experiment that is missing, or that used one which has run again."""
+        """Show the answer. Measures what used an experiment that has run again, or what open_study's has left out."""
         for name in [name for name in self._finished().experiments if name not in self._experiments.cells]:
             self.run(name)  # stored by an edited copy of this notebook
         answer, cautions = verdicts.verdict(self.result)

@@ -36,3 +36,6 @@ def answer(result: Result) -> str:
         )
 
     return prose(gil, processes_lost, as_asked)
+
+
+HEADLINE = "causes"

@@ -21,8 +21,12 @@ def shipped_name(study: str) -> str:
 
 
 def module_of(study: str) -> Any:
-    """It has `answer`, and as `EXPLAINED` what it adds to each experiment."""
+    """It has `answer`, which rests on the experiment `HEADLINE`, and as `EXPLAINED` its own figures."""
     return (name := shipped_name(study)) and import_module(f"scalelab.studies.{name.replace('-', '_')}")
+
+
+def has_own(result: Result) -> bool:
+    return bool(study := module_of(result.study)) and study.HEADLINE in result.experiments
 
 
 def _general_answer(result: Result) -> str:
@@ -43,5 +47,6 @@ def verdict(result: Result) -> tuple[str, list[str]]:
     cautions = [f"{each.message} {each.remedy}" for each in busy_machine(result.experiments, result.machine)]
     if result.profile == "smoke":
         cautions.append("The smoke profile only checks that everything runs. It is too short to answer the question.")
-    study = module_of(result.study)
-    return study.answer(result) if study else prose(partial(_general_answer, result)), cautions
+    return module_of(result.study).answer(result) if has_own(result) else prose(
+        partial(_general_answer, result)
+    ), cautions

@@ -71,15 +71,19 @@ class Setting:
         self._given: dict[str, Any] = {"name": name, "workload": workload, "strategy": strategy} | given
         options = {key: value for key, value in given.items() if key not in _Fields.model_fields}
         self._fields = validated(_Fields, self._given | {"options": options}, f"Setting {name!r}")
+        for key in self.tags.keys() & {"name", "workers", "threads", "loader_workers"}:
+            if self.tags[key] != getattr(self, key):
+                raise BadInput(f"Setting {name!r}: its tag {key} says otherwise than its own {key}. Rename the tag.")
         if (self.global_batch or 0) % self.workers:
             raise BadInput(f"A global batch of {self.global_batch} cannot be split evenly over {self.workers} workers.")
 
-    def vary(self, name: str | None = None, **changes: Any) -> "Setting":
+    def vary(self, name: str | None = None, strategy: Any = None, **changes: Any) -> "Setting":
         """A copy with another name and these changes. New tags join the old ones."""
         old = {key: value for key, value in self._given.items() if key != "name"}
         if changes.keys() & {"batch", "global_batch"}:
             old |= {"batch": None, "global_batch": None}
-        changes["tags"] = self.tags | changes.get("tags", {})
+        tags = changes.get("tags") or {}
+        changes |= {"strategy": strategy or self.strategy, "tags": self.tags | tags if isinstance(tags, dict) else tags}
         return Setting(name or self.name, **old | changes)
 
     def __getattr__(self, field: str) -> Any:
@@ -96,6 +100,8 @@ class Setting:
         strategy = self.strategy or (strategies.ddp if self.workers > 1 else strategies.single)
         plain, kind = getattr(strategy, "func", strategy), self.kind or worker_kind(machine, self.workers)
         own = list(inspect.signature(strategy).parameters)[1:]
+        if "num_workers" in self.options.keys() - own:
+            raise BadInput(f"Setting {self.name!r}: a DataLoader's num_workers is called loader_workers here.")
         refuse_unknown(self.options, [*own, *_Fields.model_fields], f"Setting {self.name!r}", "keyword")
         processes = plain is strategies.ddp if self.processes is None else self.processes
         if plain is strategies.single and self.workers > 1 and not processes:

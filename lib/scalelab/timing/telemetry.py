@@ -78,17 +78,6 @@ def watch_gpus(uuids: list[str]) -> Iterator[GpuWatch]:
             pynvml.nvmlShutdown()
 
 
-def mig_enabled() -> bool | None:
-    """Whether the first GPU is divided into MIG instances. None where it has no MIG, or NVML does not say."""
-    import torch
-
-    with watch_gpus(gpu_uuids(1)) as watch, suppress(pynvml.NVMLError):
-        for handle in watch.handles:
-            return bool(pynvml.nvmlDeviceGetMigMode(handle)[0])
-    # NVML does not know an instance's UUID as that of a GPU, but the instance's name gives it away.
-    return True if "MIG" in torch.cuda.get_device_name(0) else None
-
-
 def busy_cpu_s() -> dict[int, float]:
     """For each of our cores, a counter of the time that it gave to anyone, a hypervisor's other guests included."""
     cores, uses = psutil.cpu_times(percpu=True), ("user", "nice", "system", "steal")

@@ -49,7 +49,7 @@ class Timer:
         """The share of the last block that did not go to loading, over time: a CPU's stand-in for utilisation."""
         spans = self.clock.spans()
         ends = np.cumsum([0] + [seconds for _, seconds in spans])
-        busy = np.cumsum([0] + [seconds * (phase != "load") for phase, seconds in spans])
+        busy = np.cumsum([0] + [0 if phase == "load" else seconds for phase, seconds in spans])
         edges = np.linspace(0, ends[-1], TRACE_BINS + 1)
         shares = 100 * np.diff(np.interp(edges, ends, busy)) / np.diff(edges)
         return list(zip(edges[1:].round(3).tolist(), shares.round().tolist(), strict=True))

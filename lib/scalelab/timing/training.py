@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from scalelab.results.format import Sample
 from scalelab.strategies.job import trainable
 from scalelab.timing.runner import Runner
 from scalelab.timing.setting import Setting
-from scalelab.workloads.batches import Batch, as_tensors
+from scalelab.workloads.batches import Batch, as_tensors, map_tensors, shard
 from scalelab.workloads.images import MAX_TEST, MAX_TRAIN
 from scalelab.workloads.own import with_test_set
 
@@ -64,9 +65,9 @@ def train(setting: Setting, seed: int, rank: int = 0, group: Any = None) -> Samp
 
 
 def _evaluate(runner: Runner, test: Batch) -> tuple[float, float]:
-    model, (images, labels) = runner.job.model.eval(), test
+    model, labels, parts = runner.job.model.eval(), test[1], math.ceil(len(test[1]) / EVALUATION_BATCH)
     with torch.no_grad():
-        scores = torch.cat([model(chunk) for chunk in images.split(EVALUATION_BATCH)])
+        scores = torch.cat([model(shard(test, index, parts)[0]) for index in range(parts)])
         figures = torch.stack([(scores.argmax(1) == labels).double().mean(), runner.job.loss(scores, labels).double()])
     model.train()
     if runner.job.group is not None:  # BatchNorm's statistics differ by rank, and all ranks must stop together
@@ -106,11 +107,13 @@ def _mean_noise_scale(setting: Setting, seed: int, steps: int) -> float:
 def noise_scale(model: torch.nn.Module, loss: Any, data: Batch, chunks: int = NOISE_CHUNKS) -> float:
     """McCandlish et al.'s simple noise scale: the variance of one sample's gradient over the squared mean gradient."""
     inputs, targets = data
-    size = max(2, len(inputs) // chunks)
-    parts = torch.randperm(len(inputs))[: len(inputs) // size * size].split(size)
+    size = max(2, len(targets) // chunks)
+    parts = torch.randperm(len(targets))[: len(targets) // size * size].split(size)
     total, squares = torch.zeros(()), 0.0
     for part in parts:
-        pieces = torch.autograd.grad(loss(model(inputs[part]), targets[part]), trainable(model))
+        pieces = torch.autograd.grad(
+            loss(model(map_tensors(itemgetter(part), inputs)), targets[part]), trainable(model)
+        )
         gradient = torch.cat([piece.flatten() for piece in pieces]).double()
         total, squares = total + gradient, squares + gradient.square().sum().item()
     signal = (total / len(parts)).square().sum().item()

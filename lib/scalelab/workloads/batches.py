@@ -37,14 +37,12 @@ def _unpack_fetcher(packed: bytes) -> Fetcher:
     return Fetcher(*cloudpickle.loads(packed))
 
 
-def as_tensors(data: Any, collate: Any, most: int | None = None) -> tuple[Tensor, Tensor]:
+def as_tensors(data: Any, collate: Any, most: int | None = None) -> Batch:
     """A data set's inputs and targets, or those of `most` samples spread evenly over it."""
     whole = type(data) is TensorDataset and collate in (None, default_collate) and len(data.tensors) == 2
     stride = math.ceil(len(data) / (most or len(data)))
     found = data[::stride] if whole else Fetcher(data, collate)[torch.arange(0, len(data), stride)]
-    if not all(isinstance(part, Tensor) for part in found):
-        raise BadInput("Here each item of the data must be one input tensor and one target.")
-    return found[0].detach(), found[1].detach()
+    return map_tensors(Tensor.detach, tuple(found))
 
 
 def shuffled(size: int, count: int, seed: int) -> Iterator[Tensor]:

@@ -1,6 +1,7 @@
 """The reader's own model and data, checked and brought into one form."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,8 +19,11 @@ from scalelab.workloads.recipe import Workload
 def builder(model: Any, sizes: dict[str, int]) -> Callable[[], nn.Module]:
     if not callable(model):
         raise BadInput(f"model must be a module or a function that builds one, not {type(model).__name__}.")
-    if isinstance(model, nn.Module) and sizes:
-        raise BadInput(f"workload has no argument {', '.join(sizes)} for a module that is already built.")
+    if not isinstance(model, nn.Module) or sizes:
+        try:
+            inspect.signature((lambda: None) if isinstance(model, nn.Module) else model).bind(**sizes)
+        except TypeError as error:
+            raise BadInput(f"The model cannot be built from workload's further keywords: {error}.") from None
     if isinstance(model, nn.Module) and any(weight._backward_hooks for weight in model.parameters()):
         raise BadInput("A copy of this module would lose the hooks on its weights. Pass a function that builds it.")
 

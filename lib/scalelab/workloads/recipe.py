@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from scalelab.errors import BadInput
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -31,6 +33,8 @@ def workload(
     """
     from scalelab.workloads import images, models, own, vision
 
+    if isinstance(loss, type) or not all(each is None or callable(each) for each in (loss, optimizer)):
+        raise BadInput("Give loss as in nn.MSELoss(), and optimizer as a function of weights, as in torch.optim.Adam.")
     skip = vision.lacking(model) if isinstance(model, str) and model in vision.MODELS else ""
     if not name:
         name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, stack_module_state, vmap
 
+from scalelab.errors import BadInput
 from scalelab.strategies.job import for_training, trainable
 from scalelab.workloads.batches import shuffled
 
@@ -30,6 +31,10 @@ class Plan:
     optimizer: Literal["sgd", "adam"] = "sgd"
     momentum: float = 0
     weight_decay: float = 0
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.inputs, Tensor) and isinstance(self.targets, Tensor)):
+            raise BadInput("To train many models, each item of the data must be one input tensor and one target.")
 
 
 @dataclass(frozen=True)

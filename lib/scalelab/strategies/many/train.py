@@ -16,7 +16,7 @@ from scalelab.results import arguments as types
 from scalelab.results.run import progress
 from scalelab.strategies.job import trainable
 from scalelab.strategies.many import checks, methods
-from scalelab.workloads.batches import as_tensors
+from scalelab.workloads.batches import as_tensors, map_tensors
 from scalelab.workloads.recipe import Workload, workload
 
 Method = Literal["vmap in a graph", "graphs on streams", "vmap", "in turn"]
@@ -87,7 +87,7 @@ def train_many(
     where, net = _device(device), workload(model, data)
     gpus = [where] if where.type == "cuda" else []
     with torch.cuda.device(where) if gpus else nullcontext(), torch.random.fork_rng(gpus), torch.enable_grad():
-        inputs, targets = (tensor.to(where) for tensor in as_tensors(net.data(), net.collate))
+        inputs, targets = map_tensors(lambda tensor: tensor.to(where), as_tensors(net.data(), net.collate))
         plan = methods.Plan(inputs, targets, p.batch, loss, p.optimizer, p.momentum, p.weight_decay)
         trained = _fastest(net, plan, copies, p.steps, p.method)
     if trained.note:
