@@ -8,12 +8,11 @@ import pytest
 from scipy import stats
 
 import scalelab
-from scalelab.compare.pairing import WORK
+from scalelab.compare.pairing import WORK, unpaired_ratio
 from scalelab.results import paths
 from scalelab.results.format import save_result
 from scalelab.results.paths import STUDIES
 from scalelab.results.points import pick, select
-from scalelab.results.stats import unpaired_ratio
 from tests.diagnose.test_causes import ONE, chain, stored
 from tests.helpers import LAST_RELEASE, assert_shareable, in_process, reference, slow_down
 

@@ -51,7 +51,7 @@ def test_the_gpu_reference_renders_without_torch(rendered):
         stored = load_result(paths.REFERENCE / f"{study}.json")
         assert load_result(rendered / f"{study}.json") == stored
         assert stored.machine.gpus[0].name in (page := (rendered / f"{study}.html").read_text("utf-8"))
-        assert all(each.notes["source"] for each in stored.experiments.values()) and "stale" not in page
+        assert "stale" not in page and page.count("<img") >= 5
         nbformat.validate(nbformat.read(rendered / f"{study}.ipynb", 4))
 
 

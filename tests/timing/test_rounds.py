@@ -107,8 +107,10 @@ def test_out_of_memory_marks_one_point_and_spares_the_rest(pool, kind):
     def greedy(job):
         return lambda _: torch.empty(2**55, device=job.workers[0].device)
 
-    fine = varied(kind=kind)
-    points = run_rounds([fine, varied(fine, strategy=greedy), varied(fine, skip="No.")], "", **QUICKLY).points
+    settings = [
+        MLP.vary(kind=kind, **each).on(describe_machine()) for each in ({}, {"strategy": greedy}, {"skip": "No."})
+    ]
+    points = run_rounds(settings, "", **QUICKLY).points
     assert [(point.status, len(point.samples)) for point in points] == [("ok", 2), ("out-of-memory", 0), ("skipped", 0)]
 
 
@@ -230,3 +232,14 @@ def test_a_sixth_of_ones_own_data_is_held_out():
     split = with_test_set(workload(nn.Linear(1, 2), [(torch.tensor([float(n)]), n % 2) for n in range(60)]))
     train_set, test_set = ({item.item() for item, _ in part} for part in (split.data(), split.test()))
     assert len(test_set) == 10 and train_set == set(range(60)) - test_set
+
+
+def test_a_cudnn_failure_on_a_partition_skips_only_that_setting(monkeypatch):
+    def fail(*_):
+        raise RunFailed("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")
+
+    monkeypatch.setattr("scalelab.timing.rounds._Rounds._install", fail)
+    monkeypatch.setattr("scalelab.timing.telemetry.gpu_uuids", lambda _: [])
+    assert run_rounds([varied().replace(kind="partitions")], "", **QUICKLY).points[0].status == "skipped"
+    with pytest.raises(RunFailed, match="CUDNN"):
+        run_rounds([varied().replace(kind="gpus")], "", **QUICKLY)

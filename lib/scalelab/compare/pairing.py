@@ -1,7 +1,9 @@
 """Sets the settings of two results side by side."""
 
+import math
+import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,7 +11,7 @@ from scalelab.diagnose import causes
 from scalelab.results.findings import other_load
 from scalelab.results.format import Point, Result
 from scalelab.results.points import maybe, missed_seeds, rates, step_times, trains
-from scalelab.results.stats import Estimate, NotMeasured, geometric, unpaired_ratio
+from scalelab.results.stats import Estimate, NotMeasured, around, from_logs, geometric, mean
 from scalelab.results.words import plural
 
 # Two runs were not interleaved, so they can differ by this factor with nothing changed. docs/figures.md has the check.
@@ -39,6 +41,15 @@ class Row:
     ratio: Estimate | None  # B's speed over A's, whatever the unit
     outcome: Outcome  # of B
     note: str = ""
+
+
+def unpaired_ratio(top: Iterable[float], bottom: Iterable[float]) -> Estimate:
+    """For rounds of two separate runs: Welch's interval over the logarithms. It knows nothing of drift between them."""
+    logs = [list(map(math.log, each)) for each in (top, bottom)]
+    centre = mean(logs[0]).value - mean(logs[1]).value
+    parts = [(statistics.variance(each) / len(each), len(each) - 1) for each in logs]
+    variance, spread = sum(part for part, _ in parts), sum(part**2 / freedom for part, freedom in parts)
+    return from_logs(around(centre, math.sqrt(variance), variance**2 / spread if spread else 1))
 
 
 def _traits(point: Point) -> dict[str, Any]:

@@ -52,32 +52,23 @@ def mean(values: Iterable[float]) -> Estimate:
     found = list(values)
     if len(found) < 2:
         raise NotMeasured("Fewer than two rounds gave a value.")
-    return _around(statistics.fmean(found), statistics.stdev(found) / math.sqrt(len(found)), len(found) - 1)
+    return around(statistics.fmean(found), statistics.stdev(found) / math.sqrt(len(found)), len(found) - 1)
 
 
-def _around(centre: float, error: float, freedom: float) -> Estimate:
+def around(centre: float, error: float, freedom: float) -> Estimate:
     margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * error
     return Estimate(centre, centre - margin, centre + margin)
 
 
-def _from_logs(logs: Estimate) -> Estimate:
+def from_logs(logs: Estimate) -> Estimate:
     return Estimate(*(math.exp(min(each, 300)) for each in (logs.value, logs.low, logs.high)))
 
 
 def geometric(values: Iterable[float]) -> Estimate:
     """For times, rates and ratios, whose noise multiplies."""
-    return _from_logs(mean(map(math.log, values)))
+    return from_logs(mean(map(math.log, values)))
 
 
 def ratio(top: ByRound, bottom: ByRound) -> Estimate:
     """Taken round by round, so that drift between rounds cancels."""
     return geometric(top[number] / bottom[number] for number in top if number in bottom)
-
-
-def unpaired_ratio(top: Iterable[float], bottom: Iterable[float]) -> Estimate:
-    """For rounds of two separate runs: Welch's interval over the logarithms. It knows nothing of drift between them."""
-    logs = [list(map(math.log, each)) for each in (top, bottom)]
-    centre = mean(logs[0]).value - mean(logs[1]).value
-    parts = [(statistics.variance(each) / len(each), len(each) - 1) for each in logs]
-    variance, spread = sum(part for part, _ in parts), sum(part**2 / freedom for part, freedom in parts)
-    return _from_logs(_around(centre, math.sqrt(variance), variance**2 / spread if spread else 1))

@@ -29,12 +29,6 @@ def rounded(estimate: Estimate, unit: str = "") -> list[str]:
     return [f"{round(each, places):,.{max(0, places)}f}" for each in values]
 
 
-def miss(predicted_over_measured: Estimate) -> str:
-    """Such as "6% over"."""
-    off = 100 * (predicted_over_measured.value - 1)
-    return "within 1% of" if abs(off) < 1 else f"{abs(off):.0f}% {'over' if off > 0 else 'under'}"
-
-
 def interval(estimate: Estimate, unit: str = "") -> str:
     """Such as "1.83× (1.70 to 1.96)". A unit that is a word brings its own space."""
     value, low, high = rounded(estimate, unit)

@@ -4,7 +4,6 @@ import dis
 import hashlib
 import inspect
 import re
-import site
 import sys
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
@@ -81,7 +80,8 @@ def variables(function: Any) -> dict[str, str]:
 
 def own_modules(names: list[str] | None = None) -> dict[str, str]:
     """The files of the user's own modules: of those that are imported, or of these."""
-    installed = (sys.prefix, sys.base_prefix, site.getusersitepackages(), str(LIBRARY))
+    targets = [folder for folder in sys.path if folder and any(Path(folder).glob("*.dist-info"))]
+    installed = (sys.prefix, sys.base_prefix, str(LIBRARY), *targets)
     found = {}
     for name in [name for name in sys.modules if name[0] != "_"] if names is None else names:
         with suppress(ImportError, ValueError, AttributeError, OSError):

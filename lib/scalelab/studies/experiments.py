@@ -13,6 +13,7 @@ from scalelab.errors import BadInput
 from scalelab.report.notebooks import statements
 from scalelab.results.format import Experiment, Result, load_result, save_result, six_digits
 from scalelab.results.run import Run
+from scalelab.results.words import machine_line
 from scalelab.studies import digests
 
 
@@ -89,7 +90,8 @@ class Experiments:
     def resume(self, name: str, parameters: dict[str, Any]) -> bool:
         """Take an experiment from a stopped run of the same library, parameters and machine, if it is not stale."""
         if self._run.checkpoints and not self._kept:
-            identity = digests.digest([digests.library(), digests.describe(parameters), self.result.machine])
+            machine = machine_line(self.result.machine)  # rounded, since total memory differs from boot to boot
+            identity = digests.digest([digests.library(), digests.describe(parameters), machine])
             self._checkpoint = Path(self._run.checkpoints, f"{self.result.study}.{identity}.json")
             self._kept = self.result.model_copy(update={"experiments": {}})
             with suppress(BadInput):  # no checkpoint, or a damaged one

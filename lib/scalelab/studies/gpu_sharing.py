@@ -2,31 +2,19 @@
 
 from typing import Any
 
-from scalelab.report.labels import Quantity
 from scalelab.report.views import Views
 from scalelab.results import paths
 from scalelab.results import points as read
 from scalelab.results.format import Point, Result, load_result
 from scalelab.results.points import experiment_of, maybe, ok, pick
-from scalelab.results.stats import Estimate, exact, ratio
-from scalelab.results.words import interval, number, prose, size, versus
+from scalelab.results.stats import Estimate, ratio
+from scalelab.results.words import interval, number, prose, versus
 
 
 def _time_of_many(result: Result) -> tuple[Estimate, str]:
     runs, count = experiment_of(result, "many"), result.parameters["models"]
     longer = ratio(*(read.step_times(pick(runs, "processes", models=each)) for each in (count, 1)))
     return longer, f"{count} processes trained {count} models in {interval(longer, '×')} the time of one"
-
-
-def many(run: Views) -> list[str]:
-    count, facts = run.result.parameters["models"], run.runs.facts
-
-    def mebibytes(point: Point) -> Estimate:
-        return exact(point.workers * (read.fact(point, "peak_bytes") + facts.get("process_bytes", 0)) / 2**20)
-
-    run.bars(Quantity("memory", mebibytes, " MiB"), title=f"Memory for {count} models, read once", models=count)
-    held = facts.get("process_bytes")
-    return [f"A process holds {size(held)} of the GPU before it has a model."] if held else []
 
 
 def _kernels(axes: Any, point: Point) -> None:
@@ -69,5 +57,5 @@ def answer(result: Result) -> str:
     return prose(why, mps)
 
 
-EXPLAINED = {"many": many, "timeline": timeline}
+EXPLAINED = {"timeline": timeline}
 HEADLINE = "many"

@@ -13,7 +13,6 @@ from scalelab.results.nccl import transports
 from scalelab.results.points import MATERIAL, experiment_of, maybe, ok, pick, select
 from scalelab.results.stats import Estimate, NotMeasured, geometric, mean, ratio
 from scalelab.results.words import (
-    miss,
     number,
     prose,
     sentences,
@@ -100,7 +99,7 @@ def break_even(run: Views) -> list[str]:
     emulated = "The link was emulated with the delay that the prediction assumes, so their agreement tests little."
     return sentences(
         partial(_break_even, runs),
-        lambda: f"on the slowest link, the predicted step is {miss(error)} the measured one",
+        lambda: f"on the slowest link, the prediction is off by {error.value - 1:+.0%}",
         lambda: f"{emulated} {slowest.tags['emulated']}" if "emulated" in slowest.tags else "",
     )
 

@@ -166,7 +166,8 @@ class Study:
         html = "".join(display.box(f.message, display.AMBER) for f in busy_machine({name: found}, self.machine))
         if changed := [] if self.live else self._experiments.edits(name, self._values):
             self._caution(f"“{name}” is stale: it was measured with another version of {', '.join(changed)}.")
-        if (source := found.notes.get("source")) and (changed or name not in self._experiments.cells):
+        if changed or name not in self._experiments.cells or "source" not in found.notes:
+            source = found.notes.get("source", "This result does not hold it.")
             html += display.folded("The cell that measured these samples", f"<pre>{escape(source)}</pre>")
         for other, each in self.result.experiments.items():
             if self.live and name in self._experiments.replaced(each):

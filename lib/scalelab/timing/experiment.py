@@ -39,6 +39,8 @@ def measure(
         for setting, point in zip(settings, experiment.points, strict=True):
             if point.status == "ok":
                 _add_extras(setting, point, pool.at(setting.env), timeout_s)
+        if any(each.env and each.backend == "nccl" for each in settings):  # their workers would idle on the GPU
+            pool.close_envs()
     return experiment
 
 

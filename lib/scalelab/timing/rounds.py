@@ -85,6 +85,8 @@ class _Rounds:
             self.step_s = {i: s for i, s in self.step_s.items() if self.settings[i].env is not setting.env}
             if isinstance(failure, OutOfMemory):
                 point.status, point.note, point.samples = "out-of-memory", scrub(str(failure)), []
+            elif setting.kind == "partitions" and "CUDNN_STATUS" in str(failure):  # it picks kernels for the whole card
+                point.status, point.note, point.samples = "skipped", "cuDNN cannot run these sizes on a partition.", []
             elif isinstance(failure, TimedOut) and setting.budget_s:
                 self.spent_s[index] = math.inf
                 self._out_of_budget(index)

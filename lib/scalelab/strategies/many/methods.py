@@ -3,20 +3,25 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.func import functional_call, stack_module_state, vmap
 
 from scalelab.errors import BadInput
-from scalelab.strategies.job import for_training, trainable
-from scalelab.workloads.batches import shuffled
+from scalelab.strategies.job import Job, Step, for_training, trainable
+from scalelab.workloads.batches import Batch, as_tensors, shuffled
+from scalelab.workloads.images import MAX_TRAIN
+from scalelab.workloads.recipe import Workload
 
 STEPS_PER_GRAPH = 8  # a replay costs the host about as long as a small model's step takes the GPU
 STEPS_PER_UPLOAD = 256
+LR, MOMENTUM = 0.01, 0.9  # of the models that a study times
 BETAS, EPSILON = (0.9, 0.999), 1e-8  # Adam's, as in torch
 
 
@@ -214,3 +219,31 @@ def seeded(build: Callable[[], nn.Module], seed: int, device: torch.device) -> n
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
     return for_training(build().to(device))
+
+
+def many_models(
+    job: Job, nets: list[Workload], steps: int, model_batch: int, method: str = "in turn", threaded: bool = False
+) -> Step:
+    """A strategy: one call takes `steps` steps of every model. A worker that is a process takes its own only."""
+    device, first = job.workers[0].device, nets[0]
+    inputs, targets = job.workers[0].take(as_tensors(first.data(), first.collate, MAX_TRAIN))
+    plan = Plan(inputs, targets, model_batch, first.loss or nn.functional.cross_entropy, momentum=MOMENTUM)
+    seeds = range(len(nets)) if job.group is None else [dist.get_rank()]
+    members = [Member(seeded(nets[seed].model, seed, device), seed, LR) for seed in seeds]
+    if method == "streams":
+        own = [on_own_stream(trainer) for trainer in METHODS["in turn"](members, plan)]
+    else:
+        own = METHODS[method](members, plan)
+    advances = [advancing(trainer, plan, steps) for trainer in own]
+    threads = [job.cleanup.enter_context(ThreadPoolExecutor(1)) for _ in own] if threaded else []
+
+    def step(_: Batch) -> None:
+        if threaded:
+            for future in [thread.submit(advance, steps) for thread, advance in zip(threads, advances, strict=True)]:
+                future.result()
+        else:
+            for advance in advances:
+                advance(steps)
+        join(own)
+
+    return step
