@@ -12,7 +12,7 @@ from scalelab.diagnose import advice, causes
 from scalelab.results.format import Result
 from scalelab.results.paths import STUDIES
 from scalelab.results.words import interval, machine_line, number, plural, sentence, versus, workers_noun
-from scalelab.studies.experiments import changes, inputs
+from scalelab.studies.digests import changes, inputs
 from scalelab.studies.verdicts import verdict
 
 

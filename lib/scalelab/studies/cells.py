@@ -12,8 +12,7 @@ from scalelab.results import paths
 from scalelab.results.arguments import refuse_unknown
 from scalelab.results.paths import STUDIES
 from scalelab.results.run import current_run
-from scalelab.studies.digests import digest
-from scalelab.studies.experiments import definitions
+from scalelab.studies.digests import definitions, digest
 from scalelab.studies.parameters import watch
 from scalelab.studies.study import Study
 

@@ -1,11 +1,13 @@
 """Digests of what an experiment rests on, to tell when its samples have gone stale."""
 
+import ast
 import dis
 import hashlib
 import inspect
+import json
 import re
 import sys
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +15,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import scalelab
+from scalelab.report.notebooks import statements
+from scalelab.results.format import Experiment
 
 LIBRARY = Path(scalelab.__file__).parent
 MOST, DEEPEST = 100, 30  # a longer list is data, and counts by its length
@@ -89,3 +93,24 @@ def own_modules(names: list[str] | None = None) -> dict[str, str]:
             if file.endswith(".py") and not file.startswith(installed) and "-packages" not in file:
                 found[f"{name}.py"] = digest(Path(file).read_bytes())
     return found
+
+
+def inputs(experiment: Experiment, kind: str) -> dict[str, Any]:
+    """What it rested on when it was measured: digests of "variables" and "modules", or ids of "experiments"."""
+    return json.loads(experiment.notes.get("inputs", "{}")).get(kind, {})
+
+
+def definitions(source: str) -> list[ast.stmt]:
+    """A cell's code up to its last function or class. The views below that measure nothing."""
+    found = statements(source)
+    while found and not isinstance(found[-1], ast.FunctionDef | ast.ClassDef):
+        found.pop()
+    return found
+
+
+def changes(experiment: Experiment, source: str, now: dict[str, str], ignored: Iterable[str] = ()) -> list[str]:
+    """What differs between the code that measured an experiment, and this cell with these digests."""
+    then, before = inputs(experiment, "variables") | inputs(experiment, "modules"), experiment.notes.get("source")
+    changed = [name for name in then if now.get(name, then[name]) != then[name] and name not in ignored]
+    same = not (before and source) or [*map(ast.dump, definitions(before))] == [*map(ast.dump, definitions(source))]
+    return changed if same else ["its cell", *changed]

@@ -1,6 +1,5 @@
 """A study's experiments: measures each, takes it from a stopped run, and knows when its samples have gone stale."""
 
-import ast
 import json
 import sys
 import uuid
@@ -10,38 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from scalelab.errors import BadInput
-from scalelab.report.notebooks import statements
 from scalelab.results.format import Experiment, Result, load_result, save_result, six_digits
 from scalelab.results.run import Run
 from scalelab.results.words import machine_line
 from scalelab.studies import digests
+from scalelab.studies.digests import changes, inputs
 
 
 class Cell(NamedTuple):
     body: Callable[[], Any]
     source: str
     options: dict[str, Any]  # rounds, block_s and timeout_s
-
-
-def inputs(experiment: Experiment, kind: str) -> dict[str, Any]:
-    """What it rested on when it was measured: digests of "variables" and "modules", or ids of "experiments"."""
-    return json.loads(experiment.notes.get("inputs", "{}")).get(kind, {})
-
-
-def definitions(source: str) -> list[ast.stmt]:
-    """A cell's code up to its last function or class. The views below that measure nothing."""
-    found = statements(source)
-    while found and not isinstance(found[-1], ast.FunctionDef | ast.ClassDef):
-        found.pop()
-    return found
-
-
-def changes(experiment: Experiment, source: str, now: dict[str, str], ignored: Iterable[str] = ()) -> list[str]:
-    """What differs between the code that measured an experiment, and this cell with these digests."""
-    then, before = inputs(experiment, "variables") | inputs(experiment, "modules"), experiment.notes.get("source")
-    changed = [name for name in then if now.get(name, then[name]) != then[name] and name not in ignored]
-    same = not (before and source) or [*map(ast.dump, definitions(before))] == [*map(ast.dump, definitions(source))]
-    return changed if same else ["its cell", *changed]
 
 
 class Experiments:
