@@ -71,15 +71,16 @@ class Answer:
         return page
 
     def show(self, part: str | None = None) -> None:
-        """In a notebook, show one of `PARTS`, or the answer and all of them."""
+        """In a notebook, show "answer", one of `PARTS`, or all of them."""
         from scalelab.answers import display
 
-        if part not in (None, *self.PARTS):
-            raise BadInput(f"There is no part {part!r}. There are {', '.join(self.PARTS)}.")
-        if part is None:
-            display.show_html(display.box(self._heading()[2]), str(self))
-        for each in [part] if part else self.PARTS:
+        if part not in (None, "answer", *self.PARTS):
+            raise BadInput(f"There is no part {part!r}. There are answer, {', '.join(self.PARTS)}.")
+        for each in [part] if part else ["answer", *self.PARTS]:
             getattr(self, f"_show_{each}")(display)
+
+    def _show_answer(self, display: Any) -> None:
+        display.show_html(display.box(self._heading()[2]), str(self))
 
     def _ipython_display_(self) -> None:
         self.show()
