@@ -16,7 +16,7 @@ def test_the_example_script_is_diagnosed(tmp_path):
 @pytest.mark.slow
 def test_the_example_diagnoses_are_compared(tmp_path):
     text, figures = run_copy("difference", tmp_path)
-    assert "faster" in text and "loaders 0 → 2" in text and figures == 1
+    assert text.startswith("A: before B: after diagnosis: B is faster") and "loaders 0 → 2" in text and figures == 1
 
 
 def test_the_stored_examples_show_a_fault_and_its_cure_on_an_idle_machine():
