@@ -268,3 +268,16 @@ def test_it_learns_real_images():
 def test_bad_arguments(options, message):
     with pytest.raises(scalelab.BadInput, match=message):
         train(**options)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("conv", "rnn"), [("ieee", "ieee"), ("tf32", "ieee")])
+def test_the_newer_tf32_switches_are_left_as_they_were(device, conv, rnn):
+    cudnn = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = conv, rnn
+    try:
+        assert train(device=device).method.startswith("vmap")
+        assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == (conv, rnn)
+    finally:
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before

@@ -78,17 +78,19 @@ def of_one_model(spare: nn.Module, plan: Plan) -> dict[str, str]:
 
 @contextmanager
 def _comparable(models: list[nn.Module]) -> Iterator[None]:
-    """No dropout, no change to BatchNorm's statistics, and no TF32, whose rounding differs from kernel to kernel."""
+    """No dropout, no change to BatchNorm's statistics, and no TF32 in cuDNN, whose kernels round differently."""
     modes = [(part, part.training) for model in models for part in model.modules()]
-    tf32, fast_attention = torch.backends.cudnn.allow_tf32, torch.backends.mha.get_fastpath_enabled()
-    torch.backends.cudnn.allow_tf32 = False
+    cudnn: Any = torch.backends.cudnn  # reading its allow_tf32 raises once a program has used the newer switches
+    tf32 = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    fast_attention = torch.backends.mha.get_fastpath_enabled()
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
     torch.backends.mha.set_fastpath_enabled(False)  # eval mode would take it, and it has no gradient
     try:
         for part, _ in modes:
             part.training = False
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = tf32
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = tf32
         torch.backends.mha.set_fastpath_enabled(fast_attention)
         for part, training in modes:
             part.training = training
