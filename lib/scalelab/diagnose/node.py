@@ -15,22 +15,26 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import pynvml
 
 from scalelab.diagnose import reaper
 from scalelab.diagnose.wire import SETTINGS, SHOW_STACK, with_boot
 from scalelab.results.nccl import telling_lines
 from scalelab.timing import processes, telemetry
-from scalelab.timing.machine import usable_cores
+from scalelab.timing.machine import gpu_count, usable_cores
 
 CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
-def visible_gpus() -> list[str]:
-    installed = [str(index) for index in range(_installed_gpus())]
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None or not installed:
-        return installed
-    return [name for name in listed.replace(" ", "").split(",") if name and not name.startswith("-")]
+def only_first_gpus(count: int) -> dict[str, str]:
+    """The variable that hides all other GPUs from torch, if there are others."""
+    import torch
+
+    if gpu_count() <= count:
+        return {}
+    # ROCm reads both variables, and its own first. Its indices count within ROCR_VISIBLE_DEVICES, which stays.
+    variables = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if torch.version.hip else ["CUDA_VISIBLE_DEVICES"]
+    listed = next((os.environ[each].split(",") for each in variables if each in os.environ), range(count))
+    return dict.fromkeys(variables, ",".join(str(name).strip() for name in listed[:count]))
 
 
 def _caches() -> list[str]:
@@ -48,15 +52,6 @@ def _caches() -> list[str]:
     with suppress(KeyError, OSError):
         found.append(Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
     return [str(path) for path in found if not Path.cwd().is_relative_to(path)]
-
-
-def _installed_gpus() -> int:
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        count = int(pynvml.nvmlDeviceGetCount())
-        pynvml.nvmlShutdown()
-        return count
-    return 0
 
 
 class Node:
@@ -87,9 +82,8 @@ class Node:
             "PYTHONDONTWRITEBYTECODE": "1",
             **processes.NCCL_LOG,
             "NCCL_DEBUG_FILE": str(folder / "nccl.%p"),
+            **(only_first_gpus(gpus) if gpus else {}),
         }
-        if gpus and len(visible := visible_gpus()) > gpus:
-            common["CUDA_VISIBLE_DEVICES"] = ",".join(visible[:gpus])
         defaults = processes.ON_LOOPBACK if settings["one_machine"] else {}
         self.launches[settings["launch"]] = started = []
         for number, own in enumerate(environments):
@@ -137,7 +131,7 @@ class Node:
         return {
             "machine": zlib.crc32(identity.encode()),
             "cores": usable_cores(),
-            "gpus": len(visible_gpus()),
+            "gpus": gpu_count(),
             "group": os.environ.get("GROUP_RANK", "0"),
         }
 

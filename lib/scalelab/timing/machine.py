@@ -1,7 +1,9 @@
 """What this machine has. Nothing here names the machine or its user."""
 
+import itertools
 import os
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +12,8 @@ import psutil
 from scalelab.errors import BadInput
 from scalelab.results.format import Gpu, Machine, WorkerKind
 
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
 
 def allowed_cpus() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
@@ -17,21 +21,23 @@ def allowed_cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float | None:
-    """The tightest CPU quota on this process's cgroups and their parents, in cores."""
-    folders = {root, root / "cpu"}
+def _cgroup_numbers(root: Path, membership: Path, *choices: str) -> Iterator[list[int]]:
+    """What each choice of files holds, in this process's cgroups and their parents, where it sets a limit."""
+    folders = {root, root / "cpu", root / "memory"}
     with suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             own = Path(path.lstrip("/"))
             folders |= {root / controllers / part for part in (own, *own.parents)}
-    quotas = []
-    for folder in folders:
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
-                quotas += [quota / period] if quota > 0 else []
-    return min(quotas, default=None)
+    for folder, files in itertools.product(folders, choices):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            yield [int(word) for file in files.split() for word in (folder / file).read_text().split()]
+
+
+def cgroup_quota(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float | None:
+    """The tightest CPU quota, in cores."""
+    found = _cgroup_numbers(root, membership, "cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")
+    return min((quota / period for quota, period in found if quota > 0), default=None)
 
 
 def usable_cores() -> int:
@@ -39,11 +45,24 @@ def usable_cores() -> int:
     return max(1, min(cores, int(cgroup_quota() or cores)))
 
 
+def usable_memory_bytes(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
+    limits = _cgroup_numbers(root, membership, "memory.max", "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *itertools.chain(*limits)])
+
+
+def gpu_count() -> int:
+    import torch  # here, because what draws a stored result has no torch
+
+    if torch.cuda.is_available():
+        torch.cuda.init()  # until then torch counts with NVML, which sees cards where MIG offers one instance
+    return torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+
+
 def describe_machine(device: str = "auto") -> Machine:
     """The machine as a run on `device` ("auto", "cpu" or "cuda") may use it."""
-    import torch  # here, because a diagnosis counts cores in a process that has no use for torch
+    import torch
 
-    count = torch.cuda.device_count() if device != "cpu" and torch.cuda.is_available() else 0
+    count = gpu_count() if device != "cpu" else 0
     if device == "cuda" and not count:
         raise BadInput("device is cuda, but torch sees no CUDA GPU on this machine.")
     cards = [torch.cuda.get_device_properties(index) for index in range(count)]
@@ -51,7 +70,7 @@ def describe_machine(device: str = "auto") -> Machine:
         system=f"{platform.system()} {platform.machine()}",
         cpu=_cpu_name(),
         cores=usable_cores(),
-        memory_bytes=psutil.virtual_memory().total,
+        memory_bytes=usable_memory_bytes(),
         gpus=[Gpu(name=c.name, memory_bytes=c.total_memory, multiprocessors=c.multi_processor_count) for c in cards],
         python=platform.python_version(),
         torch=str(torch.__version__),
