@@ -4,7 +4,7 @@ BENCH ?= method diagnose explain
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: report lab test lint bench
+.PHONY: report lab test two-gpus lint bench
 
 report: $(READY)
 	$(BIN)/scalelab report $(ARGS)
@@ -15,6 +15,12 @@ lab: $(READY)
 # Without the tests that are marked slow, unless TESTS=all.
 test: $(READY)
 	$(BIN)/pytest $(if $(filter all,$(TESTS)),,-m "not slow") $(ARGS)
+
+# For the owner of two GPUs: every test that needs a card, then each study once. docs/method.md says what is at stake.
+two-gpus: $(READY)
+	@$(BIN)/python -c 'import sys, torch; sys.exit((n := torch.cuda.device_count()) < 2 and f"This needs two GPUs, and torch sees {n}.")'
+	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/scalelab measure --profile smoke --fresh --out results/two-gpus
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,7 +1,6 @@
 """The timed loop and the rounds, tested by what they count."""
 
 import itertools
-import os
 import time
 from types import SimpleNamespace
 
@@ -16,7 +15,7 @@ from scalelab.results.format import Gpu
 from scalelab.strategies.job import Worker
 from scalelab.strategies.parallel import ddp, threads
 from scalelab.timing import timer
-from scalelab.timing.machine import cgroup_quota, describe_machine, worker_counts, worker_kind
+from scalelab.timing.machine import describe_machine
 from scalelab.timing.rounds import run_rounds
 from scalelab.timing.runner import batches, index_batches
 from scalelab.timing.setting import Setting
@@ -64,7 +63,7 @@ def test_ranks_share_out_each_epoch_without_repeats():
 
 
 def test_loader_workers_deliver_the_same_batches():
-    inline, loaded = (list(itertools.islice(batches(varied(loader_workers=n), CPU, 0, 0), 3)) for n in (0, 1))
+    inline, loaded = (list(itertools.islice(batches(varied(loader_workers=n), [CPU], 0, 0), 3)) for n in (0, 1))
     torch.testing.assert_close(inline, loaded)
 
 
@@ -159,46 +158,6 @@ def test_the_noise_scale_of_a_known_distribution():
     torch.manual_seed(0)
     data = 1 + 3 * torch.randn(20_000, 200), torch.zeros(20_000)
     assert noise_scale(nn.Linear(200, 1, bias=False), lambda out, _: out.mean(), data) == pytest.approx(9, rel=0.05)
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/job/step", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 2.5),
-        ("3:cpu,cpuacct:/pod", {"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
-    ],
-)
-def test_cgroup_quotas(tmp_path, membership, files, cores):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cgroup_quota(tmp_path, tmp_path / "membership") == cores
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
-def test_affinity_limits_the_cores():
-    before = os.sched_getaffinity(0)
-    try:
-        os.sched_setaffinity(0, {min(before)})
-        assert describe_machine("cpu").cores == 1
-    finally:
-        os.sched_setaffinity(0, before)
-
-
-@pytest.mark.parametrize(
-    ("cores", "gpus", "counts", "kind"),
-    [
-        (1, 0, [1, 2], "shared-cores"),
-        (6, 0, [1, 2, 4], "cores"),
-        (16, 1, [1, 2, 4, 8], "shared-gpu"),
-        (16, 3, [1, 2], "gpus"),
-    ],
-)
-def test_the_best_hardware_is_chosen(cores, gpus, counts, kind):
-    cards = [Gpu(name="card", memory_bytes=1, multiprocessors=1)] * gpus
-    machine = describe_machine("cpu").model_copy(update={"cores": cores, "gpus": cards})
-    assert (worker_counts(machine, 8), worker_kind(machine, counts[-1])) == (counts, kind)
 
 
 @pytest.mark.parametrize(

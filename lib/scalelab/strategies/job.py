@@ -1,7 +1,7 @@
 """What a strategy is given, and the moves that several strategies share."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +14,13 @@ from torch import Tensor, nn
 from scalelab.workloads.batches import Batch, map_tensors, shard
 
 Step = Callable[[Batch], None]
+Link = Callable[[float, bool], None]  # is told a bucket's bytes, and whether it is a backward pass's last
+
+
+class Placed(tuple[Any, Any]):
+    """A batch that is already on several devices."""
+
+    shards: Sequence[Batch] = ()  # each worker's, on its own
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,7 @@ class Job:
     cleanup: ExitStack  # unwound when the job ends
     mark: Callable[[str], None] = no_mark  # ends the named phase
     group: Any = None  # the process group, where each worker is a process
-    link_s_per_byte: float = 0  # of an emulated link between those processes
+    link: Link | None = None  # an emulated one between those processes
 
     @cached_property
     def replicas(self) -> list[nn.Module]:
@@ -94,7 +101,7 @@ class Job:
         return [work(0)] + [future.result() for future in futures]
 
     def shard(self, batch: Batch, index: int) -> Batch:
-        return shard(batch, index, len(self.workers))
+        return own[index] if (own := getattr(batch, "shards", ())) else shard(batch, index, len(self.workers))
 
     def backpropagate(self, model: Any, batch: Batch, index: int = 0, mark: Any = None) -> None:
         """Copy, forward and backward on one worker. Only the first marks its phases, unless `mark` is given."""

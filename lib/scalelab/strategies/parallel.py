@@ -1,7 +1,6 @@
 """Five ways to run the same training step. Each leaves the gradients of a plain loop over the same shards."""
 
 import itertools
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -70,11 +69,15 @@ def ddp(
 ) -> Step:
     """A process per worker. Gradients are all-reduced in every backward pass, or with `no_sync` in the last alone."""
     model = nn.parallel.DistributedDataParallel(job.model, process_group=job.group, bucket_cap_mb=bucket_mb)
-    hook = fp16_compress_hook if half else allreduce_hook
-    if job.link_s_per_byte:
-        model.register_comm_hook(job.group, _delayed(hook, job.link_s_per_byte * (0.5 if half else 1)))
-    elif half:
-        model.register_comm_hook(job.group, hook)
+
+    def exchange(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        reduced = (fp16_compress_hook if half else allreduce_hook)(group, bucket)
+        if job.link:
+            job.link(bucket.buffer().nbytes / (2 if half else 1), bucket.is_last())
+        return reduced
+
+    if half or job.link:
+        model.register_comm_hook(job.group, exchange)
     return _accumulating(job, model, micro_batches, _marks_under_ddp(job), model.no_sync if no_sync else nullcontext)
 
 
@@ -88,20 +91,3 @@ def _marks_under_ddp(job: Job) -> Callable[[str], None]:
             lambda _: job.mark("backward") if next(arrivals) % len(weights) == 0 else None
         )
     return lambda phase: job.mark("sync" if phase == "backward" else phase)
-
-
-def _delayed(hook: Any, s_per_byte: float) -> Any:
-    """An emulated link: each bucket is held back until a link of this rate, sending one at a time, would be done."""
-    free_at = 0.0
-
-    def delayed(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        nonlocal free_at
-        free_at = done_at = max(free_at, time.monotonic()) + bucket.buffer().nbytes * s_per_byte
-
-        def wait(reduced: Any) -> Tensor:
-            time.sleep(max(0.0, done_at - time.monotonic()))
-            return reduced.value()
-
-        return hook(group, bucket).then(wait)
-
-    return delayed

@@ -4,7 +4,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from scalelab.results.format import Sample
-from scalelab.results.link import send_s
-from scalelab.strategies.job import Job, Worker, for_training, trainable
+from scalelab.strategies.job import Job, Placed, Worker, for_training, trainable
 from scalelab.timing.devices import worker_at
+from scalelab.timing.emulated_link import emulated_link
 from scalelab.timing.links import limit_link
 from scalelab.timing.setting import Setting
 from scalelab.timing.timer import Timer
@@ -36,19 +36,32 @@ def index_batches(size: int, setting: Setting, rank: int, seed: int) -> Iterator
         yield indices.tensor_split(setting.process_count)[rank].clone()
 
 
-def batches(setting: Setting, worker: Worker, rank: int, seed: int) -> Iterator[Batch]:
+def _from_devices(fetcher: Fetcher, workers: list[Worker]) -> Callable[[Tensor], Batch]:
+    """Every device holds the data, or each step would copy shards between cards, and blame the strategy for it."""
+    by_device = {worker.device: worker for worker in reversed(workers)}
+    held = {at: Fetcher(TensorDataset(*on.take(fetcher.data.tensors)), fetcher.collate) for at, on in by_device.items()}
+
+    def fetch(indices: Tensor) -> Batch:
+        batch, parts = Placed(held[workers[0].device][indices]), indices.tensor_split(len(workers))
+        batch.shards = [held[worker.device][part] for worker, part in zip(workers, parts, strict=True)]
+        return batch
+
+    return fetch if len(held) > 1 else held[workers[0].device].__getitem__
+
+
+def batches(setting: Setting, workers: list[Worker], rank: int, seed: int) -> Iterator[Batch]:
     if (data := setting.workload.data()) is None:
         return itertools.repeat((None, None))
-    if setting.data_on_device and type(data) is TensorDataset:
-        data = TensorDataset(*worker.take(data.tensors))
     fetcher, indices = Fetcher(data, setting.workload.collate), index_batches(len(data), setting, rank, seed)
+    on_device = setting.data_on_device and type(data) is TensorDataset
+    fetch = _from_devices(fetcher, workers) if on_device else fetcher.__getitem__
     if setting.loader_workers is None:
-        replayed = [fetcher[next(indices)] for _ in range(REPLAYED)]
+        replayed = [fetch(next(indices)) for _ in range(REPLAYED)]
         if setting.on_gpu and not setting.data_on_device:
             replayed = map_tensors(Tensor.pin_memory, replayed)
         return itertools.cycle(replayed)
     if setting.loader_workers == 0:
-        return map(fetcher.__getitem__, indices)
+        return map(fetch, indices)
     loader = DataLoader(
         fetcher,
         batch_size=None,
@@ -78,10 +91,10 @@ class Runner:
             for settings in optimizer.param_groups if optimizer and setting.lr else []:
                 settings["lr"] = setting.lr
             loss = setting.workload.loss or torch.nn.functional.cross_entropy
-            delay = send_s(1, setting.link_mbit_s) if setting.link_mbit_s and setting.emulate_link else 0
-            self.job = Job(model, loss, optimizer, workers, ExitStack(), self.timer.mark, group, delay)
+            link = emulated_link(workers[0], rate) if (rate := setting.link_mbit_s) and setting.emulate_link else None
+            self.job = Job(model, loss, optimizer, workers, ExitStack(), self.timer.mark, group, link)
             self.step = setting.strategy(self.job, **setting.options)
-            self.batches = batches(setting, workers[0], rank, seed)
+            self.batches = batches(setting, workers, rank, seed)
         self.neighbour = None
         if setting.neighbour_batch:
             self.neighbour = Runner(setting.replace(global_batch=setting.neighbour_batch, neighbour_batch=0), first=1)
