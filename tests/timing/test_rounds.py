@@ -13,13 +13,13 @@ from scalelab import workload
 from scalelab.errors import BadInput, RunFailed
 from scalelab.results.format import Gpu
 from scalelab.strategies.job import Worker
-from scalelab.strategies.parallel import ddp, threads
+from scalelab.strategies.parallel import ddp, single, threads
 from scalelab.timing import timer
 from scalelab.timing.machine import describe_machine
 from scalelab.timing.rounds import run_rounds
 from scalelab.timing.runner import batches, index_batches
 from scalelab.timing.setting import Setting
-from scalelab.timing.training import _scheduled, noise_scale, train, try_rates
+from scalelab.timing.training import _evaluate, _scheduled, noise_scale, train, try_rates
 from scalelab.workloads.own import with_test_set
 from tests import helpers
 
@@ -137,6 +137,35 @@ def test_training_stops_at_the_target_the_limit_or_divergence():
 def test_ddp_at_a_fixed_global_batch_takes_the_steps_of_one_worker(pool):
     one, two = run_rounds([training(), training(global_batch=32, workers=2)], "", 2, 0.01).points
     assert [run.steps for run in one.samples] == [run.steps for run in two.samples]
+
+
+def test_a_setting_that_misses_the_target_gets_no_further_seeds(pool):
+    reached, missed = run_rounds([training(), training(max_steps=4)], "", 3, 0.01).points
+    assert [run.reached for run in reached.samples] == [True] * 3 and [run.reached for run in missed.samples] == [False]
+
+
+def test_only_a_hopeless_accuracy_check_is_cut_short():
+    labels, seen = torch.arange(1000) // 500, []  # sorted by class, and the model is right on the first class alone
+    model = nn.Linear(1, 2)
+    model.register_forward_hook(lambda _, inputs, out: seen.append(len(out)) or torch.tensor([1.0, 0]).expand_as(out))
+    runner = SimpleNamespace(job=SimpleNamespace(model=model, loss=nn.functional.cross_entropy, group=None))
+    for target, samples in [(0.9, 200), (0.52, 1000), (0, 1000)]:
+        seen.clear()
+        assert _evaluate(runner, (torch.zeros(1000, 1), labels), target)[0] == 0.5 and sum(seen) == samples
+
+
+@pytest.mark.slow
+def test_without_a_compiler_only_the_compiled_setting_is_skipped(pool):
+    def compiled(job):
+        from torch._inductor import config
+
+        config.cpp.cxx = ("no-such-compiler",)
+        config.force_disable_caches = True
+        job.model.compile()
+        return single(job)
+
+    points = run_rounds([varied(strategy=compiled), varied()], "", **QUICKLY).points
+    assert [point.status for point in points] == ["skipped", "ok"] and "no compiler" in points[0].note
 
 
 def test_warm_up_climbs_to_the_rate():

@@ -49,6 +49,7 @@ class Pool:
 
     def __init__(self, place: Placement = lambda rank: ([], {})) -> None:
         self._place, self._envs, self._open_envs = place, dict[WorkerEnv, Pool](), ExitStack()
+        self.least = 0  # to start together, which takes no longer than one
         self.processes: list[subprocess.Popen[bytes]] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._replies: queue.Queue[tuple[int, str, Any]] = queue.Queue()
@@ -92,7 +93,7 @@ class Pool:
             raise
 
     def grow(self, count: int) -> None:
-        new = range(len(self.processes), count)
+        new = range(len(self.processes), max(count, self.least))
         environment = os.environ | own_imports()
         environment |= {
             # The same at every worker count; a setting that wants more threads asks for them.
@@ -213,4 +214,5 @@ def keep_workers() -> None:
     elif _started_in != [Path.cwd(), sys.path, dict(os.environ)]:
         _open[0].close()
         _open[0].close_envs()
+    _open[0].least = 2
     _started_in[:] = [Path.cwd(), list(sys.path), dict(os.environ)]

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import statistics
 import time
 import uuid
@@ -19,6 +20,9 @@ from scalelab.timing.setting import Setting
 
 SHORT_STEP_S = 0.05  # on a CPU, only a step below this is slowed by caches that other settings left cold
 BATCHES_PER_LOADER = 4  # loader workers deliver in bursts, so a block holds a whole number of those, and several
+NO_COMPILER = re.compile(
+    r"No working C\+\+ compiler|Failed to find C compiler|find a working triton|too old to be supp"
+)
 
 
 def run_rounds(settings: list[Setting], title: str, rounds: int, block_s: float, timeout_s: float = 300) -> Experiment:
@@ -68,7 +72,7 @@ class _Rounds:
     def attempt(self, index: int, number: int | None) -> None:
         """Warm a setting up if it is cold, then measure round `number`. No memory or time left marks its point."""
         setting, point = self.settings[index], self.points[index]
-        if point.status != "ok":
+        if point.status != "ok" or any(run.reached is False for run in point.samples):  # it can get no average now
             return
         if setting.budget_s and self.spent_s[index] >= setting.budget_s:
             self._out_of_budget(index)
@@ -87,6 +91,8 @@ class _Rounds:
                 point.status, point.note, point.samples = "out-of-memory", scrub(str(failure)), []
             elif setting.kind == "partitions" and "CUDNN_STATUS" in str(failure):  # it picks kernels for the whole card
                 point.status, point.note, point.samples = "skipped", "cuDNN cannot run these sizes on a partition.", []
+            elif NO_COMPILER.search(str(failure)):
+                point.status, point.note, point.samples = "skipped", "torch.compile found no compiler to use here.", []
             elif isinstance(failure, TimedOut) and setting.budget_s:
                 self.spent_s[index] = math.inf
                 self._out_of_budget(index)

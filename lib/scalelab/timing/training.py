@@ -14,7 +14,7 @@ from scalelab.results.format import Sample
 from scalelab.strategies.job import trainable
 from scalelab.timing.runner import Runner
 from scalelab.timing.setting import Setting
-from scalelab.workloads.batches import Batch, as_tensors, map_tensors, shard
+from scalelab.workloads.batches import Batch, as_tensors, map_tensors
 from scalelab.workloads.images import MAX_TEST, MAX_TRAIN
 from scalelab.workloads.own import with_test_set
 
@@ -22,7 +22,7 @@ from scalelab.workloads.own import with_test_set
 CHECK_SHARE, CHECK_STEPS = 0.08, 3
 DIVERGED_LOSS = 100  # guessing among a million classes would lose 14
 NOISE_CHECKPOINTS, NOISE_CHUNKS = 4, 50
-EVALUATION_BATCH = 500
+EVALUATION_BATCH, HOPELESS_ERRORS = 200, 3  # a check ends once it is this many standard errors short of the target
 
 
 def _scheduled(setting: Setting, rank: int, group: Any, seed: int) -> Runner:
@@ -46,29 +46,34 @@ def train(setting: Setting, seed: int, rank: int = 0, group: Any = None) -> Samp
     test = runner.job.workers[0].take(as_tensors(net.test and net.test(), net.collate, MAX_TEST))
     if test[1].is_floating_point() or test[1].dim() != 1:
         raise BadInput("Training to a target accuracy needs a classifier, with one class number as each target.")
-    steps, elapsed_s, best, loss = 0, 0.0, 0.0, 0.0
+    steps, elapsed_s, accuracy, loss = 0, 0.0, 0.0, 0.0
     spent_s: dict[str, float] = defaultdict(float)
-    while steps < limit and best < setting.target_accuracy and loss < DIVERGED_LOSS:  # NaN ends it too
+    while steps < limit and accuracy < setting.target_accuracy and loss < DIVERGED_LOSS:  # NaN ends it too
         block = runner.run(min(max(CHECK_STEPS, int(steps * CHECK_SHARE)), limit - steps))
         steps, elapsed_s = steps + block.steps, elapsed_s + block.elapsed_s
         for phase, seconds in block.phases_s.items():
             spent_s[phase] += seconds * block.steps
-        accuracy, loss = _evaluate(runner, test)
-        best = max(best, accuracy)
+        accuracy, loss = _evaluate(runner, test, setting.target_accuracy if steps < limit else 0)
     runner.close()
-    reached = best >= setting.target_accuracy
+    reached = accuracy >= setting.target_accuracy
     noise = _mean_noise_scale(setting, seed, steps) if setting.noise_scale and reached else None
     phases_s = {phase: seconds / steps for phase, seconds in spent_s.items()}
-    return Sample(
-        round=0, steps=steps, elapsed_s=elapsed_s, phases_s=phases_s, reached=reached, accuracy=best, noise_scale=noise
-    )
+    outcome: Any = {"reached": reached, "accuracy": accuracy, "noise_scale": noise}
+    return Sample(round=0, steps=steps, elapsed_s=elapsed_s, phases_s=phases_s, **outcome)
 
 
-def _evaluate(runner: Runner, test: Batch) -> tuple[float, float]:
-    model, labels, parts = runner.job.model.eval(), test[1], math.ceil(len(test[1]) / EVALUATION_BATCH)
-    with torch.no_grad():
-        scores = torch.cat([model(shard(test, index, parts)[0]) for index in range(parts)])
-        figures = torch.stack([(scores.argmax(1) == labels).double().mean(), runner.job.loss(scores, labels).double()])
+@torch.no_grad()
+def _evaluate(runner: Runner, test: Batch, target: float) -> tuple[float, float]:
+    """Accuracy and loss. Whole checks would take longer than the training, so a hopeless one is cut short."""
+    model, parts = runner.job.model.eval(), math.ceil(len(test[1]) / EVALUATION_BATCH)
+    hits, losses = [], []
+    for index in range(parts):
+        inputs, labels = map_tensors(itemgetter(slice(index, None, parts)), test)  # spread over sorted classes too
+        hits.append((scores := model(inputs)).argmax(1) == labels)
+        losses.append(runner.job.loss(scores, labels))
+        figures = torch.stack([(seen := torch.cat(hits)).double().mean(), torch.stack(losses).double().mean()])
+        if figures[0] < target - HOPELESS_ERRORS * math.sqrt(target * (1 - target) / len(seen)):
+            break
     model.train()
     if runner.job.group is not None:  # BatchNorm's statistics differ by rank, and all ranks must stop together
         dist.broadcast(figures, 0, group=runner.job.group)
