@@ -36,14 +36,14 @@ def test_a_format_1_answer_opens_whole(kind, key, said):
     ("file", "said"),
     [
         ("batch-lr", "3.00× slower than one (2.91 to 3.09)"),
-        ("threads-processes", "6.9× slower than 8 processes (5.9 to 7.9)"),
-        ("raft-split", "1.63× faster than one (1.60 to 1.65)"),
-        ("interconnect", "2.07× slower than one (1.98 to 2.16)"),
+        ("threads-processes", "15.0× faster than one loop that splits a batch (14.4 to 15.7)"),
+        ("raft-split", "1.96× (1.95 to 1.96) as long for 512"),
+        ("interconnect", "under 5,400 Mbit/s (4,300 to 7,200)"),
         ("gpu-sharing", "0.95× (0.86 to 1.05)"),
         ("8b926ee/batch-lr", "3.41× slower than one (3.21 to 3.61)"),
-        ("8b926ee/threads-processes", "2.28× slower than 8 processes (2.26 to 2.29)"),
-        ("8b926ee/raft-split", "1.49× faster than one (1.46 to 1.51)"),
-        ("8b926ee/interconnect", "1.94× slower than one (1.82 to 2.06)"),
+        ("8b926ee/threads-processes", "8.00× faster than one loop that splits a batch (7.89 to 8.11)"),
+        ("8b926ee/raft-split", "1.99× (1.98 to 1.99) as long for 512"),
+        ("8b926ee/interconnect", "under 6,300 Mbit/s (5,200 to 8,000)"),
         ("8b926ee/gpu-sharing", "1.12× (1.03 to 1.23)"),
     ],
 )
@@ -86,7 +86,7 @@ def test_a_released_notebook_shows_a_stored_answer(kind):
 def test_a_released_notebook_measures_and_becomes_a_page(tmp_path):
     command("report", LAST_RELEASE / "raft-split.ipynb", "--profile", "smoke", "-p", "rounds", "3", "--out", tmp_path)
     result = scalelab.load_result(tmp_path / "raft-split.json")
-    assert list(result.experiments) == ["stages", "curve", "split", "savings"]
+    assert list(result.experiments) == ["stages", "curve", "split", "savings", "compiled"]
     assert len(result.experiments["stages"].points[0].samples) == 3
     assert "@study.experiment" in result.experiments["curve"].notes["source"]
     assert "What the forum said" in (tmp_path / "raft-split.html").read_text("utf-8")

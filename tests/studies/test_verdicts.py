@@ -1,5 +1,6 @@
 """What the shipped studies say, on stored GPU samples."""
 
+import math
 import random
 
 import pytest
@@ -7,11 +8,11 @@ import pytest
 import scalelab
 from scalelab.report import display
 from scalelab.results import paths
-from scalelab.results.format import load_result, save_result
+from scalelab.results.format import Experiment, Sample, load_result, save_result
 from scalelab.results.paths import STUDIES
-from scalelab.results.points import pick, select, to_target
+from scalelab.results.points import pick, select, speedup, to_target
 from scalelab.results.stats import NotMeasured
-from scalelab.studies import interconnect, raft_split
+from scalelab.studies import interconnect, raft_split, threads_processes
 from scalelab.studies.verdicts import verdict
 from tests.helpers import reference, slow_down
 
@@ -58,18 +59,45 @@ def test_the_raft_prediction_ignores_the_splits_own_samples():
     assert raft_split.measured(curve, split).value == pytest.approx(measured.value / 2)
 
 
-def test_a_split_batch_is_set_against_the_whole_one(said):
-    sentence = "With global batch 512, “two workers” ran 1.49× faster than “one worker” (1.46 to 1.51)."
-    assert sentence in said(reference("raft-split"), cells=True)
+def test_raft_leads_with_the_whole_gpu_and_checks_with_partitions():
+    said = answer(result := reference("raft-split")).split(". ")
+    assert said[0].endswith("so split it over a second worker")
+    assert said[1] == "One whole GPU took 1.99× (1.98 to 1.99) as long for 512 frame pairs as for 256"
+    assert "As a check, 2 partitions of one GPU ran 1.5× faster than one" in said
+    slow_down(select(result.experiments["curve"], "one worker"), 3)
+    assert answer(result).split(". ")[:2] == said[:2]
 
 
 def test_raft_verdicts_turn_with_the_samples(said):
     lines = said(result := reference("raft-split"))
     assert outcome(lines, "should not be faster") == outcome(lines, "must be broken") == "Did not hold"
-    assert "use up all the compute" in answer(result)
-    slow_down(select(result.experiments["curve"], "two workers"), 3)
+    slow_down(select(curve := result.experiments["curve"], "two workers"), 3)
     assert outcome(said(result), "should not be faster") == "Held"
-    assert answer(result).startswith("At this size, a second worker was not clearly faster")
+    assert answer(result).startswith("A second worker did not give the gain")
+    slow_down(select(curve, "whole GPU", global_batch=256), 1.9)
+    assert answer(result).startswith("This batch leaves compute to spare, so raise it")
+    assert "took 1.05×" in answer(result)
+    pick(curve, "whole GPU", global_batch=256).samples[0].elapsed_s /= 2
+    assert answer(result).startswith("This run cannot tell whether a second worker pays")
+
+
+def test_each_compiled_rung_says_how_many_steps_repay_it(said):
+    recipe = pick((result := reference("raft-split")).experiments["savings"], "recipe")
+    rungs = {
+        "recipe": (1, 2),
+        "tuned by hand": (0.5, 2),
+        "compiled update block": (0.5, 12),
+        "compiled lookup": (0.25, 32),
+    }
+    result.experiments["compiled"] = ladder = Experiment(points=[])
+    for name, (step_s, startup_s) in rungs.items():
+        samples = [Sample(round=n, steps=1, elapsed_s=step_s) for n in range(4)]
+        facts = {"startup_s": startup_s, "flow_error_px": 0}
+        ladder.points.append(recipe.model_copy(update={"name": name, "samples": samples, "facts": facts}))
+    lines = said(result, cells=True)
+    assert "Up to “compiled update block”, compiling took 10 s, which no clear gain repays." in " ".join(lines)
+    assert "Up to “compiled lookup”, compiling took 40 s, which 160 steps repay." in " ".join(lines)
+    assert "the tuned pipeline ran 4.0× faster" in answer(result)
 
 
 def test_a_last_saving_that_loses_is_not_part_of_the_tuned_pipeline():
@@ -79,27 +107,53 @@ def test_a_last_saving_that_loses_is_not_part_of_the_tuned_pipeline():
     assert raft_split.tuned(runs).name == "CUDA graph"
 
 
-def test_batch_verdicts_turn_with_the_samples(said):
+def test_a_batch_result_without_an_exchange_names_one_workers_best(said):
     result = reference("batch-lr")
-    assert answer(result).startswith("Do not split")
+    assert answer(result).startswith("On one worker, use a global batch of 1,024 and a learning rate of 0.16, with no")
+    assert "They add no compute" in answer(result) and "modelled" not in answer(result)
     assert outcome(said(result), "more workers beat one") == "Did not hold"
     slow_down(select(result.experiments["workers"], "one worker"), 10)
-    assert answer(result).startswith("More workers pay here")
     assert outcome(said(result), "more workers beat one") == "Held"
 
 
-def test_gil_verdicts_turn_with_the_samples(said):
-    result = reference("threads-processes")
+def test_the_causes_of_the_gap_multiply_to_the_whole():
+    runs = reference("threads-processes").experiments["strategies"]
+    whole = speedup(pick(runs, "ddp", workers=8, scaling="weak"), pick(runs, "loop", workers=8, scaling="strong"))
+    causes = {name: each.value for name, each in threads_processes.causes_of_gap(runs).items()}
+    assert math.prod(causes.values()) == pytest.approx(whole.value)
+    for sample in pick(runs, "ddp", workers=8, scaling="weak").samples:  # twice as long, and all of it waiting
+        sample.elapsed_s *= 2
+        sample.phases_s["sync"] += sum(sample.phases_s.values())
+    after = {name: each.value for name, each in threads_processes.causes_of_gap(runs).items()}
+    assert after == pytest.approx(causes | {"the exchange": causes["the exchange"] / 2})
+
+
+def test_thread_verdicts_turn_with_the_samples(said):
+    runs = (result := reference("threads-processes")).experiments["strategies"]
+    assert answer(result).startswith("The largest cause is the batch, so give each worker a whole batch. On the CNN")
+    assert "fastest single process used a thread for each worker" in answer(result)
+    slow_down(select(runs, "threads"), 3)
+    assert "fastest single process used one loop and" in answer(result)
+    slow_down(select(runs, "loop", scaling="weak"), 7)
+    assert answer(result).startswith("The largest cause is launching in turn")
+    slow_down(select(runs, "ddp"), 16)
+    assert answer(result).startswith("Processes were not clearly faster here, so you can stay with one")
+    assert "2.00× slower than one loop" in answer(result)
     assert outcome(said(result), "The GIL") == "Partly held"
     slow_down(select(result.experiments["causes"], "lone processes"), 20)
-    assert outcome(said(result), "The GIL") == "Did not hold" and "is not the limit" in answer(result)
+    assert outcome(said(result), "The GIL") == "Did not hold"
 
 
-def test_the_answer_admits_it_when_processes_lose_to_threads():
-    result = reference("threads-processes")
-    assert "slower than threads" not in answer(result)
-    slow_down(select(result.experiments["op-size"], "ddp"), 10)
-    assert "processes ran 7.3× slower than threads" in answer(result)
+def test_the_link_answer_turns_with_the_samples():
+    result = reference("interconnect")
+    first, second, third, *_ = answer(result).split(". ")
+    assert first.startswith("This machine's link is fast enough") and "under 6,300 Mbit/s" in second
+    assert third == "Sockets alone are not that slow: here they carry 17,000 Mbit/s"
+    slow_down(select(result.experiments["all-reduce"], "NCCL, sockets"), 10)
+    assert "Sockets alone may be that slow: here they carry 1,700 Mbit/s" in answer(result)
+    slow_down(select(result.experiments["break-even"], workers=2), 2)
+    assert answer(result).startswith("Even on this machine's link a second worker does not clearly pay")
+    assert "did not find the link rate" in answer(result) and "must have been" not in answer(result)
 
 
 def test_the_link_prediction_ignores_the_limited_runs():

@@ -14,23 +14,13 @@ from scalelab.errors import BadInput
 from scalelab.explain.hardware_findings import FULL_RATE_BYTES, RUN_TESTS
 from scalelab.explain.reading import read_file
 from scalelab.forecast.model import Link
-from scalelab.results import link
 from scalelab.results.arguments import Number
 from scalelab.results.format import Result, load_result
+from scalelab.results.link import PRESETS
 from scalelab.results.paths import PathLike, located
 from scalelab.results.points import INPUT_BOUND_PCT, maybe, ok, step_s
 from scalelab.results.stats import NotMeasured
 from scalelab.studies import batch_lr, interconnect
-
-REACHED = 0.78  # of the nominal rate within a node: public nccl-tests output of 8 A100s shows 235 of 300 GB/s
-RDMA_S, TCP_S = 10e-6, 100e-6  # for each doubling, rounded from public nccl-tests output
-_WITHIN = {"pcie3": 15.75, "pcie4": 31.5, "pcie5": 63, "nvlink-v100": 150, "nvlink-a100": 300, "nvlink-h100": 450}
-PRESETS = (
-    {name: (REACHED * rate, RDMA_S) for name, rate in _WITHIN.items()}
-    | {f"ethernet-{gbit}g": (link.TCP_PAYLOAD * gbit / 8, TCP_S) for gbit in (1, 10, 25, 100)}
-    | {f"ib-{gbit}g": (gbit / 8, RDMA_S) for gbit in (100, 200, 400)}
-    | {f"ib-8x{gbit}g": (float(gbit), RDMA_S) for gbit in (200, 400)}
-)
 
 
 def _in_range(value: float) -> float:

@@ -47,6 +47,10 @@ def folded(summary: str, html: str) -> str:
     return f'<details><summary>{escape(summary)}</summary><div style="overflow-x:auto">{html}</div></details>'
 
 
+def show_table(table: pd.DataFrame) -> None:
+    show_html(f'<div style="overflow-x:auto">{table_html(table)}</div>', table.to_string(index=False))
+
+
 def table_html(table: pd.DataFrame) -> str:
     def cell(value: Any) -> str:
         if pd.isna(value):

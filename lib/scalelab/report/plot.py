@@ -4,6 +4,7 @@ A panel is a picture of its own, narrow enough to read on a phone. A page puts p
 """
 
 import io
+import itertools
 import math
 import textwrap
 from base64 import b64encode
@@ -22,7 +23,7 @@ from scalelab.results.words import rounded
 
 # Okabe and Ito's colours, which stay apart under the common colour blindnesses. Markers repeat the distinction.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#000000"]
-MARKERS = "os^DvPX*"
+MARKERS, DASHES = "os^DvPX*", ["--", "-.", (0, (1, 1))]
 GREY = "#555555"
 WIDTH_IN, DPI = 5.0, 150
 STYLE: Any = seaborn.axes_style("whitegrid", {"grid.color": "#e6e6e6"}) | {
@@ -123,15 +124,16 @@ def lines(axes: Any, series: Series, x: str, y: str, unit: str, marks: dict[str,
         for at, why in (mark for mark in own if isinstance(mark[1], str) and mark[0] is not None):
             axes.plot(at, 0.98 - 0.045 * look, "x", color=colour, ms=8, mew=2, transform=axes.get_xaxis_transform())
             axes.plot([], [], "x", color=GREY, ms=8, mew=2, label=why)
-    for name, curve in curves.items():
-        axes.plot(*zip(*curve, strict=True), "k--", linewidth=1, label=name, gid="values")
+    for dashes, (name, curve) in zip(itertools.cycle(DASHES), curves.items()):
+        axes.plot(*zip(*curve, strict=True), color="k", linestyle=dashes, linewidth=1.2, label=name, gid="values")
     for colour, (name, mark) in zip((GREY, COLOURS[1]), (each for each in marks.items() if each[1]), strict=False):
         axes.axvline(mark.value, color=colour, linestyle="-.", linewidth=1.2, label=f"{name}: {rounded(mark)[0]}")
         axes.axvspan(mark.low, mark.high, color=colour, alpha=0.12, linewidth=0)
     if unit == "×":
         axes.axhline(1, color=GREY, linewidth=1, linestyle=":", gid="values")
     values = [each.value for own in series.values() for _, each in own if isinstance(each, Estimate)] or [1]
-    x_axis(axes, x, [at for own in series.values() for at, _ in own if at is not None])
+    sparse = [curve for curve in curves.values() if len(curve) < 10]  # a smooth one's points are no ticks
+    x_axis(axes, x, [at for own in (*series.values(), *sparse) for at, _ in own if at is not None])
     y_axis(axes, y, log=unit != "%" and max(values) > 6 * min(values) > 0, top=105 if unit == "%" else None)
 
 

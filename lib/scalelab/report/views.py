@@ -125,7 +125,10 @@ class Views:
         values = self._values("step_ms", None, points := self._where(where))[1]
         rows = [(labels.label(point, points), value) for point, value in zip(points, values, strict=True)]
         note = "Phases as the first worker sees them: sync includes waiting for any others. Whiskers: 95% intervals."
-        title, shares = title or f"{self.name}: where a step goes", list(map(read.phase_shares, points))
+        title, shares = (
+            title or f"{self.name}: where a step goes",
+            [read.phase_shares(each) if each.samples else {} for each in points],
+        )
         self.draw(title, points, "phase_bars", rows, shares, note=note, rows=len(rows))
 
     def _statements(self, a: Choice, b: Choice, y: Measure, where: Any) -> tuple[list[str], list[Any]]:

@@ -4,6 +4,15 @@ import numpy as np
 from scipy.optimize import nnls
 
 TCP_PAYLOAD = 1448 / 1514  # of an Ethernet frame; a link's rate counts the headers too
+REACHED = 0.78  # of the nominal rate within a node: public nccl-tests output of 8 A100s shows 235 of 300 GB/s
+RDMA_S, TCP_S = 10e-6, 100e-6  # for each doubling, rounded from public nccl-tests output
+_WITHIN = {"pcie3": 15.75, "pcie4": 31.5, "pcie5": 63, "nvlink-v100": 150, "nvlink-a100": 300, "nvlink-h100": 450}
+PRESETS = (  # bus bandwidth in GB/s, and latency
+    {name: (REACHED * rate, RDMA_S) for name, rate in _WITHIN.items()}
+    | {f"ethernet-{gbit}g": (TCP_PAYLOAD * gbit / 8, TCP_S) for gbit in (1, 10, 25, 100)}
+    | {f"ib-{gbit}g": (gbit / 8, RDMA_S) for gbit in (100, 200, 400)}
+    | {f"ib-8x{gbit}g": (float(gbit), RDMA_S) for gbit in (200, 400)}
+)
 
 
 def bus_bytes(message_bytes: float, workers: int = 2) -> float:

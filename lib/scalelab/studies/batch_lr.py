@@ -1,19 +1,23 @@
 """What a batch-lr result says."""
 
+import itertools
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from scalelab.report import display
 from scalelab.report.views import Views
 from scalelab.results import points as read
 from scalelab.results.curves import fit_critical_batch
 from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.points import INPUT_BOUND_PCT, experiment_of, maybe, ok, pick, select
-from scalelab.results.stats import Estimate, NotMeasured, geometric
-from scalelab.results.words import number, plural, prose, sentences, versus, workers_noun
+from scalelab.results.stats import Estimate, NotMeasured, geometric, ratio
+from scalelab.results.words import interval, number, plural, prose, sentences, versus, workers_noun
+from scalelab.studies import plans
 
-SPLIT, SCALED = "fixed global batch", "scaled batch and rate"
+SPLIT = "fixed global batch"
 CURED_PCT = 10  # handing a batch over is never quite free
 
 
@@ -73,37 +77,73 @@ def loader(run: Views) -> list[str]:
     return sentences(lambda: said)
 
 
-def answer(result: Result) -> str:
-    def most(way: str) -> Point:
-        return pick(experiment_of(result, "workers"), way, most="workers")
+def _recipe(result: Result, run: Point) -> str:
+    warm_up = f"after {steps} steps of warm-up" if (steps := plans.warmup_steps(result, run)) else "with no warm-up"
+    return f"a global batch of {run.global_batch:,} and a learning rate of {run.tags['lr']:g}, {warm_up}"
 
-    def gain(way: str) -> Estimate:
-        return read.speedup(most(way), most("one worker"))
+
+def _use(result: Result, plan: plans.Plan) -> str:
+    return f"use {plural(plan.workers, 'GPU' if result.machine.gpus else 'worker')}, {_recipe(result, plan.run)}"
+
+
+def _modelled(result: Result, link: str) -> str:
+    if (plan := plans.worthwhile(result, link)).workers == 1:
+        how = "" if maybe(_measured, result) else f", so {_use(result, plan)}"
+        return f"On {link}, more workers have no clear modelled gain{how}"
+    beyond = ", and more stop paying" if plan.workers < plans.COUNTS[-1] else ""
+    gain = interval(plans.gain(result, plan), "×")
+    return f"On {link}, {_use(result, plan)}. The modelled gain over one is {gain}{beyond}"
+
+
+def _measured(result: Result) -> str:
+    runs = experiment_of(result, "check")
+    one, more = pick(runs, "best plan", workers=1), [each for each in select(runs, "best plan") if each.workers > 1]
+    if not (gains := {each.workers: gain for each in more if (gain := maybe(read.speedup, each, one))}):
+        raise NotMeasured("No run with more workers reached the target, or this machine has none that add compute.")
+    count = max(gains, key=lambda count: gains[count].low)
+    chosen = plans.best(result, count if gains[count].low > 1 else 1, plans.OWN)
+    clause = versus(workers_noun(pick(runs, "best plan", workers=count)), "one", gains[count], headline=True)
+    target = f"{100 * experiment_of(result, 'tuning').facts['target_accuracy']:.3g}% accuracy"
+    return f"On this machine, {_use(result, chosen)}. Training to {target}, {clause}"
+
+
+def check(run: Views) -> list[str]:
+    result, rows, curves = run.result, [], dict[str, list[tuple[int, float]]]()
+    plans.best(result, 1, plans.OWN)  # says why, if there is no model
+    for link, count in itertools.product([*plans.LINKS, plans.OWN], plans.COUNTS):
+        if plan := maybe(plans.best, result, count, link):
+            gain, rate = plans.gain(result, plan), f"{plan.run.tags['lr']:g}"
+            curves.setdefault(f"modelled: {link}", []).append((count, gain.value))
+            row = {"link": link, "workers": count, "global batch": plan.run.global_batch, "rate": rate}
+            row |= {"warm-up steps": plans.warmup_steps(result, plan.run), "modelled gain": interval(gain, "×")}
+            ran = maybe(lambda: read.to_target(pick(run.runs, "best plan", workers=count)))  # noqa: B023
+            error = f"{ratio(plan.seconds, ran).value - 1:+.0%}" if ran and link == plans.OWN else ""
+            rows.append(row | {"error of the modelled time": error})
+    alone, title = {"name": "best plan", "workers": 1}, "How much sooner more workers reach the target"
+    run.lines("workers", against=alone, title=title, curves=curves)
+    display.show_table(pd.DataFrame(rows))
+    return sentences(partial(_measured, result), *(partial(_modelled, result, link) for link in plans.LINKS))
+
+
+def answer(result: Result) -> str:
+    def unmodelled() -> str:
+        fastest = min(plans.reached(result), key=lambda run: geometric(read.to_target(run).values()).value)
+        return f"On one worker, use {_recipe(result, fastest)}"
 
     def split() -> str:
-        side, scaled = gain(SPLIT).side_of(1), maybe(gain, SCALED)
-        lead = "Do not split a batch this small over more workers" if side else "More workers made no clear difference"
-        if side > 0:
-            lead = "More workers pay here, even with the batch split among them"
-        elif scaled and scaled.side_of(1) > 0:
-            lead = "Scale the batch and the learning rate with the workers"
-        target = experiment_of(result, "tuning").facts["target_accuracy"]
-        clause = versus(workers_noun(most(SPLIT)), "one", gain(SPLIT), headline=True)
-        return f"{lead}. Training to {100 * target:.3g}% accuracy with the batch split, {clause}"
+        two, one = (pick(experiment_of(result, "workers"), way, most="workers") for way in (SPLIT, "one worker"))
+        shared = "" if read.adds_compute(two) else " They add no compute, so separate ones would do better."
+        clause = versus(workers_noun(two), "one", read.speedup(two, one), headline=True)
+        return f"With a batch of {one.global_batch} split among them, {clause}.{shared}"
 
     def loading() -> str:
         points, said = _loading(result)
         return f"check the loader too: {said}" if read.phase_pct(points[0], "load").low > INPUT_BOUND_PCT else ""
 
-    shared = "workers that share a device add no compute, so separate ones would do better"
-    return prose(
-        split,
-        lambda: f"with the batch and the rate scaled up, {versus('those workers', 'one', gain(SCALED))}",
-        lambda: "" if read.adds_compute(most(SPLIT)) else shared,
-        partial(_critical, result),
-        loading,
-    )
+    leads = [partial(_measured, result), *(partial(_modelled, result, link) for link in plans.LINKS)]
+    leads = [lead for lead in leads if maybe(lead)] or [partial(unmodelled), partial(split)]
+    return prose(*leads, partial(_critical, result), loading)
 
 
-EXPLAINED = {"rules": rules, "loader": loader}
-HEADLINE = "workers"
+EXPLAINED = {"rules": rules, "loader": loader, "check": check}
+HEADLINE = "rules"

@@ -12,14 +12,9 @@ from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.nccl import transports
 from scalelab.results.points import MATERIAL, experiment_of, maybe, ok, pick, select
 from scalelab.results.stats import Estimate, NotMeasured, geometric, mean, ratio
-from scalelab.results.words import (
-    number,
-    prose,
-    sentences,
-    times,
-    versus,
-    workers_noun,
-)
+from scalelab.results.words import interval, number, prose, sentences, times, versus, workers_noun
+
+SOCKETS = ("NCCL, sockets", "Gloo, loopback TCP")
 
 
 def _mbit_s(point: Point) -> float:
@@ -81,10 +76,6 @@ def measured_break_even(runs: Experiment) -> Estimate:
     return room.inverse().scaled(slope)
 
 
-def _break_even(runs: Experiment) -> str:
-    return f"two workers need about {number(measured_break_even(runs).value, 2)} Mbit/s to keep up with one"
-
-
 def _slowest(runs: Experiment) -> Point:
     return min(select(runs, "limited link") or [pick(runs, "limited link")], key=_mbit_s)
 
@@ -98,29 +89,45 @@ def break_even(run: Views) -> list[str]:
     error = ratio(predicted_s(runs, _mbit_s(slowest)), read.step_times(slowest))
     emulated = "The link was emulated with the delay that the prediction assumes, so their agreement tests little."
     return sentences(
-        partial(_break_even, runs),
+        lambda: f"two workers break even at {interval(measured_break_even(runs), ' Mbit/s')}",
         lambda: f"on the slowest link, the prediction is off by {error.value - 1:+.0%}",
         lambda: f"{emulated} {slowest.tags['emulated']}" if "emulated" in slowest.tags else "",
     )
 
 
 def answer(result: Result) -> str:
-    def links() -> str:
-        runs = experiment_of(result, "break-even")
-        one, fast, slow = pick(runs, "one worker"), pick(runs, "fast link"), _slowest(runs)
-        on_fast, on_slow = read.speedup(fast, one), read.speedup(slow, one)
-        harm = "turns the gain into a loss" if on_fast.side_of(1) > 0 > on_slow.side_of(1) else "costs two workers time"
-        lead = f"Between containers NCCL falls back to sockets, and a slow link {harm}"
-        lead = lead if read.speedup(slow, fast).side_of(1) < 0 else "We cannot tell the slow link from the fast one"
+    runs = experiment_of(result, "break-even")
+
+    def here() -> str:
+        gain = read.speedup(fast := pick(runs, "fast link"), pick(runs, "one worker"))
+        lead = "This machine's link is fast enough, so use both workers"
+        if gain.side_of(1) <= 0:
+            lead = "Even on this machine's link a second worker does not clearly pay, so exchange less often or use one"
+        return f"{lead}: {versus(workers_noun(fast), 'one', gain, headline=True)}"
+
+    def asker() -> str:
+        if not (rate := maybe(measured_break_even, runs)):
+            return "This run did not find the link rate at which two workers start to lose"
+        return f"With a model and workers like these, the asker's link must have been under {interval(rate, ' Mbit/s')}"
+
+    def slowest() -> str:
+        slow = _slowest(runs)
         where = f"{'an emulated' if 'emulated' in slow.tags else 'a'} link of {_mbit_s(slow):,g} Mbit/s"
-        clause = versus(workers_noun(slow), "one", on_slow, headline=True)
-        return f"{lead}. On {where}, {clause}. On the machine's own link, {versus('two', 'one', on_fast)}"
+        return f"on {where}, {versus('two', 'one', read.speedup(slow, pick(runs, 'one worker')))}"
+
+    def sockets() -> str:
+        links, rate = experiment_of(result, "all-reduce"), measured_break_even(runs)
+        carried = fitted(links, SOCKETS[0] if select(links, SOCKETS[0]) else SOCKETS[1])[1].scaled(8e-6)
+        blame = "Sockets alone are not that slow" if carried.low > rate.high else "Sockets alone may be that slow"
+        return f"{blame}: here they carry {number(carried.value, 2)} Mbit/s"
 
     def no_sync() -> str:
         gain = read.speedup(*(pick(experiment_of(result, "remedies"), name) for name in ("no_sync()", "as posted")))
-        return f"no_sync() made the slow link's steps {times(gain.value)} faster" if gain.low > MATERIAL else ""
+        return (
+            f"on a slow link use no_sync(), which made steps {times(gain.value)} faster" if gain.low > MATERIAL else ""
+        )
 
-    return prose(links, lambda: _break_even(experiment_of(result, "break-even")), no_sync)
+    return prose(here, asker, sockets, slowest, no_sync)
 
 
 EXPLAINED = {"all-reduce": all_reduce, "break-even": break_even}

@@ -89,7 +89,7 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], result: Result, liv
 
 
 def checked(values: Mapping[str, Any], kinds: Mapping[str, Any], study: str) -> dict[str, Any]:
-    fields: dict[str, Any] = {name: (kinds[name], ...) for name in values if name in kinds}
+    fields: dict[str, Any] = {name: (kinds[name], ...) for name in kinds if name in values}
     config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
     return dict(values) | dict(types.validated(create_model("Parameters", __config__=config, **fields), values, study))
 

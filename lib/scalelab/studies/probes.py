@@ -6,20 +6,22 @@ from typing import Any
 from scalelab.errors import RunFailed
 from scalelab.results import link
 from scalelab.results.format import Experiment, Point, WorkerKind
-from scalelab.results.points import maybe, step_s
+from scalelab.results.points import maybe, select, step_s
 from scalelab.results.privacy import scrub
 from scalelab.results.run import progress
+from scalelab.results.stats import NotMeasured
+from scalelab.studies import plans
 from scalelab.studies.study import Study
 from scalelab.timing import links
 from scalelab.timing.machine import worker_kind
 from scalelab.timing.pool import OutOfMemory, WorkerEnv, worker_pool
 from scalelab.timing.setting import Setting
-from scalelab.workloads.recipe import self_contained
+from scalelab.workloads.recipe import Workload, self_contained
 
-__all__ = ["all_reduces", "gpu_processes", "learning_rates", "link_rates", "two_workers"]
+__all__ = ["all_reduces", "best_plan", "gpu_processes", "gradient_bytes", "learning_rates", "link_rates", "two_workers"]
 PILOT_RATES = [0.0025, 0.01, 0.04]
 TUNING_SEEDS = [1000, 1001]  # not those of the runs that are reported, or "tuned" would win by luck
-STEP_LIMIT = 2  # a larger batch that takes this many times the smallest one's steps has missed the target
+STEP_LIMIT = 2  # a larger batch that takes this many times a smaller one's steps has missed the target
 
 
 def _call(study: Study, function: Any, *args: Any, env: WorkerEnv | None = None, count: int = 1) -> Any:
@@ -33,7 +35,7 @@ def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment
     from scalelab.timing.training import try_rates
 
     pilot = one.vary(batch=batches[0], target_accuracy=1, max_steps=one.max_steps // 3).on(study.machine)
-    points, limit = list[Point](), one.max_steps
+    points, limits = list[Point](), [one.max_steps]
     with progress(f"{study.result.study}: learning rates", len(batches) + 1) as bar:
         accuracies = [runs[0].accuracy for runs in _call(study, try_rates, pilot, PILOT_RATES, TUNING_SEEDS[:1])]
         accuracy, lr = max(zip(accuracies, PILOT_RATES, strict=True))
@@ -42,7 +44,7 @@ def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment
         for batch in batches:
             # The likeliest rates go first, because the best so far cuts the others short.
             rates = [lr * factor for factor in ((1, 0.5, 2, 0.25, 4) if batch == batches[0] else (2, 4, 1, 8, 0.5, 16))]
-            trial = one.vary("trial", batch=batch, target_accuracy=target, max_steps=limit).on(study.machine)
+            trial = one.vary("trial", batch=batch, target_accuracy=target, max_steps=limits[-1]).on(study.machine)
             tried = [trial.replace(lr=rate).as_point() for rate in rates]
             try:
                 for point, runs in zip(tried, _call(study, try_rates, trial, rates, TUNING_SEEDS), strict=True):
@@ -53,14 +55,32 @@ def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment
                 each for each in tried if sum(bool(run.reached) for run in each.samples) == len(TUNING_SEEDS)
             ]:
                 best = min(finished, key=lambda point: sum(run.steps for run in point.samples))
-                if batch == batches[0]:
-                    limit = min(limit, STEP_LIMIT * max(run.steps for run in best.samples))
+                limits.append(min(limits[-1], STEP_LIMIT * max(run.steps for run in best.samples)))
             else:
                 best = max(tried, key=lambda point: max((run.accuracy or 0 for run in point.samples), default=0))
             best.name, lr = "best", float(best.tags["lr"])
             points += tried
             bar.update()
-    return Experiment(points=points, facts={"target_accuracy": target, "step_limit": limit})
+    return Experiment(points=points, facts={"target_accuracy": target, "step_limit": limits[:2][-1]})
+
+
+def best_plan(study: Study, workers: int) -> dict[str, Any]:
+    """For batch-lr: the keywords of the Setting that is modelled to reach the target first on this machine."""
+    *_, result = (study[name].result for name in ("throughput", "rules", "exchange"))  # so that it rests on them
+    try:
+        run = plans.best(result, workers, plans.OWN).run
+    except NotMeasured as reason:
+        return {"skip": str(reason)}
+    steps = plans.warmup_steps(result, run)
+    first = min(select(result.experiments["rules"], "tuned"), key=lambda point: point.global_batch).tags["lr"]
+    return {"global_batch": run.global_batch, "lr": run.tags["lr"], "warmup": (first, steps) if steps else None}
+
+
+def gradient_bytes(study: Study, net: Workload) -> int:
+    """The size of one exchange, which is also recorded."""
+    size = _call(study, lambda: sum(each.nbytes for each in net.model().parameters() if each.requires_grad))
+    study.record(grad_bytes=size)
+    return size
 
 
 def all_reduces(study: Study, message_bytes: int) -> list[Setting]:
@@ -82,8 +102,8 @@ def link_rates(study: Study, one: Setting, apart: Setting, given: list[float] | 
     """Rates on both sides of the break-even, from a pilot run of one worker and of two that exchange nothing."""
     from scalelab.timing.experiment import measure
 
-    grad_bytes = _call(study, lambda: sum(w.nbytes for w in one.workload.model().parameters() if w.requires_grad))
-    study.record(grad_bytes=grad_bytes, exchanges=(exchanges := apart.options.get("micro_batches", 1)))
+    grad_bytes = gradient_bytes(study, one.workload)
+    study.record(exchanges=(exchanges := apart.options.get("micro_batches", 1)))
     if given:
         return given
     p = study.result.parameters

@@ -3,12 +3,30 @@
 from scalelab.report.views import Views
 from scalelab.results.curves import knee
 from scalelab.results.format import Experiment, Point, Result
-from scalelab.results.points import experiment_of, maybe, ok, pick, select, speedup, step_times
+from scalelab.results.points import (
+    adds_compute,
+    experiment_of,
+    maybe,
+    ok,
+    pick,
+    select,
+    speedup,
+    step_s,
+    step_times,
+    usable,
+)
 from scalelab.results.stats import Estimate, NotMeasured, ratio
-from scalelab.results.words import plural, prose, times, versus, workers_noun
+from scalelab.results.words import interval, number, plural, prose, times, versus, workers_noun
 
 # Each adds to those before it.
 SAVINGS = ["leaner lookup", "float16", "one upsampling", "encode frames once", "CUDA graph", "channels last"]
+COMPILED = ["compiled update block", "compiled encoders", "compiled lookup", "I3D channels last"]
+WORTHWHILE = 1.25  # the least speed-up that is worth a second worker
+LEADS = {
+    1: "A batch can fit in memory and still use up all the compute, so split it over a second worker",
+    0: "This run cannot tell whether a second worker pays, so measure more rounds or a larger batch",
+    -1: "This batch leaves compute to spare, so raise it before you add a second worker",
+}
 
 
 def predicted(curve: Experiment, split: Point) -> Estimate:
@@ -22,52 +40,83 @@ def measured(curve: Experiment, split: Point) -> Estimate:
     return speedup(split, pick(curve, "one worker", global_batch=split.global_batch))
 
 
-def _largest_split(result: Result) -> tuple[Experiment, Point]:
-    curve = experiment_of(result, "curve")
-    if not (splits := [split for split in select(curve, "two workers") if maybe(measured, curve, split)]):
-        raise NotMeasured("No batch ran both on one worker and on two.")
-    return curve, max(splits, key=lambda split: split.global_batch)
+def _whole(curve: Experiment) -> str:
+    """The name of one worker that has a device to itself."""
+    return "whole GPU" if select(curve, "whole GPU") else "one worker"
 
 
-def _prediction(result: Result) -> str:
-    return f"one worker's own times predict a speed-up of {times(predicted(*_largest_split(result)).value)}"
+def expected(curve: Experiment, batch: int) -> Estimate:
+    """What a second whole worker can give: the time for a batch over the time for half of it."""
+    return ratio(*(step_times(pick(curve, _whole(curve), global_batch=each)) for each in (batch, batch // 2)))
+
+
+def _check(curve: Experiment, split: Point) -> str:
+    clause, prediction = versus(workers_noun(split), "one", measured(curve, split)), predicted(curve, split).value
+    return f"As a check, {clause}. The same method predicts {times(prediction)} for them."
+
+
+def _largest_split(curve: Experiment) -> Point:
+    if not (splits := [split for split in select(curve, "two workers") if maybe(expected, curve, split.global_batch)]):
+        raise NotMeasured("One worker ran at no batch together with its half.")
+    return max(splits, key=lambda split: split.global_batch)
 
 
 def curve(run: Views) -> list[str]:
-    gains = {split.global_batch: maybe(predicted, run.runs, split) for split in select(run.runs, "two workers")}
-    curves = {"predicted from one worker": sorted((batch, gain.value) for batch, gain in gains.items() if gain)}
+    runs, splits = run.runs, sorted(select(run.runs, "two workers"), key=lambda split: split.global_batch)
+    whole = f"predicted for two {'whole GPUs' if run.result.machine.gpus else 'cores that share nothing'}"
+    curves = {whole: [(s.global_batch, gain.value) for s in splits if (gain := maybe(expected, runs, s.global_batch))]}
+    if select(runs, "other one busy"):
+        own = [(s.global_batch, gain.value) for s in splits if (gain := maybe(predicted, runs, s))]
+        curves["predicted for these two workers"] = own
     run.lines("global_batch", against="one worker", title="A batch split over two workers", workers=2, curves=curves)
-    return [f"At the largest batch, {_prediction(run.result)}."]
+    return [_check(runs, _largest_split(runs))]
 
 
 def tuned(runs: Experiment) -> Point:
     """Every saving short of caching, less any at the end that clearly lose. The fastest row could be a lucky one."""
-    if not (ran := ok([point for name in SAVINGS for point in select(runs, name)])):
+    if not (ran := ok([point for name in (*SAVINGS, "tuned by hand", *COMPILED) for point in select(runs, name)])):
         raise NotMeasured("None of the savings ran.")
     while len(ran) > 1 and speedup(ran[-1], ran[-2]).side_of(1) < 0:
         ran.pop()
     return ran[-1]
 
 
+def compiled(run: Views) -> list[str]:
+    """A rung reuses what those before it compiled, so its compile time is the sum up to it."""
+    said, start, spent_s = [], usable(pick(run.runs, "tuned by hand")), 0.0
+    for rung in ok([point for name in COMPILED for point in select(run.runs, name)]):
+        spent_s += max(0.0, rung.facts["startup_s"] - start.facts["startup_s"])
+        saved_s, pays = step_s(start).value - step_s(rung).value, speedup(rung, start).side_of(1) > 0
+        repaid = f"{number(spent_s / saved_s, 2)} steps repay" if pays else "no clear gain repays"
+        said.append(f"Up to “{rung.name}”, compiling took {spent_s:.0f} s, which {repaid}.")
+    return [*said, *dict.fromkeys(point.note for point in run.runs.points if point.note)]
+
+
 def answer(result: Result) -> str:
+    runs = experiment_of(result, "curve")
+
     def why() -> str:
-        runs, split = _largest_split(result)
-        gain, full = measured(runs, split), knee(select(runs, "one worker"))
-        lead = "A batch can fit in memory and still use up all the compute"
-        if gain.side_of(1) <= 0:
-            lead = "At this size, a second worker was not clearly faster"
-        elif full.where == "above":
-            lead = "A second worker was faster, but we cannot tell why"
+        split = _largest_split(runs)
+        gain, got = expected(runs, batch := split.global_batch), maybe(measured, runs, split)
+        lead = LEADS[gain.side_of(WORTHWHILE)]
+        if gain.low > WORTHWHILE and got and adds_compute(split) and got.side_of(1) <= 0:
+            lead = "A second worker did not give the gain that one worker's times promise, so try before you buy"
         noun = "frame pair" if split.workload.startswith("raft_") else "sample"
-        clause = versus(workers_noun(split), "one", gain, headline=True)
-        return f"{lead}. With a batch of {plural(split.global_batch, noun)}, {clause}. {full.words(noun)}"
+        worker = "whole GPU" if result.machine.gpus else "CPU core"
+        asker = ". The asker got 1.93×" if noun != "sample" else ""
+        return (
+            f"{lead}. One {worker} took {interval(gain, '×')} as long for {plural(batch, noun)} as for {batch // 2:,}. "
+            f"That is about the speed-up from a second one{asker}. {knee(select(runs, _whole(runs))).words(noun)}"
+        )
 
     def instead() -> str:
-        gain = speedup(tuned(runs := experiment_of(result, "savings")), pick(runs, "recipe"))
+        ladder = result.experiments.get("compiled")
+        rungs = ladder if ladder and ok(select(ladder, "recipe")) else experiment_of(result, "savings")
+        gain = speedup(tuned(rungs), pick(rungs, "recipe"))
         return f"with no second worker, {versus('the tuned pipeline', 'the recipe', gain)}" if gain.low > 1 else ""
 
-    return prose(why, lambda: _prediction(result), instead)
+    return prose(why, lambda: _check(runs, _largest_split(runs)), instead)
 
 
-EXPLAINED = {"curve": curve}
+EXPLAINED = {"curve": curve, "compiled": compiled}
 HEADLINE = "curve"

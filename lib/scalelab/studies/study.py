@@ -162,7 +162,8 @@ class Study:
     def _introduce(self, name: str) -> None:
         """What stands above an experiment's views: reasons for doubt, and its numbers."""
         if not (found := self.result.experiments.get(name)):
-            return self._caution(f"The stored result has no “{name}”. Set stored = None to measure it.")
+            self[name].say(f"The stored result has no “{name}”. Set stored = None to measure it.")
+            return
         html = "".join(display.box(f.message, display.AMBER) for f in busy_machine({name: found}, self.machine))
         if changed := [] if self.live else self._experiments.edits(name, self._values):
             self._caution(f"“{name}” is stale: it was measured with another version of {', '.join(changed)}.")

@@ -1,41 +1,104 @@
 """What a threads-processes result says."""
 
-from scalelab.results.format import Point, Result
-from scalelab.results.points import experiment_of, pick, select, speedup
-from scalelab.results.words import prose, versus, workers_noun
+from scalelab.report.views import Views
+from scalelab.results import points as read
+from scalelab.results.format import Experiment, Point, Result
+from scalelab.results.points import experiment_of, ok, pick, select, speedup
+from scalelab.results.stats import Estimate, NotMeasured, ratio
+from scalelab.results.words import prose, sentence, times, versus, workers_noun
 
-LEADS = {
-    -1: "One Python interpreter launches work for one worker at a time, and each process brings its own",
-    0: "Sharing one Python interpreter made no clear difference here",
-    1: "Sharing one Python interpreter is not the limit here",
+CURES = {
+    "the batch": "give each worker a whole batch",
+    "launching in turn": "give each worker a thread, a CUDA graph or a process",
+    "the exchange": "exchange gradients less often",
+}
+RECIPES = {
+    "loop": "one loop",
+    "threads": "a thread for each worker",
+    "dataparallel": "nn.DataParallel",
+    "traced threads": "threads, a traced forward pass",
+    "CUDA graphs": "one loop over CUDA graphs",
 }
 
 
+def _as_asked(runs: Experiment) -> tuple[Point, Point]:
+    """Processes with a whole batch each, and one loop that splits a batch."""
+    return pick(runs, "ddp", "workers", scaling="weak"), pick(runs, "loop", "workers", scaling="strong")
+
+
+def causes_of_gap(runs: Experiment) -> dict[str, Estimate]:
+    """Three factors whose product is the processes' speed over the loop's, in every round."""
+    apart, split = _as_asked(runs)
+    whole = pick(runs, "loop", workers=split.workers, scaling="weak")
+
+    def computing(point: Point) -> dict[int, float]:
+        return {s.round: 1 - s.phases_s.get("sync", 0) / sum(s.phases_s.values()) for s in read.usable(point).samples}
+
+    def computing_s(point: Point) -> dict[int, float]:
+        return {number: share * read.step_times(point)[number] for number, share in computing(point).items()}
+
+    launching, exchange = ratio(computing_s(whole), computing_s(apart)), ratio(computing(apart), computing(whole))
+    return dict(zip(CURES, (speedup(whole, split), launching, exchange), strict=True))
+
+
+def _factors(runs: Experiment) -> str:
+    batch, launching, exchange = (times(each.value) for each in causes_of_gap(runs).values())
+    return (
+        f"that gap is {batch} for the batch, times {launching} for launching in turn, times {exchange} for the exchange"
+    )
+
+
+def gap(run: Views) -> list[str]:
+    rows = [
+        *causes_of_gap(run.runs).items(),
+        ("their product: the whole gap", speedup(*(points := _as_asked(run.runs)))),
+    ]
+    axis = "the processes' speed relative to the loop's"
+    run.draw(f"Why {points[0].workers} processes differ from one loop", list(points), "bars", rows, axis, "×", rows=4)
+    return []
+
+
+def _fastest(result: Result) -> str:
+    """A result without the experiment on recipes has the plain ones among its strategies."""
+    runs = result.experiments.get("recipes") or experiment_of(result, "strategies")
+    apart = pick(runs, "ddp", "workers", scaling="weak")
+    if not (
+        ran := ok([each for name in RECIPES for each in select(runs, name, workers=apart.workers, scaling="weak")])
+    ):
+        raise NotMeasured("No way in one process ran.")
+    best = max(ran, key=lambda point: read.samples_per_s(point).value)
+    gain, rival = speedup(best, pick(runs, "single")), versus("it", "the processes", speedup(best, apart))
+    found = f"The fastest single process used {RECIPES[best.name]} and whole batches"
+    return f"{found}. {sentence(versus('it', 'one worker', gain))} {sentence(rival)}"
+
+
 def answer(result: Result) -> str:
-    def tiny(experiment: str, name: str) -> Point:
-        runs = experiment_of(result, experiment)
-        whole = [point for point in select(runs, name) if point.worker_kind != "partitions"]
-        return min(whole or [pick(runs, name)], key=lambda point: point.global_batch)
+    runs = experiment_of(result, "strategies")
 
-    def gil() -> str:
-        speed = speedup(threads := tiny("causes", "lone threads"), tiny("causes", "lone processes"))
-        clause = versus(f"{threads.workers} threads", f"{threads.workers} processes", speed, headline=True)
-        return f"{LEADS[speed.side_of(1)]}. With tiny operations and no exchange, {clause}"
+    def why() -> str:
+        apart, split = _as_asked(runs)
+        gain, causes = speedup(apart, split), causes_of_gap(runs)
+        most = max(causes, key=lambda name: causes[name].value)
+        lead = f"The largest cause is {most}, so {CURES[most]}"
+        if gain.side_of(1) <= 0:
+            lead = "Processes were not clearly faster here, so you can stay with one"
+        elif causes[most].side_of(1) <= 0:
+            lead = "Use processes, though this run cannot tell why they are faster"
+        noun = "CNN" if split.workload == "cnn" else f"model {split.workload}"
+        subject = f"{apart.workers} processes with a whole batch each"
+        clause = versus(subject, "one loop that splits a batch", gain, headline=True)
+        return f"{lead}. On the {noun}, {clause}. {sentence(_factors(runs))}"
 
-    def processes_lost() -> str:
-        gain = speedup(tiny("op-size", "ddp"), tiny("op-size", "threads"))
-        return f"once gradients are exchanged, though, {versus('processes', 'threads', gain)}" if gain.high < 1 else ""
-
-    def as_asked() -> str:
-        one = pick(runs := experiment_of(result, "strategies"), "single")
-        looped, apart = pick(runs, "loop", "workers", scaling="strong"), pick(runs, "ddp", "workers", scaling="weak")
+    def stand_in() -> str:
+        apart = _as_asked(runs)[0]
         return (
-            "The question's two set-ups also differ in their batch. With one loop and the batch split, "
-            f"{versus(workers_noun(looped), 'one', speedup(looped, one))}. With a whole batch each, "
-            f"{versus(f'{apart.workers} processes', 'one', speedup(apart, one))}"
+            ""
+            if read.adds_compute(apart)
+            else f"these were {workers_noun(apart)}, so the exchange is not that of separate GPUs"
         )
 
-    return prose(gil, processes_lost, as_asked)
+    return prose(why, lambda: _fastest(result), stand_in)
 
 
-HEADLINE = "causes"
+EXPLAINED = {"strategies": gap}
+HEADLINE = "strategies"

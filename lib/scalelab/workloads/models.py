@@ -37,6 +37,14 @@ def cnn(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * (shape[1] // 8) * (shape[2] // 8), classes))
 
 
+def tiny_cnn(shape: Shape, classes: int) -> nn.Module:
+    """Cheap enough to be trained a hundred times on one core. Without BatchNorm, a split batch computes the same."""
+    layers = nn.Conv2d(shape[0], 16, 4, stride=4), nn.ReLU(), nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.ReLU()
+    return nn.Sequential(
+        *layers, nn.Flatten(), nn.Linear(32 * math.prod((n // 4 + 1) // 2 for n in shape[1:]), classes)
+    )
+
+
 def resnet18(shape: Shape, classes: int) -> nn.Module:
     from torchvision import models
 
@@ -54,7 +62,9 @@ def mobilenet(shape: Shape, classes: int) -> nn.Module:
     return model
 
 
-MODELS: dict[str, Any] = {"mlp": mlp, "deep-mlp": deep_mlp, "cnn": cnn, "resnet18": resnet18, "mobilenet": mobilenet}
+MODELS: dict[str, Any] = {
+    each.__name__.replace("_", "-"): each for each in (mlp, deep_mlp, tiny_cnn, cnn, resnet18, mobilenet)
+}
 
 
 def built_in(model: str, data: Callable[[], Any], collate: Any, sizes: dict[str, int]) -> Callable[[], nn.Module]:

@@ -56,7 +56,7 @@ class Video:
         single = replace(self, pairs=1)
         return Workload(f"raft_{self.raft}", single.flow, single.clips)
 
-    def pipeline(self, **savings: bool) -> Workload:
+    def pipeline(self, **savings: Any) -> Workload:
         """RAFT and then I3D, with these `Savings`."""
         name, chosen = f"raft_{self.raft} + i3d", Savings(**savings) if savings else None
         return Workload(name, lambda: nn.Sequential(self.flow(chosen), FlowClassifier()), self.clips)
@@ -71,7 +71,7 @@ class Video:
 
         return Workload("i3d on cached flow", FlowClassifier, data)
 
-    def flow_error(self, device: str, **savings: bool) -> dict[str, float]:
+    def flow_error(self, device: str, **savings: Any) -> dict[str, float]:
         """Endpoint error against torchvision's float32 flow on two clips. Without savings, that of the cache."""
         clips = self.first_clips(2)[0].to(device)
         reference = self.flow().to(device)(clips)

@@ -73,6 +73,7 @@ class Savings:
     upsample_once: bool = False
     encode_once: bool = False  # a frame inside a clip belongs to two pairs
     graph: bool = False
+    compiled: tuple[str, ...] = ()  # "look_up", or the names of RAFT's parts
 
 
 class TunedFlow(Flow):
@@ -83,6 +84,9 @@ class TunedFlow(Flow):
         self.layout = torch.channels_last if savings.channels_last else torch.contiguous_format
         super().__init__(raft.to(dtype=self.dtype, memory_format=self.layout), iterations)
         self.savings = savings
+        self.look_up = torch.compile(_look_up, dynamic=False) if "look_up" in savings.compiled else _look_up
+        for name in set(savings.compiled) - {"look_up"}:
+            getattr(raft, name).compile(dynamic=False)
         self.replays: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
 
     def of_pairs(self, clips: Tensor) -> Tensor:
@@ -106,14 +110,14 @@ class TunedFlow(Flow):
         else:
             both = torch.cat([before, frames[:, 1:].flatten(0, 1)])
             first, second = raft.feature_encoder(self.as_input(both)).chunk(2)
-        look_up = _correlations(first.float(), second.float(), raft.corr_block.num_levels, raft.corr_block.radius)
+        levels = _correlations(first.float(), second.float(), raft.corr_block.num_levels, raft.corr_block.radius)
 
         hidden, context = raft.context_encoder(before).tensor_split([raft.update_block.hidden_state_size], dim=1)
         hidden, context = self.as_input(hidden.tanh()), self.as_input(context.relu())
         origin = make_coords_grid(len(first), *first.shape[2:], device=clips.device)
         flow = torch.zeros_like(origin)
         for iteration in range(1, self.iterations + 1):
-            seen = self.as_input(look_up(origin + flow, self.dtype))
+            seen = self.as_input(self.look_up(levels, origin + flow, self.dtype))
             hidden, change = raft.update_block(hidden, context, seen, self.as_input(flow))
             flow = flow + change
             if iteration == self.iterations or not self.savings.upsample_once:
@@ -122,9 +126,9 @@ class TunedFlow(Flow):
         return full_size
 
 
-def _correlations(first: Tensor, second: Tensor, levels: int, radius: int) -> Callable[[Tensor, torch.dtype], Tensor]:
-    """Correlate every pixel with every pixel. Returns the function that reads a window around given positions."""
-    pairs, channels, height, width = first.shape
+def _correlations(first: Tensor, second: Tensor, levels: int, radius: int) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Correlate every pixel with every pixel. Each level of the pyramid comes with its window and its scale."""
+    _, channels, height, width = first.shape
     volume = (first.flatten(2).mT @ second.flatten(2)).div_(channels**0.5).view(-1, 1, height, width)
     pyramid = [volume]
     for _ in range(levels - 1):
@@ -135,16 +139,17 @@ def _correlations(first: Tensor, second: Tensor, levels: int, radius: int) -> Ca
     scales = [torch.stack([offsets.new_full((), 2 / (n - 1)) for n in level.shape[:1:-1]]) for level in pyramid]
     windows = [window * scale - 1 for scale in scales]
     scales = [scale / 2**level for level, scale in enumerate(scales)]
+    return list(zip(pyramid, windows, scales, strict=True))
 
-    def look_up(positions: Tensor, dtype: torch.dtype) -> Tensor:
-        centres = positions.permute(0, 2, 3, 1).reshape(-1, 1, 1, 2)
-        parts = [
-            sample(level, torch.addcmul(window, centres, scale)).view(pairs, height, width, -1).to(dtype)
-            for level, window, scale in zip(pyramid, windows, scales, strict=True)
-        ]
-        return torch.cat(parts, dim=-1).permute(0, 3, 1, 2)
 
-    return look_up
+def _look_up(levels: list[tuple[Tensor, Tensor, Tensor]], positions: Tensor, dtype: torch.dtype) -> Tensor:
+    """The correlations in a window around each position."""
+    (pairs, _, height, width), centres = positions.shape, positions.permute(0, 2, 3, 1).reshape(-1, 1, 1, 2)
+    parts = [
+        sample(level, torch.addcmul(window, centres, scale)).view(pairs, height, width, -1).to(dtype)
+        for level, window, scale in levels
+    ]
+    return torch.cat(parts, dim=-1).permute(0, 3, 1, 2)
 
 
 def _captured(function: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[Tensor], Tensor]:
