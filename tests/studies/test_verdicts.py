@@ -105,6 +105,8 @@ def test_a_last_saving_that_loses_is_not_part_of_the_tuned_pipeline():
     assert raft_split.tuned(runs).name == "channels last"
     slow_down(select(runs, "channels last"), 2)
     assert raft_split.tuned(runs).name == "CUDA graph"
+    slow_down(select(runs, "CUDA graph"), 3)  # the last row now beats the one before it, and no earlier one
+    assert raft_split.tuned(runs).name == "encode frames once"
 
 
 def test_a_batch_result_without_an_exchange_names_one_workers_best(said):

@@ -73,10 +73,10 @@ def curve(run: Views) -> list[str]:
 
 
 def tuned(runs: Experiment) -> Point:
-    """Every saving short of caching, less any at the end that clearly lose. The fastest row could be a lucky one."""
+    """Every saving short of caching, less any at the end that clearly lose to an earlier row. The fastest may be luck."""
     if not (ran := ok([point for name in (*SAVINGS, "tuned by hand", *COMPILED) for point in select(runs, name)])):
         raise NotMeasured("None of the savings ran.")
-    while len(ran) > 1 and speedup(ran[-1], ran[-2]).side_of(1) < 0:
+    while any(speedup(ran[-1], earlier).side_of(1) < 0 for earlier in ran[:-1]):
         ran.pop()
     return ran[-1]
 
