@@ -43,11 +43,11 @@ def answer(result: Result) -> str:
     def why() -> str:
         longer, clause = _time_of_many(result)
         if longer.high >= (1 + result.parameters["models"]) / 2:
-            return f"On this GPU, more processes did not come that cheap. {clause}"
+            return f"More processes did not come that cheap here, so measure before you add any. {clause}"
         busy = maybe(lambda: read.gpu_pct(pick(experiment_of(result, "timeline"), "in turn")))
         if not busy or busy.high >= 50:
-            return f"Processes shared this GPU well, but its utilisation showed no gaps for them to fill. {clause}"
-        lead = "One small model leaves the GPU idle most of the time, and the other processes fill the gaps"
+            return f"Run your models side by side, though this GPU's utilisation showed no gaps to fill. {clause}"
+        lead = "One small model leaves the GPU idle most of the time, so run several side by side to fill the gaps"
         return f"{lead}. {clause}. Trained in turn, they kept the GPU busy {busy.value:.0f}% of the time"
 
     def mps() -> str:

@@ -73,7 +73,7 @@ def curve(run: Views) -> list[str]:
 
 
 def tuned(runs: Experiment) -> Point:
-    """Every saving short of caching, less any at the end that clearly lose to an earlier row. The fastest may be luck."""
+    """The last rung short of caching that no earlier one clearly beats. The fastest could be so by luck."""
     if not (ran := ok([point for name in (*SAVINGS, "tuned by hand", *COMPILED) for point in select(runs, name)])):
         raise NotMeasured("None of the savings ran.")
     while any(speedup(ran[-1], earlier).side_of(1) < 0 for earlier in ran[:-1]):
