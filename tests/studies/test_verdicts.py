@@ -113,6 +113,8 @@ def test_a_batch_result_without_an_exchange_names_one_workers_best(said):
     result = reference("batch-lr")
     assert answer(result).startswith("On one worker, use a global batch of 1,024 and a learning rate of 0.16, with no")
     assert "They add no compute" in answer(result) and "modelled" not in answer(result)
+    assert "hold for the model mlp" in answer(result) and "another model, resnet18" in answer(result)
+    assert "Past a batch of about 165," in answer(result)  # as its figure's legend has it
     assert outcome(said(result), "more workers beat one") == "Did not hold"
     slow_down(select(result.experiments["workers"], "one worker"), 10)
     assert outcome(said(result), "more workers beat one") == "Held"

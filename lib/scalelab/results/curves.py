@@ -8,7 +8,7 @@ import numpy as np
 from scalelab.results.format import Point
 from scalelab.results.points import ok, rates, samples_per_s, step_times
 from scalelab.results.stats import Estimate, NotMeasured, geometric
-from scalelab.results.words import number
+from scalelab.results.words import rounded
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Knee:
 
     def words(self, noun: str = "sample") -> str:
         if self.where == "within":
-            return f"About {number(self.batch.value, 2)} {noun}s are enough to keep a worker fully busy."
+            return f"About {rounded(self.batch)[0]} {noun}s are enough to keep a worker fully busy."
         smallest = "Even the smallest batch keeps a worker mostly busy."
         return smallest if self.where == "below" else "Even the largest batch may not keep a worker fully busy."
 

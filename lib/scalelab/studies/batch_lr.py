@@ -14,7 +14,7 @@ from scalelab.results.curves import fit_critical_batch
 from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.points import INPUT_BOUND_PCT, experiment_of, maybe, ok, pick, select
 from scalelab.results.stats import Estimate, NotMeasured, geometric, ratio
-from scalelab.results.words import interval, number, plural, prose, sentences, versus, workers_noun
+from scalelab.results.words import interval, plural, prose, rounded, sentences, versus, workers_noun
 from scalelab.studies import plans
 
 SPLIT = "fixed global batch"
@@ -37,7 +37,7 @@ def _critical(result: Result) -> str:
     critical, batches = critical_batch(rules)[0], [point.global_batch for point in select(rules, "tuned")]
     if critical.high > 10 * critical.low or not min(batches) <= critical.value <= max(batches):
         return f"batches of {min(batches)} to {max(batches)} did not pin down the critical batch size"
-    return f"past a batch of about {number(critical.value, 2)}, a larger one can at best halve the steps"
+    return f"past a batch of about {rounded(critical)[0]}, a larger one can at best halve the steps"
 
 
 def rules(run: Views) -> list[str]:
@@ -47,7 +47,7 @@ def rules(run: Views) -> list[str]:
     curves = {"fitted model": [(batch, fewest.value * (1 + critical.value / batch)) for batch in smooth]}
     marks = {"critical batch": critical, "noise scale": noise}
     run.lines("batch", "steps_to_target", title="The critical batch size", marks=marks, curves=curves, name="tuned")
-    estimate = f"the gradient noise scale puts the critical batch at {number(noise.value, 2)}" if noise else ""
+    estimate = f"the gradient noise scale puts the critical batch at {rounded(noise)[0]}" if noise else ""
     return sentences(partial(_critical, run.result), lambda: estimate)
 
 
@@ -92,7 +92,8 @@ def _modelled(result: Result, link: str) -> str:
         return f"On {link}, more workers have no clear modelled gain{how}"
     beyond = ", and more stop paying" if plan.workers < plans.COUNTS[-1] else ""
     gain = interval(plans.gain(result, plan), "×")
-    return f"On {link}, {_use(result, plan)}. The modelled gain over one is {gain}{beyond}"
+    cores = "" if result.machine.gpus else ". That is for workers like these CPU cores, and not for GPUs"
+    return f"On {link}, {_use(result, plan)}. The modelled gain over one is {gain}{beyond}{cores}"
 
 
 def _measured(result: Result) -> str:
@@ -140,9 +141,14 @@ def answer(result: Result) -> str:
         points, said = _loading(result)
         return f"check the loader too: {said}" if read.phase_pct(points[0], "load").low > INPUT_BOUND_PCT else ""
 
+    def scope() -> str:
+        trained, swept = plans.reached(result)[0].workload, experiment_of(result, "throughput").points[0].workload
+        other = "" if swept == trained else f". The knee is that of another model, {swept}"
+        return f"the batch and the rate hold for the model {trained}, and another needs its own{other}"
+
     leads = [partial(_measured, result), *(partial(_modelled, result, link) for link in plans.LINKS)]
     leads = [lead for lead in leads if maybe(lead)] or [partial(unmodelled), partial(split)]
-    return prose(*leads, partial(_critical, result), loading)
+    return prose(*leads, scope, partial(_critical, result), loading)
 
 
 EXPLAINED = {"rules": rules, "loader": loader, "check": check}
