@@ -99,6 +99,7 @@ def test_step_times_of_another_model_are_not_used():
 
 
 def test_a_gain_that_is_modelled_from_cores_is_not_promised_for_gpus():
-    assert "not for GPUs" not in verdict(result := result_with())[0]
+    result = result_with()
+    assert "not for GPUs" not in verdict(result)[0]
     result.machine = result.machine.model_copy(update={"gpus": []})
     assert "workers like these CPU cores, and not for GPUs" in verdict(result)[0]
