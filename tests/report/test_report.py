@@ -25,7 +25,9 @@ def test_the_smoke_report(tmp_path, monkeypatch):
     assert (tmp_path / "index.html").read_text("utf-8").count("<img") == len(STUDIES)
     for study in STUDIES:
         result, page = load_result(tmp_path / f"{study}.json"), (tmp_path / f"{study}.html").read_text("utf-8")
-        assert list(result.experiments) == list(load_result(paths.REFERENCE / f"{study}.json").experiments)
+        defined = (paths.NOTEBOOKS / f"{study}.ipynb").read_text("utf-8").count('"@study.experiment')
+        assert len(result.experiments) == defined
+        assert set(result.experiments) >= set(load_result(paths.REFERENCE / f"{study}.json").experiments)
         assert (result.parameters["timeout_s"], result.parameters.get("pairs", 2)) == (400, 2)
         assert all("def " in each.notes["source"] and each.points for each in result.experiments.values())
         assert "This machine:" in page and page.count("<img") >= 5 and "stale" not in page

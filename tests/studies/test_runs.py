@@ -235,6 +235,6 @@ def test_one_line_runs_a_shipped_study_on_ones_own_model_without_jupyter(study, 
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     command("measure", notebook, "--profile", "smoke", "-p", "device", "cpu", "--out", tmp_path, env=environment)
     ran = scalelab.load_table(tmp_path / f"{study}.json").query(
-        "status == 'ok' and experiment not in ['all-reduce', 'pair']"
+        "status == 'ok' and experiment not in ['all-reduce', 'exchange', 'pair']"
     )
     assert set(ran.workload) == {"MyNet"} and ran.experiment.nunique() >= 2
