@@ -5,7 +5,7 @@ from PIL import Image
 from scalelab.errors import BadInput
 from scalelab.workloads.video.clips import MOTIONS, FrameFolders, MovingImages
 from scalelab.workloads.video.i3d import flow_i3d
-from scalelab.workloads.video.pipeline import Video
+from scalelab.workloads.video.pipeline import FlowClassifier, Video
 from scalelab.workloads.video.raft import Savings, load_raft
 
 
@@ -30,11 +30,43 @@ def test_the_recipe_is_torchvisions_last_flow_of_each_pair():
 
 
 @pytest.mark.parametrize("raft", ["small", "large"])
-@pytest.mark.parametrize("savings", [Savings(), Savings(channels_last=True, upsample_once=True, encode_once=True)])
+@pytest.mark.parametrize(
+    "savings",
+    [
+        Savings(),
+        Savings(channels_last=True, upsample_once=True, encode_once=True),
+        Savings(aligned=True),
+        Savings(channels_last=True, merged_gates=True, aligned=True, half_correlations=True),
+    ],
+)
 def test_float32_savings_leave_the_flow_as_it_was(raft, savings):
     error = video(raft).flow_error("cpu", **vars(savings))
     assert error["flow_px"] > 0.1
     assert error["worst_flow_error_px"] < 1e-3
+
+
+def test_the_rewritten_update_block_has_fewer_convolutions_and_all_are_aligned():
+    flow, widths = video("large", 1).flow(Savings(merged_gates=True, aligned=True)), []
+    for layer in flow.raft.update_block.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.register_forward_hook(lambda _, x, y: widths.append((x[0].shape[1], y.shape[1])))
+    flow(video().first_clips(1)[0])
+    assert widths.count((256, 256)) == 2  # both gates at once
+    assert widths.count((128, 384)) == 2  # the context, for each GRU
+    assert {width % 8 for pair in widths for width in pair} == {0}
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 8, 64, 64), (2, 2, 3, 67, 50)])
+def test_the_rewritten_i3d_has_the_same_scores_and_gradients(shape):
+    def outcome(savings):
+        torch.manual_seed(0)
+        model = FlowClassifier(savings).double()
+        scores = model.i3d(torch.randn(shape, dtype=torch.float64))
+        scores.square().sum().backward()
+        return scores, [weight.grad for weight in model.parameters()]
+
+    rewritten = Savings(i3d_channels_last=True, i3d_folded_stem=True, i3d_pools_by_axis=True)
+    torch.testing.assert_close(outcome(rewritten), outcome(None), rtol=1e-5, atol=1e-5)
 
 
 def test_savings_skip_the_work_that_they_name():

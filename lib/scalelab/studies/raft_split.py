@@ -1,5 +1,10 @@
 """What a raft-split result says."""
 
+import math
+
+import pandas as pd
+
+from scalelab.report import display
 from scalelab.report.views import Views
 from scalelab.results.curves import knee
 from scalelab.results.format import Experiment, Point, Result
@@ -16,11 +21,15 @@ from scalelab.results.points import (
     usable,
 )
 from scalelab.results.stats import Estimate, NotMeasured, ratio
-from scalelab.results.words import interval, number, plural, prose, times, versus, workers_noun
+from scalelab.results.words import interval, plural, prose, times, versus, workers_noun
 
 # Each adds to those before it.
 SAVINGS = ["leaner lookup", "float16", "one upsampling", "encode frames once", "CUDA graph", "channels last"]
-COMPILED = ["compiled update block", "compiled encoders", "compiled lookup", "I3D channels last"]
+COMPILED = [
+    *("cuDNN benchmark", "compiled update block", "compiled encoders", "compiled lookup"),
+    *("merged gates", "aligned channels", "float16 correlations"),
+    *("I3D channels last", "I3D folded stem", "I3D pools by axis", "compiled I3D stem"),
+]
 WORTHWHILE = 1.25  # the least speed-up that is worth a second worker
 LEADS = {
     1: "A batch can fit in memory and still use up all the compute, so split it over a second worker",
@@ -83,13 +92,30 @@ def tuned(runs: Experiment) -> Point:
 
 def compiled(run: Views) -> list[str]:
     """A rung reuses what those before it compiled, so its compile time is the sum up to it."""
-    said, start, spent_s = [], usable(pick(run.runs, "tuned by hand")), 0.0
-    for rung in ok([point for name in COMPILED for point in select(run.runs, name)]):
+    failed = [point for point in run.runs.points if point.status != "ok"]
+    notes = {point.note: [f"“{each.name}”" for each in failed if each.note == point.note] for point in failed}
+    if not ok(select(run.runs, "recipe")):
+        return list(notes)
+    recipe, start, best = usable(pick(run.runs, "recipe")), usable(pick(run.runs, "tuned by hand")), tuned(run.runs)
+    said, rows, spent_s, error = [], [], 0.0, ""
+    for rung in ok([point for name in ("tuned by hand", *COMPILED) for point in select(run.runs, name)]):
         spent_s += max(0.0, rung.facts["startup_s"] - start.facts["startup_s"])
         saved_s, pays = step_s(start).value - step_s(rung).value, speedup(rung, start).side_of(1) > 0
-        repaid = f"{number(spent_s / saved_s, 2)} steps repay" if pays else "no clear gain repays"
-        said.append(f"Up to “{rung.name}”, compiling took {spent_s:.0f} s, which {repaid}.")
-    return [*said, *dict.fromkeys(point.note for point in run.runs.points if point.note)]
+        repaid, gain = f"{math.ceil(spent_s / saved_s):,}" if pays else "", speedup(rung, recipe)
+        if rung.facts.get("flow_px"):  # I3D's rungs leave the flow as it was
+            error = f"{rung.facts['flow_error_px'] / rung.facts['flow_px']:.2%}"
+        row = {
+            "rung": rung.name,
+            "step, ms": round(step_s(rung).value * 1000),
+            "against the recipe": interval(gain, "×"),
+        }
+        rows.append(row | {"flow error": error, "compiling, s": round(spent_s), "steps that repay it": repaid})
+        if rung is best:
+            said.append(f"Up to “{rung.name}”, {versus('the pipeline', 'the recipe', gain)}.")
+            said += [f"Its mean endpoint error is {error} of the mean flow."] if error else []
+            said += [f"Compiling took {spent_s:.0f} s, which {repaid} steps repay."] if pays else []
+    display.show_table(pd.DataFrame(rows))
+    return said + [f"Left out: {', '.join(names)}. {note}" for note, names in notes.items()]
 
 
 def answer(result: Result) -> str:

@@ -1,6 +1,7 @@
 """Measures a list of settings: finds each its place on this machine, times them, and takes what else they ask for."""
 
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from scalelab.errors import BadInput, RunFailed
@@ -11,7 +12,7 @@ from scalelab.results.privacy import scrub
 from scalelab.timing import links, mps, timeline
 from scalelab.timing.devices import partition_size
 from scalelab.timing.machine import allowed_cpus
-from scalelab.timing.pool import OutOfMemory, Pool, Unavailable, WorkerEnv, worker_pool
+from scalelab.timing.pool import OutOfMemory, Placement, Pool, Unavailable, WorkerEnv, worker_pool
 from scalelab.timing.rounds import run_rounds
 from scalelab.timing.setting import Setting
 
@@ -39,7 +40,7 @@ def measure(
         for setting, point in zip(settings, experiment.points, strict=True):
             if point.status == "ok":
                 _add_extras(setting, point, pool.at(setting.env), timeout_s)
-        if any(each.env and each.backend == "nccl" for each in settings):  # their workers would idle on the GPU
+        if any(each.env and (each.backend == "nccl" or each.cudnn_benchmark) for each in settings):  # idle on the GPU
             pool.close_envs()
     return experiment
 
@@ -63,6 +64,11 @@ def _no_mps(pool: Pool, timeout_s: float) -> str:
     return "" if joined else "No MPS server answered the workers."
 
 
+def _benchmarking() -> AbstractContextManager[Placement]:
+    """Workers apart. A process keeps the kernel that cuDNN first chose for a shape, in whichever mode it chose."""
+    return nullcontext(lambda rank: ([], {}))
+
+
 def _placed(setting: Setting, pool: Pool, no_mps: str, partition_sms: int) -> Setting:
     if setting.skip:
         return setting
@@ -72,6 +78,8 @@ def _placed(setting: Setting, pool: Pool, no_mps: str, partition_sms: int) -> Se
         if why := "You asked for it." if setting.emulate_link else _lacks(pool, links.linked_namespaces):
             return setting.replace(emulate_link=True, tags=setting.tags | {"emulated": why})
         return setting.replace(env=links.linked_namespaces)
+    if setting.cudnn_benchmark and setting.on_gpu:
+        return setting.replace(env=_benchmarking)
     if setting.mps:
         return setting.replace(env=mps.private_mps, skip=no_mps)
     return setting.replace(env=mps.without_mps) if setting.mps is False and setting.on_gpu else setting

@@ -102,6 +102,8 @@ class Runner:
     def _claim_resources(self) -> None:
         """Other settings share this process, and may have left these otherwise."""
         torch.set_num_threads(self.setting.threads)
+        if self.setting.cudnn_benchmark:
+            torch.backends.cudnn.benchmark = True
         if self.setting.link_mbit_s and not self.setting.emulate_link:
             limit_link(self.setting.link_mbit_s)
 

@@ -42,6 +42,7 @@ class _Fields(BaseModel):
     link_mbit_s: Seconds | None = None  # limits the link between two processes
     emulate_link: bool = False  # even where a real one can be made
     mps: bool | None = None  # under a private MPS daemon, or under none
+    cudnn_benchmark: bool = False  # lets cuDNN try out its kernels
     neighbour_batch: NonNegativeInt = 0  # keeps the second worker busy with the same strategy, at this batch
     # With a target, a round is a training run from a new seed, instead of a timed block.
     target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -108,6 +109,8 @@ class Setting:
             raise BadInput(f"Setting {self.name!r}: {self.workers} workers need a strategy such as strategies.ddp.")
         if self.link_mbit_s and not (processes and self.workers == 2):
             raise BadInput(f"Setting {self.name!r}: link_mbit_s limits the link between exactly two processes.")
+        if self.cudnn_benchmark and (self.link_mbit_s or self.mps is not None):
+            raise BadInput(f"Setting {self.name!r}: cudnn_benchmark cannot be combined with link_mbit_s or mps.")
         wants_gpu = self.needs_gpu or self.mps or self.timeline or self.backend == "nccl" or kind not in CPU_KINDS
         no_gpu = "This needs a GPU." if wants_gpu else ""
         no_gpu = "nn.DataParallel does nothing without a GPU." if plain is strategies.dataparallel else no_gpu

@@ -13,6 +13,7 @@ STAGE_4 = [
     (256, 160, 320, 32, 128, 128),
 ]
 STAGE_5 = [(256, 160, 320, 32, 128, 128), (384, 192, 384, 48, 128, 128)]
+STEM_LAYERS = 5  # before the first Inception block
 
 
 def unit(inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> nn.Module:

@@ -12,8 +12,9 @@ from scalelab.errors import BadInput
 from scalelab.workloads import vision
 from scalelab.workloads.recipe import Workload
 from scalelab.workloads.video.clips import CLASSES, FrameFolders, MovingImages, list_clips
-from scalelab.workloads.video.i3d import flow_i3d
+from scalelab.workloads.video.i3d import STEM_LAYERS, flow_i3d
 from scalelab.workloads.video.raft import Flow, Savings, TunedFlow, load_raft
+from scalelab.workloads.video.rewrites import FoldedStem, PoolByAxis, swap
 
 CACHE_DTYPE = torch.float16
 
@@ -59,7 +60,7 @@ class Video:
     def pipeline(self, **savings: Any) -> Workload:
         """RAFT and then I3D, with these `Savings`."""
         name, chosen = f"raft_{self.raft} + i3d", Savings(**savings) if savings else None
-        return Workload(name, lambda: nn.Sequential(self.flow(chosen), FlowClassifier()), self.clips)
+        return Workload(name, lambda: nn.Sequential(self.flow(chosen), FlowClassifier(chosen)), self.clips)
 
     def cached_flow(self, count: int, device: str) -> Workload:
         """I3D alone, on flow that RAFT computed beforehand and that waits in host memory: every epoch but the first."""
@@ -71,11 +72,14 @@ class Video:
 
         return Workload("i3d on cached flow", FlowClassifier, data)
 
-    def flow_error(self, device: str, **savings: Any) -> dict[str, float]:
-        """Endpoint error against torchvision's float32 flow on two clips. Without savings, that of the cache."""
-        clips = self.first_clips(2)[0].to(device)
-        reference = self.flow().to(device)(clips)
-        other = self.flow(Savings(**savings)).to(device)(clips) if savings else reference.to(CACHE_DTYPE)
+    def flow_error(self, device: str, batch: int = 2, **savings: Any) -> dict[str, float]:
+        """Endpoint error against torchvision's float32 flow on two clips. Without savings, that of the cache.
+
+        With the `batch` that was timed, the same kernels run, and nothing is compiled again.
+        """
+        clips = self.first_clips(batch)[0].to(device)
+        reference = self.flow().to(device)(clips[:2])
+        other = self.flow(Savings(**savings)).to(device)(clips)[:2] if savings else reference.to(CACHE_DTYPE)
         errors, flow_px = (other - reference).norm(dim=1), reference.norm(dim=1).mean().item()
         return {"flow_error_px": errors.mean().item(), "worst_flow_error_px": errors.max().item(), "flow_px": flow_px}
 
@@ -83,9 +87,19 @@ class Video:
 class FlowClassifier(nn.Module):
     """I3D, in mixed precision on a GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, savings: Savings | None = None) -> None:
         super().__init__()
-        self.i3d = flow_i3d(CLASSES)
+        self.i3d: Any = flow_i3d(CLASSES)
+        savings = savings or Savings()
+        if savings.i3d_folded_stem:
+            self.i3d[0][0] = FoldedStem(self.i3d[0][0])
+        if savings.i3d_pools_by_axis:
+            swap(self.i3d, nn.MaxPool3d, PoolByAxis)
+        if savings.i3d_channels_last:
+            self.i3d.to(memory_format=torch.channels_last_3d)
+        if "i3d_stem" in savings.compiled:  # it has the largest activations. Compiling the rest too was slower.
+            stem: Any = torch.compile(self.i3d[:STEM_LAYERS], dynamic=False)
+            self.i3d = nn.Sequential(stem, *self.i3d[STEM_LAYERS:])
 
     def forward(self, flow: Tensor) -> Tensor:
         if not flow.is_cuda:

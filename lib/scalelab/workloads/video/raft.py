@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from scalelab.errors import BadInput
+from scalelab.workloads.video import lookup
+from scalelab.workloads.video.rewrites import ALIGNMENT, Aligned, MergedUpdate, swap
 
 
 def load_raft(size: str, weights: str) -> Any:
@@ -57,23 +59,25 @@ class _NativeGridSample(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.grid_sample:
-            return sample(*args[:2])
+            return lookup.sample(*args[:2])
         return func(*args, **(kwargs or {}))
-
-
-def sample(volume: Tensor, grid: Tensor) -> Tensor:
-    return torch.grid_sampler_2d(volume, grid, 0, 0, True)  # bilinear, zeros outside, corners aligned
 
 
 @dataclass(frozen=True)
 class Savings:
     lean: bool = True  # RAFT's loop with a leaner lookup, which the others build on
-    half: bool = False  # float16 convolutions; coordinates and correlations stay float32
+    half: bool = False  # float16 convolutions; coordinates stay float32, and by default so do correlations
     channels_last: bool = False
     upsample_once: bool = False
     encode_once: bool = False  # a frame inside a clip belongs to two pairs
     graph: bool = False
-    compiled: tuple[str, ...] = ()  # "look_up", or the names of RAFT's parts
+    compiled: tuple[str, ...] = ()  # "look_up", "i3d_stem", or the names of RAFT's parts
+    merged_gates: bool = False
+    aligned: bool = False
+    half_correlations: bool = False  # pays only with a compiled lookup, which reads them without a float32 copy
+    i3d_channels_last: bool = False
+    i3d_folded_stem: bool = False
+    i3d_pools_by_axis: bool = False
 
 
 class TunedFlow(Flow):
@@ -82,11 +86,16 @@ class TunedFlow(Flow):
     def __init__(self, raft: Any, iterations: int, savings: Savings) -> None:
         self.dtype = torch.float16 if savings.half else torch.float32
         self.layout = torch.channels_last if savings.channels_last else torch.contiguous_format
+        if savings.merged_gates:
+            raft.update_block = MergedUpdate(raft.update_block)
+        if savings.aligned:
+            swap(raft.update_block, nn.Conv2d, Aligned)
         super().__init__(raft.to(dtype=self.dtype, memory_format=self.layout), iterations)
-        self.savings = savings
-        self.look_up = torch.compile(_look_up, dynamic=False) if "look_up" in savings.compiled else _look_up
-        for name in set(savings.compiled) - {"look_up"}:
-            getattr(raft, name).compile(dynamic=False)
+        self.savings, self.look_up = savings, lookup.look_up
+        if "look_up" in savings.compiled:
+            self.look_up = torch.compile(lookup.look_up, dynamic=False)
+        for name in set(savings.compiled) - {"look_up", "i3d_stem"}:
+            setattr(raft, name, torch.compile(getattr(raft, name), dynamic=False))
         self.replays: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
 
     def of_pairs(self, clips: Tensor) -> Tensor:
@@ -110,46 +119,24 @@ class TunedFlow(Flow):
         else:
             both = torch.cat([before, frames[:, 1:].flatten(0, 1)])
             first, second = raft.feature_encoder(self.as_input(both)).chunk(2)
-        levels = _correlations(first.float(), second.float(), raft.corr_block.num_levels, raft.corr_block.radius)
+        correlate = lookup.correlations_of_pooled if self.savings.half_correlations else lookup.pooled_correlations
+        levels = lookup.with_windows(correlate(first, second, raft.corr_block.num_levels), raft.corr_block.radius)
 
         hidden, context = raft.context_encoder(before).tensor_split([raft.update_block.hidden_state_size], dim=1)
         hidden, context = self.as_input(hidden.tanh()), self.as_input(context.relu())
+        if self.savings.merged_gates:
+            context = raft.update_block.read(context)
+        multiple = ALIGNMENT if self.savings.aligned else 1
         origin = make_coords_grid(len(first), *first.shape[2:], device=clips.device)
         flow = torch.zeros_like(origin)
         for iteration in range(1, self.iterations + 1):
-            seen = self.as_input(self.look_up(levels, origin + flow, self.dtype))
+            seen = self.as_input(self.look_up(levels, origin + flow, self.dtype, multiple))
             hidden, change = raft.update_block(hidden, context, seen, self.as_input(flow))
             flow = flow + change
             if iteration == self.iterations or not self.savings.upsample_once:
                 mask = None if raft.mask_predictor is None else raft.mask_predictor(hidden).float().contiguous()
                 full_size = upsample_flow(flow.contiguous(), mask)
         return full_size
-
-
-def _correlations(first: Tensor, second: Tensor, levels: int, radius: int) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Correlate every pixel with every pixel. Each level of the pyramid comes with its window and its scale."""
-    _, channels, height, width = first.shape
-    volume = (first.flatten(2).mT @ second.flatten(2)).div_(channels**0.5).view(-1, 1, height, width)
-    pyramid = [volume]
-    for _ in range(levels - 1):
-        pyramid.append(functional.avg_pool2d(pyramid[-1], 2))
-    offsets = torch.arange(-radius, radius + 1, device=first.device, dtype=torch.float32)
-    window = torch.stack(torch.meshgrid(offsets, offsets, indexing="ij"), dim=-1)
-    # grid_sample counts from -1 to 1. Scaling the small window once saves three passes over every large grid.
-    scales = [torch.stack([offsets.new_full((), 2 / (n - 1)) for n in level.shape[:1:-1]]) for level in pyramid]
-    windows = [window * scale - 1 for scale in scales]
-    scales = [scale / 2**level for level, scale in enumerate(scales)]
-    return list(zip(pyramid, windows, scales, strict=True))
-
-
-def _look_up(levels: list[tuple[Tensor, Tensor, Tensor]], positions: Tensor, dtype: torch.dtype) -> Tensor:
-    """The correlations in a window around each position."""
-    (pairs, _, height, width), centres = positions.shape, positions.permute(0, 2, 3, 1).reshape(-1, 1, 1, 2)
-    parts = [
-        sample(level, torch.addcmul(window, centres, scale)).view(pairs, height, width, -1).to(dtype)
-        for level, window, scale in levels
-    ]
-    return torch.cat(parts, dim=-1).permute(0, 3, 1, 2)
 
 
 def _captured(function: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[Tensor], Tensor]:
