@@ -92,11 +92,12 @@ def test_each_compiled_rung_says_how_many_steps_repay_it(said):
     result.experiments["compiled"] = ladder = Experiment(points=[])
     for name, (step_s, startup_s) in rungs.items():
         samples = [Sample(round=n, steps=1, elapsed_s=step_s) for n in range(4)]
-        facts = {"startup_s": startup_s, "flow_error_px": 0}
+        facts = {"startup_s": startup_s, "flow_error_px": 0.02, "flow_px": 4}
         ladder.points.append(recipe.model_copy(update={"name": name, "samples": samples, "facts": facts}))
     lines = said(result, cells=True)
-    assert "Up to “compiled update block”, compiling took 10 s, which no clear gain repays." in " ".join(lines)
-    assert "Up to “compiled lookup”, compiling took 40 s, which 160 steps repay." in " ".join(lines)
+    assert "Up to “compiled lookup”, the pipeline ran 4.0× faster" in " ".join(lines)
+    assert "Its mean endpoint error is 0.50% of the mean flow." in " ".join(lines)
+    assert "Compiling took 40 s, which 160 steps repay." in " ".join(lines)
     assert "the tuned pipeline ran 4.0× faster" in answer(result)
 
 
