@@ -28,6 +28,24 @@ def gone(pid):
     return False
 
 
+def test_kept_workers_start_early_and_are_replaced_only_in_other_surroundings():
+    program = """
+import os
+from scalelab.timing.pool import keep_workers, worker_pool
+
+def pids(**variables):
+    os.environ.update(variables)
+    keep_workers()
+    with worker_pool() as pool:
+        early = pool.pids()
+        assert pool.call(os.getpid, processes=2, timeout_s=200) == early
+    return early
+
+assert pids() == pids(TORCHINDUCTOR_CACHE_DIR="set by torchvision") != pids(NCCL_DEBUG="INFO")
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=600).returncode == 0
+
+
 def test_local_functions_run_on_each_rank_and_may_print(pool):
     offset = 10
 

@@ -67,6 +67,12 @@ def test_loader_workers_deliver_the_same_batches():
     torch.testing.assert_close(inline, loaded)
 
 
+@pytest.mark.parametrize("other", [{"mps": False}, {"link_mbit_s": 100, "workers": 2}])
+def test_cudnn_benchmark_is_refused_with_what_needs_other_workers(other):
+    with pytest.raises(BadInput, match="cannot be combined"):
+        varied(cudnn_benchmark=True, **other)
+
+
 def test_an_uneven_split_is_refused():
     with pytest.raises(BadInput, match="split evenly"):
         varied(global_batch=32, workers=3)

@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
-import seaborn
-from matplotlib import ticker
+from matplotlib import style, ticker
 from matplotlib.figure import Figure
 
 from scalelab.results.stats import Estimate
@@ -26,7 +25,9 @@ COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#5
 MARKERS, DASHES = "os^DvPX*", ["--", "-.", (0, (1, 1))]
 GREY = "#555555"
 WIDTH_IN, DPI = 5.0, 150
-STYLE: Any = seaborn.axes_style("whitegrid", {"grid.color": "#e6e6e6"}) | {
+STYLE: Any = dict(style.library["seaborn-v0_8-whitegrid"]) | {
+    **{"grid.color": "#e6e6e6", "axes.linewidth": 0.8, "patch.edgecolor": "w", "patch.force_edgecolor": True},
+    **{"xtick.major.pad": 7, "ytick.major.pad": 7},
     "font.family": "DejaVu Sans",
     "font.size": 10.5,
     **{"legend.fontsize": 9.5, "legend.frameon": False, "legend.columnspacing": 1.1, "legend.handlelength": 1.6},

@@ -24,6 +24,7 @@ from scalelab.results.words import machine_line, sentences
 from scalelab.studies import parameters, verdicts
 from scalelab.studies.experiments import Cell, Experiments
 from scalelab.timing.machine import describe_machine, worker_counts
+from scalelab.timing.pool import keep_workers
 
 NVML_ROUNDS, NVML_BLOCK_S = 4, 0.9  # NVML can describe only long blocks, so there are fewer of them
 NAME = re.compile(rf"(?!(?:index|{'|'.join(ANSWERS)})$)\w[\w .+-]{{0,99}}", re.IGNORECASE)
@@ -71,6 +72,8 @@ class Study:
         else:
             chosen = {key: self._given.get(key) or value for key, value in (("profile", "quick"), ("device", "auto"))}
             chosen = parameters.checked(chosen, parameters.COMMON, name)
+            if run.results:  # they import torch while this process does
+                keep_workers()
             self.result = new_result(name, chosen["profile"], {}, describe_machine(chosen["device"]))
         self.machine = self.result.machine
         self._experiments = Experiments(self.result, run if str(stored) == run.stored else Run())

@@ -50,6 +50,7 @@ class Pool:
     def __init__(self, place: Placement = lambda rank: ([], {})) -> None:
         self._place, self._envs, self._open_envs = place, dict[WorkerEnv, Pool](), ExitStack()
         self.least = 0  # to start together, which takes no longer than one
+        self._ready = 0  # of the processes have done their imports
         self.processes: list[subprocess.Popen[bytes]] = []
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._replies: queue.Queue[tuple[int, str, Any]] = queue.Queue()
@@ -93,7 +94,12 @@ class Pool:
             raise
 
     def grow(self, count: int) -> None:
-        new = range(len(self.processes), max(count, self.least))
+        self.begin(count)
+        self._collect(range(self._ready, len(self.processes)), STARTUP_LIMIT_S)
+        self._ready = len(self.processes)
+
+    def begin(self, count: int) -> None:
+        """Start workers, and do not wait for them."""
         environment = os.environ | own_imports()
         environment |= {
             # The same at every worker count; a setting that wants more threads asks for them.
@@ -105,7 +111,7 @@ class Pool:
             "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
             "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
         }
-        for rank in new:
+        for rank in range(len(self.processes), max(count, self.least)):
             prefix, additions = self._place(rank)
             process = start(
                 [*prefix, sys.executable, "-u", "-P", "-m", "scalelab.timing.serve", str(rank), str(self.folder)],
@@ -116,7 +122,6 @@ class Pool:
             )
             self.processes.append(process)
             threading.Thread(target=_read_replies, args=(rank, process, self._replies), daemon=True).start()
-        self._collect(new, STARTUP_LIMIT_S)
 
     def _collect(self, ranks: range, timeout_s: float) -> list[Any]:
         deadline, values = time.monotonic() + timeout_s, dict[int, Any]()
@@ -171,7 +176,7 @@ class Pool:
                 process.stdin.close()
         if self._folder:
             self._folder.cleanup()
-        self.processes, self._folder, self._replies = [], None, queue.Queue()
+        self.processes, self._ready, self._folder, self._replies = [], 0, None, queue.Queue()
 
 
 def _read_replies(rank: int, process: "subprocess.Popen[bytes]", replies: "queue.Queue[tuple[int, str, Any]]") -> None:
@@ -207,12 +212,14 @@ def worker_pool() -> Iterator[Pool]:
 
 
 def keep_workers() -> None:
-    """Keep the pool open until this program ends, or until workers would start in other surroundings."""
+    """Start workers, and keep them until this program ends, or until they would start in other surroundings."""
+    # Importing torchvision sets this variable, to what each worker finds for itself.
+    surroundings = [Path.cwd(), list(sys.path), os.environ | {"TORCHINDUCTOR_CACHE_DIR": ""}]
     if not _open:
         _open.append(Pool())
         atexit.register(_close_pool)
-    elif _started_in != [Path.cwd(), sys.path, dict(os.environ)]:
+    elif _started_in != surroundings:
         _open[0].close()
         _open[0].close_envs()
-    _open[0].least = 2
-    _started_in[:] = [Path.cwd(), list(sys.path), dict(os.environ)]
+    _started_in[:], _open[0].least = surroundings, 2
+    _open[0].begin(0)

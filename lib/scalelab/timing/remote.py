@@ -80,6 +80,7 @@ def release() -> None:
     _groups.clear()
     gc.unfreeze()
     gc.collect()
+    gc.freeze()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     if dist.is_initialized():

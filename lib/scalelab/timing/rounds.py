@@ -36,7 +36,8 @@ def run_rounds(settings: list[Setting], title: str, rounds: int, block_s: float,
     ):
         turns = _Rounds(pool, settings, gpu_watch, block_s, timeout_s)
         other_gpu_pct = [gpu_watch.others_pct()]
-        for index in order:
+        # One that crawls may be killed with its workers, and should cost no other setting its warm-up.
+        for index in sorted(order, key=lambda index: not settings[index].budget_s):
             turns.attempt(index, None)
             bar.update()
         others_before_s, timing_start = telemetry.others_cpu_s(pool.pids()), time.monotonic()

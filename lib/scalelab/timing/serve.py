@@ -1,6 +1,7 @@
 """The main program of a worker process: runs the functions that launch.Pool sends it."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import queue
@@ -36,6 +37,9 @@ def main(rank: str, folder: str) -> None:
 
     import torch._dynamo  # noqa: F401  The first optimizer would import it, and charge seconds to its setting.
 
+    import scalelab.timing.remote  # noqa: F401
+
+    gc.freeze()
     reply = pickle.dumps(("ok", None))
     while True:
         reply_pipe.write(reply)
