@@ -232,8 +232,9 @@ def _add_tool(command: click.Command, page_help: str, default_out: str | None = 
     find: Any = command.callback
 
     def run(out: Path | None, as_json: bool, **given: Any) -> None:
-        # Under torchrun, only a diagnosis's first rank writes.
-        assists = command is diagnose and "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
+        # Under torchrun or srun, only a diagnosis's first rank writes.
+        rank = os.environ.get("RANK" if "TORCHELASTIC_RUN_ID" in os.environ else "SLURM_PROCID", "0")
+        assists = command is diagnose and rank != "0"
         try:
             with _output_folder(None if assists else out):
                 if found := find(**given):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from scalelab.diagnose import node
+from scalelab.diagnose.inside import takeover
 from scalelab.results.format import Gpu
 from scalelab.timing.machine import (
     cgroup_quota,
@@ -92,26 +92,23 @@ CUDA, HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
 @pytest.mark.parametrize(
-    ("rocm", "variables", "seen", "expected"),
+    ("variables", "seen", "expected"),
     [
-        (False, {}, 4, {CUDA: "0,1"}),
-        (False, {}, 2, {}),
-        (False, {CUDA: "5, 3,4"}, 3, {CUDA: "5,3"}),
-        (False, {CUDA: "GPU-b2,GPU-a1,GPU-c3"}, 3, {CUDA: "GPU-b2,GPU-a1"}),
-        (False, {CUDA: ""}, 0, {}),
-        (False, {CUDA: "0,9,1"}, 1, {}),  # CUDA stops at a card that is not there
-        (False, {CUDA: "MIG-a,MIG-b,MIG-c"}, 1, {}),
-        (False, {HIP: "7,6,5"}, 3, {CUDA: "0,1"}),
-        (True, {"ROCR_VISIBLE_DEVICES": "4,5,6"}, 3, {HIP: "0,1", CUDA: "0,1"}),
-        (True, {HIP: "3,2,1", CUDA: "0"}, 3, {HIP: "3,2", CUDA: "3,2"}),
-        (True, {CUDA: "3,2,1"}, 3, {HIP: "3,2", CUDA: "3,2"}),
+        ({}, 4, {CUDA: "0,1"}),
+        ({}, 2, {}),
+        ({CUDA: "5, 3,4"}, 3, {CUDA: "5,3"}),
+        ({CUDA: "GPU-b2,GPU-a1,GPU-c3"}, 3, {CUDA: "GPU-b2,GPU-a1"}),
+        ({CUDA: ""}, 0, {}),
+        ({CUDA: "0,9,1"}, 1, {CUDA: "0,9"}),  # CUDA stops at a card that is not there, before and after
+        ({CUDA: "4,5,6"}, 0, {CUDA: "4,5"}),  # a shell script has set it
+        ({HIP: "7,6,5"}, 3, {HIP: "7,6", CUDA: "0,1"}),
+        ({"ROCR_VISIBLE_DEVICES": "4,5,6"}, 3, {CUDA: "0,1"}),
+        ({HIP: "3,2,1", CUDA: "3,2,1"}, 3, {HIP: "3,2", CUDA: "3,2"}),
     ],
 )
-def test_a_launch_sees_the_first_of_the_visible_gpus(monkeypatch, rocm, variables, seen, expected):
+def test_a_launch_sees_the_first_of_the_visible_gpus(monkeypatch, variables, seen, expected):
     monkeypatch.setattr(os, "environ", variables)
-    monkeypatch.setattr(torch.version, "hip", "7.0" if rocm else None)
-    monkeypatch.setattr(node, "gpu_count", lambda: seen)
-    assert node.only_first_gpus(2) == expected
+    assert takeover.only_first_gpus(2, seen) == expected
 
 
 @pytest.mark.gpu(n=2)

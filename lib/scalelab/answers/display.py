@@ -31,6 +31,10 @@ def show_table(rows: Sequence[Sequence[Any]], columns: list[str], folded_under: 
     show_html(html, table.to_string(index=False))
 
 
+def code(text: str) -> str:
+    return f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere;max-width:55em">{escape(text)}</pre>'
+
+
 def bullets(items: Iterable[str], colour: str = BLUE) -> str:
     rows = "".join(f"<li>{escape(item)}</li>" for item in items)
     return f'<ul style="{BOX.format(colour)};padding-left:1.8em">{rows}</ul>'

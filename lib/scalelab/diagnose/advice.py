@@ -44,7 +44,8 @@ REMEDIES = {
     "them, the workers compete for memory bandwidth, a disk or a lock.",
     "fixed-cost": "Keep the per-GPU batch as you add workers, and scale the learning rate with the global batch. Or "
     "use fewer workers, or cut the cost of each step with torch.compile or a fused optimizer.",
-    "dataparallel": "Use DistributedDataParallel, with one process for each GPU.",
+    "dataparallel": "Use DistributedDataParallel, with one process for each GPU. The Hugging Face Trainer does so when "
+    "torchrun or accelerate launch starts it.",
 }
 
 
@@ -75,6 +76,9 @@ def answer(found: Breakdown) -> str:
     if found.verdict == "single-device":
         loading = f", and data loading is {found.input_share.value:.0%} of that" if found.input_share else ""
         return f"The script trains on one device, so there is no scaling to judge. {step}{loading}."
+    if found.cards > 1:
+        spread = f"one process spreads the model over {found.cards} GPUs, and their number cannot be varied"
+        return f"We cannot tell how it scales, because {spread}. {step}."
     if found.verdict == "scales-well":
         return f"It scales well.{speed}"
     if found.verdict in MEANINGS:
@@ -94,6 +98,7 @@ def findings(found: Breakdown, result: Result) -> list[Finding]:
     )
     if found.busy:  # these are facts about the script, but what they cost is not known
         cures = [f if f.id == "input-bound" else replace(f, severity="info") for f in cures]
+    first += _checkpoints(found, experiment)
     causes = [] if found.busy else [*_causes(found, experiment), *_good_news(found, experiment)]
     return by_severity([*first, *cures, *causes, *_limits(found, experiment), *_circumstances(found, experiment)])
 
@@ -141,6 +146,21 @@ def _busy(found: Breakdown) -> Iterator[Finding]:
     if found.busy:
         message = f"Other programs used {found.busy}. That slows many workers more than one, whatever the script does."
         yield Finding("busy-machine", "problem", message, "Stop the other programs and diagnose again.")
+
+
+def _checkpoints(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
+    seconds, steps, waited_s = (
+        experiment.facts.get(name, 0) for name in ("checkpoint_s", "checkpoint_steps", "unfinished_checkpoint_s")
+    )
+    remedy = "Save less often, to a faster disk, or in the background with torch.distributed.checkpoint.async_save."
+    if seconds:
+        share = seconds / (seconds + steps * found.step_s)
+        message = f"A checkpoint takes {duration(seconds)}, which is not counted in the step."
+        message += f" With one every {steps:.0f} steps, that is {share:.0%} of the training time." if steps else ""
+        yield Finding("checkpoint", "problem" if steps and share > 0.2 else "warning", message, remedy)
+    elif waited_s > 3:
+        message = f"A checkpoint had not ended after {duration(waited_s)}, when the budget ran out."
+        yield Finding("checkpoint", "problem", f"{message} It is slow, or it hangs.", remedy)
 
 
 def _input(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
@@ -301,6 +321,13 @@ def _limits(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         message = f"Some of the script's shell commands were skipped, because {notes['skipped-commands']}."
         remedy = "Their time is not in the step. If one prepares the data, run it beforehand."
         yield Finding("skipped-commands", "info", message, remedy)
+    if "blocked-write" in notes:
+        message = f"A write to {notes['blocked-write']} was blocked, and the script went on without it."
+        remedy = "Its time is not in the step. If the script needs it, give that folder as --writable."
+        yield Finding("blocked-write", "warning", message, remedy)
+    if "as-torchrun" in notes:
+        message = "The command has no launcher, so its workers were started as torchrun would."
+        yield Finding("started-as-torchrun", "info", message, "")
     if facts["restarts"]:
         message = f"The script had to be started {plural(int(facts['restarts']), 'more time')} to get enough steps."
         yield Finding("restarted", "info", message, "With more epochs, a diagnosis is quicker.")
@@ -316,6 +343,10 @@ def _circumstances(found: Breakdown, experiment: Experiment) -> Iterator[Finding
     if top.worker_kind == "shared-cores":
         message = "There are more workers than cores, so they add no compute."
         yield Finding("shared-cores", "warning", message, "Use at most one worker for each core.")
+    if found.cards > 1:
+        message = f"The model's layers lie on {found.cards} GPUs. Unless the script pipelines them, they work in turn."
+        remedy = "For speed, use DistributedDataParallel if the model fits on one GPU, and FSDP if it does not."
+        yield Finding("model-spread", "warning", message, remedy)
     if facts["data_parallel"] and top.workers == 1:
         message = "The model is wrapped in nn.DataParallel, which does nothing without two or more GPUs."
         yield Finding("dataparallel-unused", "info", message, REMEDIES["dataparallel"])

@@ -43,6 +43,7 @@ class Breakdown:
     input_share: Estimate | None = None
     causes: list[Cause] = field(default_factory=list)  # largest first
     unexplained_s: float | None = None
+    cards: int = 0  # that one worker's model is spread over
 
 
 def measured(experiment: Experiment, name: str, workers: int) -> Point | None:
@@ -106,6 +107,7 @@ def breakdown(result: Result) -> Breakdown:
     plain = counts(experiment)
     step_s = mean_step(top).value if top in plain else experiment.facts["surveyed_step_s"]
     found = Breakdown(top, step_s, other_load(experiment, result.machine))
+    found.cards = int(experiment.facts.get("model_cards", 0))
     if loading := costs(experiment, top.workers).get("input"):
         found.input_share = mean(loading.values()).scaled(1 / step_s).clipped(0, 1)
     if top.workers == 1 and top in plain:
@@ -170,7 +172,7 @@ def _verdict(found: Breakdown, experiment: Experiment) -> str:
     if found.busy:
         return "cannot-tell"
     if found.top.workers == 1:
-        return "single-device"
+        return "cannot-tell" if found.cards > 1 else "single-device"
     if not (efficiency := found.efficiency):
         return "cannot-tell"
     if efficiency.value >= GOOD_EFFICIENCY:

@@ -12,6 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from scalelab.diagnose.node import Node
+from scalelab.diagnose.program import Program
 from scalelab.diagnose.wire import Message, Wire, connect
 from scalelab.errors import RunFailed
 
@@ -37,8 +38,8 @@ def _torchrun_store() -> Any:
 class Cluster:
     """Listens for the script's ranks and for the other machines. Whoever lacks the token is hung up on."""
 
-    def __init__(self, command: list[str], writable: list[str]) -> None:
-        self.size = torchrun_rank()[1]
+    def __init__(self, program: Program, writable: list[str]) -> None:
+        self.program, self.size = program, torchrun_rank()[1]
         self.host = os.environ["MASTER_ADDR"] if self.size > 1 else "127.0.0.1"
         both = self.size > 1 and socket.has_dualstack_ipv6()
         self._server = socket.create_server(
@@ -51,7 +52,7 @@ class Cluster:
         self.inboxes: dict[int, Inbox] = {AGENTS: queue.Queue()}
         self.descriptions: list[dict[str, Any]] = []
         self._agents: dict[int, Wire] = {}
-        self._node = Node(command, writable, secrets.token_hex(6), 0)
+        self._node = Node(program, writable, secrets.token_hex(6), 0)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def join(self) -> None:
@@ -97,6 +98,10 @@ class Cluster:
     def call_all(self, method: str, *args: Any) -> list[Any]:
         return [self.call(node, method, *args) for node in range(self.size)]
 
+    def running(self) -> list[int]:
+        """The launches that are alive."""
+        return [launch for launch in self.inboxes if launch != AGENTS]
+
     def others_cpu_s(self) -> dict[int, tuple[float, int]]:
         """For each machine, a counter of the time that its allowed cores gave to others, and how many those are."""
         busy: dict[int, dict[int, float]] = defaultdict(dict)
@@ -117,8 +122,8 @@ class Cluster:
             self._node.close()
 
 
-def open_cluster(command: list[str], writable: list[str]) -> Cluster:
-    cluster = Cluster(command, writable)
+def open_cluster(program: Program, writable: list[str]) -> Cluster:
+    cluster = Cluster(program, writable)
     try:
         cluster.join()
     except BaseException:
@@ -127,12 +132,12 @@ def open_cluster(command: list[str], writable: list[str]) -> Cluster:
     return cluster
 
 
-def assist(command: list[str], writable: list[str]) -> None:
+def assist(program: Program, writable: list[str]) -> None:
     """What every torchrun rank but the first does: start and end its part of the script when told to."""
     port, token, name = _torchrun_store().get("coordinator").decode().split()
     hello = {"token": token, "launch": AGENTS, "node": (rank := torchrun_rank()[0])}
     with (
-        closing(Node(command, writable, name, rank)) as node,
+        closing(Node(program, writable, name, rank)) as node,
         closing(connect(os.environ["MASTER_ADDR"], int(port), hello)) as wire,
     ):
         while (request := wire.receive()) is not None:

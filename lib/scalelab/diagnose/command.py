@@ -6,15 +6,19 @@ import click
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--workers", metavar="1,2", help="Worker counts.  [default: 1 and all GPUs, or 1,2 on a CPU]")
+@click.option("--workers", metavar="1,2", help="Worker counts.  [default: 1 and the command's own]")
 @click.option("--budget", "budget_s", default=120.0, show_default=True, metavar="SECONDS", help="Time, start-up aside.")
 @click.option("--startup", "startup_s", metavar="SECONDS", help="Time for a first step.  [default: the budget, or 60]")
-@click.option("--writable", multiple=True, metavar="DIRECTORY", help="A folder that the script may really change.")
-@click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as in python -m.")
-@click.argument("script")
+@click.option("--writable", multiple=True, metavar="PATH", help="A folder or file that the script may really change.")
+@click.option("-m", "module", is_flag=True, help="COMMAND is a module, as in python -m.")
+@click.argument("script", metavar="COMMAND")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def diagnose(**given: Any) -> Any:
-    """Say why an unmodified training script does not scale. Options go before SCRIPT."""
+    """Say why a training command does not scale. Give it as you run it, after scalelab's own options.
+
+    \b
+    scalelab diagnose torchrun --nproc-per-node 2 train.py --lr 0.1
+    """
     from scalelab.diagnose.diagnosis import diagnose_script
 
     return diagnose_script(**given)

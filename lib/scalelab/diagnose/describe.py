@@ -1,15 +1,18 @@
 """What a result file records about the script at its largest worker count."""
 
+import itertools
 import statistics
 
 from scalelab.diagnose import plan
 from scalelab.diagnose.plan import Run
+from scalelab.results.privacy import scrub
 
 
 def describe(top: Run) -> tuple[dict[str, float], dict[str, str]]:
     """Facts and notes."""
     launch, stats, first, report = top.launch, top.stats, top.launch.hellos[0], top.stats.reports[0]
     threads, per_machine = first["threads"] if first["device"] == "cpu" else 1, plan.ranks_per_machine(launch)
+    gaps = [b - a for a, b in itertools.pairwise([0, *launch.saved_at]) if b > a][-1:]
     facts = {
         "surveyed_step_s": stats.step_s,
         "ranks": len(launch.hellos),
@@ -25,11 +28,15 @@ def describe(top: Run) -> tuple[dict[str, float], dict[str, str]]:
         "data_parallel": first["data_parallel"],
         "streams": stats.loader.get("streams", False),
         "epoch_steps": stats.epoch_steps or 0,
+        "model_cards": report["cards"] if launch.workers == 1 else 0,
+        "checkpoint_s": statistics.fmean(stats.checkpoints_s or [0]),
+        "checkpoint_steps": min(gaps, default=0) / stats.passes_per_step,
         "evaluation_s": statistics.fmean(stats.evaluations_s or [0]),
     }
     notes = {"repetition": stats.repetition, "sharding": report["sharding"], "backend": first["backend"]}
-    if "skips-commands" in launch.notes:
-        notes["skipped-commands"] = "they would have changed or uploaded files"
+    if skipped := sorted(note.removeprefix("skips-") for note in launch.notes if note.startswith("skips-")):
+        notes["skipped-commands"] = f"they would have changed files or acted elsewhere: {scrub(', '.join(skipped))}"
+    notes["blocked-write"] = scrub(launch.blocked)
     if not stats.loader:
         notes["no-loader"] = "another thread reads its DataLoader" if report["loader"] else "it has no DataLoader"
     return facts, notes

@@ -4,15 +4,15 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator
 
 from scalelab.answers.answer import Answer, paragraph
 from scalelab.answers.times import duration, durations
-from scalelab.diagnose import advice, causes, cluster, experiment
+from scalelab.diagnose import advice, causes, cluster, confine, experiment
 from scalelab.diagnose.launch import Budget
+from scalelab.diagnose.program import Program, refuse_slurm_tasks, understand, unguarded_line
 from scalelab.errors import BadInput
 from scalelab.results.arguments import Counts, Seconds, validated
 from scalelab.results.findings import Finding
@@ -24,7 +24,6 @@ from scalelab.results.words import machine_line
 
 LEAST_STARTUP_S, MOST_WORKERS = 60, 4096
 REPORT_S, REPORT_SHARE = 8, 0.2  # of the budget, the smaller, is kept for ending the script and writing the page
-LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "srun", "mpirun")
 _ONE_OR_MORE = BeforeValidator(lambda paths: [paths] if isinstance(paths, str | os.PathLike) else paths)
 
 
@@ -50,21 +49,23 @@ def diagnose_script(
 ) -> "Diagnosis | None":
     """Find out by experiment how an unmodified training script scales, and why. docs/diagnose.md has the details.
 
+    `script` and `args` are the words of the command that trains, or `script` is all of it.
     Under torchrun, every rank calls this, and all but the first get None.
     """
     given = validated(_Arguments, locals(), "diagnose")
-    command = [*_target(os.fspath(given.script), given.module), *map(str, given.args or [])]
-    counts, folders, budget_s = _counts(given.workers), _folders(given.writable or []), given.budget_s
+    program = understand(os.fspath(given.script), list(map(str, given.args or [])), given.module)
+    refuse_slurm_tasks()
+    _warn_without_landlock(program)
+    counts, folders, budget_s = _counts(given.workers), list(map(_writable, given.writable or [])), given.budget_s
     budget = Budget(
         budget_s - min(REPORT_S, REPORT_SHARE * budget_s), given.startup_s or max(LEAST_STARTUP_S, budget_s)
     )
     if cluster.torchrun_rank()[0]:
-        cluster.assist(command, folders)
+        cluster.assist(program, folders)
         return None
-    # The arguments are left out, since they may hold a key.
-    parameters = {"script": Path(script).name, "workers": counts, "budget_s": budget_s}
+    parameters = {"command": program.shown(), "workers": counts, "budget_s": budget_s}
     with budget.aside():
-        opened = cluster.open_cluster(command, folders)
+        opened = cluster.open_cluster(program, folders)
     try:
         return Diagnosis(experiment.diagnose(opened, budget, counts, parameters, _say))
     finally:
@@ -80,21 +81,6 @@ def _say(text: str) -> None:
         print(text, file=sys.stderr)
 
 
-def _target(script: str, module: bool) -> list[str]:
-    """What Python is told to run."""
-    if module:
-        if not all(part.isidentifier() for part in script.split(".")):
-            raise BadInput(f"{script!r} is not a module's name, such as package.train.")
-        return ["-m", script]
-    if (path := located(script)).name in LAUNCHERS:
-        raise BadInput(f"Give the script itself, without {script}: scalelab starts the workers.")
-    if not path.is_file():
-        raise BadInput(f"{script} is a folder, not a script." if path.is_dir() else f"There is no script {script}.")
-    if path.suffix in (".sh", ".ipynb", ".sbatch", ".slurm", ".yaml", ".yml"):
-        raise BadInput(f"{script} is not a Python script: give the .py file that trains, with its arguments.")
-    return [str(path.absolute())]
-
-
 def _counts(workers: list[int] | None) -> list[int] | None:
     """A single count is compared with one worker."""
     if workers and workers[-1] > MOST_WORKERS:
@@ -102,11 +88,30 @@ def _counts(workers: list[int] | None) -> list[int] | None:
     return sorted({1, *workers}) if workers and len(workers) == 1 else workers
 
 
-def _folders(writable: list[PathLike]) -> list[str]:
-    for folder in writable:
-        if not located(folder).is_dir():
-            raise BadInput(f"{folder} cannot be made writable: there is no such folder.")
-    return [str(located(folder).absolute()) for folder in writable]
+def _writable(given: PathLike) -> str:
+    """A new one is made if its name says what it is, since the kernel's rules need it to exist."""
+    path, is_folder = located(given).absolute(), os.fspath(given).endswith(os.sep)
+    if not path.exists():
+        if not path.parent.is_dir() or not (is_folder or path.suffix):
+            raise BadInput(f"{given} cannot be made writable: there is no such folder. For a new one, end it with /.")
+        try:
+            path.mkdir(exist_ok=True) if is_folder else path.touch()
+        except OSError as error:
+            raise BadInput(f"{given} cannot be made: {error.strerror}.") from None
+    return str(path)
+
+
+def _warn_without_landlock(program: Program) -> None:
+    if not (reason := confine.missing()):
+        return
+    lack = f"The kernel cannot guard your files here ({reason})."
+    if line := unguarded_line(program):
+        raise BadInput(f"{lack} This line would really run: {line}\nGive the command that the script starts instead.")
+    warning = (
+        f"Warning: {lack} Python's writes and those of well-known libraries still go to a copy, and commands such as "
+        "rm are skipped. Other native code and other programs can change your files."
+    )
+    print(paragraph(warning), file=sys.stderr)
 
 
 def _interval(estimate: Estimate | None) -> dict[str, float] | None:
@@ -128,6 +133,7 @@ class Diagnosis(Answer):
         return {
             "verdict": self.verdict,
             "answer": advice.answer(found),
+            "command": self.result.parameters.get("command"),
             "workers": found.top.workers,
             "worker_kind": found.top.worker_kind,
             "speedup": _interval(found.speedup),
@@ -194,6 +200,11 @@ class Diagnosis(Answer):
             text = paragraph(f"{lead} ({finding.id}): {finding.message} {remedy}", "  ")
             lines.append(f"\n{text}" if finding is said[0] else text)
         return "\n".join(lines)
+
+    def _show_answer(self, display: Any) -> None:
+        super()._show_answer(display)
+        if command := self.result.parameters.get("command"):
+            display.show_html(display.code(f"$ {command}"), command)
 
     def _show_findings(self, display: Any) -> None:
         display.show_findings(self.findings)

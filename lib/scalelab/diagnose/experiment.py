@@ -10,7 +10,8 @@ from typing import Any
 from scalelab.diagnose import causes, plan, samples, warmup
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.describe import describe
-from scalelab.diagnose.launch import Budget, Crashed, Ended, Launch, OutOfTime
+from scalelab.diagnose.failures import Crashed, Crowded, Ended, Hung
+from scalelab.diagnose.launch import Budget, Launch, OutOfTime
 from scalelab.diagnose.plan import Run, Trial
 from scalelab.diagnose.runner import TrialRunner, check_restartable, time_epoch_start
 from scalelab.diagnose.startup import Launches, last_line, start_launches
@@ -19,12 +20,15 @@ from scalelab.results.format import Experiment, Machine, Result, new_result
 from scalelab.results.nccl import telling_lines, transports
 from scalelab.results.points import maybe
 from scalelab.results.stats import mean
+from scalelab.results.words import plural
+from scalelab.timing.machine import describe_machine
 
 FEWEST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 5, 40
 # Once the verdict stands, it stops when the steps' intervals are this narrow, or when it has taken this long.
 NARROW, PATIENCE_S = 0.04, 23
 TOP_SHARE = 0.7  # of the budget, where the launches cannot take turns
 MATERIAL_SHARE = 0.05
+MOST_MEMORY_SHARE = 0.9  # of a card, for all launches together
 NO_TIME = "the budget was too small"
 
 
@@ -33,10 +37,14 @@ def diagnose(
 ) -> Result:
     with budget.aside():
         launches = start_launches(cluster, budget, counts, say)
-        machine = Machine(**launches.top.ask("machine")[0]["machine"])
-    diagnosis = _Diagnosis(launches, new_result(causes.STUDY, "custom", parameters, machine), say)
+        seen = launches.top.ask("machine")[0]
+    launches.together = (1 - seen["free_share"]) * (1 + len(launches.smaller)) < MOST_MEMORY_SHARE
+    machine = Machine(**describe_machine("cpu").model_dump() | seen["machine"])
+    parameters = {"script": cluster.program.bare or launches.top.hellos[0]["script"]} | parameters
+    blank = new_result(causes.STUDY, "custom", parameters, machine)
     try:
-        diagnosis.measure()
+        while not (diagnosis := _Diagnosis(launches, blank, say)).is_measured():
+            budget.renew()
     except OutOfTime:
         diagnosis.notes["unfinished"] = NO_TIME
         if not diagnosis.top:
@@ -47,6 +55,7 @@ def diagnose(
             raise RunFailed(f"{ending}\nA diagnosis needs about 30 steps or more: give it more epochs.") from None
         diagnosis.notes["unfinished"] = "the script ended again and again"
     launches.top.read_notes()
+    launches.top.read_blocked()
     return diagnosis.result()
 
 
@@ -57,13 +66,32 @@ class _Diagnosis:
         self.runner = TrialRunner()
         self.top: Run | None = None
         self.smaller: list[Run] = []
+        self.started = [launches.top]
         self.wanted: list[Trial] = []
         self.log: list[str] = []
         self.others_cpu: list[tuple[float, float, int]] = []  # others' seconds in a stretch, its length, and the cores
         self.others_gpu_pct: list[float] = []
 
-    def measure(self) -> None:
+    def is_measured(self) -> bool:
+        """If not, the plan has been changed for another try."""
         launches = self.launches
+        try:
+            self._measure()
+        except Crowded:
+            self.say("They do not fit side by side, and will run in turn")
+            launches.together = False
+        else:
+            if launches.together or self.smaller or not launches.smaller:
+                return True
+            launches.smaller, launches.notes = [], self.notes  # none would run, so the baseline is one rank alone
+        for launch in self.started:
+            launch.stop()
+        return False
+
+    def _measure(self) -> None:
+        launches = self.launches
+        if launches.top.number is None:
+            launches.top.start()
         self.say("Watching its first steps")
         top = self._warm_up(launches.top, {})
         self.log = telling_lines("\n".join(itertools.chain(*self.cluster.call_all("nccl_lines", top.launch.number))))
@@ -73,7 +101,7 @@ class _Diagnosis:
             self._count_samples()
             self._rounds([*self.smaller, top], top, not self.smaller and top.launch.workers > 1, 0)
             return
-        self.notes["apart"] = "they do not fit in memory together"
+        self.notes["apart"] = "they do not fit side by side"
         reserve_s = (1 - TOP_SHARE) * self.budget.left() if launches.smaller else 0
         rounds = self._rounds([top], top, not launches.smaller, reserve_s)
         top.launch.stop()
@@ -92,18 +120,18 @@ class _Diagnosis:
             run.stats.global_batch = round(run.stats.global_batch * factor)
 
     def _join(self, launch: Launch, base: dict[str, Any]) -> Run | None:
-        wanted = launch.ranks or launch.limit
+        wanted = launch.ranks or launch.limit or self.launches.top.workers
+        self.started.append(launch)
+        self.say(f"Starting the script with {wanted}")
         try:
-            if launch.number is None:
-                self.say(f"Starting the script with {wanted}")
-                launch.start()
+            launch.start()
             if launch.workers == wanted:
                 return self._warm_up(launch, base)
-            self.notes[f"{wanted} workers"] = "It fixes its own worker count."
-        except (Crashed, Ended) as failure:
-            if isinstance(failure, Ended) and launch.passes:
+            self.notes[plural(wanted, "worker")] = "It fixes its own worker count."
+        except (Crashed, Ended, Hung) as failure:
+            if not isinstance(failure, Crashed) and launch.passes:
                 raise
-            self.notes[f"{wanted} workers"] = last_line(failure)
+            self.notes[plural(wanted, "worker")] = last_line(failure)
         launch.stop()
         return None
 
@@ -133,10 +161,10 @@ class _Diagnosis:
     def _without_sockets(self, top: Run) -> Trial | None:
         if "NET/Socket" not in transports(self.log) or len(plan.ranks_per_machine(top.launch)) > 1:
             return None
-        if not (switches := plan.socket_switches()):
+        if not (switches := plan.socket_switches(top.launch)):
             return None
         self.notes["socket-switches"] = ", ".join(switches)
-        launch = replace(top.launch, environment=dict.fromkeys(switches), number=None, notes=set())
+        launch = replace(top.launch, unset=tuple(switches), number=None, notes=set())
         run = self._join(launch, {})
         return Trial(run, "transport", {}, launch.workers) if run else None
 
@@ -244,6 +272,7 @@ class _Diagnosis:
             "batch_known": all(run.stats.global_batch for run in [top, *self.smaller]),
             "allowed_cores": max((cores for *_, cores in self.others_cpu), default=self.blank.machine.cores),
             "restarts": runner.starts,
+            "unfinished_checkpoint_s": max(launch.saving_s for launch in self.started),
             "spent_s": self.budget.spent(),
             "needed_s": self._needed_s() if short else 0,
         }

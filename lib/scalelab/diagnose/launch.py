@@ -1,8 +1,6 @@
 """One way of starting the script, and its ranks while they run: gives orders, and says what went wrong."""
 
-import os
 import queue
-import re
 import socket
 import time
 from collections.abc import Iterator
@@ -11,27 +9,15 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from scalelab.diagnose import failures
 from scalelab.diagnose.cluster import Cluster
+from scalelab.diagnose.failures import Crashed
 from scalelab.diagnose.wire import Message, Wire
 from scalelab.errors import RunFailed
-from scalelab.timing.processes import how_it_ended, own_host
 
 POLL_S, LEAST_PATIENCE_S, SLOWEST = 0.25, 30, 10  # a block counts as hung after 30 s and ten times its usual time
-COMPILING_PATIENCE = 5
-PEER_DIED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
+COMPILING_PATIENCE, SAVING_PATIENCE_S = 5, 600
 _numbers = count()
-
-
-class Crashed(RunFailed):
-    pass
-
-
-class Hung(RunFailed):
-    pass
-
-
-class Ended(RunFailed):
-    """The script came to its end."""
 
 
 class OutOfTime(Exception):
@@ -48,6 +34,9 @@ class Budget:
     def left(self) -> float:
         return self.seconds - self.spent()
 
+    def renew(self) -> None:
+        self._began = time.monotonic()
+
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Stops the clock. It may be nested."""
@@ -62,15 +51,21 @@ class Budget:
 class Launch:
     cluster: Cluster
     budget: Budget
-    ranks: int  # started as torchrun would, or 0 for plain `python script`
-    limit: int | None = None  # of the GPUs that it sees, and of nn.DataParallel's replicas
+    ranks: int = 0  # copies of the command, started as torchrun would; or 0 for the command as it is
+    limit: int | None = None  # of the GPUs that it sees, of nn.DataParallel's replicas, and of its launcher's ranks
     environment: dict[str, str | None] = field(default_factory=dict)
     shares_gpus: int = 0  # this many, among more ranks
+    launcher: bool = False  # the command has one of its own, whose count is to be lowered
+    slurm: bool = False  # the script needs Slurm's variables
+    unset: tuple[str, ...] = ()  # variables to remove, even if the command sets them
 
     number: int | None = None
     hellos: list[Message] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)
     passes: int = 0
+    saved_at: list[int] = field(default_factory=list)  # in backward passes
+    saving_s: float = 0  # how long a checkpoint had taken when the budget ran out
+    blocked: str = ""  # a path that it could not write, and did without
     _wires: list[Wire] = field(default_factory=list)
 
     @property
@@ -91,9 +86,7 @@ class Launch:
         if not groups:  # else the real torchrun has set these
             values |= {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0}
             values |= {"TORCHELASTIC_RUN_ID": "scalelab", "TORCHELASTIC_RESTART_COUNT": 0}
-            values["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", 1)
-        if self.shares_gpus:  # NCCL refuses two ranks on a card, unless it takes them for two machines
-            values |= {"LOCAL_RANK": rank % self.shares_gpus, **own_host(rank)}
+            values["OMP_NUM_THREADS"] = self.cluster.program.environment.get("OMP_NUM_THREADS", 1)
         return {name: str(value) for name, value in values.items()} | self.environment
 
     def start(self) -> None:
@@ -104,22 +97,25 @@ class Launch:
             port = free.getsockname()[1]
         environments = [self._environment(rank, port) for rank in range(self.ranks)] or [self.environment]
         settings = {"host": cluster.host, "port": cluster.port, "token": cluster.token, "launch": self.number}
-        settings |= {"ranks": self.ranks, "most_replicas": self.limit, "one_machine": cluster.size == 1}
-        self.passes = 0
+        settings |= {name: getattr(self, name) for name in ("ranks", "limit", "shares_gpus", "launcher", "slurm")}
+        settings |= {"one_machine": cluster.size == 1, "variables": dict.fromkeys(self.unset)}
+        self.passes, self.saved_at = 0, []
         with self.budget.aside(), self._stopped_on_failure():
             for node, own in enumerate([environments] if cluster.size == 1 else [[each] for each in environments]):
-                cluster.call(node, "start", settings, own, self.limit)
+                cluster.call(node, "start", settings | {"gpus": cluster.descriptions[node]["gpus"]}, own)
             self._greet()
         self.passes = 1
 
     def _greet(self) -> None:
         greeted: dict[int, tuple[Wire, Message]] = {}
-        began = time.monotonic()
+        began, polls = time.monotonic(), count()
         while not greeted or len(greeted) < next(iter(greeted.values()))[1]["world"]:
             if found := self._next():
                 if found[1]["rank"] in greeted:
                     raise Crashed("Several of the script's processes train without a common process group.")
                 greeted[found[1]["rank"]] = found
+            elif not greeted and next(polls) % 4 == 0 and any(self.cluster.call_all("has_escaped", self.number)):
+                raise RunFailed(failures.ESCAPED)
             elif (waited_s := time.monotonic() - began) > self.budget.startup_s and waited_s > self.startup_limit_s():
                 raise self._hung(
                     f"The script made no training step in {waited_s:.0f} s: it hangs, or never calls backward(). "
@@ -136,6 +132,10 @@ class Launch:
         if self.number is not None:
             self.notes.update(*self.cluster.call_all("notes", self.number))
 
+    def read_blocked(self) -> None:
+        if self.number is not None and not self.blocked:
+            self.blocked = next(filter(None, self.cluster.call_all("blocked_write", self.number)), [""])[0]
+
     def run(self, order: Message, usual_s: float | None) -> list[Message]:
         """Let every rank run a block, and return their replies. Without `usual_s`, the block is part of start-up."""
         replies = self._exchange(order, usual_s)
@@ -149,7 +149,7 @@ class Launch:
         patience_s = self.startup_limit_s() if usual_s is None else max(LEAST_PATIENCE_S, SLOWEST * usual_s)
         replies: dict[Wire, Message] = {}
         lone = self._wires[order["alone"]] if "alone" in order else None
-        heard_at, evaluating = time.monotonic(), False
+        heard_at, evaluating, saving = time.monotonic(), False, False
         with self._stopped_on_failure():
             for wire in self._wires:
                 wire.send(order)
@@ -158,16 +158,21 @@ class Launch:
                     wire, message = found
                     if wire not in self._wires:
                         raise Crashed("Several of the script's processes train without a common process group.")
-                    if wire is lone and message.get("event") != "evaluating":
+                    if wire is lone and message.get("event") not in ("evaluating", "saving"):
                         for other in set(self._wires) - {lone}:
                             other.send({"event": "go"})
                     if "event" not in message:
                         replies[wire] = message
+                    if message.get("event") == "saving":
+                        saving, self.saved_at = True, sorted({*self.saved_at, message["passes"]})
                     heard_at, evaluating = time.monotonic(), evaluating or message.get("event") == "evaluating"
                 silent_s, late = time.monotonic() - heard_at, usual_s is not None and self.budget.left() < 0
                 stuck = silent_s > patience_s or (late and silent_s > max(5, SLOWEST * (usual_s or 0)))
+                if saving and silent_s < SAVING_PATIENCE_S:
+                    stuck, self.saving_s = False, silent_s if late else 0
                 if stuck and not (evaluating and usual_s is not None):  # an evaluation may use up the budget
-                    raise self._hung(f"The script hangs after {self._progress()}: nothing came for {silent_s:.0f} s.")
+                    when = f"after {self.passes} or more backward passes"
+                    raise self._hung(f"The script hangs {when}: nothing came for {silent_s:.0f} s.")
                 if late:
                     raise OutOfTime
         return [replies[wire] for wire in self._wires]
@@ -178,45 +183,16 @@ class Launch:
         try:
             wire, message = self.cluster.inboxes[self.number].get(timeout=POLL_S)
         except queue.Empty:
-            if any(status is not None for status in self._statuses()):
-                raise self._died() from None
+            if any(status is not None for status in failures.statuses(self.cluster, self.number)):
+                raise failures.death(self.cluster, self.number, self.passes) from None
             return None
         if message is None:
-            raise self._died()
+            raise failures.death(self.cluster, self.number, self.passes)
         return wire, message
 
-    def _statuses(self) -> list[int | None]:
-        return [status for node in self.cluster.call_all("statuses", self.number) for status in node]
-
-    def _outputs(self) -> list[str]:
-        return [output for node in self.cluster.call_all("outputs", self.number) for output in node]
-
-    def _progress(self) -> str:
-        return f"{self.passes} or more backward passes"
-
-    def _died(self) -> RunFailed:
-        for waited in range(100):  # for the rank that was first to fail, or for a parent to report on its workers
-            statuses = self._statuses()
-            if None not in statuses or (any(statuses) and waited >= 5):
-                break
-            time.sleep(0.1)
-        outputs, when = (
-            self._outputs(),
-            f"after {self._progress()}" if self.passes else "before its first training step",
-        )
-        if not (failed := [rank for rank, status in enumerate(statuses) if status]):
-            return Ended(f"The script ended {when}.{quoted(outputs[0])}")
-        rank = min(failed, key=lambda each: bool(PEER_DIED.search(outputs[each])))
-        who = f"Rank {rank} of {len(statuses)} of the script" if len(statuses) > 1 else "The script"
-        return Crashed(f"{who} crashed {when}: it died {how_it_ended(statuses[rank] or 0)}.{quoted(outputs[rank])}")
-
-    def _hung(self, what: str) -> Hung:
-        self.cluster.call_all("show_stacks", self.number)
-        time.sleep(0.3)
-        outputs = self._outputs()[:4]
-        return Hung(
-            what + "".join(quoted(o, f"Rank {n}'s" if len(outputs) > 1 else "Its") for n, o in enumerate(outputs))
-        )
+    def _hung(self, what: str) -> RunFailed:
+        assert self.number is not None
+        return failures.hang(self.cluster, self.number, what)
 
     @contextmanager
     def _stopped_on_failure(self) -> Iterator[None]:
@@ -229,11 +205,7 @@ class Launch:
     def stop(self) -> None:
         if self.number is not None:
             self.read_notes()
+            self.read_blocked()
             self.cluster.call_all("stop", self.number)
             del self.cluster.inboxes[self.number]
         self.number = None
-
-
-def quoted(output: str, whose: str = "Its") -> str:
-    lines = [line for line in output.splitlines() if not re.search(r"diagnose.inside.*line \d+ in", line)]
-    return f"\n{whose} output:\n" + "\n".join(f"  | {line}" for line in lines) if lines else "\nIt printed nothing."

@@ -1,8 +1,8 @@
 """The script's processes on one machine. Arguments and results are plain JSON, so a node can be called from afar."""
 
-import getpass
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,53 +10,27 @@ import sys
 import tempfile
 import time
 import zlib
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from scalelab.diagnose import reaper
-from scalelab.diagnose.wire import SETTINGS, SHOW_STACK, with_boot
+from scalelab.diagnose import confine, reaper
+from scalelab.diagnose.inside import tools
+from scalelab.diagnose.program import Program
+from scalelab.diagnose.wire import BOOT, SETTINGS, SHOW_STACK, with_boot
+from scalelab.errors import BadInput
 from scalelab.results.nccl import telling_lines
 from scalelab.timing import processes, telemetry
-from scalelab.timing.machine import gpu_count, usable_cores
+from scalelab.timing.machine import cgroup_quota, gpu_count, usable_cores
 
-CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-
-
-def only_first_gpus(count: int) -> dict[str, str]:
-    """The variable that hides all other GPUs from torch, if there are others."""
-    import torch
-
-    if gpu_count() <= count:
-        return {}
-    # ROCm reads both variables, and its own first. Its indices count within ROCR_VISIBLE_DEVICES, which stays.
-    variables = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] if torch.version.hip else ["CUDA_VISIBLE_DEVICES"]
-    listed = next((os.environ[each].split(",") for each in variables if each in os.environ), range(count))
-    return dict.fromkeys(variables, ",".join(str(name).strip() for name in listed[:count]))
-
-
-def _caches() -> list[str]:
-    """Downloads and compiled kernels go where they always do: native code reads them, and they take long to make."""
-
-    def folder(variable: str, default: Path) -> Path:
-        return Path(os.environ.get(variable) or default).absolute()
-
-    # Only the folders that the libraries make for themselves: HF_HOME and the like may be a whole scratch disk.
-    cache = folder("XDG_CACHE_HOME", Path.home() / ".cache")
-    found = [folder("HF_HOME", cache / "huggingface") / name for name in ("hub", "datasets", "modules", "xet")]
-    found += [folder("TORCH_HOME", cache / "torch") / "hub", folder("TRITON_HOME", Path.home()) / ".triton"]
-    found += [folder("TORCH_EXTENSIONS_DIR", cache / "torch_extensions")]
-    found += [folder(name, cache) for name in CACHE_VARIABLES if os.environ.get(name)]
-    with suppress(KeyError, OSError):
-        found.append(Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
-    return [str(path) for path in found if not Path.cwd().is_relative_to(path)]
+NO_SPACE, LEAST_FREE_BYTES = re.compile("No space left|Disk quota exceeded"), 2**22
 
 
 class Node:
-    def __init__(self, command: list[str], writable: list[str], name: str, index: int) -> None:
-        self.command, self.writable, self.name, self.index = command, writable + _caches(), name, index
+    def __init__(self, program: Program, writable: list[str], name: str, index: int) -> None:
+        self.program, self.name, self.index, self.confined = program, name, index, not confine.missing()
         # Under torchrun each rank has a node, and those of one machine share this folder.
         self.folder = Path(tempfile.gettempdir(), f"scalelab-{name}")
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -67,30 +41,52 @@ class Node:
             self.folder / f"reaper-{index}.log",
             stdin=subprocess.PIPE,
         )
+        self._caches = ExitStack()
+        self.writable = writable + self._caches.enter_context(confine.caches(program.environment))
 
     def _log(self, launch: int, number: int) -> Path:
         return self.folder / str(launch) / f"{self.index + number}.log"
 
-    def start(self, settings: dict[str, Any], environments: list[dict[str, str | None]], gpus: int | None) -> None:
-        """One process for each environment, in which None removes a variable. It sees only the first `gpus` GPUs."""
-        (folder := self.folder / str(settings["launch"])).mkdir(exist_ok=True)
-        settings = settings | {"folder": str(folder), "writable": self.writable, "node": self.index}
-        common: dict[str, str | None] = {
-            SETTINGS: json.dumps(settings | {"parent": os.getpid()}),
-            "PYTHONPATH": with_boot(os.environ.get("PYTHONPATH", "")),
+    def _prepare(self, folder: Path) -> dict[str, str]:
+        """A launch's folder, and the variables that lead its processes there."""
+        own, search_path = self.program.environment, os.pathsep.join(os.get_exec_path(self.program.environment))
+        (temporary := folder / "tmp").mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # a job's data is often put there beforehand
+            for entry in Path(own.get("TMPDIR") or self.folder.parent).absolute().iterdir():
+                with suppress(FileExistsError):
+                    (temporary / entry.name).symlink_to(entry)
+        tools.write(stand_ins := folder / f"bin-{self.index}", search_path, folder, self.writable)
+        return {
+            "PYTHONPATH": with_boot(own.get("PYTHONPATH", "")),
             "PYTHONUNBUFFERED": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
-            **processes.NCCL_LOG,
-            "NCCL_DEBUG_FILE": str(folder / "nccl.%p"),
-            **(only_first_gpus(gpus) if gpus else {}),
+            "TMPDIR": str(temporary),
+            "PATH": f"{stand_ins}{os.pathsep}{search_path}",
+            "BASH_ENV": str(BOOT / "bash_env.sh"),
+            "SCALELAB_OWN_BASH_ENV": own.get("BASH_ENV", ""),
         }
-        defaults = processes.ON_LOOPBACK if settings["one_machine"] else {}
+
+    def start(self, settings: dict[str, Any], environments: list[dict[str, str | None]]) -> None:
+        """One process for each environment, in which None removes a variable."""
+        folder = self.folder / str(settings["launch"])
+        variables = settings["variables"] | processes.NCCL_LOG | {"NCCL_DEBUG_FILE": str(folder / "nccl.%p")}
+        settings = settings | {"folder": str(folder), "writable": self.writable, "variables": variables}
+        settings |= {"node": self.index, "parent": os.getpid(), "confined": self.confined}
+        common = (processes.ON_LOOPBACK if settings["one_machine"] else {}) | self.program.environment
+        common |= self._prepare(folder) | {SETTINGS: json.dumps(settings)}
         self.launches[settings["launch"]] = started = []
-        for number, own in enumerate(environments):
-            wanted = defaults | dict(os.environ) | common | own
-            environment = {name: value for name, value in wanted.items() if value is not None}
-            log = self._log(settings["launch"], number)
-            started.append(processes.start([sys.executable, *self.command], environment, log))
+
+        def start_all() -> None:
+            for number, own in enumerate(environments):
+                environment = {name: value for name, value in (common | own).items() if value is not None}
+                try:
+                    started.append(
+                        processes.start(self.program.words, environment, self._log(settings["launch"], number))
+                    )
+                except OSError as error:
+                    raise BadInput(f"{self.program.words[0]} cannot be started: {error.strerror}.") from None
+
+        confine.confined([str(folder), *self.writable], start_all) if self.confined else start_all()
 
     def statuses(self, launch: int) -> list[int | None]:
         return [process.poll() for process in self.launches.get(launch, [])]
@@ -101,17 +97,49 @@ class Node:
     def outputs(self, launch: int) -> list[str]:
         return [processes.tail(self._log(launch, number)) for number in range(len(self.launches.get(launch, [])))]
 
-    def _sign(self, launch: int) -> str:
-        return json.dumps(str(self.folder / str(launch)))
+    def rank_outputs(self, launch: int) -> list[str]:
+        """The errors of the ranks that the command's own launcher has started."""
+        logs = (self.folder / str(launch)).glob("rank-*.log")
+        return [processes.tail(log) for log in sorted(logs, key=lambda log: (len(log.name), log.name))]
+
+    def blocked_write(self, launch: int, output: str | None = None) -> tuple[str, str] | None:
+        """In that output, or in all that the launch has printed."""
+        folder = self.folder / str(launch)
+        if output is None:
+            lines = (line for log in folder.glob("*.log") for line in log.read_text(errors="replace").splitlines())
+            output = "\n".join(line for line in lines if "Permission denied" in line)
+        allowed = [os.path.realpath(path) for path in (str(self.folder), *self.writable)]
+        return confine.blocked_write(output, folder / "changed", allowed) if self.confined else None
+
+    def full_disk(self, output: str) -> str | None:
+        """The folder that holds the layers, if it has no room."""
+        said = NO_SPACE.search(output) and not re.search("shm|shared memory|</torch_", output)
+        return str(self.folder.parent) if said or shutil.disk_usage(self.folder).free < LEAST_FREE_BYTES else None
+
+    def _members(self, launch: int) -> list[psutil.Process]:
+        found: list[psutil.Process] = []
+        for process in self.launches.get(launch, []):
+            with suppress(psutil.Error):
+                found += [*(leader := psutil.Process(process.pid)).children(recursive=True), leader]
+        return found
+
+    def has_escaped(self, launch: int) -> bool:
+        """Whether torch runs in a Python that scalelab is not in."""
+        for member in self._members(launch):
+            with suppress(psutil.Error, OSError):
+                environment, flags = member.environ(), "".join(member.cmdline()[1:2])
+                lost = "PATH" in environment and str(BOOT) not in environment.get("PYTHONPATH", "")
+                apart = "python" in Path(member.exe()).name and (lost or re.fullmatch("-[a-zB]*[IES][a-zA-Z]*", flags))
+                if apart and any("libtorch_python" in each.path for each in member.memory_maps()):
+                    return True
+        return False
 
     def show_stacks(self, launch: int) -> None:
-        for process in self.launches.get(launch, []) if SHOW_STACK else []:
-            with suppress(psutil.Error):
-                for member in [*(leader := psutil.Process(process.pid)).children(recursive=True), leader]:
-                    with suppress(psutil.Error):  # a loader's worker ends with each epoch
-                        if member.exe() == leader.exe() and "resource_tracker" not in " ".join(member.cmdline()):
-                            member.send_signal(SHOW_STACK)
-                            time.sleep(0.05)  # they share a log
+        for member in self._members(launch) if SHOW_STACK else []:
+            with suppress(psutil.Error):  # a loader's worker ends with each epoch
+                if "python" in Path(member.exe()).name and not re.search("resource_tr|-ISB", str(member.cmdline())):
+                    member.send_signal(SHOW_STACK)
+                    time.sleep(0.05)  # they share a log
 
     def nccl_lines(self, launch: int) -> list[str]:
         log = "\n".join(file.read_text(errors="replace") for file in (self.folder / str(launch)).glob("nccl.*"))
@@ -119,7 +147,7 @@ class Node:
 
     def stop(self, launch: int) -> None:
         started = self.launches.pop(launch, [])
-        reaper.end([process.pid for process in started], self._sign(launch))
+        reaper.end([process.pid for process in started], json.dumps(str(self.folder / str(launch))))
         for process in started:
             process.wait()
         shutil.rmtree(self.folder / str(launch), ignore_errors=True)
@@ -128,10 +156,13 @@ class Node:
         identity = socket.gethostname()
         with suppress(OSError):  # containers and namespaces of one machine share this
             identity = Path("/proc/sys/kernel/random/boot_id").read_text()
+        listed = self.program.variables.get("CUDA_VISIBLE_DEVICES")
+        gpus = gpu_count() if listed is None else min(gpu_count(), len(re.findall(r"(?<![-\w])\w[^,]*", listed)))
         return {
             "machine": zlib.crc32(identity.encode()),
             "cores": usable_cores(),
-            "gpus": gpu_count(),
+            "quota": cgroup_quota(),
+            "gpus": gpus,
             "group": os.environ.get("GROUP_RANK", "0"),
         }
 
@@ -148,4 +179,5 @@ class Node:
             for launch in list(self.launches):
                 self.stop(launch)
         finally:
+            self._caches.close()
             self._reaper.communicate()

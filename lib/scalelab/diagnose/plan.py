@@ -1,9 +1,8 @@
 """Which experiments suit a script, in the order in which they are given up when time is short."""
 
 import math
-import os
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from scalelab.diagnose.launch import Launch
@@ -80,8 +79,14 @@ def ranks_per_machine(launch: Launch) -> Counter[int]:
 
 
 def cores_per_rank(launch: Launch) -> float:
-    cores = {node["machine"]: node["cores"] for node in launch.cluster.descriptions}
-    return float(min(cores[machine] / ranks for machine, ranks in ranks_per_machine(launch).items()))
+    """Of the cores that the ranks may use together, since a launcher may bind each to some."""
+    cpus: dict[int, set[int]] = defaultdict(set)
+    quotas = {}
+    for hello in launch.hellos:
+        node = launch.cluster.descriptions[hello["node"]]
+        cpus[node["machine"]].update(hello["cpus"] or range(node["cores"]))
+        quotas[node["machine"]] = max(1, int(node["quota"] or len(cpus[node["machine"]])))
+    return min(min(len(cpus[each]), quotas[each]) / ranks for each, ranks in ranks_per_machine(launch).items())
 
 
 def replicas_per_card(launch: Launch) -> int:
@@ -163,7 +168,8 @@ def trial_groups(runs: list[Run], top: Run | None, lone_baseline: bool, replay: 
     return [group for group in [plain, replayed, *stages, *cures, *parts] if group]
 
 
-def socket_switches() -> list[str]:
+def socket_switches(launch: Launch) -> list[str]:
     """The user's own settings that can send NCCL to sockets."""
-    given = {name: os.environ[name] for name in SOCKET_SWITCHES if os.environ.get(name)}
+    given = {name: value for name in SOCKET_SWITCHES if (value := launch.hellos[0]["nccl"].get(name))}
+    given = {name: value for name, value in given.items() if not value.startswith("scalelab-")}
     return [name for name, value in given.items() if value != "0" or not name.endswith("_DISABLE")]

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 
 from scalelab.diagnose import steps, warmup
-from scalelab.diagnose.launch import Crashed, Ended, Hung
+from scalelab.diagnose.failures import Crashed, Ended, Hung
 from scalelab.diagnose.plan import Run, Trial, worker_kind
 from scalelab.diagnose.startup import last_line
 from scalelab.diagnose.wire import Message

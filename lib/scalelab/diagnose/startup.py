@@ -1,23 +1,27 @@
-"""Finds out, by starting it, how a script gets its workers, and prepares one launch for each worker count."""
+"""Finds out, by running the user's command, how it gets its workers, and prepares one launch for each worker count."""
 
 import os
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from scalelab.diagnose.cluster import Cluster
-from scalelab.diagnose.launch import Budget, Crashed, Ended, Launch
+from scalelab.diagnose.failures import Crashed, Ended, Hung
+from scalelab.diagnose.inside.takeover import RANK_VARIABLES
+from scalelab.diagnose.launch import Budget, Launch
 from scalelab.errors import BadInput, RunFailed
 from scalelab.results.privacy import scrub
-from scalelab.timing.processes import NO_MEMORY
 
-LEAST_FREE_SHARE = 0.55  # of a card, for another launch to fit beside the one-worker one
+NO_OWN_GPU = re.compile("invalid device ordinal|Duplicate GPU")
+UNSUITED = re.compile("scalelab started|RANK|WORLD_SIZE|MASTER_|SLURM_|world size|process group")
+Say = Callable[[str], None]
 
 
 @dataclass
 class Launches:
-    top: Launch  # the largest count, with the user's own settings
+    top: Launch  # the largest count, with the user's own settings. Only this one has been started
     smaller: list[Launch] = field(default_factory=list)
-    together: bool = True  # whether they fit in memory at once, and so can take turns
+    together: bool = True  # whether they fit side by side, and so can take turns
     notes: dict[str, str] = field(default_factory=dict)
 
 
@@ -27,80 +31,115 @@ def last_line(error: Exception) -> str:
     return scrub((telling or lines[:1])[-1])[:300]
 
 
-def start_launches(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Callable[[str], None]) -> Launches:
-    gpus = cluster.descriptions[0]["gpus"]
-    if cluster.size > 1 and counts and counts[-1] > cluster.size:
+def _failure(launch: Launch, how: str, say: Say) -> RunFailed | None:
+    say(f"Starting the script {how}")
+    try:
+        launch.start()
+    except (Crashed, Ended, Hung) as failure:
+        return failure
+    return None
+
+
+def start_launches(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Say) -> Launches:
+    if cluster.size > 1:
+        return _across_machines(cluster, budget, counts, say)
+    bare, own = cluster.program.bare, Launch(cluster, budget)
+    own.limit = counts[-1] if bare and counts else None
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # those of scalelab's own process
+        own.environment = dict.fromkeys(RANK_VARIABLES)
+    failure = _failure(own, "as it is", say)
+    if "launched" in own.notes:
+        return _under_its_launcher(own, failure, counts, say)
+
+    wants_ranks = failure or (own.workers == 1 and (counts[-1] > 1 if counts else bare))
+    is_stuck = isinstance(failure, Hung) and not any(note.startswith("joins") for note in own.notes)
+    notes = {}
+    if wants_ranks and "asks-for-rank" in own.notes and not is_stuck:
+        if isinstance(tried := _as_torchrun_would(own, failure, counts, say), Launches):
+            return tried
+        notes = tried
+    if failure or (own.number is None and (failure := _failure(own, "as it is again", say))):
+        raise failure
+    if counts and own.workers < counts[-1]:
+        notes["workers"] = f"{counts[-1]} workers were asked for, but the script runs {own.workers}."
+    elif own.workers == 1 and "asks-for-rank" in own.notes and not bare:
+        notes["workers"] = "The command runs one worker. Give the command that runs several, or --workers 1,2."
+    can_vary = own.hellos[0]["device"] != "cpu"
+    if own.workers > 1 and not can_vary:
+        notes["1 worker"] = "It fixes its own worker count."
+    return _with_smaller(own, counts, lambda count: Launch(cluster, budget, 0, count) if can_vary else None, notes)
+
+
+def _with_smaller(
+    top: Launch, counts: list[int] | None, make: Callable[[int], Launch | None], notes: dict[str, str] | None = None
+) -> Launches:
+    smaller = [launch for count in counts or [1] if count < top.workers and (launch := make(count))]
+    return Launches(top, smaller, notes=notes or {})
+
+
+def _under_its_launcher(own: Launch, failure: RunFailed | None, counts: list[int] | None, say: Say) -> Launches:
+    if failure and NO_OWN_GPU.search(str(failure)) and (gpus := own.cluster.descriptions[0]["gpus"]):
+        own = replace(own, shares_gpus=gpus, notes=set())
+        failure = _failure(own, "again, with its ranks sharing GPUs", say)
+    if failure:
+        raise failure
+    if counts and counts[-1] > own.workers:
+        raise BadInput(f"`workers` asks for {counts[-1]}, and the command starts {own.workers}. Raise its own count.")
+
+    def make(count: int) -> Launch:
+        shares_gpus = own.shares_gpus if count > own.shares_gpus else 0
+        return Launch(own.cluster, own.budget, 0, count, own.environment, shares_gpus, launcher=True)
+
+    return _with_smaller(own, counts, make)
+
+
+def _as_torchrun_would(
+    own: Launch, failure: RunFailed | None, counts: list[int] | None, say: Say
+) -> Launches | dict[str, str]:
+    """For a script that asks for its rank. If it does not train that way, there are only notes on why."""
+    gpus, slurm = own.cluster.descriptions[0]["gpus"], "SLURM_" in last_line(failure) if failure else False
+
+    def make(count: int) -> Launch:
+        shares_gpus = gpus if on_gpu and gpus < count else 0
+        return Launch(own.cluster, own.budget, count, count, shares_gpus=shares_gpus, slurm=slurm)
+
+    def largest() -> Launch:
+        top = make(counts[-1] if counts else gpus if on_gpu else 2)
+        if top.ranks == 1 and "OMP_NUM_THREADS" not in own.cluster.program.environment:  # as with torchrun
+            top.environment["OMP_NUM_THREADS"] = None
+        return top
+
+    on_gpu = gpus > 0 and (bool(failure) or own.hellos[0]["device"] == "cuda")
+    if (top := largest()).ranks == 1 and not failure:
+        return {}
+    own.stop()
+    problem = _failure(top, f"as torchrun would, with {top.ranks}", say)
+    if not problem and on_gpu and top.hellos[0]["device"] != "cuda":
+        on_gpu = False
+        if ((wanted := largest()).ranks, 0) != (top.ranks, top.shares_gpus):
+            top.stop()
+            problem = _failure(top := wanted, f"on the CPU, with {wanted.ranks}", say)
+    if not problem and len(top.hellos) == top.ranks:
+        return _with_smaller(top, counts, make, {} if own.cluster.program.bare else {"as-torchrun": "yes"})
+    top.stop()
+    # A launch that does not suit the script fails for that reason, and must not hide the error that the user needs.
+    if problem and failure and (UNSUITED.search(last_line(failure)) or not UNSUITED.search(last_line(problem))):
+        raise problem
+    if problem and counts and not failure and not UNSUITED.search(last_line(problem)):
+        raise problem
+    return {f"{top.ranks} workers": last_line(problem)} if problem else {}
+
+
+def _across_machines(cluster: Cluster, budget: Budget, counts: list[int] | None, say: Say) -> Launches:
+    if counts and counts[-1] > cluster.size:
         raise BadInput(f"`workers` asks for {counts[-1]}, and torchrun has started {cluster.size}.")
 
-    def torchrun(count: int) -> Launch:
-        if cluster.size > 1:
-            return Launch(cluster, budget, count, 1 if count == 1 else None)
-        return Launch(cluster, budget, count, count, shares_gpus=gpus if on_gpu and 0 < gpus < count else 0)
+    def make(count: int) -> Launch:
+        return Launch(cluster, budget, count, 1 if count == 1 else None)
 
-    def plain(count: int | None) -> Launch:
-        return Launch(cluster, budget, 0, count)
-
-    # One worker in every sense: one rank, one visible GPU, one replica. It shows what kind of script this is.
-    on_gpu, together, failures = gpus > 0, True, list[RunFailed]()
-    single = torchrun(1)
-    say("Starting the script with 1 worker")
-    try:
-        single.start()
-        on_gpu = single.hellos[0]["device"] == "cuda"
-        together = single.ask("machine")[0]["free_share"] > LEAST_FREE_SHARE
-    except (Crashed, Ended) as failure:
-        failures.append(failure)
-    most = counts[-1] if counts else cluster.size if cluster.size > 1 else gpus if on_gpu else 2
-    if not together or (counts and 1 not in counts):
-        single.stop()
-
-    def start(launch: Launch, how: str) -> bool:
-        nonlocal together
-        say(f"Starting it {how}")
-        try:
-            launch.start()
-        except (Crashed, Ended) as failure:
-            if single.number is not None and NO_MEMORY.search(str(failure)):
-                together = False
-                single.stop()
-                return start(launch, "again, with the memory to itself")
-            failures.append(failure)
-        return launch.number is not None
-
-    top, make = torchrun(most), torchrun
-    if most == 1 and "OMP_NUM_THREADS" not in os.environ:  # as with torchrun
-        top.environment["OMP_NUM_THREADS"] = None
-    may_join = cluster.size > 1 or ("asks-for-rank" in single.notes and "starts-workers" not in single.notes)
-    if may_join and (most > 1 or "joins" in single.notes):
-        start(top, f"as torchrun would, with {most}")
-    suited = cluster.size > 1 or ("joins" in top.notes and "starts-workers" not in top.notes)
-    if suited and not top.hellos and "scalelab started" not in str(failures[-1]):
-        raise failures[-1]
-    if top.number is None or len(top.hellos) != most:
-        if cluster.size > 1:
-            raise BadInput("The script does not join torchrun's job. Run scalelab diagnose without torchrun.")
-        top.stop()
-        top, make = plain(counts[-1] if counts else None), plain  # type: ignore[assignment]
-        if not start(top, "as plain `python` would"):
-            raise _most_telling(failures)
-
-    launches = Launches(top, together=together)
-    if counts and top.workers != counts[-1]:
-        launches.notes["workers"] = f"{counts[-1]} workers were asked for, but the script runs {top.workers}."
-    for count in [count for count in counts or [1] if count < top.workers]:
-        if count == 1 and not (single.hellos and single.workers == 1):
-            launches.notes["1 worker"] = last_line(failures[0]) if failures else "It fixes its own worker count."
-        elif count == 1:
-            launches.smaller.append(single)
-        else:
-            launches.smaller.append(make(count))
-    if single not in launches.smaller:
-        single.stop()
-    return launches
-
-
-def _most_telling(failures: list[RunFailed]) -> RunFailed:
-    """A launch that did not suit the script fails for that reason, and hides the error that the user must see."""
-    unsuited = ("scalelab started", "RANK", "WORLD_SIZE", "world size")
-    telling = [each for each in failures if not any(sign in last_line(each) for sign in unsuited)]
-    return (telling or failures)[-1]
+    top = make(counts[-1] if counts else cluster.size)
+    if (failure := _failure(top, f"with {top.ranks}", say)) and "scalelab started" not in str(failure):
+        raise failure
+    if failure or len(top.hellos) != top.ranks:
+        raise BadInput("The script does not join torchrun's job. Run scalelab diagnose without torchrun.")
+    return _with_smaller(top, counts, make)

@@ -20,6 +20,7 @@ class Step:
     collectives_s: list[float] = field(default_factory=list)
     evaluates: bool = False
     opens_epoch: bool = False
+    saves: bool = False
 
 
 def split(reply: Message, passes_per_step: int) -> list[Step]:
@@ -34,6 +35,9 @@ def split(reply: Message, passes_per_step: int) -> list[Step]:
             step.collectives_s.append(seconds)
         if phase == "backward-end" and (passes := passes + 1) % passes_per_step == 0:
             steps.append(Step())
+    for passes in reply.get("saved", []):
+        if passes >= 0:
+            steps[passes // passes_per_step].saves = True
     return steps[:-1]
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scalelab.diagnose import samples, steps
-from scalelab.diagnose.launch import Launch, quoted
+from scalelab.diagnose.failures import quoted
+from scalelab.diagnose.launch import Launch
 from scalelab.diagnose.wire import Message
 from scalelab.errors import RunFailed
 
@@ -16,6 +17,7 @@ BLOCK_STEPS, LEAST_BLOCK_S, MOST_BLOCK_S = 4, 0.1, 0.25
 WARMUP_STEPS, WARMUP_SHARE = 32, 0.05  # of the budget; three times as much of both where there are stalls
 WATCHED_STEPS, WATCH_S = 8, 0.5
 FETCHING_SHARE = 0.15  # of a short step can go to taking a batch that is ready
+LONG_SAVE_S, LONG_SAVE_STEPS = 3, 10  # a checkpoint beyond both is timed apart: no block could hold its period
 SHORT_EPOCH_STEPS = 12  # a block holds whole epochs up to here; the start of a longer one is timed apart
 
 
@@ -35,6 +37,7 @@ class StepStats:
     keeps_up: dict[str, bool] = field(default_factory=dict)  # whether loader workers do, by remedy
     always_evaluates: bool = False  # it calls eval() in most steps, so that is no sign of an evaluation
     evaluations_s: list[float] = field(default_factory=list)
+    checkpoints_s: set[float] = field(default_factory=set)
     epoch_stalls_s: list[float] = field(default_factory=list)  # at an epoch's start, beside loading
     epoch_waits_s: list[float] = field(default_factory=list)  # for its first batch
 
@@ -58,10 +61,15 @@ class StepStats:
         self.keeps_up[str(remedy)] = all(reply["ahead"] for reply in replies) and load_share < FETCHING_SHARE
 
     def kept(self, ranks: list[list[steps.Step]], untouched: bool) -> list[int]:
-        """The steps that count. An evaluation is no part of a step, and a long epoch's start is spread over it."""
+        """The steps that count. An evaluation or a long checkpoint does not, and a long epoch's start is spread."""
         held_up = set() if self.always_evaluates else steps.evaluations(ranks, self.passes_per_step)
         starts = {n for rank in ranks for n, step in enumerate(rank) if step.opens_epoch and self.long_epochs}
-        kept = [number for number in range(len(ranks[0])) if number not in held_up | starts]
+        long_s = max(LONG_SAVE_S, LONG_SAVE_STEPS * self.step_s)
+        saves = {n: step.total_s for rank in ranks for n, step in enumerate(rank) if step.saves}
+        saves = {number: seconds for number, seconds in saves.items() if seconds > long_s}
+        self.checkpoints_s |= {seconds for number, seconds in saves.items() if number not in held_up}
+        starts -= saves.keys()
+        kept = [number for number in range(len(ranks[0])) if number not in held_up | starts | saves.keys()]
         if kept and untouched:
 
             def beyond_usual(number: int) -> float:

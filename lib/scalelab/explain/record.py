@@ -6,6 +6,7 @@ from pydantic import Field
 
 from scalelab.results.findings import Quote
 from scalelab.results.format import Record
+from scalelab.results.privacy import hide_named
 
 Kind = Literal["nccl-log", "topology", "nccl-tests", "trace", "gpu-log", "timings", "unknown"]
 Line = tuple[int, str]  # its number and its text
@@ -26,6 +27,7 @@ def cite(evidence: Evidence, *topics: str) -> tuple[Quote, ...]:
 
 
 def printable(text: str, most: int = LONGEST_QUOTE) -> str:
-    """Safe for a terminal, on one line, and not too long."""
+    """Safe for a terminal and for sharing, on one line, and not too long."""
     text = " ".join("".join(char if char.isprintable() else " " for char in text[: 20 * most]).split())
+    text = hide_named(text)
     return text if len(text) <= most else text[: most - 1] + "…"

@@ -11,23 +11,66 @@ from typing import Any
 SECRET_NAME = re.compile("TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
 SHORTEST_SECRET = 6  # shorter values, such as "1" or "true", are switches
 FOLDERS = re.compile(r"(?<![\w:/.…])(?:[A-Za-z]:|~)?(?:[/\\][^\s/\\\"']+)+[/\\](?=[^\s/\\])")
+HOMES = re.compile(r"(?<![\w.])/(?:home|Users)/[^/\s]+")
 URL_LOGIN = re.compile(r"(?<=://)[^\s/@]+@")
+# The name of an argument or a variable that holds a secret, but not max_tokens, or a tokenizer's pad_token.
+_NAME = (
+    r"(?i:(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)token|secret|passw(?:or)?d|pwd|credentials?|auth(?:orization)?|cookie"
+    r"|(?:api|access|private|secret|wandb|license|account)[_-]?key(?:_id)?)"
+)
+NAMED_SECRET = re.compile(
+    rf"""((?:{_NAME}|_KEY|--key)['"]?\s*[=:]\s*|--[\w-]*(?:{_NAME}|key)['",\s]+)"""
+    r"""(?!None\b|<secret>|--|[\d.]{1,5}\b)(['"]?)(?:Bearer |Basic )?[^\s'",)&]+"""
+)
+KNOWN_SECRET = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{30,}|(?:sk-|gh[pos]_|github_pat_|glpat-|xox[bp]-)[\w-]{20,}|A[KS]IA[A-Z0-9]{16}\b)"
+)
+RANDOM_WORD = re.compile(r"(?=[A-Za-z0-9]*\d)[A-Za-z0-9]{32,}")
+
+
+def without(secrets: list[str], text: str) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= SHORTEST_SECRET:
+            text = text.replace(secret, "<secret>")
+    return text
 
 
 def hide_secrets(text: str) -> str:
     """Hide the environment's secrets and the home folder. This is all that is done to the user's own code."""
-    for name, value in os.environ.items():
-        if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET:
-            text = text.replace(value, "<secret>")
+    text = without([value for name, value in os.environ.items() if SECRET_NAME.search(name)], text)
+    text = KNOWN_SECRET.sub("<secret>", text)
     with suppress(RuntimeError):
         if len((home := Path.home()).parts) > 1:
             text = re.sub(rf"(?<![\w.]){re.escape(str(home))}(?![\w-])", "~", text)
     return text
 
 
+def hide_named(text: str) -> str:
+    """Also hide what the text itself calls a secret, as in HF_TOKEN=… or --api-key …, a URL's login and any home."""
+    return NAMED_SECRET.sub(r"\1\2<secret>", URL_LOGIN.sub("", HOMES.sub("~", hide_secrets(text))))
+
+
+def masked(words: list[str]) -> tuple[list[str], list[str]]:
+    """A command's words as a page may show them, and the secrets that were among them."""
+    shown, secrets = list[str](), list[str]()
+    for before, word in zip(["", *words], words, strict=False):
+        name, equals, value = word.partition("=")
+        if re.fullmatch(rf"-[\w.-]*(?:{_NAME}|key)", before) and not word.startswith("--"):
+            name, equals, value, secret = "", "", word, True
+        elif equals and re.fullmatch(r"[\w.+-]+", name):
+            secret = bool(re.search(rf"(?:{_NAME}|(?i:key))$", name) or (name.isupper() and SECRET_NAME.search(name)))
+        else:
+            name, equals, value, secret = "", "", word, False
+        secrets += [value] if secret else RANDOM_WORD.findall(value)
+        value = f"…/{Path(value).name}" if value.startswith(("/", "~")) else RANDOM_WORD.sub("<secret>", value)
+        value = hide_named(value)
+        shown.append(name + equals + ("<secret>" if secret else scrub(value) if "/" in value else value))
+    return shown, secrets
+
+
 def scrub(text: str) -> str:
     """Also cut paths down to their last part, and hide the user name and the host name."""
-    text = FOLDERS.sub("…/", URL_LOGIN.sub("", hide_secrets(text)))
+    text = FOLDERS.sub("…/", hide_named(text))
     host = socket.gethostname()
     names = {host: "<host>", host.split(".")[0]: "<host>"}
     with suppress(KeyError, OSError):
@@ -46,7 +89,8 @@ def shareable(value: Any, name: str = "") -> Any:
         path = Path(text := os.fspath(value))  # taken whole, since its folders' names can hold spaces
         return scrub(f"…/{path.name}") if path.is_absolute() or text.startswith("~") else hide_secrets(text)
     if isinstance(value, list | tuple | range):
-        return [shareable(item) for item in value]
+        flags = [item if isinstance(item, str) and item.startswith("--") else "" for item in value]
+        return [shareable(item, flag) for item, flag in zip(value, ["", *flags], strict=False)]
     if isinstance(value, dict):
         return {str(key): shareable(item, str(key)) for key, item in value.items()}
     if value is None or isinstance(value, int | float):

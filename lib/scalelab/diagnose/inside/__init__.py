@@ -1,1 +1,1 @@
-"""What runs inside the processes of a script under diagnosis."""
+"""What runs inside the script. It needs only Python 3.10, torch and NumPy, since that may be all that is there."""

@@ -30,7 +30,9 @@ def rebuilt(batch: Any, change: Callable[[torch.Tensor], torch.Tensor] = lambda 
     if isinstance(batch, torch.Tensor):
         return change(batch)
     if isinstance(batch, MutableMapping):
-        (mapping := copy.copy(batch)).update({key: rebuilt(value, change) for key, value in batch.items()})
+        mapping = copy.copy(batch)
+        for key, value in batch.items():  # Hugging Face's ModelOutput refuses update()
+            mapping[key] = rebuilt(value, change)
         return mapping
     if type(batch) in (list, tuple):
         return type(batch)(rebuilt(part, change) for part in batch)

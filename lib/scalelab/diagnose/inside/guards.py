@@ -1,39 +1,42 @@
-"""Keeps spoilt weights from getting past the overlay: through native code, a shell, an upload or a tracker."""
+"""Sends the files of well-known native code to the layer, and keeps spoilt weights from uploads and trackers."""
 
 import os
 import re
-import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial, reduce
-from pathlib import Path
 from typing import Any
 
-from scalelab.diagnose.inside.overlay import Overlay
+from scalelab.diagnose.inside.layer import Layer
 from scalelab.diagnose.inside.patching import Around, after_import, wrap
 
 # Functions that open a path themselves, as (module, function, the path's position, the path's keyword).
 NATIVE_WRITERS = [
     ("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer"),
-    ("torch.jit._script", "RecursiveScriptModule.save", 1, "f"),
-    ("torch.jit._script", "RecursiveScriptModule._save_for_lite_interpreter", 1, "f"),
-    ("torch.export.pt2_archive._package", "PT2ArchiveWriter.__init__", 1, "archive_path_or_buffer"),
+    ("torch", "_C.ScriptModule.save", 1, "filename"),
+    ("torch", "_C.ScriptModule._save_for_mobile", 1, "filename"),
+    ("torch", "_C.ScriptFunction.save", 1, "filename"),
+    ("torch", "_C.PyTorchFileWriter.__init__", 1, "file_name"),
+    ("torch.profiler.profiler", "_KinetoProfile.export_chrome_trace", 1, "path"),
+    ("torchvision.io.image", "write_file", 0, "filename"),
     ("safetensors", "serialize_file", 1, "filename"),
     ("tokenizers", "Tokenizer.save", 1, "path"),
+    ("cv2", "imwrite", 0, "filename"),
+    ("pyarrow.parquet.core", "ParquetWriter.__init__", 1, "where"),
 ]
+DATABASES = [("sqlite3.dbapi2", "connect", 0, "database")]
 NATIVE_READERS = [
     ("torch", "load", 0, "f"),
     ("torch.jit", "load", 0, "f"),
+    ("torch", "_C.PyTorchFileReader.__init__", 1, "file_name"),
+    ("torchvision.io.image", "read_file", 0, "path"),
     ("safetensors", "safe_open", 0, "filename"),
+    ("tokenizers", "Tokenizer.from_file", 0, "path"),
+    ("cv2", "imread", 0, "filename"),
+    ("pyarrow", "memory_map", 0, "path"),
+    ("pyarrow.parquet.core", "ParquetFile.__init__", 1, "source"),
+    ("pyarrow.parquet.core", "read_table", 0, "source"),
 ]
-FILE_COMMAND = re.compile(
-    r"""(?:^|[;&|(`\n]|\b(?:sudo|xargs|then|do|nohup)\s|\s-(?:exec|l?c)\s)[\s'"]*(?:\S*/)?"""
-    r"(?:rm|rmdir|unlink|mv|cp|ln|dd|tee|truncate|zip|gzip|bzip2|xz|zstd|tar\s+(?:-?[a-z]*c[a-z]*|--create)"
-    r"|rsync|scp|rclone|gsutil|azcopy|aws\s+s3|gcloud\s+storage|git\s+(?:push|commit)"
-    r"|sbatch|scancel|scontrol\s+requeue|qsub|(?:(?:ba|z)?sh\s+)?[\w./-]+\.sh)(?![\w.-])"
-    r"|\s-delete\b"
-)
-REDIRECTION = re.compile(r">(?!>|\s*(?:&|/dev/))")
+NO_FILE = re.compile(r":memory:|file:|\w+://")
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_MODE": "disabled",
@@ -42,10 +45,9 @@ TRACKERS_OFF = {
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
 }
-SKIPPED = "scalelab skipped a command that changes files: "
 
 
-def _guard(module: str, function: str, around: Around) -> None:
+def guard(module: str, function: str, around: Around) -> None:
     def patch(imported: Any) -> None:
         *owners, name = function.split(".")
         if hasattr(owner := reduce(lambda at, part: getattr(at, part, None), owners, imported), name):
@@ -54,24 +56,12 @@ def _guard(module: str, function: str, around: Around) -> None:
     after_import(module, patch)
 
 
-def _redirect(move: Callable[[Any], Any], position: int, keyword: str, original: Any, *args: Any, **kw: Any) -> Any:
+def redirect(move: Callable[[Any], Any], position: int, keyword: str, original: Any, *args: Any, **kw: Any) -> Any:
     if len(args) > position:
         args = (*args[:position], move(args[position]), *args[position + 1 :])
     elif keyword in kw:
         kw[keyword] = move(kw[keyword])
     return original(*args, **kw)
-
-
-def _harmless(note: Path, command: Any) -> Any:
-    """The command, or one that does nothing if it would move, delete or upload files."""
-    in_parts = not isinstance(command, str | bytes | os.PathLike)
-    text = " ".join(map(os.fsdecode, command)) if in_parts else os.fsdecode(command)
-    in_shell = not in_parts or re.match(r"(?:\S*/)?(?:ba|z)?sh\s", text)
-    if not (FILE_COMMAND.search(text) or (in_shell and REDIRECTION.search(text))):
-        return command
-    print(SKIPPED + text, file=sys.stderr)
-    note.touch()
-    return ["true"] if in_parts else "true"
 
 
 def _refuse(what: str) -> None:
@@ -90,27 +80,37 @@ def _remote_file(original: Any, system: Any, path: Any, mode: str = "rb", *args:
     return original(system, path, mode, *args, **kwargs)
 
 
-def install(overlay: Overlay, folder: Path) -> None:
-    harmless = partial(_harmless, folder / "skips-commands.note")
+def install(layer: Layer, folder: str) -> None:
+    def local(move: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda path: path if isinstance(path, str) and NO_FILE.match(path) else move(path)
 
     def hdf5(original: Any, file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        name = overlay.for_reading(name) if mode == "r" else overlay.for_writing(name, keep=mode != "w")
+        name = layer.for_reading(name) if mode == "r" else layer.for_writing(name, keep=mode != "w")
         return original(file, name, mode, *args, **kwargs)
 
-    for move, functions in ((overlay.for_writing, NATIVE_WRITERS), (overlay.for_reading, NATIVE_READERS)):
+    def database(path: Any) -> Any:
+        """One that is too large to copy is a data set, and is opened where it is."""
+        try:
+            return layer.for_writing(path, keep=True)
+        except PermissionError:
+            return layer.for_reading(path)
+
+    for move, functions in (
+        (local(layer.for_writing), NATIVE_WRITERS),
+        (local(database), DATABASES),
+        (local(layer.for_reading), NATIVE_READERS),
+    ):
         for module, function, position, keyword in functions:
-            _guard(module, function, partial(_redirect, move, position, keyword))
-    _guard("h5py", "File.__init__", hdf5)
-    wrap(os, "system", partial(_redirect, harmless, 0, "command"))
-    wrap(subprocess.Popen, "__init__", partial(_redirect, harmless, 1, "args"))
+            guard(module, function, partial(redirect, move, position, keyword))
+    guard("h5py", "File.__init__", hdf5)
 
-    _guard("botocore.client", "BaseClient._make_api_call", _s3)
-    _guard("aiobotocore.client", "AioBaseClient._make_api_call", _s3)
-    _guard("fsspec.spec", "AbstractFileSystem.open", _remote_file)
-    _guard("huggingface_hub.hf_api", "HfApi.create_commit", lambda *_, **__: _refuse("a push to the Hugging Face Hub"))
+    guard("botocore.client", "BaseClient._make_api_call", _s3)
+    guard("aiobotocore.client", "AioBaseClient._make_api_call", _s3)
+    guard("fsspec.spec", "AbstractFileSystem.open", _remote_file)
+    guard("huggingface_hub.hf_api", "HfApi.create_commit", lambda *_, **__: _refuse("a push to the Hugging Face Hub"))
 
-    os.environ.update(TRACKERS_OFF, MLFLOW_TRACKING_URI=(store := f"sqlite:///{overlay.temporary}/mlflow.db"))
+    os.environ.update(TRACKERS_OFF, MLFLOW_TRACKING_URI=(store := f"sqlite:///{folder}/mlflow.db"))
     # An argument in the script would otherwise win over the environment.
-    _guard("wandb", "init", lambda original, *args, **kwargs: original(*args, **kwargs | {"mode": "disabled"}))
-    _guard("mlflow", "set_tracking_uri", lambda original, *_, **__: original(store))
-    _guard("mlflow.tracking.client", "MlflowClient.__init__", partial(_redirect, lambda _: store, 1, "tracking_uri"))
+    guard("wandb", "init", lambda original, *args, **kwargs: original(*args, **kwargs | {"mode": "disabled"}))
+    guard("mlflow", "set_tracking_uri", lambda original, *_, **__: original(store))
+    guard("mlflow.tracking.client", "MlflowClient.__init__", partial(redirect, lambda _: store, 1, "tracking_uri"))

@@ -4,8 +4,10 @@ Backward passes are counted, not optimizer steps: DDP makes all ranks share that
 one rank alone.
 """
 
+import atexit
 import functools
 import os
+import platform
 import sys
 import threading
 import time
@@ -14,6 +16,7 @@ from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, urlparse
 
 import torch
 import torch.distributed as dist
@@ -21,7 +24,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
-from scalelab.diagnose.inside import replicas
+from scalelab.diagnose.inside import guards, replicas
 from scalelab.diagnose.inside.loaders import Loaders
 from scalelab.diagnose.inside.patching import untraced, wrap
 from scalelab.diagnose.inside.watch import Watch
@@ -29,6 +32,20 @@ from scalelab.diagnose.wire import Message, Wire, connect
 from scalelab.timing.clock import Clock
 
 HEARTBEAT_S = 1.0
+SAVERS = [("torch", "save"), ("safetensors", "serialize_file"), ("torch.distributed.checkpoint", "save")]
+
+
+def _is_own_worker() -> bool:
+    """Whether the script itself has started this process."""
+    return bool(sys.modules["multiprocessing"].parent_process())
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 class Probe:
@@ -61,6 +78,10 @@ class Probe:
             wrap(dist.distributed_c10d, "rendezvous", self._rendezvous)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
+        for module, function in SAVERS:
+            guards.guard(module, function, self._save)
+        # A pipe in a shell script hides the exit status.
+        atexit.register(lambda: self._note("raised") if hasattr(sys, "last_value") else None)
         self.watch.start()
 
     def _forked(self) -> None:
@@ -72,14 +93,17 @@ class Probe:
 
     def _rendezvous(self, _: Any, url: str, rank: int = -1, world: int = -1, **__: Any) -> Any:
         """Ranks meet through a private file, so that launches do not fight over a port that the script has fixed."""
-        rank = rank if rank >= 0 else int(os.environ["RANK"])
-        world = world if world >= 0 else int(os.environ["WORLD_SIZE"])
-        ours, started = os.getppid() == self.settings["parent"], self.settings["ranks"]
-        self._note("joins" if ours else "starts-workers")
-        if url.startswith("env:"):
+        settings, query = self.settings, dict(parse_qsl(urlparse(url).query))
+        if url.startswith("env:") and not _is_own_worker():
             self._note("asks-for-rank")
-        if started and (world != started or (world > 1 and not ours)):  # it would wait for ever, or meet its twin
-            raise RuntimeError(f"scalelab started {started} worker(s), and the script wants {world} of its own.")
+        rank = rank if rank >= 0 else int(query.get("rank") or os.environ["RANK"])
+        world = world if world >= 0 else int(query.get("world_size") or os.environ["WORLD_SIZE"])
+        self._note(f"joins-{rank}-of-{world}")
+        started = settings["ranks"] or (settings["launcher"] and settings["limit"])
+        if not started and os.getppid() == settings["parent"] and not _has_children():
+            started = 1
+        if started and (world != started or (world > 1 and _is_own_worker())):  # it would wait, or meet its twin
+            raise RuntimeError(f"scalelab started {started} worker(s), and the script wants a world size of {world}.")
         yield dist.FileStore(f"{self.settings['folder']}/meeting-{next(self._meetings)}", world), rank, world
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,13 +135,20 @@ class Probe:
     def _new_data_parallel(
         self, original: Any, parallel: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        original(parallel, module, device_ids and list(device_ids)[: self.settings["most_replicas"]], *args, **kwargs)
+        original(parallel, module, device_ids and list(device_ids)[: self.settings["limit"]], *args, **kwargs)
         self.data_parallel.append(parallel.device_ids)
 
     def _eval(self, original: Any, module: Any) -> Any:
         if not torch.compiler.is_compiling():
             self.mark("evaluate")
         return original(module)
+
+    def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint may take long, and is no hang."""
+        if self.wire and "saved" in self.reply and self.loaders.passes - self.timed_from not in self.reply["saved"]:
+            self.reply["saved"].append(self.loaders.passes - self.timed_from)
+            self.wire.send({"event": "saving", "passes": self.loaders.passes})
+        return original(*args, **kwargs)
 
     def mark(self, phase: str) -> None:
         if self.timing and (threading.get_ident() == self.thread or self._depth):
@@ -167,7 +198,7 @@ class Probe:
 
     def _synchronize(self) -> None:
         if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
+            getattr(torch, self.device.type).synchronize(self.device)
 
     def _receive(self) -> Message:
         if not self.wire or (message := self.wire.receive()) is None:
@@ -211,6 +242,9 @@ class Probe:
             "data_parallel": bool(self.data_parallel),
             "ddp": bool(self.ddp),
             "threads": torch.get_num_threads(),
+            "cpus": sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
+            "nccl": self.settings["nccl"],
+            "script": Path(sys.argv[0]).name,
         }
         self.wire = connect(self.settings["host"], self.settings["port"], hello)
 
@@ -219,7 +253,7 @@ class Probe:
         while question := (order := self._receive()).get("ask"):
             assert self.wire
             self.wire.send({"answer": getattr(self, f"_answer_{question}")(order)})
-        self.order, self.reply = order, {"skip_reasons": []}
+        self.order, self.reply = order, {"skip_reasons": [], "saved": []}
         self.timed_from = self.loaders.passes + order.get("untimed", 0)
         self.until = self.timed_from + order["passes"]
         self._switch(order)
@@ -232,11 +266,15 @@ class Probe:
         return self.watch.dataset_fingerprints()
 
     def _answer_machine(self, _: Message) -> Any:
-        from scalelab.timing.machine import describe_machine
-
-        free, total = torch.cuda.mem_get_info(self.device) if self.device.type == "cuda" else (1, 1)
-        machine = describe_machine("cuda" if self.device.type == "cuda" else "cpu")
-        return {"machine": machine.model_dump(), "free_share": free / total}
+        on_gpu = self.device.type == "cuda"
+        free, total = torch.cuda.mem_get_info(self.device) if on_gpu else (1, 1)
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if on_gpu else 0))
+        gpus = [
+            {"name": card.name, "memory_bytes": card.total_memory, "multiprocessors": card.multi_processor_count}
+            for card in cards
+        ]
+        seen = {"gpus": gpus, "python": platform.python_version(), "torch": str(torch.__version__)}
+        return {"machine": seen, "free_share": free / total}
 
     def _answer_rest(self, _: Message) -> None:
         self.loaders.rest()

@@ -46,7 +46,7 @@ class Watch:
 
         # Not a global hook: torch.compile would build that into the model, and run slower for good.
         def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or torch.jit.is_tracing():
                 return own_call(module, *args, **kwargs)
             nn.Module.__call__ = own_call  # type: ignore[method-assign]
             try:
@@ -141,6 +141,7 @@ class Watch:
             "synced": self.synced,
             "inputs": self.inputs,
             "sharding": self._sharding(),
+            "cards": len({w.device for model in self.models.values() for w in model.parameters() if w.is_cuda}),
             "grad_bytes": sum(weight.numel() * weight.element_size() for weight in self._weights()),
             "loader": None,
         }

@@ -89,17 +89,18 @@ class FlowClassifier(nn.Module):
 
     def __init__(self, savings: Savings | None = None) -> None:
         super().__init__()
-        self.i3d: Any = flow_i3d(CLASSES)
+        i3d: Any = flow_i3d(CLASSES)
         savings = savings or Savings()
         if savings.i3d_folded_stem:
-            self.i3d[0][0] = FoldedStem(self.i3d[0][0])
+            i3d[0][0] = FoldedStem(i3d[0][0])
         if savings.i3d_pools_by_axis:
-            swap(self.i3d, nn.MaxPool3d, PoolByAxis)
+            swap(i3d, nn.MaxPool3d, PoolByAxis)
         if savings.i3d_channels_last:
-            self.i3d.to(memory_format=torch.channels_last_3d)
+            i3d.to(memory_format=torch.channels_last_3d)
         if "i3d_stem" in savings.compiled:  # it has the largest activations. Compiling the rest too was slower.
-            stem: Any = torch.compile(self.i3d[:STEM_LAYERS], dynamic=False)
-            self.i3d = nn.Sequential(stem, *self.i3d[STEM_LAYERS:])
+            stem: Any = torch.compile(i3d[:STEM_LAYERS], dynamic=False)
+            i3d = nn.Sequential(stem, *i3d[STEM_LAYERS:])
+        self.i3d = i3d
 
     def forward(self, flow: Tensor) -> Tensor:
         if not flow.is_cuda:

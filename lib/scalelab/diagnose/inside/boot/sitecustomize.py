@@ -6,10 +6,20 @@ from importlib import machinery, util
 from pathlib import Path
 
 
+class _TooOld:
+    """An older Python may run some tool, but not the training."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "torch":
+            sys.exit("scalelab needs Python 3.10 or later in the script, and this is " + sys.version.split()[0] + ".")
+
+
 def _boot() -> None:
     here = Path(__file__).parent
     sys.path[:] = [entry for entry in sys.path if Path(entry) != here]
-    if sys.version_info[:2] >= (3, 11):  # noqa: UP036  A script may run another Python, for some tool
+    if sys.version_info[:2] < (3, 10):  # noqa: UP036
+        sys.meta_path.insert(0, _TooOld())
+    else:
         try:
             # By its file: on the path, the folder above it may be site-packages, and would hide the standard library.
             spec = util.spec_from_file_location("scalelab", here.parents[2] / "__init__.py")

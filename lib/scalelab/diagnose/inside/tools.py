@@ -1,0 +1,76 @@
+"""Stand-ins that lead a launch's PATH: everyday file commands work on the layer, and uploads are skipped."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from scalelab.diagnose.inside import commands
+from scalelab.diagnose.inside.overlay import Overlay
+
+FILE_TOOLS = ("mkdir", "rm", "mv", "cp", "ln", "touch", "tee", "chmod")
+PLAIN_OPTION = re.compile("-[prRfv]+|--parents|--recursive|--force|--verbose")
+
+
+def write(tools: Path, search_path: str, folder: Path, writable: list[str]) -> None:
+    """One for each program that is installed, since scripts look at which ones are."""
+    tools.mkdir()
+    code = f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); import {__name__} as t; t.main()"
+    for name in (*FILE_TOOLS, *commands.ELSEWHERE):
+        if program := shutil.which(name, path=search_path):
+            start = [sys.executable, "-ISBc", code, json.dumps([str(folder), writable]), program]
+            (tools / name).write_text(f'#!/bin/sh\nexec {shlex.join(start)} "$@"\n')
+            (tools / name).chmod(0o700)
+
+
+def _in_python(name: str, options: str, paths: list[str]) -> None:
+    for path in paths[:-1] if name == "mv" else paths:
+        if name == "mkdir":
+            Path(path).mkdir(parents="p" in options, exist_ok="p" in options)
+        elif name == "mv":
+            inside = os.path.isdir(paths[-1])
+            os.replace(path, Path(paths[-1], Path(path).name) if inside else paths[-1])
+        elif re.search("(?i)(?<!-)-[a-z]*r|--recursive", options) and os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            Path(path).unlink(missing_ok="f" in options)
+
+
+def _on_the_layer(layer: Overlay, program: str, words: list[str]) -> int:
+    name, options = Path(program).name, [word for word in words if word.startswith("-") and word != "--"]
+    places = [at for at, word in enumerate(words) if not word.startswith("-")]
+    if name in ("mkdir", "rm", "mv"):
+        if places and all(map(PLAIN_OPTION.fullmatch, options)):
+            _in_python(name, " ".join(options), [words[at] for at in places])
+            return 0
+        places = []  # the real one is left to be refused
+    written = {"cp": places[-1:], "ln": places[1:][-1:], "chmod": places[1:]}.get(name, places)
+    for at in places:
+        if at in written:
+            keep = name in ("touch", "chmod") or (name == "tee" and bool({"-a", "--append"} & set(options)))
+            words[at] = layer.for_writing(words[at], keep=keep, follow=name != "ln")
+        elif name == "cp":
+            words[at] = layer.for_reading(words[at])
+    status = subprocess.call([program, *words], close_fds=False)
+    layer.announce()
+    return status
+
+
+def main() -> None:
+    (folder, writable), program, words = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3:]
+    if (name := Path(program).name) in FILE_TOOLS:
+        (layer := Overlay(folder, writable)).install()
+        try:
+            sys.exit(_on_the_layer(layer, program, words))
+        except OSError as error:
+            sys.exit(f"{name}: {error}")
+    if commands.acts_elsewhere(text := " ".join([name, *words])):
+        print(commands.skip(folder, text))
+        return
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execv(program, [program, *words])
