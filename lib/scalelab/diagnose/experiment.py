@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from scalelab.diagnose.failures import Crashed, Crowded, Ended, Hung
 from scalelab.diagnose.launch import Budget, Launch, OutOfTime
 from scalelab.diagnose.plan import Run, Trial
 from scalelab.diagnose.runner import TrialRunner, check_restartable, time_epoch_start
-from scalelab.diagnose.startup import Launches, last_line, start_launches
+from scalelab.diagnose.startup import UNSUITED, Launches, last_line, start_launches
 from scalelab.errors import RunFailed
 from scalelab.results.format import Experiment, Machine, Result, new_result
 from scalelab.results.nccl import telling_lines, transports
@@ -30,6 +31,11 @@ TOP_SHARE = 0.7  # of the budget, where the launches cannot take turns
 MATERIAL_SHARE = 0.05
 MOST_MEMORY_SHARE = 0.9  # of a card, for all launches together
 NO_TIME = "the budget was too small"
+REFUSED = re.compile(f"AssertionError|The script ended|{UNSUITED.pattern}")  # by the script, whatever else runs
+
+
+class _FailsAlone(Exception):
+    """A count was tried with the others ended, and they must be started again."""
 
 
 def diagnose(
@@ -80,6 +86,8 @@ class _Diagnosis:
         except Crowded:
             self.say("They do not fit side by side, and will run in turn")
             launches.together = False
+        except _FailsAlone:
+            launches.notes = self.notes
         else:
             if launches.together or self.smaller or not launches.smaller:
                 return True
@@ -131,9 +139,24 @@ class _Diagnosis:
         except (Crashed, Ended, Hung) as failure:
             if not isinstance(failure, Crashed) and launch.passes:
                 raise
-            self.notes[plural(wanted, "worker")] = last_line(failure)
+            self.notes[plural(wanted, "worker")] = reason = last_line(failure)
+            if self.launches.together and launch in self.launches.smaller and not REFUSED.search(reason):
+                self._try_alone(launch)
         launch.stop()
         return None
+
+    def _try_alone(self, launch: Launch) -> None:
+        """A lack of memory, or a lock that another launch holds, can show as any error."""
+        for each in self.started:
+            each.stop()
+        self.say("It has failed beside the others: starting it alone")
+        try:
+            launch.start()
+            warmup.first_look(launch, {})
+        except (Crashed, Ended, Hung):
+            self.launches.smaller.remove(launch)
+            raise _FailsAlone from None
+        raise Crowded("It runs only alone.")
 
     def _warm_up(self, launch: Launch, base: dict[str, Any]) -> Run:
         run = Run(launch, base, warmup.first_look(launch, base))

@@ -88,6 +88,20 @@ def install(layer: Layer, folder: str) -> None:
         name = layer.for_reading(name) if mode == "r" else layer.for_writing(name, keep=mode != "w")
         return original(file, name, mode, *args, **kwargs)
 
+    def arrow(module: Any) -> None:
+        """pandas opens a Parquet file with this class, whose methods cannot be replaced."""
+
+        class OSFile(module.OSFile):  # type: ignore[misc]
+            def __new__(cls, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+                path = layer.for_reading(path) if mode in ("r", "rb") else layer.for_writing(path, keep="a" in mode)
+                return super().__new__(cls, path, mode, *args, **kwargs)
+
+        module.OSFile = OSFile
+
+    def lmdb(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Even a reader would write to the lock file."""
+        return original(*args, **kwargs | ({"lock": False} if kwargs.get("readonly") else {}))
+
     def database(path: Any) -> Any:
         """One that is too large to copy is a data set, and is opened where it is."""
         try:
@@ -103,6 +117,8 @@ def install(layer: Layer, folder: str) -> None:
         for module, function, position, keyword in functions:
             guard(module, function, partial(redirect, move, position, keyword))
     guard("h5py", "File.__init__", hdf5)
+    guard("lmdb", "open", lmdb)
+    after_import("pyarrow", arrow)
 
     guard("botocore.client", "BaseClient._make_api_call", _s3)
     guard("aiobotocore.client", "AioBaseClient._make_api_call", _s3)
