@@ -1,11 +1,14 @@
 """What `diagnose_script` and its command make of their arguments. No script is started."""
 
+import sys
+
 import pytest
 from click.testing import CliRunner
 
 import scalelab
 from scalelab.cli import cli
-from scalelab.diagnose import experiment
+from scalelab.diagnose import confine, experiment
+from scalelab.diagnose.program import understand
 from tests.diagnose.test_causes import ONE, stored
 
 
@@ -47,7 +50,11 @@ def test_the_command_passes_its_options_on(asked, tmp_path, monkeypatch):
     [
         ("missing.py", {}, "no script missing.py"),
         (".", {}, "is a folder"),
-        ("torchrun", {}, "without torchrun"),
+        ("srun -n 8 python train.py", {}, "srun -n 1 scalelab diagnose"),
+        ("sbatch -N 2 job.sh", {}, "Run scalelab there"),
+        ("A=1", {}, "command is missing"),
+        ("env -i python train.py", {}, "cannot follow -i"),
+        ("python 'train.py", {}, "cannot be read"),
         (None, {}, "script`? cannot be None"),
         (3, {"module": True}, "script`? cannot be 3"),
         ("a/b.py", {"module": True}, "not a module's name"),
@@ -67,3 +74,54 @@ def test_the_command_passes_its_options_on(asked, tmp_path, monkeypatch):
 def test_bad_input(asked, script, options, message):
     with pytest.raises(scalelab.BadInput, match=message):
         scalelab.diagnose_script(script, **options)
+
+
+@pytest.mark.parametrize(
+    ("typed", "words", "variables"),
+    [
+        (
+            ["A=1", "env", "-u", "B", "C=x y", "sh", "-c", "D=2 x"],
+            ["sh", "-c", "D=2 x"],
+            {"A": "1", "B": None, "C": "x y"},
+        ),
+        (["A=1 sh run.sh \\\n --name 'a b'"], ["sh", "run.sh", "--name", "a b"], {"A": "1"}),
+        (["sh run.sh | cat"], ["bash", "-c", "sh run.sh | cat"], {}),
+        ([__file__, "lr=1"], [sys.executable, __file__, "lr=1"], {}),
+    ],
+)
+def test_a_command_is_taken_as_it_is_typed(typed, words, variables):
+    program = understand(typed[0], typed[1:], module=False)
+    assert (program.words, program.variables) == (words, variables)
+
+
+def test_the_shown_command_has_no_secrets_or_folders():
+    typed = [
+        "WANDB_API_KEY=s3cr3t",
+        "sh",
+        "/home/ada/run.sh",
+        "--hf_token",
+        "s3cr3t",
+        "db.password=s3cr3t",
+        "--max_tokens=9",
+    ]
+    assert understand(typed[0], typed[1:], module=False).shown() == (
+        "WANDB_API_KEY=<secret> sh …/run.sh --hf_token <secret> db.password=<secret> --max_tokens=9"
+    )
+
+
+def test_each_of_sruns_tasks_is_told_what_to_do(asked, monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    for task in "03":
+        monkeypatch.setenv("SLURM_PROCID", task)
+        ended = CliRunner().invoke(cli, ["diagnose", "--out", str(tmp_path), __file__])
+        assert "several copies of scalelab" in str(ended.exception)
+    assert not asked
+
+
+def test_a_missing_landlock_is_said_before_anything_starts(asked, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(confine, "missing", lambda: "it is switched off")
+    scalelab.diagnose_script(__file__)
+    assert "The kernel cannot guard your files here (it is switched off)" in capsys.readouterr().err
+    (script := tmp_path / "run.sh").write_text("# rm nothing\npython train.py > train.log\n")
+    with pytest.raises(scalelab.BadInput, match="would really run: python train"):
+        scalelab.diagnose_script("bash", [script])

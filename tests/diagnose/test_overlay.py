@@ -1,15 +1,24 @@
 """A script under diagnosis sees its own changes to files, and the user's files stay as they are."""
 
-import json
 import os
+import secrets
 import subprocess
 import sys
 import textwrap
+from contextlib import chdir, closing
 
 import pytest
 
-from scalelab.diagnose.wire import BOOT, SETTINGS
+from scalelab.diagnose import confine
+from scalelab.diagnose.inside import commands
+from scalelab.diagnose.inside.layer import real
+from scalelab.diagnose.inside.overlay import Overlay
+from scalelab.diagnose.node import Node
+from scalelab.diagnose.program import understand
 from tests.diagnose.test_diagnose import snapshot
+
+needs_landlock = pytest.mark.skipif(bool(confine.missing()), reason="needs Landlock")
+SETTINGS = {"launch": 0, "variables": {}, "one_machine": True, "ranks": 0, "limit": None, "launcher": False}
 
 PRELUDE = "import glob, os, pickle, shutil, subprocess, sys, tarfile, tempfile, zipfile\nfrom pathlib import Path\n"
 FILE_WORK = [
@@ -39,6 +48,25 @@ FILE_WORK = [
     "os.rmdir('run')",
     "os.remove('run/step-1')",
     "os.remove('run/missing')",
+    "import io; io.FileIO('run/last.pt', 'w').write(b'new')",
+    "import io; print(isinstance(open('run/log.txt', 'rb', 0), io.FileIO))",
+    "print(open('run/last.pt', 'w').name)",
+    "os.utime('run/log.txt', (5, 5)); os.rename('run', 'old'); print(os.path.getmtime('old/log.txt'))",
+    "os.rename('run', 'a'); os.rename('a/step-1', 'b'); os.mkdir('run'); os.rename('b', 'run/c')",
+    "Path('made.py').write_text('x = 1'); sys.dont_write_bytecode = True; import made; print(made.x)",
+    "import sqlite3; os.mkdir('d'); sqlite3.connect('d/m.db').execute('create table t(x)'); os.remove('d/m.db')",
+    "Path('run/log.txt').write_text('new'); subprocess.run(['cat', 'run/log.txt'])",
+    "os.mkdir('out'); subprocess.run(['ls'], cwd='out', check=True)",
+    "subprocess.run(['echo', 'new'], stdout=open('run/log.txt', 'w'))",
+]
+SHELL_WORK = [
+    "mkdir -p out/a && cp run/last.pt out/a/ && touch out/b",
+    "LC_ALL=C nice rm -rf run/step-1",
+    "timeout 60 mv run/last.pt run/step-1",
+    "ls run/*.pt | xargs rm",
+    "echo new | tee -a run/log.txt",
+    "ln -s log.txt run/newest",
+    "cp -r run/step-1 best",
 ]
 SHOW = "for p in sorted(glob.glob('**', recursive=True)): print(p, os.path.isfile(p) and open(p).read())"
 
@@ -52,15 +80,30 @@ def project(tmp_path):
     return tmp_path / "project"
 
 
+def launched(words, project, writable=()):
+    """A command's status, output and notes, and the write that was blocked, when it runs as in a diagnosis."""
+    program, writable = understand(words[0], words[1:], module=False), list(map(str, writable))
+    with chdir(project), closing(Node(program, writable, secrets.token_hex(6), 0)) as node:
+        node.start(SETTINGS, [{}])
+        status, output = node.launches[0][0].wait(), (node.folder / "0" / "0.log").read_text()
+        return status, output, node.notes(0), node.blocked_write(0, output)
+
+
+def python(code):
+    return [sys.executable, "-u", "-W", "ignore", "-c", PRELUDE + textwrap.dedent(code)]
+
+
 def run(code, project, guarded=True, writable=()):
-    settings = {"folder": str(project.parent / "overlay"), "writable": list(map(str, writable)), "ranks": 0}
-    settings["one_machine"] = True
-    path = os.pathsep.join([str(BOOT), *filter(None, sys.path)])
-    environment = os.environ | ({SETTINGS: json.dumps(settings), "PYTHONPATH": path} if guarded else {})
-    command = [sys.executable, "-u", "-c", PRELUDE + textwrap.dedent(code)]
-    ended = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stderr
-    return ended.stdout
+    if not guarded:
+        return subprocess.check_output(python(code), cwd=project, text=True)
+    status, output, *_ = launched(python(code), project, writable)
+    assert status == 0, output
+    return output
+
+
+@pytest.fixture
+def no_landlock(monkeypatch):
+    monkeypatch.setattr(confine, "missing", lambda: "it is switched off")
 
 
 @pytest.mark.parametrize("work", FILE_WORK)
@@ -71,31 +114,168 @@ def test_the_script_sees_what_it_would_without_the_overlay(work, project):
     assert seen == run(code, project, guarded=False)
 
 
-def test_native_writers_and_shell_commands(project):
+@needs_landlock
+@pytest.mark.parametrize("work", SHELL_WORK)
+def test_everyday_file_commands_work_on_the_layer(work, project):
+    code = f"subprocess.run({work!r}, shell=True, check=True)\n{SHOW}"
+    before, seen = snapshot(project), run(code, project)
+    assert snapshot(project) == before
+    assert seen == run(code, project, guarded=False)
+
+
+@pytest.mark.parametrize("landlock", [True, False])
+def test_commands_that_only_read_really_run(landlock, project, request):
+    if not landlock:
+        request.getfixturevalue("no_landlock")
+    subprocess.run("gzip -k run/log.txt && tar cf all.tar run/last.pt", shell=True, cwd=project, check=True)
+    lines = ["gzip -dc run/log.txt.gz", "cat run/log.txt.gz | gzip -d", "tar -tf all.tar", "awk 'NF > 1' run/last.pt"]
+    code = f"for line in {lines}: print(os.popen(line).read())"
+    assert run(code, project) == run(code, project, guarded=False)
+
+
+@needs_landlock
+@pytest.mark.parametrize(
+    ("work", "path", "to_allow"),
+    [
+        ("sed -i s/precious/new/ run/log.txt", "run/sed", "run"),
+        ("/bin/rm run/step-1/model.pt", "run/step-1/model.pt", "run/step-1"),
+        ("tar czf run/last.pt run/step-1", "run/last.pt", "run"),
+        ("dd if=/dev/zero of=run/last.pt count=1", "run/last.pt", "run"),
+        ("find run/step-1 -type f -delete", "run/step-1/model.pt", "run/step-1"),
+        ("echo new > run/log.txt", "run/log.txt", "run/log.txt"),
+        ("mkdir logs; echo new > logs/a.txt", "logs/a.txt", "logs/"),
+    ],
+)
+def test_the_kernel_blocks_any_other_write_and_it_is_named(work, path, to_allow, project):
+    before = snapshot(project)
+    status, _, _, blocked = launched(["bash", "-c", work], project)
+    assert status and snapshot(project) == before
+    assert blocked[0].startswith(f"{project}/{path}") and blocked[1] == f"{project}/{to_allow}"
+    if to_allow.endswith("/"):
+        (project / to_allow).mkdir()
+    assert launched(["bash", "-c", work], project, [blocked[1]])[0] == 0
+
+
+@needs_landlock
+def test_unknown_native_code_cannot_write(project):
+    before = snapshot(project)
+    code = "import ctypes; c = ctypes.CDLL(None); print(c.creat(b'run/last.pt', 0o600), c.rename(b'run', b'old'))"
+    assert run(code, project) == "-1 -1\n" and snapshot(project) == before
+
+
+@needs_landlock
+def test_a_script_cannot_end_the_users_other_jobs(project):
+    if confine.landlock.get_abi_version() < 6:
+        pytest.skip("needs Linux 6.12")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
+        assert "not permitted" in launched(["bash", "-c", f"kill {job.pid}"], project)[1]
+    assert job.returncode == 0
+
+
+@pytest.mark.parametrize("landlock", [True, False])
+def test_well_known_native_writers_use_the_layer(landlock, project, request):
+    if not landlock:
+        request.getfixturevalue("no_landlock")
     before = snapshot(project)
     code = """
         import numpy, torch
         from safetensors.torch import load_file, save_file
-        weights = {"w": torch.ones(2)}
+        from torch.package import PackageExporter
+        weights, model, x = {"w": torch.ones(2)}, torch.nn.Linear(2, 2), torch.ones(2)
         torch.save(weights, "run/last.pt")
         torch.save(obj=weights, f=Path("run/new.pt"))
         save_file(weights, "run/step-1/model.pt")
         numpy.ones(2).tofile("run/log.txt")
-        torch.jit.script(torch.nn.Linear(2, 2)).save("run/latest")
+        for traced in (torch.jit.trace(model, x), torch.jit.trace(lambda x: x + 1, x)):
+            traced.save("run/latest")
+            assert torch.jit.load("run/last.pt")(x).equal(traced(x))
+        with PackageExporter("run/log.txt") as package:
+            package.save_text("a", "b", "c")
         print(torch.load("run/new.pt", mmap=True)["w"], load_file("run/step-1/model.pt")["w"])
-        os.system("cd run && rm -rf step-1")
+    """
+    assert run(code, project) == "tensor([1., 1.]) tensor([1., 1.])\n"
+    assert snapshot(project) == before
+
+
+@pytest.mark.parametrize(
+    ("needs", "work"),
+    [
+        ("pyarrow", "import pandas as p; p.DataFrame({'a': [1]}).to_parquet('run/x'); print(p.read_parquet('run/x'))"),
+        ("h5py", "import h5py; h5py.File('run/last.pt', 'w')['a'] = 1; print(list(h5py.File('run/last.pt')))"),
+    ],
+)
+def test_tables_use_the_layer(needs, work, project):
+    pytest.importorskip(needs)
+    before, seen = snapshot(project), run(work, project)
+    assert snapshot(project) == before
+    assert seen == run(work, project, guarded=False)
+
+
+def test_without_landlock_commands_that_change_files_are_skipped(project, no_landlock):
+    before = snapshot(project)
+    code = """
+        os.system("cd run && /bin/rm -rf step-1")
         subprocess.run(["mv", "run/last.pt", "run/log.txt"], check=True)
         subprocess.run(["bash", "-c", "ls run/*.pt | xargs rm"], check=True)
         os.system("bash -c 'rm run/last.pt'")
+        os.system("sed -i s/precious/new/ run/log.txt")
         os.system("echo new >> run/log.txt")
         os.system("tar czf run/last.pt run/step-1")
         subprocess.run(["sh", "rotate.sh"], check=True)
         os.system("echo harmless 2>/dev/null 2>&1")
         print(subprocess.check_output(["echo", "perform", "rm"], text=True), end="")
     """
-    assert run(code, project) == "tensor([1., 1.]) tensor([1., 1.])\nharmless\nperform rm\n"
-    assert (project.parent / "overlay" / "skips-commands.note").exists()
-    assert snapshot(project) == before
+    status, output, notes, _ = launched(python(code), project)
+    assert status == 0 and output.endswith("\nharmless\nperform rm\n")
+    assert {"skips-rm", "skips-mv", "skips-sed", "skips-tar"} <= set(notes) and snapshot(project) == before
+
+
+@pytest.mark.parametrize(
+    ("command", "elsewhere"),
+    [
+        ("aws s3 cp last.pt s3://bucket/last.pt", True),
+        ("aws s3 cp s3://bucket/shard.tar -", False),
+        ("gsutil -m rm -r gs://bucket/old", True),
+        ("gsutil cat gs://bucket/shard.tar", False),
+        ("cd run && rsync -a . host:backup --delete", True),
+        ("rsync -a host:data /dev/shm/data", False),
+        ("git -C run push origin main", True),
+        ("git rev-parse HEAD", False),
+        ("nohup sbatch next.sh", True),
+        ("scontrol show hostnames", False),
+        ("curl -s -L https://example.invalid/shard.tar", False),
+        ("echo sbatch", False),
+    ],
+)
+def test_only_uploads_and_jobs_act_elsewhere(command, elsewhere):
+    assert commands.acts_elsewhere(command) == elsewhere
+
+
+def test_a_skipped_command_says_so_in_place_of_its_output(project, tmp_path, monkeypatch):
+    (tmp_path / "sbatch").write_text("#!/bin/sh\necho submitted\n")
+    (tmp_path / "sbatch").chmod(0o700)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    for words in (python("print('got', os.popen('sbatch a').read())"), ["bash", "-c", 'j=sbatch; echo "got $($j a)"']):
+        _, output, notes, _ = launched(words, project)
+        assert "got scalelab skipped a command" in output and "submitted" not in output and "skips-sbatch" in notes
+
+
+def test_removing_or_renaming_a_folder_costs_the_same_however_much_it_holds(tmp_path, monkeypatch):
+    def calls(folders):
+        for number in range(folders):
+            (tmp_path / f"{folders}" / "run" / str(number)).mkdir(parents=True)
+            (tmp_path / f"{folders}" / "run" / str(number) / "a").write_text("precious")
+        layer, made, at = Overlay(str(tmp_path / f"layer-{folders}"), []), [], tmp_path / f"{folders}"
+        with monkeypatch.context() as patch:
+            for name in ("lstat", "listdir", "mkdir", "readlink"):
+                patch.setattr(real, name, lambda *args, name=name: made.append(name) or getattr(os, name)(*args))
+            layer.rename(None, at / "run", at / "old")
+            assert layer.for_reading(at / "old" / "1" / "a") == str(at / "run" / "1" / "a")
+            layer.delete_tree(None, at / "old")
+            assert layer.names(layer.find(at)) == []
+        return len(made)
+
+    assert calls(200) == calls(2)
 
 
 def test_trackers_are_off_and_uploads_refused(project):
@@ -117,5 +297,9 @@ def test_trackers_are_off_and_uploads_refused(project):
 def test_a_writable_folder_is_really_written(project):
     run("Path('run/step-1/new').touch(); Path('run/new').touch()", project, writable=[project / "run" / "step-1"])
     assert [file.parent.name for file in project.rglob("new")] == ["step-1"]
-    run("os.makedirs('home/cache/models')", project, writable=[project / "home" / "cache"])
-    assert (project / "home" / "cache" / "models").is_dir()
+
+
+def test_only_the_libraries_own_cache_folders_are_really_written(project, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(project / "scratch"))
+    run("Path('scratch/hub/model').touch(); Path('scratch/last.pt').touch()", project)
+    assert [file.name for file in (project / "scratch").rglob("*")] == ["hub", "model"]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import py_landlock as landlock
 from py_landlock import AccessFs
-from py_landlock.abi import get_supported_fs
+from py_landlock.abi import get_supported_fs, get_supported_scope
 from py_landlock.prctl import set_no_new_privs
 
 ON_FILES = AccessFs.WRITE_FILE | AccessFs.TRUNCATE
@@ -33,11 +33,15 @@ def missing() -> str:
 
 
 def confined(allowed: list[str], start: Callable[[], None]) -> None:
-    """Call `start` in a thread of its own, whose children can write only beneath `allowed`, /dev and /proc."""
+    """Call `start` in a thread of its own, whose children can write only beneath `allowed`, /dev and /proc.
+
+    From Linux 6.12 they also signal only each other, so that a script's `pkill python` spares the user's real jobs.
+    """
 
     def restricted() -> None:
-        writes = get_supported_fs(landlock.get_abi_version()) & ~NO_WRITES
-        rules = landlock.create_ruleset(landlock.RulesetAttr(writes))
+        writes = get_supported_fs(version := landlock.get_abi_version()) & ~NO_WRITES
+        signals = get_supported_scope(version) & landlock.Scope.SIGNAL
+        rules = landlock.create_ruleset(landlock.RulesetAttr(writes, 0, signals))
         try:
             for path in filter(os.path.exists, [*allowed, "/dev", "/proc"]):
                 rights, opened = writes if Path(path).is_dir() else writes & ON_FILES, os.open(path, os.O_PATH)
@@ -91,8 +95,9 @@ def blocked_write(output: str, changed: Path, allowed: list[str]) -> tuple[str, 
         denied = DENIED.search(line)
         if line.startswith("  ") or not (denied or ABSENT.search(line)):  # a traceback's code is indented
             continue
-        for match in reversed(list(PATHS.finditer(line))):
-            path = Path(os.path.realpath((match[1] or match[2]).rstrip(".")))
+        names = [(match[1] or match[2]).rstrip(".") for match in PATHS.finditer(line)]
+        for name in sorted(reversed(names), key=str.isalpha):  # a plain word may be a file, or part of the message
+            path = Path(os.path.realpath(name))
             there = next(each for each in (path, *path.parents) if os.path.lexists(each))
             new = there.joinpath(*path.relative_to(there).parts[:1])
             if not os.access(there, os.W_OK) or any(path.is_relative_to(each) for each in [*allowed, "/dev", "/proc"]):

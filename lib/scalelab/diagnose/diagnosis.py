@@ -189,7 +189,7 @@ class Diagnosis(Answer):
         if found.baseline and found.ideal_s and not found.busy:
             lines.append(f"\nA step takes {duration(found.step_s)}, and would ideally take {duration(found.ideal_s)}.")
             for name, seconds, without in self._rest():
-                lines.append(f"  {name:<14}{seconds:<28}{f'without it, {without}' if without else ''}".rstrip())
+                lines.append(f"  {name:<14}{seconds:<27} {f'without it, {without}' if without else ''}".rstrip())
         first = next((finding for finding in self.findings if finding.severity != "info" and finding.remedy), None)
         # Lesser causes are in the table, and lesser findings have their remedies on the page.
         said = [each for each in self.findings if each is first or each.id not in advice.MEANINGS]

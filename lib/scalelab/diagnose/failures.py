@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from scalelab.diagnose.cluster import Cluster
+from scalelab.diagnose.program import NO_SRUN
 from scalelab.errors import RunFailed
 from scalelab.results.privacy import masked, without
 from scalelab.timing.processes import NO_MEMORY, how_it_ended
@@ -79,6 +80,8 @@ def death(cluster: Cluster, launch: int, passes: int) -> RunFailed:
     said = sentence + quoted(output)
     if kind is Ended and passes:
         return Ended(said)
+    if not passes and "skips-srun" in _gathered(cluster, "notes", launch):
+        return RunFailed(f"{said}\n{NO_SRUN}")
     if folder := next(filter(None, cluster.call_all("full_disk", output)), None):
         return RunFailed(
             f"{said}\nThe disk that holds {folder} is full. The files that the script writes during a diagnosis are "

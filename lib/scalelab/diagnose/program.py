@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from scalelab.diagnose.inside.commands import acts_elsewhere, changes_files
+from scalelab.diagnose.inside.commands import ELSEWHERE, acts_elsewhere, changes_files
 from scalelab.errors import BadInput
 from scalelab.results.paths import located
 from scalelab.results.privacy import masked
@@ -19,6 +19,7 @@ UNDER_SLURM = (
     "On one machine, put scalelab inside one task: srun -n 1 scalelab diagnose --workers 1,8 python train.py. "
     "On several, start one torchrun on each: srun torchrun OPTIONS -m scalelab diagnose train.py"
 )
+NO_SRUN = f"srun starts its tasks where scalelab can neither guard nor end them. {UNDER_SLURM}"
 
 
 @dataclass
@@ -71,16 +72,17 @@ def _split(line: str) -> list[str]:
         raise BadInput(f"The command cannot be read: {error}.") from None
     if len(words) > 1 and re.search(r"[|&;<>$`*~]", line):
         return ["bash", "-c", line]
-    # Or it is a script that does not exist, with a space in its path.
-    return words if words and ("=" in words[0] or shutil.which(words[0]) or located(words[0]).is_file()) else [line]
+    starts = words and ("=" in words[0] or shutil.which(words[0]) or located(words[0]).is_file())
+    return words if starts or " -" in line else [line]  # a script that does not exist, with a space in its path
 
 
 def _find(program: Program) -> None:
     first, path = program.words[0], located(program.words[0])
     installed = shutil.which(first, path=program.environment.get("PATH"))
     if path.name == "srun":
-        raise BadInput(f"srun starts its tasks where scalelab can neither guard nor end them. {UNDER_SLURM}")
-    if path.name in OUT_OF_REACH or acts_elsewhere(" ".join([path.name, *program.words[1:]])):
+        raise BadInput(NO_SRUN)
+    leaves = path.name in ELSEWHERE and acts_elsewhere(" ".join([path.name, *program.words[1:]]))
+    if leaves or path.name in OUT_OF_REACH:
         raise BadInput(
             f"This command starts the training where scalelab can neither guard nor end it. Run scalelab there, on "
             f"the command that {path.name} starts."

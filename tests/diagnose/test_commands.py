@@ -1,0 +1,118 @@
+"""The user's own command is what runs, whichever launcher it has. Nothing here depends on how long anything took."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import scalelab
+from scalelab.diagnose import confine
+from tests.diagnose.test_diagnose import SCRIPTS, batches, ids, nothing_is_left, snapshot  # noqa: F401
+
+pytestmark = pytest.mark.slow
+needs_landlock = pytest.mark.skipif(bool(confine.missing()), reason="needs Landlock")
+TORCHRUN = "torchrun --nproc-per-node 2"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "src").mkdir()
+    shutil.copy(SCRIPTS / "awkward.py", tmp_path / "train.py")
+    shutil.copy(SCRIPTS / "awkward.py", tmp_path / "src" / "inner.py")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    return tmp_path
+
+
+def diagnose(command, **options):
+    before = snapshot(Path.cwd())
+    found = scalelab.diagnose_script(command, budget_s=600, **options)
+    assert snapshot(Path.cwd()) == before
+    return found.as_dict()
+
+
+@pytest.mark.parametrize(
+    ("command", "counts"),
+    [
+        ("env A=1 python -m torch.distributed.run --nproc-per-node 3 --master-port 1 train.py plain", [1, 3]),
+        ("accelerate launch --multi_gpu --num_processes 2 train.py plain", [1, 2]),
+        ("PYTHONPATH=src python -m inner no-rank", [1]),
+        ("train.py slurm", [1, 2]),
+    ],
+)
+def test_the_commands_own_count_is_the_largest(command, counts):
+    answer = diagnose(command)
+    assert batches(answer) == [(count, 4 * count) for count in counts] and answer["command"] == command
+
+
+@needs_landlock
+def test_a_shell_script_that_sets_up_its_run(project):
+    (project / "run.sh").write_text(
+        f"set -euo pipefail\nexport PYTHONPATH=src\nrm -rf train.py\nmkdir -p runs/1\ncp run.sh runs/1\n"
+        f"{TORCHRUN} -m inner plain 2>&1 | tee runs/1/log\n"
+    )
+    assert batches(diagnose("bash run.sh")) == [(1, 4), (2, 8)]
+
+
+@needs_landlock
+def test_a_blocked_write_names_the_path_and_the_option(project):
+    (project / "run.sh").write_text("python train.py plain > train.log\n")
+    with pytest.raises(scalelab.RunFailed, match=f"add `writable` {project}/train.log"):
+        diagnose("bash run.sh")
+
+
+def test_a_console_script_in_an_environment_without_scalelab(project):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "theirs"], check=True)
+    [packages] = project.glob("theirs/lib/*/site-packages")
+    for each in Path(sysconfig.get_path("purelib")).iterdir():
+        if "scalelab" not in each.name:
+            (packages / each.name).symlink_to(each)
+    python, tool = project / "theirs" / "bin" / "python", project / "theirs" / "bin" / "trainer"
+    assert subprocess.run([python, "-Bc", "import scalelab"], capture_output=True).returncode
+    check = "import sys; assert sys.prefix.endswith('theirs')"
+    tool.write_text(f"#!{python}\n{check}\n{(project / 'train.py').read_text()}")
+    tool.chmod(0o700)
+    assert batches(scalelab.diagnose_script(f"PATH={tool.parent} trainer no-rank", budget_s=600).as_dict()) == [(1, 4)]
+
+
+@pytest.mark.parametrize("how", ["exclusive", "adam"])
+def test_counts_that_do_not_fit_side_by_side_run_in_turn(how):
+    answer = diagnose(f"{TORCHRUN} train.py {how}")
+    assert answer["baseline"] == "script" and "not-interleaved" in ids(answer)
+
+
+def test_a_fixed_world_size_is_compared_with_one_rank_alone():
+    answer = diagnose(f"{TORCHRUN} train.py fixed-world")
+    assert answer["baseline"] == "alone" and "world size of 2" in ids(answer)["baseline-alone"]["message"]
+
+
+def test_a_quoted_error_keeps_no_secret():
+    found = scalelab.diagnose_script(f"MY_TOKEN=s3cr3t-a {TORCHRUN} train.py refuses --hf_token s3cr3t-b", budget_s=600)
+    assert "one is too few" in str(found.as_dict())
+    assert "s3cr3t" not in f"{found.as_dict()}{found.result.model_dump_json()}"
+
+
+@pytest.mark.parametrize("how", ["exports", "spawn", "forkserver"])
+def test_exports_and_loader_workers_of_any_kind(how):
+    answer = diagnose(f"python train.py {how}")
+    assert batches(answer) == [(1, 4)] and answer["input_share"]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("python train.py full-disk", "is full.*set TMPDIR"),
+        ("torchrun --nnodes 2 train.py plain", "put scalelab inside the launcher"),
+        ("python -I train.py plain", "a Python that scalelab is not in"),
+        ("sh -c 'PATH=$PATH; srun python train.py plain'", "srun -n 1 scalelab diagnose"),
+    ],
+)
+def test_what_cannot_be_diagnosed_is_named(command, message, project, monkeypatch):
+    (project / "src" / "srun").touch(0o700)
+    monkeypatch.setenv("PATH", f"{project / 'src'}{os.pathsep}{os.environ['PATH']}")
+    with pytest.raises(scalelab.RunFailed, match=message):
+        scalelab.diagnose_script(command, budget_s=600)
