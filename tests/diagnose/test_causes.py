@@ -1,10 +1,11 @@
 """A diagnosis's arithmetic, verdicts and planning, on stored samples."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from scalelab.diagnose import samples, steps
+from scalelab.diagnose import plan, samples, steps
 from scalelab.diagnose.diagnosis import Diagnosis
 from scalelab.results.format import Experiment, Machine, Point, Sample, new_result
 
@@ -159,6 +160,27 @@ def test_sockets_within_a_machine_are_a_fault_unless_scalelab_forced_them():
         result = stored(ONE, {"as is": 0.08}, forced_sockets=forced)
         result.experiments["script"].points[-1].log = ["Channel 00/0 : 0[0] -> 1[1] [send] via NET/Socket/0"]
         assert ("socket-on-one-host" in {finding.id for finding in Diagnosis(result).findings}) != forced
+
+
+def test_a_slow_checkpoint_is_a_cost():
+    finding = answer(ONE, {"as is": 0.05}, checkpoint_s=40, checkpoint_steps=200)[2]["checkpoint"]
+    assert finding["severity"] == "problem" and "every 200 steps, that is 80% of the training" in finding["message"]
+    assert answer(ONE, {"as is": 0.05}, checkpoint_s=4, checkpoint_steps=2000)[2]["checkpoint"]["severity"] == "warning"
+    assert "had not ended" in answer(ONE, {"as is": 0.05}, unfinished_checkpoint_s=30)[2]["checkpoint"]["message"]
+
+
+def test_a_model_on_several_cards_is_not_single_device():
+    found, _, findings = answer(ONE, {}, model_cards=2)
+    assert found["verdict"] == "cannot-tell" and "over 2 GPUs" in found["answer"] and "model-spread" in findings
+
+
+@pytest.mark.parametrize(
+    ("cpus", "quota", "each"), [([[0, 1], [2, 3]], None, 2), ([[0, 1], [0, 1]], None, 1), ([[0, 1], [2, 3]], 2, 1)]
+)
+def test_ranks_that_are_bound_to_cores_have_those_to_themselves(cpus, quota, each):
+    cluster = SimpleNamespace(descriptions=[{"machine": 0, "cores": 8, "quota": quota}])
+    launch = SimpleNamespace(cluster=cluster, hellos=[{"node": 0, "cpus": own} for own in cpus])
+    assert plan.cores_per_rank(launch) == each
 
 
 @pytest.mark.parametrize("period", [7, 10, 16])

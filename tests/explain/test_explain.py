@@ -345,3 +345,9 @@ def test_text_stays_text_on_the_page_and_in_the_terminal(tmp_path):
     assert "&lt;script&gt;$x^$ {{ 7 * 7 }}" in page and page.count("<img") == 4
     assert not [text for text in ("<script", "<b>", str(tmp_path)) if text in page] and "\x1b" not in str(explanation)
     assert scalelab.load_answer(tmp_path / "out" / "explanation.json").findings == explanation.findings
+
+
+def test_a_quoted_warning_keeps_no_token_or_home_folder(explain):
+    warning = "a:70:99 [0] init.cc:9 NCCL WARN cannot read /home/pat/run.cfg with HF_TOKEN=s3cr3t-value\n"
+    said = json.dumps(explain(job() + warning))
+    assert "cannot read" in said and "s3cr3t" not in said and "/home/pat" not in said

@@ -95,8 +95,8 @@ def blocked_write(output: str, changed: Path, allowed: list[str]) -> tuple[str, 
         denied = DENIED.search(line)
         if line.startswith("  ") or not (denied or ABSENT.search(line)):  # a traceback's code is indented
             continue
-        names = [(match[1] or match[2]).rstrip(".") for match in PATHS.finditer(line)]
-        for name in sorted(reversed(names), key=str.isalpha):  # a plain word may be a file, or part of the message
+        names = [(match[1] or match[2]).rstrip(".") for match in PATHS.finditer(line)][::-1]
+        for name in sorted(names, key=str.isalpha):  # a plain word may be a file, or part of the message
             path = Path(os.path.realpath(name))
             there = next(each for each in (path, *path.parents) if os.path.lexists(each))
             new = there.joinpath(*path.relative_to(there).parts[:1])

@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import os
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -47,8 +48,7 @@ def main(how):
             torch.jit.trace(layer, x).save("traced.pt")
             torch.export.save(torch.export.export(layer, (x,)), "exported.pt2")
         if step == 3 and how == "full-disk":
-            with open("/dev/full", "wb", buffering=0) as file:
-                file.write(b"weights")
+            Path("/dev/full").write_bytes(b"weights")
 
 
 if __name__ == "__main__":
