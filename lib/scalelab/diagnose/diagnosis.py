@@ -119,7 +119,7 @@ def _interval(estimate: Estimate | None) -> dict[str, float] | None:
 
 
 class Diagnosis(Answer):
-    STORED, PARTS = Result, ("findings", "waterfall", "timeline", "numbers")
+    STORED, PARTS = Result, ("command", "findings", "waterfall", "timeline", "numbers")
 
     def __init__(self, result: Result) -> None:
         super().__init__(result)
@@ -201,8 +201,7 @@ class Diagnosis(Answer):
             lines.append(f"\n{text}" if finding is said[0] else text)
         return "\n".join(lines)
 
-    def _show_answer(self, display: Any) -> None:
-        super()._show_answer(display)
+    def _show_command(self, display: Any) -> None:
         if command := self.result.parameters.get("command"):
             display.show_html(display.code(f"$ {command}"), command)
 
