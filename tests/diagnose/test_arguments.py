@@ -9,6 +9,7 @@ import scalelab
 from scalelab.cli import cli
 from scalelab.diagnose import confine, experiment
 from scalelab.diagnose.program import understand
+from scalelab.results.privacy import masked
 from tests.diagnose.test_causes import ONE, stored
 
 
@@ -107,6 +108,22 @@ def test_the_shown_command_has_no_secrets_or_folders():
     assert understand(typed[0], typed[1:], module=False).shown() == (
         "WANDB_API_KEY=<secret> sh …/run.sh --hf_token <secret> db.password=<secret> --max_tokens=9"
     )
+
+
+@pytest.mark.parametrize("lead", ["", "cd . && "])
+@pytest.mark.parametrize(
+    "given",
+    [
+        *(f"{name}=s3cr3t" for name in ("DB_PASS", "MYKEY", "TOKEN_HF", "+wandb.key", "db_pass", "--key-id")),
+        *(f"{name} s3cr3t" for name in ("--db-pass", "--passphrase", "--token_value", "--api-keys", "--secret-access")),
+        "--password 'a s3cr3t'",
+        "--password=a,s3cr3t",
+    ],
+)
+def test_a_secret_is_hidden_however_it_is_named_or_quoted(lead, given):
+    program = understand(f"{lead}sh run.sh {given} --tokenizer gpt2 --num_key_value_heads 8", [], module=False)
+    assert "s3cr3t" not in program.shown() and "--tokenizer gpt2 --num_key_value_heads 8" in program.shown()
+    assert [secret for secret in masked(program.typed)[1] if "s3cr3t" in secret]
 
 
 def test_each_of_sruns_tasks_is_told_what_to_do(asked, monkeypatch, tmp_path):

@@ -107,6 +107,7 @@ def test_exports_and_loader_workers_of_any_kind(how):
     [
         ("python train.py full-disk", "is full.*set TMPDIR"),
         ("torchrun --nnodes 2 train.py plain", "put scalelab inside the launcher"),
+        ("sh -c 'python -c \"import time; time.sleep(600)\" & sleep 1'", "in the background.*remove the &"),
         ("python -I train.py plain", "a Python that scalelab is not in"),
         ("sh -c 'PATH=$PATH; srun python train.py plain'", "srun -n 1 scalelab diagnose"),
     ],

@@ -57,7 +57,10 @@ def batches(answer):
 
 
 def snapshot(folder):
-    return {file: file.is_file() and (file.read_bytes(), file.stat().st_mtime_ns) for file in folder.rglob("*")}
+    return {
+        file: file.is_file() and (file.read_bytes(), file.stat().st_mtime_ns, file.stat().st_mode)
+        for file in folder.rglob("*")
+    }
 
 
 def test_a_script_with_everything_from_the_command_line(tmp_path):

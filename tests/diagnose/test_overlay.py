@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -54,6 +55,8 @@ FILE_WORK = [
     "os.utime('run/log.txt', (5, 5)); os.rename('run', 'old'); print(os.path.getmtime('old/log.txt'))",
     "os.rename('run', 'a'); os.rename('a/step-1', 'b'); os.mkdir('run'); os.rename('b', 'run/c')",
     "Path('made.py').write_text('x = 1'); sys.dont_write_bytecode = True; import made; print(made.x)",
+    "os.mkdir('p'); Path('p/__init__.py').write_text('x = 1'); sys.dont_write_bytecode = True; import p; print(p.x)",
+    "fd = os.open('run/log.txt', os.O_RDONLY); os.fchmod(fd, 0o600); os.utime(fd, (5, 5))",
     "import sqlite3; os.mkdir('d'); sqlite3.connect('d/m.db').execute('create table t(x)'); os.remove('d/m.db')",
     "Path('run/log.txt').write_text('new'); subprocess.run(['cat', 'run/log.txt'])",
     "os.mkdir('out'); subprocess.run(['ls'], cwd='out', check=True)",
@@ -66,8 +69,13 @@ SHELL_WORK = [
     "ls run/*.pt | xargs rm",
     "echo new | tee -a run/log.txt",
     "ln -s log.txt run/newest",
-    "cp -r run/step-1 best",
+    "touch run/step-1/new; cp -r run/step-1 best; cp -a run/step-1/. run",
+    "touch a.new b.new; cp *.new run; rm -f *.new",
+    "chmod -w run/log.txt; chmod u+x run/last.pt",
 ]
+IN_A_NEW_FOLDER = (
+    "import os, subprocess as s; os.makedirs('out', 0o777, 1); os.chdir('out'); s.check_call(['ls', '../run'])"
+)
 SHOW = "for p in sorted(glob.glob('**', recursive=True)): print(p, os.path.isfile(p) and open(p).read())"
 
 
@@ -143,6 +151,10 @@ def test_commands_that_only_read_really_run(landlock, project, request):
         ("dd if=/dev/zero of=run/last.pt count=1", "run/last.pt", "run"),
         ("find run/step-1 -type f -delete", "run/step-1/model.pt", "run/step-1"),
         ("echo new > run/log.txt", "run/log.txt", "run/log.txt"),
+        ("echo new > run/$(date +%s%N).log", "run/1", "run"),
+        ("mkdir work; sh -c 'cd work'", "work", "work/"),
+        (f"mkdir code; touch code/a.py; {sys.executable} code/a.py", "code/a.py", "code/"),
+        (f"{sys.executable} -c {shlex.quote(IN_A_NEW_FOLDER)}", "out", "out/"),
         ("mkdir logs; echo new > logs/a.txt", "logs/a.txt", "logs/"),
     ],
 )
@@ -154,6 +166,13 @@ def test_the_kernel_blocks_any_other_write_and_it_is_named(work, path, to_allow,
     if to_allow.endswith("/"):
         (project / to_allow).mkdir()
     assert launched(["bash", "-c", work], project, [blocked[1]])[0] == 0
+
+
+@needs_landlock
+def test_the_advice_names_the_weights_at_risk_and_a_safer_way(project):
+    advice = launched(["bash", "-c", "/bin/mkdir cache"], project)[3][2]
+    assert f"could then overwrite {project}/run/" in advice and f"`writable` {project}/cache first" in advice
+    assert "| tee" in launched(["bash", "-c", "echo > run/log.txt"], project)[3][2]
 
 
 @needs_landlock

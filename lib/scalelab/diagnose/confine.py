@@ -1,8 +1,7 @@
-"""Lets the kernel keep a script from the user's files, with Landlock, and names the writes that it has blocked."""
+"""Lets the kernel keep a script from the user's files, with Landlock."""
 
 import getpass
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +16,6 @@ from py_landlock.prctl import set_no_new_privs
 ON_FILES = AccessFs.WRITE_FILE | AccessFs.TRUNCATE
 NO_WRITES = AccessFs.EXECUTE | AccessFs.READ_FILE | AccessFs.READ_DIR | AccessFs.IOCTL_DEV
 CACHE_VARIABLES = ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
-DENIED = re.compile(r"Permission denied|os error 13|cannot be opened|[uU]nable to (?:open|create)|errno:? 13")
-ABSENT = re.compile("No such file|Directory nonexistent|does not exist|can't cd")
-REDIRECTION = re.compile(r"line \d+: |\d: cannot create ")
-PATHS = re.compile(r"""['"‘`]([^'"’`]+)['"’]|(?<!\S)([^\s'"‘`:]*[/.]\w[^\s'":,]*|[^\s:]+(?=: (?:Perm|No such)))""")
 
 
 def missing() -> str:
@@ -87,26 +82,3 @@ def caches(environment: Mapping[str, str]) -> Iterator[list[str]]:
         for path in reversed(made):
             with suppress(OSError):  # it has been filled
                 path.rmdir()
-
-
-def blocked_write(output: str, changed: Path, allowed: list[str]) -> tuple[str, str] | None:
-    """The last path in a script's output that it would have reached without us, and what `writable` then needs."""
-    for line in reversed(output.splitlines()):
-        denied = DENIED.search(line)
-        if line.startswith("  ") or not (denied or ABSENT.search(line)):  # a traceback's code is indented
-            continue
-        names = [(match[1] or match[2]).rstrip(".") for match in PATHS.finditer(line)][::-1]
-        for name in sorted(names, key=str.isalpha):  # a plain word may be a file, or part of the message
-            path = Path(os.path.realpath(name))
-            there = next(each for each in (path, *path.parents) if os.path.lexists(each))
-            new = there.joinpath(*path.relative_to(there).parts[:1])
-            if not os.access(there, os.W_OK) or any(path.is_relative_to(each) for each in [*allowed, "/dev", "/proc"]):
-                continue
-            if new != there and os.path.isdir(f"{changed}{new}"):  # noqa: PTH112  A folder that only the layer has
-                return str(path), f"{new}/"
-            if denied and there in (path, path.parent):
-                alone = REDIRECTION.search(line) and path.suffix
-                return str(path), str(path if alone else path.parent)
-            if denied and "mkdir" in line:
-                return str(path), f"{new}/"
-    return None

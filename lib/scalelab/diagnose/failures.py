@@ -15,7 +15,7 @@ RAISED = re.compile(r"Traceback \(most recent|Fatal Python error")
 IN_USE = re.compile(r"busy or unavailable|[Aa]ddress already in use|EADDRINUSE|exitcode *: -9")
 ESCAPED = (
     "The command starts a Python that scalelab is not in. Keep the old PYTHONPATH where you set it, as in "
-    "PYTHONPATH=src:$PYTHONPATH, and leave out Python's -I, -E and -S."
+    "PYTHONPATH=src:$PYTHONPATH ($$PYTHONPATH in a Makefile), and leave out Python's -I, -E and -S."
 )
 
 
@@ -89,9 +89,11 @@ def death(cluster: Cluster, launch: int, passes: int) -> RunFailed:
         )
     if blocked := next(filter(None, cluster.call_all("blocked_write", launch, output)), None):
         return RunFailed(
-            f"{said}\nscalelab blocked a write to {blocked[0]}. To allow it, add `writable` {blocked[1]}\n"
-            "What is there then really changes, and a diagnosis spoils the weights: keep your checkpoints out of it."
+            f"{said}\nscalelab kept the script from really writing {blocked[0]}. If that is why it failed, add "
+            f"`writable` {blocked[1]}\n{blocked[2]}"
         )
+    if kind is Ended and any(cluster.call_all("is_in_background", launch)):
+        return Ended(f"{said}\nA Python runs on in the background. If it is the training, remove the & or add wait.")
     if len(cluster.running()) > 1 and (NO_MEMORY.search(said) or IN_USE.search(said)):
         return Crowded(said)
     return kind(said)

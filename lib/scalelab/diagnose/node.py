@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from scalelab.diagnose import confine, reaper
+from scalelab.diagnose import blocked, confine, reaper
 from scalelab.diagnose.inside import tools
 from scalelab.diagnose.program import Program
 from scalelab.diagnose.wire import BOOT, SETTINGS, SHOW_STACK, with_boot
@@ -102,14 +102,14 @@ class Node:
         logs = (self.folder / str(launch)).glob("rank-*.log")
         return [processes.tail(log) for log in sorted(logs, key=lambda log: (len(log.name), log.name))]
 
-    def blocked_write(self, launch: int, output: str | None = None) -> tuple[str, str] | None:
+    def blocked_write(self, launch: int, output: str | None = None) -> tuple[str, str, str] | None:
         """In that output, or in all that the launch has printed."""
         folder = self.folder / str(launch)
         if output is None:
             lines = (line for log in folder.glob("*.log") for line in log.read_text(errors="replace").splitlines())
             output = "\n".join(line for line in lines if "Permission denied" in line)
         allowed = [os.path.realpath(path) for path in (str(self.folder), *self.writable)]
-        return confine.blocked_write(output, folder / "changed", allowed) if self.confined else None
+        return blocked.blocked_write(output, folder / "changed", allowed) if self.confined else None
 
     def full_disk(self, output: str) -> str | None:
         """The folder that holds the layers, if it has no room."""
@@ -122,6 +122,14 @@ class Node:
             with suppress(psutil.Error):
                 found += [*(leader := psutil.Process(process.pid)).children(recursive=True), leader]
         return found
+
+    def is_in_background(self, launch: int) -> bool:
+        """Whether a Python lives on after the command has ended."""
+        for member in reaper.members([], json.dumps(str(self.folder / str(launch)))):
+            with suppress(psutil.Error):
+                if "python" in Path(member.exe()).name and "resource_tr" not in str(member.cmdline()):
+                    return True
+        return False
 
     def has_escaped(self, launch: int) -> bool:
         """Whether torch runs in a Python that scalelab is not in."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from scalelab.diagnose.inside.commands import ELSEWHERE, acts_elsewhere, changes_files
 from scalelab.errors import BadInput
 from scalelab.results.paths import located
-from scalelab.results.privacy import masked
+from scalelab.results.privacy import command_line, masked
 
 SHELLS, SHELL_SCRIPTS = ("bash", "sh", "dash", "zsh"), (".sh", ".bash", ".sbatch", ".slurm")
 OUT_OF_REACH = ("ssh", "sudo", "tmux", "screen", "ray")
@@ -35,7 +35,7 @@ class Program:
 
     def shown(self) -> str:
         """Without secrets or folders, for a page."""
-        return " ".join(word if re.fullmatch(r"\S+", word) else shlex.quote(word) for word in masked(self.typed)[0])
+        return command_line(masked(self.typed)[0])
 
 
 def understand(first: str, rest: list[str], module: bool) -> Program:

@@ -3,6 +3,7 @@
 import getpass
 import os
 import re
+import shlex
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ _NAME = (
     r"(?i:(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)token|secret|passw(?:or)?d|pwd|credentials?|auth(?:orization)?|cookie"
     r"|(?:api|access|private|secret|wandb|license|account)[_-]?key(?:_id)?)"
 )
+SECRET_PART = re.compile(rf"(?i)(?<![a-z])(?:{_NAME}|pass(?:phrase)?|keys?)(?![a-z])")
 NAMED_SECRET = re.compile(
     rf"""((?:{_NAME}|_KEY|--key)['"]?\s*[=:]\s*|--[\w-]*(?:{_NAME}|key)['",\s]+)"""
     r"""(?!None\b|<secret>|--|[\d.]{1,5}\b)(['"]?)(?:Bearer |Basic )?[^\s'",)&]+"""
@@ -50,18 +52,39 @@ def hide_named(text: str) -> str:
     return NAMED_SECRET.sub(r"\1\2<secret>", URL_LOGIN.sub("", HOMES.sub("~", hide_secrets(text))))
 
 
+def _holds_secret(name: str, value: str) -> bool:
+    is_named = re.search(rf"(?:{_NAME}|(?i:key))$", name) or (name.isupper() and SECRET_NAME.search(name))
+    return bool(is_named or (SECRET_PART.search(name) and not re.fullmatch(r"[\d.]{1,5}|(?i:true|false)", value)))
+
+
+def _shell_words(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError:
+        return line.split()
+
+
+def command_line(words: list[str]) -> str:
+    """To read, and not to run."""
+    return " ".join(word if re.fullmatch(r"\S+", word) else shlex.quote(word) for word in words)
+
+
 def masked(words: list[str]) -> tuple[list[str], list[str]]:
     """A command's words as a page may show them, and the secrets that were among them."""
     shown, secrets = list[str](), list[str]()
     for before, word in zip(["", *words], words, strict=False):
         name, equals, value = word.partition("=")
-        if re.fullmatch(rf"-[\w.-]*(?:{_NAME}|key)", before) and not word.startswith("--"):
+        if re.fullmatch(r"-[\w.-]+", before) and _holds_secret(before, word) and not word.startswith("--"):
             name, equals, value, secret = "", "", word, True
-        elif equals and re.fullmatch(r"[\w.+-]+", name):
-            secret = bool(re.search(rf"(?:{_NAME}|(?i:key))$", name) or (name.isupper() and SECRET_NAME.search(name)))
+        elif re.fullmatch(r"-[a-z]*c", before) and len(parts := _shell_words(word)) > 1:  # as in bash -c
+            inner = masked(parts)
+            shown, secrets = [*shown, command_line(inner[0])], secrets + inner[1]
+            continue
+        elif equals and re.fullmatch(r"[^\s/]+", name):
+            secret = _holds_secret(name, value)
         else:
             name, equals, value, secret = "", "", word, False
-        secrets += [value] if secret else RANDOM_WORD.findall(value)
+        secrets += [value.rstrip(";&|)")] if secret else RANDOM_WORD.findall(value)
         value = f"…/{Path(value).name}" if value.startswith(("/", "~")) else RANDOM_WORD.sub("<secret>", value)
         value = hide_named(value)
         shown.append(name + equals + ("<secret>" if secret else scrub(value) if "/" in value else value))

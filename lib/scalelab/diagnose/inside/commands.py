@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from scalelab.diagnose.inside.guards import redirect
-from scalelab.diagnose.inside.layer import Layer, is_path
+from scalelab.diagnose.inside.layer import Layer, is_path, kind
 from scalelab.diagnose.inside.patching import wrap
 
 _START = (
@@ -93,6 +93,8 @@ def install(layer: Layer, folder: str, confined: bool) -> None:
         original(failure, *args, **kwargs)
         if "Permission denied" in (said := os.fsdecode(failure.stderr or failure.output or "")):
             print(said[-1000:], file=sys.stderr)
+        elif (here := layer.find(os.curdir)).copied and not kind(here.own):
+            print(f"scalelab: '{here.name}' does not exist outside the script's copy of your files", file=sys.stderr)
 
     wrap(os, "system", partial(redirect, checked, 0, "command"))
     wrap(subprocess.Popen, "__init__", popen)

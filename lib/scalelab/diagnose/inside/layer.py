@@ -48,7 +48,7 @@ def is_path(path: Any) -> bool:
     return isinstance(path, (str, bytes, os.PathLike)) and bool(os.fspath(path))
 
 
-def _link_target(path: str | None) -> str | None:
+def link_target(path: str | None) -> str | None:
     try:
         return path and str(real.readlink(path))
     except (OSError, ValueError):
@@ -103,7 +103,7 @@ class Layer:
             place, diverted = self._folder(parent.name.rpartition(os.sep)[0], links), parent.diverted or parent.copied
             return place._replace(diverted=diverted or parent.own != parent.name)
         place = self.step(parent, part)
-        if not follow or not (target := _link_target(self.changed + place.name if place.copied else place.own)):
+        if not follow or not (target := link_target(self.changed + place.name if place.copied else place.own)):
             if follow and place.own != place.name:  # the system may find a link that the script has removed
                 return place._replace(diverted=True)
             return place
@@ -129,7 +129,7 @@ class Layer:
         if parent.free or name in self.writable:
             return Place(name, name, free=True, diverted=parent.diverted)
         own, marked = None if parent.own is None else f"{parent.own}/{part}", parent.marked and kind(self.moved + name)
-        if marked and (origin := _link_target(f"{self.moved}{name}/{ORIGIN}")):
+        if marked and (origin := link_target(f"{self.moved}{name}/{ORIGIN}")):
             own = None if origin == NOTHING else origin
         return Place(name, own, parent.copied and bool(kind(self.changed + name)), bool(marked), False, parent.diverted)
 

@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from typing import Any
 
-from scalelab.diagnose.inside.layer import Layer, error, is_path, kind, real
+from scalelab.diagnose.inside.layer import Layer, error, is_path, kind, link_target, real
 from scalelab.diagnose.inside.patching import wrap
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 READERS = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr", "statvfs", "chdir")
-CHANGERS = ("chmod", "chown", "lchown", "utime", "truncate", "setxattr", "removexattr")
+CHANGERS = ("chmod", "fchmod", "chown", "fchown", "lchown", "utime", "truncate", "setxattr", "removexattr")
 
 
 def _opener(path: Any, flags: int) -> int:
@@ -57,8 +57,15 @@ class Overlay(Layer):
         return original(path, *args, **kwargs)
 
     def change(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        # Landlock lets a file's mode and times be changed through a descriptor that is only for reading.
+        if isinstance(path, int) and original is not real.truncate and (name := self._users_file(path)):
+            path, original = name, getattr(real, original.__name__.removeprefix("f"))
         follow = original is not real.lchown and kwargs.get("follow_symlinks", True)
         return original(self.for_writing(path, kwargs.get("dir_fd"), True, follow), *args, **kwargs)
+
+    def _users_file(self, descriptor: int) -> str | None:
+        name = link_target(f"/proc/self/fd/{descriptor}")
+        return name if name and name.startswith(os.sep) and kind(name) and not name.startswith(self.changed) else None
 
     def make(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         self._must_be_new(path, kwargs.get("dir_fd"))
@@ -144,7 +151,8 @@ class Overlay(Layer):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         """The last finder of modules, for one that the script has written."""
         copies = [self.changed + os.path.abspath(entry) for entry in path or sys.path if isinstance(entry, str)]
-        return PathFinder.find_spec(name, [copy for copy in copies if kind(f"{copy}/{name.rpartition('.')[2]}.py")])
+        files = [f"{name.rpartition('.')[2]}{end}.py" for end in ("", "/__init__")]
+        return PathFinder.find_spec(name, [copy for copy in copies if any(kind(f"{copy}/{each}") for each in files)])
 
     def install(self) -> None:
         arounds: dict[str, Any] = dict.fromkeys(READERS, self.read) | dict.fromkeys(CHANGERS, self.change)

@@ -8,13 +8,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from glob import glob
 from pathlib import Path
 
 from scalelab.diagnose.inside import commands
 from scalelab.diagnose.inside.overlay import Overlay
 
 FILE_TOOLS = ("mkdir", "rm", "mv", "cp", "ln", "touch", "tee", "chmod")
-PLAIN_OPTION = re.compile("-[prRfv]+|--parents|--recursive|--force|--verbose")
+PLAIN_OPTION = re.compile("-[aprRfv]+|--parents|--recursive|--force|--verbose")
 
 
 def write(tools: Path, search_path: str, folder: Path, writable: list[str]) -> None:
@@ -29,13 +30,18 @@ def write(tools: Path, search_path: str, folder: Path, writable: list[str]) -> N
 
 
 def _in_python(name: str, options: str, paths: list[str]) -> None:
-    for path in paths[:-1] if name == "mv" else paths:
+    recursive = re.search("(?i)(?<!-)-[a-z]*[ra]|--recursive", options)
+    for path in paths[:-1] if name in ("mv", "cp") else paths:
+        target = os.path.join(paths[-1], os.path.basename(path.rstrip("/"))) if os.path.isdir(paths[-1]) else paths[-1]
         if name == "mkdir":
             Path(path).mkdir(parents="p" in options, exist_ok="p" in options)
         elif name == "mv":
-            inside = os.path.isdir(paths[-1])
-            os.replace(path, Path(paths[-1], Path(path).name) if inside else paths[-1])
-        elif re.search("(?i)(?<!-)-[a-z]*r|--recursive", options) and os.path.isdir(path) and not os.path.islink(path):
+            os.replace(path, target)
+        elif name == "cp" and recursive and os.path.isdir(path):
+            shutil.copytree(path, target, symlinks=True, dirs_exist_ok=True)
+        elif name == "cp":
+            shutil.copy(path, target)
+        elif recursive and os.path.isdir(path) and not os.path.islink(path):
             shutil.rmtree(path)
         else:
             Path(path).unlink(missing_ok="f" in options)
@@ -44,11 +50,18 @@ def _in_python(name: str, options: str, paths: list[str]) -> None:
 def _on_the_layer(layer: Overlay, program: str, words: list[str]) -> int:
     name, options = Path(program).name, [word for word in words if word.startswith("-") and word != "--"]
     places = [at for at, word in enumerate(words) if not word.startswith("-")]
+    is_plain = places and all(map(PLAIN_OPTION.fullmatch, options)) and (name != "cp" or "--parents" not in options)
+    if name in ("mkdir", "rm", "mv", "cp") and is_plain:
+        # The shell has left a pattern as it is if it matches only files of the layer.
+        paths = [
+            each for at in places for each in ([] if os.path.lexists(words[at]) else glob(words[at])) or [words[at]]
+        ]
+        _in_python(name, " ".join(options), paths)
+        return 0
     if name in ("mkdir", "rm", "mv"):
-        if places and all(map(PLAIN_OPTION.fullmatch, options)):
-            _in_python(name, " ".join(options), [words[at] for at in places])
-            return 0
         places = []  # the real one is left to be refused
+    if name == "chmod" and any(re.match("-[rwxXstugoa]|--ref", option) and "--rec" not in option for option in options):
+        places = [0, *places]  # the mode is among the options
     written = {"cp": places[-1:], "ln": places[1:][-1:], "chmod": places[1:]}.get(name, places)
     for at in places:
         if at in written:
