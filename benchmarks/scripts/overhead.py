@@ -5,10 +5,10 @@ import threading
 import time
 
 import torch
-from scalelab.measure.clock import Clock
 from torch.utils.data import DataLoader
 
 from scalelab.diagnose.inside.probe import Probe
+from scalelab.timing.clock import Clock
 
 STEPS = 200
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
