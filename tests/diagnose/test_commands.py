@@ -65,6 +65,12 @@ def test_a_blocked_write_names_the_path_and_the_option(project):
         diagnose("bash run.sh")
 
 
+@needs_landlock
+def test_a_script_that_goes_on_without_a_blocked_write_is_told_so(project):
+    (project / "run.sh").write_text("date > started.log\npython train.py no-rank\n")
+    assert "started.log was blocked" in ids(diagnose("bash run.sh"))["blocked-write"]["message"]
+
+
 def test_a_console_script_in_an_environment_without_scalelab(project):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "theirs"], check=True)
     [packages] = project.glob("theirs/lib/*/site-packages")

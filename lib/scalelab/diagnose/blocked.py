@@ -16,8 +16,8 @@ DATED = re.compile(r"\d{4}")  # such a file has another name in the next run
 WEIGHTS, MOST_SEARCHED = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".distcp", ".tar"), 20_000
 
 
-def blocked_write(output: str, changed: Path, allowed: list[str]) -> tuple[str, str, str] | None:
-    """The last path that the script would have reached without us, what `writable` then needs, and more advice."""
+def blocked_write(output: str, changed: Path, allowed: list[str]) -> tuple[str, str, bool] | None:
+    """The last path that the script would have reached without us, what `writable` needs, and if > led there."""
     for line in reversed(output.splitlines()):
         denied = DENIED.search(line)
         if line.startswith("  ") or not (denied or ABSENT.search(line)):  # a traceback's code is indented
@@ -39,12 +39,12 @@ def blocked_write(output: str, changed: Path, allowed: list[str]) -> tuple[str, 
                 needed = f"{new}/"
             else:
                 continue
-            return str(path), needed, _advice(path, Path(needed), redirected)
+            return str(path), needed, redirected
     return None
 
 
-def _advice(path: Path, needed: Path, redirected: bool) -> str:
-    inside = islice(needed.rglob("*"), MOST_SEARCHED)
+def advice(path: str, needed: str, redirected: bool) -> str:
+    inside = islice(Path(needed).rglob("*"), MOST_SEARCHED)
     weights = next((each for each in inside if each.suffix in WEIGHTS), None)
     said = ["What is there then really changes, and a diagnosis spoils the weights."]
     said += [f"The script could then overwrite {weights}." if weights else "Keep your checkpoints out of it."]

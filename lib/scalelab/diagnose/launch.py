@@ -134,7 +134,7 @@ class Launch:
 
     def read_blocked(self) -> None:
         if self.number is not None and not self.blocked:
-            self.blocked = next(filter(None, self.cluster.call_all("blocked_write", self.number)), [""])[0]
+            self.blocked = next(filter(None, self.cluster.call_all("blocked_path", self.number)), "")
 
     def run(self, order: Message, usual_s: float | None) -> list[Message]:
         """Let every rank run a block, and return their replies. Without `usual_s`, the block is part of start-up."""

@@ -47,6 +47,10 @@ class Node:
     def _log(self, launch: int, number: int) -> Path:
         return self.folder / str(launch) / f"{self.index + number}.log"
 
+    def _sign(self, launch: int) -> str:
+        """What the settings of all of a launch's processes hold, orphans too."""
+        return json.dumps(str(self.folder / str(launch)))
+
     def _prepare(self, folder: Path) -> dict[str, str]:
         """A launch's folder, and the variables that lead its processes there."""
         own, search_path = self.program.environment, os.pathsep.join(os.get_exec_path(self.program.environment))
@@ -102,14 +106,20 @@ class Node:
         logs = (self.folder / str(launch)).glob("rank-*.log")
         return [processes.tail(log) for log in sorted(logs, key=lambda log: (len(log.name), log.name))]
 
-    def blocked_write(self, launch: int, output: str | None = None) -> tuple[str, str, str] | None:
-        """In that output, or in all that the launch has printed."""
-        folder = self.folder / str(launch)
-        if output is None:
-            lines = (line for log in folder.glob("*.log") for line in log.read_text(errors="replace").splitlines())
-            output = "\n".join(line for line in lines if "Permission denied" in line)
+    def _blocked(self, launch: int, output: str) -> tuple[str, str, bool] | None:
         allowed = [os.path.realpath(path) for path in (str(self.folder), *self.writable)]
-        return blocked.blocked_write(output, folder / "changed", allowed) if self.confined else None
+        return blocked.blocked_write(output, self.folder / str(launch) / "changed", allowed) if self.confined else None
+
+    def blocked_write(self, launch: int, output: str) -> tuple[str, str, str] | None:
+        """The path in a failed launch's output, what `writable` needs for it, and more advice."""
+        return (found[0], found[1], blocked.advice(*found)) if (found := self._blocked(launch, output)) else None
+
+    def blocked_path(self, launch: int) -> str | None:
+        """In all that the launch has printed."""
+        logs = (self.folder / str(launch)).glob("*.log")
+        lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
+        found = self._blocked(launch, "\n".join(line for line in lines if "Permission denied" in line))
+        return found[0] if found else None
 
     def full_disk(self, output: str) -> str | None:
         """The folder that holds the layers, if it has no room."""
@@ -125,7 +135,7 @@ class Node:
 
     def is_in_background(self, launch: int) -> bool:
         """Whether a Python lives on after the command has ended."""
-        for member in reaper.members([], json.dumps(str(self.folder / str(launch)))):
+        for member in reaper.members([], self._sign(launch)):
             with suppress(psutil.Error):
                 if "python" in Path(member.exe()).name and "resource_tr" not in str(member.cmdline()):
                     return True
@@ -155,7 +165,7 @@ class Node:
 
     def stop(self, launch: int) -> None:
         started = self.launches.pop(launch, [])
-        reaper.end([process.pid for process in started], json.dumps(str(self.folder / str(launch))))
+        reaper.end([process.pid for process in started], self._sign(launch))
         for process in started:
             process.wait()
         shutil.rmtree(self.folder / str(launch), ignore_errors=True)

@@ -15,7 +15,9 @@ from scalelab.diagnose.inside import commands
 from scalelab.diagnose.inside.overlay import Overlay
 
 FILE_TOOLS = ("mkdir", "rm", "mv", "cp", "ln", "touch", "tee", "chmod")
-PLAIN_OPTION = re.compile("-[aprRfv]+|--parents|--recursive|--force|--verbose")
+PLAIN_OPTIONS = dict.fromkeys(("mkdir", "rm", "mv"), "-[prRfv]+|--parents|--recursive|--force|--verbose")
+PLAIN_OPTIONS["cp"] = "-[aprRfv]+|--recursive|--force|--verbose"
+MODE_OPTION = re.compile("-[rwxXstugoa]|--ref")  # as in chmod -w
 
 
 def write(tools: Path, search_path: str, folder: Path, writable: list[str]) -> None:
@@ -27,6 +29,11 @@ def write(tools: Path, search_path: str, folder: Path, writable: list[str]) -> N
             start = [sys.executable, "-ISBc", code, json.dumps([str(folder), writable]), program]
             (tools / name).write_text(f'#!/bin/sh\nexec {shlex.join(start)} "$@"\n')
             (tools / name).chmod(0o700)
+
+
+def _matches(word: str) -> list[str]:
+    """The shell has left a pattern as it is if it matches only files of the layer."""
+    return [word] if os.path.lexists(word) else glob(word) or [word]
 
 
 def _in_python(name: str, options: str, paths: list[str]) -> None:
@@ -50,19 +57,13 @@ def _in_python(name: str, options: str, paths: list[str]) -> None:
 def _on_the_layer(layer: Overlay, program: str, words: list[str]) -> int:
     name, options = Path(program).name, [word for word in words if word.startswith("-") and word != "--"]
     places = [at for at, word in enumerate(words) if not word.startswith("-")]
-    is_plain = places and all(map(PLAIN_OPTION.fullmatch, options)) and (name != "cp" or "--parents" not in options)
-    if name in ("mkdir", "rm", "mv", "cp") and is_plain:
-        # The shell has left a pattern as it is if it matches only files of the layer.
-        paths = [
-            each for at in places for each in ([] if os.path.lexists(words[at]) else glob(words[at])) or [words[at]]
-        ]
-        _in_python(name, " ".join(options), paths)
+    if name in PLAIN_OPTIONS and places and all(re.fullmatch(PLAIN_OPTIONS[name], option) for option in options):
+        _in_python(name, " ".join(options), [path for at in places for path in _matches(words[at])])
         return 0
     if name in ("mkdir", "rm", "mv"):
         places = []  # the real one is left to be refused
-    if name == "chmod" and any(re.match("-[rwxXstugoa]|--ref", option) and "--rec" not in option for option in options):
-        places = [0, *places]  # the mode is among the options
-    written = {"cp": places[-1:], "ln": places[1:][-1:], "chmod": places[1:]}.get(name, places)
+    after_mode = places if any(map(MODE_OPTION.match, options)) else places[1:]
+    written = {"cp": places[-1:], "ln": places[1:][-1:], "chmod": after_mode}.get(name, places)
     for at in places:
         if at in written:
             keep = name in ("touch", "chmod") or (name == "tee" and bool({"-a", "--append"} & set(options)))
