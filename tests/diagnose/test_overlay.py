@@ -72,6 +72,8 @@ SHELL_WORK = [
     "touch run/step-1/new; cp -r run/step-1 best; cp -a run/step-1/. run",
     "touch a.new b.new; cp *.new run; rm -f *.new",
     "chmod -w run/log.txt; chmod u+x run/last.pt",
+    "cp run/last.pt 2>&- || touch cp-failed; mv run/last.pt 2>&- || touch mv-failed",
+    "cp run/last.pt run/log.txt both 2>&- || touch cp-failed; mv run/last.pt run/log.txt both 2>&- || touch mv-failed",
 ]
 IN_A_NEW_FOLDER = (
     "import os, subprocess as s; os.makedirs('out', 0o777, 1); os.chdir('out'); s.check_call(['ls', '../run'])"
@@ -129,6 +131,16 @@ def test_everyday_file_commands_work_on_the_layer(work, project):
     before, seen = snapshot(project), run(code, project)
     assert snapshot(project) == before
     assert seen == run(code, project, guarded=False)
+
+
+@needs_landlock
+def test_a_copy_keeps_its_time_only_if_asked_to(project):
+    for name in ("last.pt", "step-1/model.pt"):
+        os.utime(project / "run" / name, (1000, 1000))
+    work = "cp -p run/last.pt p; cp -a run/last.pt a; cp -a run/step-1 all; cp run/last.pt new; cp -r run/step-1 r"
+    copies = ["p", "a", "all/model.pt", "new", "r/model.pt"]
+    code = f"os.system({work!r}); print([path for path in {copies} if os.path.getmtime(path) == 1000])"
+    assert run(code, project).strip() == str(copies[:3])
 
 
 @pytest.mark.parametrize("landlock", [True, False])

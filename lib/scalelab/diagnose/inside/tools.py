@@ -38,6 +38,9 @@ def _matches(word: str) -> list[str]:
 
 def _in_python(name: str, options: str, paths: list[str]) -> None:
     recursive = re.search("(?i)(?<!-)-[a-z]*[ra]|--recursive", options)
+    copy = shutil.copy2 if re.search(r"(?<!-)-\w*[ap]", options) else shutil.copy
+    if name in ("mv", "cp") and (len(paths) == 1 or (len(paths) > 2 and not os.path.isdir(paths[-1]))):
+        raise OSError(f"no {'destination after' if len(paths) == 1 else 'folder named'} {paths[-1]!r}")
     for path in paths[:-1] if name in ("mv", "cp") else paths:
         target = os.path.join(paths[-1], os.path.basename(path.rstrip("/"))) if os.path.isdir(paths[-1]) else paths[-1]
         if name == "mkdir":
@@ -45,9 +48,9 @@ def _in_python(name: str, options: str, paths: list[str]) -> None:
         elif name == "mv":
             os.replace(path, target)
         elif name == "cp" and recursive and os.path.isdir(path):
-            shutil.copytree(path, target, symlinks=True, dirs_exist_ok=True)
+            shutil.copytree(path, target, symlinks=True, copy_function=copy, dirs_exist_ok=True)
         elif name == "cp":
-            shutil.copy(path, target)
+            copy(path, target)
         elif recursive and os.path.isdir(path) and not os.path.islink(path):
             shutil.rmtree(path)
         else:
