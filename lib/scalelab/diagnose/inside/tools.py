@@ -18,6 +18,8 @@ FILE_TOOLS = ("mkdir", "rm", "mv", "cp", "ln", "touch", "tee", "chmod")
 PLAIN_OPTIONS = dict.fromkeys(("mkdir", "rm", "mv"), "-[prRfv]+|--parents|--recursive|--force|--verbose")
 PLAIN_OPTIONS["cp"] = "-[aprRfv]+|--recursive|--force|--verbose"
 MODE_OPTION = re.compile("-[rwxXstugoa]|--ref")  # as in chmod -w
+RECURSIVE = re.compile("(?i)(?<!-)-[a-z]*[ra]|--recursive")
+KEEPS_TIMES = re.compile(r"(?<!-)-\w*[ap]")
 
 
 def write(tools: Path, search_path: str, folder: Path, writable: list[str]) -> None:
@@ -36,22 +38,30 @@ def _matches(word: str) -> list[str]:
     return [word] if os.path.lexists(word) else glob(word) or [word]
 
 
+def _copy_or_move(name: str, options: str, sources: list[str], last: str) -> None:
+    if not sources:
+        raise OSError(f"no destination after {last!r}")
+    if len(sources) > 1 and not os.path.isdir(last):
+        raise OSError(f"no folder named {last!r}")
+    copy = shutil.copy2 if KEEPS_TIMES.search(options) else shutil.copy
+    for path in sources:
+        target = os.path.join(last, os.path.basename(path.rstrip("/"))) if os.path.isdir(last) else last
+        if name == "mv":
+            os.replace(path, target)
+        elif RECURSIVE.search(options) and os.path.isdir(path):
+            shutil.copytree(path, target, symlinks=True, copy_function=copy, dirs_exist_ok=True)
+        else:
+            copy(path, target)
+
+
 def _in_python(name: str, options: str, paths: list[str]) -> None:
-    recursive = re.search("(?i)(?<!-)-[a-z]*[ra]|--recursive", options)
-    copy = shutil.copy2 if re.search(r"(?<!-)-\w*[ap]", options) else shutil.copy
-    if name in ("mv", "cp") and (len(paths) == 1 or (len(paths) > 2 and not os.path.isdir(paths[-1]))):
-        raise OSError(f"no {'destination after' if len(paths) == 1 else 'folder named'} {paths[-1]!r}")
-    for path in paths[:-1] if name in ("mv", "cp") else paths:
-        target = os.path.join(paths[-1], os.path.basename(path.rstrip("/"))) if os.path.isdir(paths[-1]) else paths[-1]
+    if name in ("mv", "cp"):
+        _copy_or_move(name, options, paths[:-1], paths[-1])
+        return
+    for path in paths:
         if name == "mkdir":
             Path(path).mkdir(parents="p" in options, exist_ok="p" in options)
-        elif name == "mv":
-            os.replace(path, target)
-        elif name == "cp" and recursive and os.path.isdir(path):
-            shutil.copytree(path, target, symlinks=True, copy_function=copy, dirs_exist_ok=True)
-        elif name == "cp":
-            copy(path, target)
-        elif recursive and os.path.isdir(path) and not os.path.islink(path):
+        elif RECURSIVE.search(options) and os.path.isdir(path) and not os.path.islink(path):
             shutil.rmtree(path)
         else:
             Path(path).unlink(missing_ok="f" in options)
