@@ -71,9 +71,14 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file() and file.name[0] != "."}
 
 
+def without_pictures(file):
+    """A file's text. A picture in base64 can spell any short word by chance."""
+    return re.sub(r"iVBOR[\w+/=]+", "", file.read_text("utf-8"))
+
+
 def assert_shareable(folder):
-    for name, content in contents(folder).items():
-        text = re.sub(r"iVBOR[\w+/=]+", "", content.decode())
+    for name in contents(folder):
+        text = without_pictures(folder / name)
         assert not [path for path in (Path.home(), paths.ROOT, folder.parent, sys.prefix) if f"{path}/" in text], name
         assert "hunter2hunter2" not in text
         if name.endswith(".html"):

@@ -11,7 +11,16 @@ import scalelab
 from scalelab.results import paths
 from scalelab.results.format import load_result
 from scalelab.results.paths import STUDIES
-from tests.helpers import RELEASED, assert_shareable, command, contents, edited, in_process, write_notebook
+from tests.helpers import (
+    RELEASED,
+    assert_shareable,
+    command,
+    contents,
+    edited,
+    in_process,
+    without_pictures,
+    write_notebook,
+)
 
 
 @pytest.mark.slow
@@ -24,7 +33,7 @@ def test_the_smoke_report(tmp_path, monkeypatch):
     }
     assert (tmp_path / "index.html").read_text("utf-8").count("<img") == len(STUDIES)
     for study in STUDIES:
-        result, page = load_result(tmp_path / f"{study}.json"), (tmp_path / f"{study}.html").read_text("utf-8")
+        result, page = load_result(tmp_path / f"{study}.json"), without_pictures(tmp_path / f"{study}.html")
         defined = (paths.NOTEBOOKS / f"{study}.ipynb").read_text("utf-8").count('"@study.experiment')
         assert len(result.experiments) == defined
         assert set(result.experiments) >= set(load_result(paths.REFERENCE / f"{study}.json").experiments)
@@ -52,7 +61,7 @@ def test_the_gpu_reference_renders_without_torch(rendered):
     for study in STUDIES:
         stored = load_result(paths.REFERENCE / f"{study}.json")
         assert load_result(rendered / f"{study}.json") == stored
-        assert stored.machine.gpus[0].name in (page := (rendered / f"{study}.html").read_text("utf-8"))
+        assert stored.machine.gpus[0].name in (page := without_pictures(rendered / f"{study}.html"))
         assert "stale" not in page and page.count("<img") >= 5
         nbformat.validate(nbformat.read(rendered / f"{study}.ipynb", 4))
 

@@ -14,7 +14,7 @@ import pytest
 
 import scalelab
 from scalelab.results import paths
-from tests.helpers import assert_shareable, command, contents, edited, in_process, write_notebook
+from tests.helpers import assert_shareable, command, contents, edited, in_process, without_pictures, write_notebook
 from tests.studies.test_study import FIRST, MODEL, OPENING, PARAMETERS, SECOND
 from tests.timing.test_pool import gone
 
@@ -174,7 +174,7 @@ def test_from_renders_again_without_measuring(reported, tmp_path):
         command("report", *named, "--from", reported, "--out", tmp_path / out)
         assert (tmp_path / out / "wide-layers.json").read_bytes() == (reported / "wide-layers.json").read_bytes()
         assert answer(tmp_path / out / "wide-layers.html") == answer(reported / "wide-layers.html")
-        page = (tmp_path / out / "wide-layers.html").read_text("utf-8")
+        page = without_pictures(tmp_path / out / "wide-layers.html")
         assert "stale" not in page and "one.vary(" in page
         assert_shareable(tmp_path / out)
 
