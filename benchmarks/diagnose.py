@@ -1,6 +1,8 @@
 """Diagnoses scripts whose faults are known, and compares the figures with the really cured scripts.
 
-Needs a quiet machine. Everything runs on the CPU, at 1 and 2 workers.
+It also counts how often a line marked `# CULPRIT` is among the top three lines, or is a finding's `where`. The
+scripts of ../shared/cases are left out where that folder is absent. Needs a quiet machine. Everything runs on the CPU,
+at 1 and 2 workers.
 """
 
 import json
@@ -12,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,20 +22,24 @@ import click
 
 SCRIPTS = Path(__file__).parent / "scripts"
 ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONWARNINGS": "ignore"}
-TOLERANCE, MOST_UNDECIDED, MOST_SECONDS, MOST_OVERHEAD_US = 0.15, 0.10, 60, 50
+SHARED = SCRIPTS.parents[2] / "shared" / "cases" / "scripts"
+TOLERANCE, MOST_UNDECIDED, LEAST_NAMED, MOST_OVERHEAD_US, MOST_PASS_S = 0.15, 0.10, 0.9, 50, 1800
+MOST_SECONDS = {"one_device": 25, "healthy": 40}  # beyond the script's own start-up
 FINDINGS = {
     "loader": "input-bound",
     "no_sync": "sync-every-microbatch",
     "threads": "thread-oversubscription",
     "sampler": "duplicate-data",
+    "anomaly": "anomaly-detection",
 }
 
 
 class Case(NamedTuple):
-    verdict: str
+    verdict: str  # or the right ones, apart by spaces
     cures: tuple[str, ...] = ()  # causes, for step_s_without, or remedies, for step_s_after
     ranks: int = 2
     steps: int = 40  # for which a cured script is timed
+    args: tuple[str, ...] = ()
 
 
 CASES = {
@@ -49,9 +55,21 @@ CASES = {
     "no_sampler": Case("duplicate-data", ("sampler",)),
     "tiny_batch": Case("fixed-cost"),
     "disk_and_late_rank": Case("input", ("input",)),
-    "late_rank_and_loader": Case("imbalance", ("loader", "imbalance"), steps=30),
+    "late_rank_and_loader": Case("imbalance", ("input", "imbalance"), steps=30),
     "slow_steps": Case("imbalance", ("imbalance",), steps=2),
+    "no_exchange": Case("no-gradient-exchange"),
+    "anomaly_left_on": Case("scales-well", ("anomaly",)),
+    "no_loader": Case("input", ("input",)),
+    "sharded_model": Case("communication"),
 }
+SHARED_CASES = {
+    "uneven_lengths": Case("imbalance"),
+    "stream_not_split": Case("epoch-not-split", args=("--seed-per-rank",)),
+    "gc_each_step": Case("scales-well"),
+    "rank0_histograms": Case("imbalance scales-well"),  # one worker has the chore too, so it is near 80% of linear
+    "workers_restart": Case("input"),
+}
+CASES |= SHARED_CASES if SHARED.is_dir() else {}
 
 
 def on_its_own(script: str, ranks: int, *args: str) -> float:
@@ -64,9 +82,37 @@ def on_its_own(script: str, ranks: int, *args: str) -> float:
     return max(float(each) for process in started for each in re.findall("step_s=(.*)", process.communicate()[0]))
 
 
+def folder_of(script: str) -> Path:
+    return SHARED if script in SHARED_CASES else SCRIPTS
+
+
+def names_culprit(script: str, answer: dict) -> bool | None:
+    text = (folder_of(script) / f"{script}.py").read_text().splitlines()
+    culprits = {(f"{script}.py", number) for number, line in enumerate(text, 1) if line.endswith("# CULPRIT")}
+    places = [*answer["lines"][:3], *(finding["where"] for finding in answer["findings"] if finding["where"])]
+    return any((place["file"], place["line"]) in culprits for place in places) if culprits else None
+
+
+def startup_s(script: str) -> float:
+    """From the script's own command to the end of its second step."""
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2"] * (CASES[script].ranks > 1)
+    start, command = time.monotonic(), [sys.executable, *launcher, f"{script}.py", "stopwatch=1"]
+    with subprocess.Popen(
+        command, env=ON_CPU, cwd=SCRIPTS, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as running:
+        running.stdout.readline()
+        took_s = time.monotonic() - start
+        running.communicate()
+    return took_s
+
+
 def diagnose(script: str, out: Path) -> tuple[dict, float]:
-    command = [sys.executable, "-m", "scalelab", "diagnose", "--json", "--out", str(out), str(SCRIPTS / f"{script}.py")]
-    start, ended = time.monotonic(), subprocess.run(command, env=ON_CPU, capture_output=True, text=True)
+    command = [sys.executable, "-m", "scalelab", "diagnose", "--json", "--out", str(out.absolute())]
+    if script not in ("one_device", "healthy_spawn"):
+        command += [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += [f"{script}.py", *CASES[script].args]
+    start = time.monotonic()
+    ended = subprocess.run(command, env=ON_CPU, cwd=folder_of(script), capture_output=True, text=True)
     if ended.returncode:
         raise click.ClickException(f"{script}: {ended.stderr}")
     return json.loads(ended.stdout), time.monotonic() - start
@@ -89,7 +135,7 @@ def overhead_us() -> float:
 @click.option("--out", type=Path, help="Keep each script's latest report here.")
 @click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
 def main(runs: int, out: Path | None, names: tuple[str, ...]) -> None:
-    verdicts, errors, drifts, healthy_s = Counter[str](), [], [], [0.0]
+    verdicts, errors, drifts, named, beyond_s, began = Counter[str](), [], [], [], defaultdict(list), time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         for name in list(names or CASES) * runs:
             case = CASES[name]
@@ -98,26 +144,36 @@ def main(runs: int, out: Path | None, names: tuple[str, ...]) -> None:
             answer, took_s = diagnose(name, (out or Path(scratch)) / name)
             after = [on_its_own(*each) for each in arguments]
             verdict = answer["verdict"]
-            outcome = "right" if verdict == case.verdict else "undecided" if verdict == "cannot-tell" else "wrong"
+            outcome = (
+                "right" if verdict in case.verdict.split() else "undecided" if verdict == "cannot-tell" else "wrong"
+            )
             verdicts[outcome] += 1
-            if name == "healthy":
-                healthy_s.append(took_s)
+            if name in MOST_SECONDS:
+                beyond_s[name].append(took_s - startup_s(name))
+            named += [] if (found := names_culprit(name, answer)) is None else [found]
             efficiency = f"{answer['efficiency']['value']:.0%}" if answer["efficiency"] else ""
             line = (
-                f"{name:<21}{outcome:<10}{verdict:<15}{efficiency:>4}{took_s:5.0f} s{1000 * answer['step_s']:6.0f} ms"
+                f"{name:<21}{outcome:<10}{verdict:<21}{efficiency:>4}{took_s:5.0f} s{1000 * answer['step_s']:6.0f} ms"
             )
+            line += "; CULPRIT NOT NAMED" * (found is False)
             for cure, *real_s in zip(case.cures, before, after, strict=True):
                 errors.append(predicted(answer, cure) / statistics.fmean(real_s) - 1)
                 drifts.append(max(real_s) / min(real_s) - 1)
                 line += f"; {cure} {errors[-1]:+.0%} of {1000 * real_s[0]:.0f} and {1000 * real_s[1]:.0f} ms"
             print(line, flush=True)
 
+    pass_s = (time.monotonic() - began) / runs
     total, far, added_us = verdicts.total(), sum(abs(error) > TOLERANCE for error in errors), overhead_us()
     checks = [
         (not verdicts["wrong"], f"{verdicts['wrong']} of {total} verdicts were wrong"),
         (verdicts["undecided"] <= MOST_UNDECIDED * total, f"{verdicts['undecided']} of {total} were cannot-tell"),
         (not far, f"{far} of {len(errors)} cured step times were more than {TOLERANCE:.0%} off"),
-        (max(healthy_s) < MOST_SECONDS, f"the script with 50 ms steps took at most {max(healthy_s):.0f} s"),
+        (sum(named) >= LEAST_NAMED * len(named), f"the culprit was named in {sum(named)} of {len(named)}"),
+        (pass_s < MOST_PASS_S, f"a pass took {pass_s / 60:.0f} minutes"),
+        *(
+            (max(each) <= MOST_SECONDS[name], f"{name} took {min(each):.0f} to {max(each):.0f} s beyond its start-up")
+            for name, each in beyond_s.items()
+        ),
         (added_us < MOST_OVERHEAD_US, f"observing adds {added_us:.0f} µs a step"),
     ]
     for met, text in checks:

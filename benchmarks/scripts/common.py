@@ -1,13 +1,16 @@
 """What the benchmark's scripts share. Each plants a fault on purpose, and takes the names of cures as arguments.
 
+`# CULPRIT` marks the lines of which a diagnosis should name one.
 With the argument `stopwatch=N`, a script times N of its own steps, prints their mean and ends.
 """
 
 import fcntl
 import os
+import random
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
@@ -19,7 +22,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-WIDTH = 256
+WIDTH, NOISE = 256, random.Random(0).randbytes(2**16)
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -27,12 +30,18 @@ def cured(fault: str) -> bool:
     return fault in sys.argv
 
 
-class Rows(Dataset):
-    """Each batch takes `read_s` to read. From a shared disk, only one process reads at a time."""
+def work(units: int) -> None:
+    """Compresses 64 KiB for each unit, which takes about a millisecond."""
+    for _ in range(units):
+        zlib.compress(NOISE)
 
-    def __init__(self, rows: int = 60_000, read_s: float = 0, shared: bool = False) -> None:
+
+class Rows(Dataset):
+    """Each batch takes some `work` to read. From a shared disk, only one process reads at a time."""
+
+    def __init__(self, rows: int = 60_000, work: int = 0, shared: bool = False) -> None:
         self.x = torch.randn(rows, 16, generator=torch.Generator().manual_seed(0))
-        self.read_s, self.shared = read_s, shared
+        self.work, self.shared = work, shared
 
     def __len__(self) -> int:
         return len(self.x)
@@ -41,44 +50,42 @@ class Rows(Dataset):
         return self.x[index]
 
     def __getitems__(self, indices: list[int]) -> list[torch.Tensor]:
-        if self.read_s and self.shared:
+        if self.work and self.shared:
             with Path(tempfile.gettempdir(), "scalelab-benchmark-disk").open("w") as disk:
                 fcntl.flock(disk, fcntl.LOCK_EX)
-                time.sleep(self.read_s)
-        elif self.read_s:
-            time.sleep(self.read_s)
+                work(self.work)
+        else:
+            work(self.work)
         return list(self.x[indices])
 
 
 class Net(nn.Module):
-    """One layer applied `depth` times: much computing for few gradients. `ballast` adds gradients and little else.
+    """One layer applied `depth` times: much computing for few gradients. `ballast` adds gradients and little else."""
 
-    `device_s` is a sleep that stands in for time on an accelerator. A shared CPU's speed drifts by more than the 15%
-    that separate runs must agree to, so scripts whose fault is not in computing spend part of each step this way.
-    """
-
-    def __init__(self, depth: int = 30, device_s: float = 0.035, ballast: int = 1) -> None:
+    def __init__(self, depth: int = 100, ballast: int = 1) -> None:
         super().__init__()
-        self.device_s = device_s
         self.first, self.layer, self.depth = nn.Linear(16, WIDTH), nn.Linear(WIDTH, WIDTH), depth
         self.ballast = nn.ParameterList(torch.zeros(2**20 if ballast > 1 else 1) for _ in range(ballast))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        time.sleep(self.device_s)
         x = self.first(x)
         for _ in range(self.depth):
             x = x + 0.01 * self.layer(x)
         return x.square().mean() + sum(part[0] for part in self.ballast)
 
 
+def sgd(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=1e-4)
+
+
 def distributed(model: nn.Module) -> tuple[DistributedDataParallel, torch.optim.Optimizer]:
     if not dist.is_initialized():
         dist.init_process_group("gloo")
-    return DistributedDataParallel(model), torch.optim.SGD(model.parameters(), lr=1e-4)
+    return DistributedDataParallel(model), sgd(model)
 
 
-def sharded(data: Dataset, batch: int = 64, **options: Any) -> DataLoader:
-    return DataLoader(data, batch, sampler=DistributedSampler(data), **options)
+def sharded(data: Dataset, batch: int = 64) -> DataLoader:
+    return DataLoader(data, batch, sampler=DistributedSampler(data))
 
 
 def batches(loader: Iterable[torch.Tensor], per_step: int = 1) -> Iterator[tuple[int, torch.Tensor]]:

@@ -2,6 +2,6 @@
 
 from common import Net, Rows, batches, distributed, sharded, step
 
-model, optimizer = distributed(Net(depth=100, device_s=0))
+model, optimizer = distributed(Net())
 for _, batch in batches(sharded(Rows())):
     step(model, optimizer, batch)

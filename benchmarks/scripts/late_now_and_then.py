@@ -1,11 +1,9 @@
-"""Rank 1 stalls in every tenth step."""
+"""Rank 1 has a long chore in every tenth step."""
 
-import time
-
-from common import RANK, Net, Rows, batches, cured, distributed, sharded, step
+from common import RANK, Net, Rows, batches, cured, distributed, sharded, step, work
 
 model, optimizer = distributed(Net())
 for number, batch in batches(sharded(Rows())):
     step(model, optimizer, batch)
     if RANK == 1 and number % 10 == 0 and not cured("imbalance"):
-        time.sleep(0.4)
+        work(400)  # CULPRIT

@@ -1,11 +1,9 @@
-"""Two faults: a late rank, and a loader without workers, which costs the same at every worker count."""
+"""Two faults: a late rank, and a slow loader, which costs the same at every worker count."""
 
-import time
-
-from common import RANK, Net, Rows, batches, cured, distributed, sharded, step
+from common import RANK, Net, Rows, batches, cured, distributed, sharded, step, work
 
 model, optimizer = distributed(Net())
-for _, batch in batches(sharded(Rows(read_s=0.04), num_workers=2 * cured("loader"))):
+for _, batch in batches(sharded(Rows(work=0 if cured("input") else 30))):
     step(model, optimizer, batch)
     if RANK == 1 and not cured("imbalance"):
-        time.sleep(0.05)
+        work(60)  # CULPRIT

@@ -6,5 +6,6 @@ from torch.utils.data import DataLoader
 
 torch.manual_seed(0)
 model, optimizer = distributed(Net())
-for _, batch in batches(sharded(Rows()) if cured("sampler") else DataLoader(Rows(), 64, shuffle=True)):
+loader = sharded(Rows()) if cured("sampler") else DataLoader(Rows(), 64, shuffle=True)  # CULPRIT
+for _, batch in batches(loader):
     step(model, optimizer, batch)

@@ -1,10 +1,10 @@
 """Loader workers that are slow to start, and start anew in each epoch."""
 
-import time
-
-from common import Net, Rows, batches, cured, distributed, sharded, step
+from common import Net, Rows, batches, cured, distributed, step, work
+from torch.utils.data import DataLoader, DistributedSampler
 
 model, optimizer = distributed(Net())
-options = {"num_workers": 1, "persistent_workers": cured("loader"), "worker_init_fn": lambda _: time.sleep(1)}
-for _, batch in batches(sharded(Rows(2560), **options)):
+data, options = Rows(2560), {"persistent_workers": cured("loader"), "worker_init_fn": lambda _: work(1500)}
+loader = DataLoader(data, 64, sampler=DistributedSampler(data), num_workers=1, **options)  # CULPRIT
+for _, batch in batches(loader):
     step(model, optimizer, batch)

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from scalelab.diagnose import plan, samples, steps
+from scalelab.diagnose import listing, plan, samples, steps
 from scalelab.diagnose.diagnosis import Diagnosis
-from scalelab.results.format import Experiment, Machine, Point, Sample, new_result
+from scalelab.results.format import Experiment, LineCost, Machine, Point, Sample, new_result
 
 MACHINE = Machine(system="", cpu="", cores=2, memory_bytes=1, gpus=[], python="", torch="")
 ZERO = (
@@ -248,3 +248,161 @@ def test_a_batch_along_the_second_axis():
 
     assert samples.time_major([launch([32, 64]), launch([32, 16])]) == [2, 0.5]
     assert samples.time_major([launch([64, 8]), launch([32, 8])]) == [1, 1]
+
+
+def with_lines(result, *lines, **places):
+    """Each line is (its stack's numbers, kind, seconds), and then any other fields."""
+    experiment = result.experiments["script"]
+    for numbers, kind, seconds, *more in lines:
+        fields = {"ranks": [0, 1]} | (more[0] if more else {})
+        stack = [("train.py", number) for number in numbers]
+        experiment.lines.append(LineCost(stack=stack, kind=kind, samples_s=[seconds] * 3, **fields))
+    experiment.places = {topic: ("train.py", number) for topic, number in places.items()}
+    experiment.source = {"train.py": {number: f"    line({number}) # <b>" for number in range(1, 99)}}
+    diagnosis = Diagnosis(result)
+    return diagnosis, {each["id"]: each for each in diagnosis.as_dict()["findings"]}
+
+
+TRAINING = [([90, 10], "forward", 0.015), ([90, 11], "backward", 0.025)]
+WASTEFUL = {"as is": 0.16, "replayed": 0.16}, chain(0.16, 0.16, 0.16, (0.16, 0.16), 0.16)
+
+
+def test_a_step_that_scales_well_and_is_mostly_waste_says_so_first():
+    diagnosis, findings = with_lines(stored(*WASTEFUL), ([90, 12, 50], "other", 0.12), *TRAINING)
+    found = diagnosis.as_dict()
+    assert found["answer"].startswith("75% of each step goes to train.py:12. It scales well.")
+    assert findings["costly-line"]["where"] == {"file": "train.py", "line": 12}
+    assert [found["lines"][0][key] for key in ("line", "code", "ranks")] == [50, "line(50) # <b>", [0, 1]]
+    assert sum(each["seconds"] for each in found["lines"]) == pytest.approx(found["step_s"])
+    assert "train.py:50  line(50)" in str(diagnosis)
+    page = listing.source_html(diagnosis._found, diagnosis.result.experiments["script"], diagnosis.findings)
+    assert "line(50) # &lt;b&gt;" in page and "120 ms" in page and "line(30)" not in page
+
+
+def test_waste_that_an_experiment_left_out_is_named_once_with_its_cure():
+    result = stored(WASTEFUL[0], WASTEFUL[1] | {"no gc": 0.04})
+    diagnosis, findings = with_lines(result, ([90, 12], "other", 0.12), *TRAINING, gc=12)
+    assert diagnosis.as_dict()["answer"].startswith("75% of each step goes to gc.collect(), at train.py:12.")
+    assert findings["gc-in-loop"]["step_s_after"] == pytest.approx(0.04) and "costly-line" not in findings
+
+
+def test_time_that_no_line_of_the_users_led_to_does_not_inflate_the_others():
+    result = stored(*WASTEFUL)
+    result.experiments["script"].lines = [LineCost(stack=[("", 0)], kind="input", samples_s=[0.12], ranks=[0, 1])]
+    assert [each["seconds"] for each in with_lines(result, *TRAINING)[0].as_dict()["lines"]] == pytest.approx(
+        [0.025, 0.015]
+    )
+
+
+STRAGGLES = ONE, chain(0.08, 0.08, 0.08, (0.04, 0.08), 0.04)
+CHORE = [90, 13, 60], "other", 0.04, {"ranks": [1], "late_share": 1, "every": 10}
+
+
+def test_a_straggler_gets_its_line_or_its_sampler():
+    _, findings = with_lines(stored(*STRAGGLES), CHORE, *TRAINING)
+    assert (
+        "train.py:13 (on rank 1, every 10 steps)" in findings["imbalance"]["message"] and "costly-line" not in findings
+    )
+    for late, line in ((19, {"file": "train.py", "line": 5}), (10, None)):
+        result = stored(*STRAGGLES, uneven_steps=20, larger_was_late=late, size_ratio=4)
+        finding = with_lines(result, *TRAINING, sampler=5)[1]["imbalance"]
+        assert finding["where"] == line and ("larger batch" in finding["message"]) == bool(line)
+
+
+def test_the_latency_of_a_tiny_all_reduce_is_no_imbalance():
+    result = stored(ONE, chain(0.06, 0.06, 0.058, (0.04, 0.04), 0.04), noise=0)
+    for sample in result.experiments["script"].points[-2].samples:
+        sample.phases_s["taking-turns"] = 0.003
+    found = {cause["id"]: cause["seconds"] for cause in Diagnosis(result).as_dict()["causes"]}
+    assert (found["communication"], found["imbalance"]) == pytest.approx((0.017, 0.003))
+
+
+def test_without_a_loader_input_comes_from_the_lines():
+    notes, two = {"no-loader": "it has none"}, {"as is": 0.08, "shrunk": 0.08, "unsynced": (0.08, 0.08), "alone": 0.08}
+    result = stored({"as is": 0.1}, two, strong=True, notes=notes, baseline_input_share=0.6)
+    diagnosis, findings = with_lines(result, ([9, 3], "input", 0.06), ([11], "backward", 0.02))
+    causes = {cause["id"]: cause["seconds"] for cause in diagnosis.as_dict()["causes"]}
+    assert (diagnosis.verdict, findings["input-bound"]["where"]["line"]) == ("input", 9)
+    assert (causes["input"], causes["fixed-cost"] + causes["contention"]) == pytest.approx((0.03, 0), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("steps", "strong", "verdict"),
+    [
+        (64, False, "epoch-not-split"),
+        (32, False, "scales-well"),
+        (128, True, "epoch-not-split"),
+        (0, False, "scales-well"),
+    ],
+)
+def test_a_stream_is_split_if_each_rank_reads_less_of_it(steps, strong, verdict):
+    found, _, findings = answer(ONE, {"as is": 0.04}, strong, stream_steps_1=64, stream_steps_2=steps)
+    assert found["verdict"] == verdict and ("stream-not-counted" in findings) == (not steps)
+
+
+def test_ranks_train_apart_if_their_weights_move_differently():
+    def apart(*moves):
+        return samples.train_apart(
+            [{"grad_bytes": 1, "weight_sums": [(r, r + m) for m in own]} for r, own in enumerate(moves)]
+        )
+
+    assert apart([1, 2, 3, 4], [1, 3, 5, 7]) and not apart([1, 2, 3, 4], [1, 2, 3, 4])
+    assert not apart([1, 2, 3, 4], [1, 2, 5, 7]) and not apart([0, 0], [0, 0])  # a split model; a learning rate of 0
+
+
+@pytest.mark.parametrize(
+    ("two", "lines", "verdict"),
+    [
+        (STRAGGLES[1], [], "cannot-tell"),
+        (chain(0.08, 0.08, 0.04, (0.04, 0.04), 0.04), [], "cannot-tell"),
+        (chain(0.08, 0.08, 0.08, (0.08, 0.08), 0.04), [], "contention"),
+        (STRAGGLES[1], [CHORE], "imbalance"),
+    ],
+)
+def test_the_script_is_not_blamed_for_sharing_a_card(two, lines, verdict):
+    diagnosis, _ = with_lines(stored(ONE, two, replicas_per_card=2, forced_sockets=1), *lines, *TRAINING)
+    blamed = [each.id for each in diagnosis.findings if each.severity == "problem"]
+    assert (diagnosis.verdict, blamed) == (verdict, ["imbalance"] if lines else [])
+    assert ("share one GPU" in diagnosis.as_dict()["answer"]) == (not lines)
+
+
+def test_a_baseline_that_is_slower_than_a_rank_on_its_own_proves_no_good_scaling():
+    slow = {"as is": 0.052, "replayed": 0.052}
+    found, _, findings = answer(slow, chain(0.064, 0.064, 0.064, (0.064, 0.064), 0.04))
+    assert (
+        found["verdict"] == "cannot-tell" and "only 77% of the baseline's time" in findings["parts-disagree"]["message"]
+    )
+    chores = stored(slow, chain(0.054, 0.054, 0.052, (0.052, 0.04), 0.04))  # one worker has rank 0's chores too
+    assert (
+        with_lines(chores, ([13], "other", 0.012, {"ranks": [0], "late_share": 1}), *TRAINING)[0].verdict
+        == "scales-well"
+    )
+
+
+def test_a_verdict_that_holds_in_only_half_of_the_rounds_is_none():
+    result = stored(ONE, {"as is": 0.04})
+    for point, times in zip(
+        result.experiments["script"].points[::2], ([0.04] * 12, [0.041] * 6 + [0.052] * 6), strict=True
+    ):
+        point.samples = [Sample(round=number, steps=1, elapsed_s=each) for number, each in enumerate(times)]
+    diagnosis = Diagnosis(result)
+    assert (
+        diagnosis.verdict == "cannot-tell"
+        and "98% of linear in the earlier rounds, and 77%" in diagnosis.findings[0].message
+    )
+
+
+def test_a_remedy_that_slowed_the_script_is_not_what_to_do_first():
+    said = str(with_more_loader_workers(0.21, "load"))
+    assert "num_workers" not in said and "More loader workers did not help" in " ".join(said.split())
+
+
+def test_nccls_own_switches_are_named_with_their_file():
+    for log, facts, name in (
+        ("NET/Socket/0", {"one_machine": 0}, "socket-between-hosts"),
+        ("SHM/direct", {}, "no-p2p"),
+    ):
+        notes = {"network-switches": "NCCL_IB_DISABLE in nccl.conf", "socket-switches": "NCCL_P2P_DISABLE in nccl.conf"}
+        result = stored(ONE, {"as is": 0.08}, notes=notes, **facts)
+        result.experiments["script"].points[-1].log = [f"Channel 00/0 : 0[0] -> 1[1] [send] via {log}"]
+        assert "_DISABLE in nccl.conf" in with_lines(result)[1][name]["remedy"]

@@ -14,21 +14,25 @@ import pytest
 
 import scalelab
 from scalelab.diagnose import experiment, launch
+from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.wire import SETTINGS
 from scalelab.timing.links import SUBNET, linked_namespaces
 from scalelab.timing.pool import Unavailable
+from tests.helpers import without_pictures
 
 pytestmark = pytest.mark.slow
 
 SCRIPTS = Path(__file__).parent / "scripts"
 CHAIN = {"input", "communication", "imbalance", "contention", "fixed-cost"}
 # The command line with three rounds, however noisy the machine is.
-QUICK_CLI = "from scalelab import cli; from scalelab.diagnose import experiment as e; e.MOST_ROUNDS = 3; cli.main()"
+QUICK_CLI = "from scalelab import cli; from scalelab.diagnose import experiment as e; e.MOST_ROUNDS = 3; "
+QUICK_CLI += "e.MOST_REPEATED_S = 0; cli.main()"
 
 
 @pytest.fixture(autouse=True)
 def nothing_is_left(monkeypatch, tmp_path):  # tmp_path first, so that it is not made inside the private folder
     monkeypatch.setattr(experiment, "MOST_ROUNDS", 3)
+    monkeypatch.setattr(experiment, "MOST_REPEATED_S", 0)
     with tempfile.TemporaryDirectory() as private:
         monkeypatch.setenv("TMPDIR", private)
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{private}/compiled")
@@ -54,6 +58,18 @@ def ids(answer, key="findings"):
 
 def batches(answer):
     return [(row["workers"], row["global_batch"]) for row in answer["scaling"]]
+
+
+def marked(place):
+    """The comment on a line of a test script."""
+    file, line = (place["file"], place["line"]) if isinstance(place, dict) else place
+    return Path(file).expanduser().read_text().splitlines()[line - 1].partition("  # ")[2]
+
+
+def under_torchrun(*args):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    found = scalelab.diagnose_script(sys.executable, [*launcher, SCRIPTS / "chores.py", *args], budget_s=600)
+    return found.as_dict(), found.result.experiments["script"]
 
 
 def snapshot(folder):
@@ -93,7 +109,7 @@ def test_a_script_with_everything_from_the_command_line(tmp_path):
     stored = scalelab.load_answer(out / "diagnosis.json")
     assert stored.as_dict()["step_s"] == pytest.approx(answer["step_s"], rel=1e-4)
     assert stored.result.experiments["script"].facts["restarts"] == 0
-    page = (out / "diagnosis.html").read_text("utf-8")
+    page = without_pictures(out / "diagnosis.html")
     assert page.count("<img") == 3 and "$ …/everything.py …/checkpoints --key=&lt;secret&gt;" in page
     for written in (page, (out / "diagnosis.json").read_text("utf-8")):
         assert not [text for text in ("s3cr3t", str(tmp_path), str(SCRIPTS)) if text in written]
@@ -109,7 +125,7 @@ def test_a_module_that_spawns_its_own_workers(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("variant", "causes"), [("compiled hooked", CHAIN), ("bare", CHAIN - {"input"}), ("fsdp", {"input"})]
+    ("variant", "causes"), [("compiled hooked", CHAIN), ("bare", CHAIN - {"input"}), ("fsdp", CHAIN)]
 )
 def test_what_cannot_be_measured_is_named(variant, causes):
     answer, _ = diagnose("plain.py", *variant.split())
@@ -129,6 +145,66 @@ def test_frameworks(framework, tmp_path):
     assert batches(answer) == [(1, 8), (2, 16)] and set(ids(answer, "causes")) == CHAIN
     assert not {"duplicate-data", "sync-every-microbatch"} & set(ids(answer))
     assert measured.facts["restarts"] == 0
+    stacks = {tuple(map(marked, line.stack[-2:])): line.kind for line in measured.lines}
+    assert stacks["hook", "sort"] == "other" and marked(measured.places["loader"]) == "loader"
+    assert framework == "accelerate" or stacks["", "loader"] == "input"
+    assert framework != "transformers" or marked(measured.places["checkpoint"]) == "checkpoint"
+
+
+def test_lines_and_the_places_of_settings():
+    answer, measured = under_torchrun("chore", "anomaly")
+    [chore] = [line for line in measured.lines if marked(line.stack[-1]) == "sort"]
+    assert (marked(chore.stack[-2]), chore.kind, chore.ranks) == ("chore", "other", [1])
+    assert {"forward", "backward", "other"} <= {line.kind for line in measured.lines}
+    assert [marked(measured.places[topic]) for topic in ("anomaly", "loader", "sampler")] == [
+        "anomaly",
+        "loader",
+        "sampler",
+    ]
+    assert marked(ids(answer)["debug-variable"]["where"]) == "variable"
+    assert "no anomaly" in {point.name for point in measured.points} and "s3cr3t" not in measured.model_dump_json()
+    assert set(answer["lines"][0]) >= {"file", "line", "code", "seconds", "low", "high", "ranks"}
+
+
+@pytest.mark.parametrize(
+    ("args", "fault", "mark"),
+    [
+        ("inner", "no-gradient-exchange", "forward"),
+        ("no-group", "no-gradient-exchange", "optimizer"),
+        ("averages", None, ""),
+        ("stream", "epoch-not-split", "stream"),
+        ("stream split", None, ""),
+    ],
+)
+def test_faults_that_hold_whatever_the_timings(args, fault, mark):
+    answer, _ = under_torchrun(*args.split())
+    assert {"no-gradient-exchange", "epoch-not-split", "duplicate-data"} & set(ids(answer)) == {fault} - {None}
+    assert not fault or (answer["verdict"], marked(ids(answer)[fault]["where"])) == (fault, mark)
+
+
+@pytest.mark.parametrize("stays", [False, True])
+def test_disturbed_rounds_are_repeated_unless_the_load_stays(stays, monkeypatch, capsys):
+    """The counter of others' time is made up: it runs until the second try at a round, or for good."""
+    rounds, counter, own_round = [], [0.0], experiment._Diagnosis._round
+
+    def others_cpu_s(_):
+        counter[0] += 1000 * (stays or len(rounds) < 2)
+        return {0: (counter[0], 2)}
+
+    def counted(self, groups, number):
+        rounds.append(number)
+        monkeypatch.setattr(experiment, "MOST_REPEATED_S", 600 if len(rounds) < 3 else 0)
+        own_round(self, groups, number)
+
+    monkeypatch.setattr(Cluster, "others_cpu_s", others_cpu_s)
+    monkeypatch.setattr(experiment._Diagnosis, "_round", counted)
+    monkeypatch.setattr("scalelab.timing.telemetry.busiest_others", lambda: [(1.0, "indexer", 4321)])
+    answer, measured = diagnose("single.py", "--read-s", 0.02, workers=[1])
+    assert rounds == ([0, 0, 0, 1, 2] if stays else [0, 0, 1, 2]) and len(measured.points[0].samples) == 3
+    assert answer["verdict"] == ("cannot-tell" if stays else "single-device")
+    assert "(indexer)" in ids(answer)["busy-machine"]["message"] if stays else "rounds-repeated" in ids(answer)
+    said = " ".join(capsys.readouterr().err.split())
+    assert said.index("indexer (process 4321)") < said.index("Starting the script")
 
 
 def test_a_single_device_script_that_ends_and_waits_for_input():

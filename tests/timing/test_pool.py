@@ -28,7 +28,7 @@ def gone(pid):
     return False
 
 
-def test_kept_workers_start_early_and_are_replaced_only_in_other_surroundings():
+def test_kept_workers_start_early_and_are_replaced_only_in_other_surroundings(tmp_path):
     program = """
 import os
 from scalelab.timing.pool import keep_workers, worker_pool
@@ -43,7 +43,7 @@ def pids(**variables):
 
 assert pids() == pids(TORCHINDUCTOR_CACHE_DIR="set by torchvision") != pids(NCCL_DEBUG="INFO")
 """
-    assert subprocess.run([sys.executable, "-c", program], timeout=600).returncode == 0
+    assert subprocess.run([sys.executable, "-c", program], timeout=600, cwd=tmp_path).returncode == 0
 
 
 def test_local_functions_run_on_each_rank_and_may_print(pool):

@@ -8,10 +8,19 @@ from scalelab.diagnose.plan import Run
 from scalelab.results.privacy import scrub
 
 
+def wanted_cores(run: Run) -> int:
+    threads = run.launch.hellos[0]["threads"] if run.launch.hellos[0]["device"] == "cpu" else 1
+    return max(plan.ranks_per_machine(run.launch).values()) * (threads + run.stats.loader.get("workers", 0))
+
+
+def listed(switches: dict[str, str]) -> str:
+    return ", ".join(f"{name} in {scrub(file)}" if file else name for name, file in switches.items())
+
+
 def describe(top: Run) -> tuple[dict[str, float], dict[str, str]]:
     """Facts and notes."""
     launch, stats, first, report = top.launch, top.stats, top.launch.hellos[0], top.stats.reports[0]
-    threads, per_machine = first["threads"] if first["device"] == "cpu" else 1, plan.ranks_per_machine(launch)
+    per_machine = plan.ranks_per_machine(launch)
     gaps = [b - a for a, b in itertools.pairwise([0, *launch.saved_at]) if b > a][-1:]
     facts = {
         "surveyed_step_s": stats.step_s,
@@ -22,7 +31,7 @@ def describe(top: Run) -> tuple[dict[str, float], dict[str, str]]:
         "syncs_per_step": plan.syncs_per_step(top),
         "grad_bytes": report["grad_bytes"],
         "cores_per_rank": plan.cores_per_rank(launch),
-        "wanted_cores": max(per_machine.values()) * (threads + stats.loader.get("workers", 0)),
+        "wanted_cores": wanted_cores(top),
         "replicas_per_card": plan.replicas_per_card(launch),
         "forced_sockets": bool(launch.shares_gpus),
         "data_parallel": first["data_parallel"],
@@ -36,6 +45,10 @@ def describe(top: Run) -> tuple[dict[str, float], dict[str, str]]:
     notes = {"repetition": stats.repetition, "sharding": report["sharding"], "backend": first["backend"]}
     if skipped := sorted(note.removeprefix("skips-") for note in launch.notes if note.startswith("skips-")):
         notes["skipped-commands"] = f"they would have changed files or acted elsewhere: {scrub(', '.join(skipped))}"
+    notes["socket-switches"] = listed(plan.nccl_switches(launch, plan.SOCKET_SWITCHES))
+    notes["network-switches"] = listed(plan.nccl_switches(launch, plan.NETWORK_SWITCHES))
+    notes["trainer"] = "transformers" if report["trainer"] else ""
+    notes["trains-apart"] = "yes" if plan.exchanges_nothing(top) else ""
     notes["blocked-write"] = scrub(launch.blocked)
     if not stats.loader:
         notes["no-loader"] = "another thread reads its DataLoader" if report["loader"] else "it has no DataLoader"

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator
 
 from scalelab.answers.answer import Answer, paragraph
 from scalelab.answers.times import duration, durations
-from scalelab.diagnose import advice, causes, cluster, confine, experiment
+from scalelab.diagnose import advice, causes, cluster, confine, experiment, limits, listing
 from scalelab.diagnose.launch import Budget
 from scalelab.diagnose.program import Program, refuse_slurm_tasks, understand, unguarded_line
 from scalelab.errors import BadInput
@@ -74,9 +74,12 @@ def diagnose_script(
 
 
 def _say(text: str) -> None:
-    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+    if text.startswith("Warning"):
+        _say("")
+        print(paragraph(text), file=sys.stderr)
+    elif sys.stderr.isatty() or "ipykernel" in sys.modules:
         stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
-        print(f"\r{text:<60}", end="" if text else "\r", file=stream, flush=True)
+        print(f"\r{text:<70}", end="" if text else "\r", file=stream, flush=True)
     elif text and not text.startswith("Measuring"):
         print(text, file=sys.stderr)
 
@@ -119,20 +122,22 @@ def _interval(estimate: Estimate | None) -> dict[str, float] | None:
 
 
 class Diagnosis(Answer):
-    STORED, PARTS = Result, ("command", "findings", "waterfall", "timeline", "numbers")
+    STORED, PARTS = Result, ("command", "findings", "lines", "waterfall", "timeline", "numbers")
 
     def __init__(self, result: Result) -> None:
         super().__init__(result)
         self._found = causes.breakdown(result)
         self.verdict: str = self._found.verdict
         self.findings: list[Finding] = advice.findings(self._found, result)
+        self._answer = advice.answer(self._found, self.findings)
+        self._measured = result.experiments[causes.EXPERIMENT]
 
     def as_dict(self) -> dict[str, Any]:
-        found, measured = self._found, self.result.experiments[causes.EXPERIMENT]
+        found, measured = self._found, self._measured
         known = measured.facts["batch_known"]
         return {
             "verdict": self.verdict,
-            "answer": advice.answer(found),
+            "answer": self._answer,
             "command": self.result.parameters.get("command"),
             "workers": found.top.workers,
             "worker_kind": found.top.worker_kind,
@@ -163,13 +168,19 @@ class Diagnosis(Answer):
                 for cause in found.causes
             ],
             "unexplained_s": found.unexplained_s,
-            "not_measured": advice.unmeasured(found, measured),
+            "not_measured": limits.unmeasured(found, measured),
+            "lines": [
+                asdict(line.where)
+                | {"code": line.code, "seconds": line.seconds.value, "low": line.seconds.low, "high": line.seconds.high}
+                | {"ranks": list(line.ranks), "every": line.every}
+                for line in found.lines
+            ],
             "findings": [finding.as_dict() for finding in self.findings],
         }
 
     def _heading(self) -> tuple[str, str, str]:
         title = f"How does {self.result.parameters['script']} scale?"
-        return f"A scalelab diagnosis: {self.verdict}", title, advice.answer(self._found)
+        return f"A scalelab diagnosis: {self.verdict}", title, self._answer
 
     def _rest(self) -> list[tuple[str, str, str]]:
         """Where the rest of the step went, for the causes that matter."""
@@ -185,11 +196,13 @@ class Diagnosis(Answer):
 
     def __str__(self) -> str:
         found = self._found
-        lines = [paragraph(f"Verdict: {self.verdict}. {advice.answer(found)}")]
+        lines = [paragraph(f"Verdict: {self.verdict}. {self._answer}")]
         if found.baseline and found.ideal_s and not found.busy:
             lines.append(f"\nA step takes {duration(found.step_s)}, and would ideally take {duration(found.ideal_s)}.")
             for name, seconds, without in self._rest():
                 lines.append(f"  {name:<14}{seconds:<27} {f'without it, {without}' if without else ''}".rstrip())
+        if found.lines:
+            lines += ["\nThe lines that cost most:", *listing.top_lines(found)]
         first = next((finding for finding in self.findings if finding.severity != "info" and finding.remedy), None)
         # Lesser causes are in the table, and lesser findings have their remedies on the page.
         said = [each for each in self.findings if each is first or each.id not in advice.MEANINGS]
@@ -197,7 +210,8 @@ class Diagnosis(Answer):
         for finding in said:
             lead = "Do first" if finding is first else "Also" if first and finding.severity != "info" else "Note"
             remedy = finding.remedy if finding is first or finding.severity == "problem" or finding.step_s_after else ""
-            text = paragraph(f"{lead} ({finding.id}): {finding.message} {remedy}", "  ")
+            at = f" at {finding.where}" if finding.where and str(finding.where) not in finding.message else ""
+            text = paragraph(f"{lead} ({finding.id}){at}: {finding.message} {remedy}", "  ")
             lines.append(f"\n{text}" if finding is said[0] else text)
         return "\n".join(lines)
 
@@ -208,6 +222,11 @@ class Diagnosis(Answer):
     def _show_findings(self, display: Any) -> None:
         display.show_findings(self.findings)
         display.show_panels(self._figure("remedies"))
+
+    def _show_lines(self, display: Any) -> None:
+        html = listing.source_html(self._found, self._measured, self.findings) if self._found.lines else ""
+        text = "\n".join(listing.top_lines(self._found))
+        display.show_html(html or display.box("No line of your own source was timed."), text)
 
     def _show_waterfall(self, display: Any) -> None:
         display.show_panels(self._figure("waterfall"), "There is no baseline, and so no ideal step.")
@@ -220,7 +239,7 @@ class Diagnosis(Answer):
     def _show_numbers(self, display: Any) -> None:
         from scalelab.results.table import table
 
-        numbers = display.table_html(table(self.result.experiments[causes.EXPERIMENT]))
+        numbers = display.table_html(table(self._measured))
         where = display.box(machine_line(self.result.machine), lead=f"Measured {self.result.measured_at} on:")
         display.show_html(where + display.folded("Every setting", numbers), "")
 

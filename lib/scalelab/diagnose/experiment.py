@@ -8,14 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from scalelab.diagnose import causes, plan, samples, warmup
+from scalelab.diagnose import causes, plan, samples, tracing, warmup
 from scalelab.diagnose.cluster import Cluster
-from scalelab.diagnose.describe import describe
+from scalelab.diagnose.describe import describe, wanted_cores
 from scalelab.diagnose.failures import Crashed, Crowded, Ended, Hung
 from scalelab.diagnose.launch import Budget, Launch, OutOfTime
+from scalelab.diagnose.load import Load
 from scalelab.diagnose.plan import Run, Trial
 from scalelab.diagnose.runner import TrialRunner, check_restartable, time_epoch_start
 from scalelab.diagnose.startup import UNSUITED, Launches, last_line, start_launches
+from scalelab.diagnose.survey import Survey
 from scalelab.errors import RunFailed
 from scalelab.results.format import Experiment, Machine, Result, new_result
 from scalelab.results.nccl import telling_lines, transports
@@ -26,7 +28,8 @@ from scalelab.timing.machine import describe_machine
 
 FEWEST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 5, 40
 # Once the verdict stands, it stops when the steps' intervals are this narrow, or when it has taken this long.
-NARROW, PATIENCE_S = 0.04, 23
+NARROW, PATIENCE_S, LONE_PATIENCE_S = 0.04, 19, 9
+MOST_REPEATED_S, REPEATED_SHARE = 60, 0.5  # of the budget, for rounds that other programs have disturbed
 TOP_SHARE = 0.7  # of the budget, where the launches cannot take turns
 MATERIAL_SHARE = 0.05
 MOST_MEMORY_SHARE = 0.9  # of a card, for all launches together
@@ -42,6 +45,7 @@ def diagnose(
     cluster: Cluster, budget: Budget, counts: list[int] | None, parameters: dict[str, Any], say: Callable[[str], None]
 ) -> Result:
     with budget.aside():
+        (load := Load(cluster, say)).look()
         launches = start_launches(cluster, budget, counts, say)
         seen = launches.top.ask("machine")[0]
     launches.together = (1 - seen["free_share"]) * (1 + len(launches.smaller)) < MOST_MEMORY_SHARE
@@ -49,7 +53,7 @@ def diagnose(
     parameters = {"script": cluster.program.bare or launches.top.hellos[0]["script"]} | parameters
     blank = new_result(causes.STUDY, "custom", parameters, machine)
     try:
-        while not (diagnosis := _Diagnosis(launches, blank, say)).is_measured():
+        while not (diagnosis := _Diagnosis(launches, blank, load)).is_measured():
             budget.renew()
     except OutOfTime:
         diagnosis.notes["unfinished"] = NO_TIME
@@ -66,8 +70,10 @@ def diagnose(
 
 
 class _Diagnosis:
-    def __init__(self, launches: Launches, blank: Result, say: Callable[[str], None]) -> None:
-        self.launches, self.blank, self.say, self.notes = launches, blank, say, dict(launches.notes)
+    def __init__(self, launches: Launches, blank: Result, load: Load) -> None:
+        self.launches, self.blank, self.say, self.notes = launches, blank, load.say, dict(launches.notes)
+        self.load, self.repeated, self.repeated_s = load, 0, 0.0
+        load.stretches.clear()
         self.cluster, self.budget = launches.top.cluster, launches.top.budget
         self.runner = TrialRunner()
         self.top: Run | None = None
@@ -75,8 +81,7 @@ class _Diagnosis:
         self.started = [launches.top]
         self.wanted: list[Trial] = []
         self.log: list[str] = []
-        self.others_cpu: list[tuple[float, float, int]] = []  # others' seconds in a stretch, its length, and the cores
-        self.others_gpu_pct: list[float] = []
+        self.survey = Survey(self.runner, self.say)
 
     def is_measured(self) -> bool:
         """If not, the plan has been changed for another try."""
@@ -121,6 +126,15 @@ class _Diagnosis:
                 )
                 launch.stop()
         self._count_samples()
+
+    def _trace(self, runs: list[Run], top: Run | None) -> bool:
+        """Returns whether other programs disturbed it."""
+        first = len(self.load.stretches)
+        with self._stretch(runs):
+            self.survey.time_lines(runs, top, self.smaller[0] if self.smaller else None)
+        disturbed = self.load.disturbs(first, wanted_cores(runs[-1]))
+        del self.load.stretches[first:]
+        return disturbed
 
     def _count_samples(self) -> None:
         runs = [run for run in [self.top, *self.smaller] if run]
@@ -182,14 +196,17 @@ class _Diagnosis:
         return groups
 
     def _without_sockets(self, top: Run) -> Trial | None:
-        if "NET/Socket" not in transports(self.log) or len(plan.ranks_per_machine(top.launch)) > 1:
+        if not {"NET/Socket", "SHM"} & set(transports(self.log)) or len(plan.ranks_per_machine(top.launch)) > 1:
             return None
-        if not (switches := plan.socket_switches(top.launch)):
+        if not (switches := plan.nccl_switches(top.launch, plan.SOCKET_SWITCHES)):
             return None
-        self.notes["socket-switches"] = ", ".join(switches)
-        launch = replace(top.launch, unset=tuple(switches), number=None, notes=set())
-        run = self._join(launch, {})
-        return Trial(run, "transport", {}, launch.workers) if run else None
+        # The environment overrides nccl.conf.
+        variables = {name: "0" if name.endswith("_DISABLE") else None for name in switches}
+        launch = replace(top.launch, variables=variables, number=None, notes=set())
+        if (run := self._join(launch, {})) and not plan.nccl_switches(launch, plan.SOCKET_SWITCHES):
+            return Trial(run, "transport", {}, launch.workers)
+        launch.stop()  # the script, or a file, sets them again
+        return None
 
     def _fits(self, groups: list[list[Trial]], rounds: int, reserve_s: float) -> bool:
         trials = [trial for trial in itertools.chain(*groups) if trial.key not in self.runner.ruled_out]
@@ -202,9 +219,10 @@ class _Diagnosis:
                 stats.block_steps = least(stats) * max(1, stats.block_steps // least(stats) // 2)
 
     def _rounds(self, runs: list[Run], top: Run | None, lone: bool, reserve_s: float, most: int = 0) -> int:
+        self.load.watch_gpus(self.launches.top.hellos)
+        traced_busy = self._trace(runs, top)
         groups = self._choose(runs, top, lone, reserve_s)
-        self._watch_gpus()
-        done = 0
+        done, kept_busy = 0, False
         while done < (most or MOST_ROUNDS):
             owed = max(1, FEWEST_ROUNDS - done)
             while done < FEWEST_ROUNDS and len(groups) > 1 and not self._fits(groups, owed, reserve_s):
@@ -213,10 +231,26 @@ class _Diagnosis:
                 self._shrink(groups, 2, reserve_s, lambda _: 1)
             if done >= 2 and not self._fits(groups, 1, reserve_s):
                 break
-            self.say(f"Measuring round {done + 1}")
             # The verdict rests on the script as it is, so that gets two turns where there is time.
             twice = groups[:1] if self._fits(groups[:1] + groups, 2 * ENOUGH_ROUNDS - min(done, 9), reserve_s) else []
+            first, began = len(self.load.stretches), self.budget.spent()
             self._round(groups + twice, done)
+            if self.load.disturbs(first, wanted_cores(runs[-1])):
+                repeats = self.repeated_s < min(MOST_REPEATED_S, REPEATED_SHARE * self.budget.seconds)
+                repeats &= self._fits(groups, owed + 1, reserve_s)
+                if repeats or (done >= FEWEST_ROUNDS and not kept_busy):
+                    self.runner.forget([*itertools.chain(*groups)], done)
+                    del self.load.stretches[first:]
+                    if not repeats:  # the quiet rounds will do
+                        break
+                    if self.load.on_gpu():
+                        self.load.watch_gpus(self.launches.top.hellos)
+                    self.repeated, self.repeated_s = self.repeated + 1, self.repeated_s + self.budget.spent() - began
+                    continue
+                kept_busy = True
+            elif traced_busy and self._fits(groups, owed + 2, reserve_s):
+                traced_busy = False
+                self._trace(runs, top)
             done += 1
             if top and done == FEWEST_ROUNDS:
                 groups += [[trial] for trial in self._with_live_input(top, groups)]
@@ -224,33 +258,35 @@ class _Diagnosis:
                 self._timeline(top)
             if top and done >= ENOUGH_ROUNDS and self._is_settled():
                 break
-        self._watch_gpus()
+        if not self.load.on_gpu():
+            self.load.watch_gpus(self.launches.top.hellos)
+        if top:
+            self.survey.ask_places(top)
+        self.survey.count_epochs(runs)
         return done
 
     def _round(self, groups: list[list[Trial]], number: int) -> None:
         """A setting's worker counts run one right after the other, so that they meet the same machine."""
         trials = [each for group in random.sample(groups, len(groups)) for each in random.sample(group, len(group))]
-        # A process that ends takes its count of CPU time with it. A short script may do so in every round.
+        # A short script may end in every round, and no stretch in which it does is of use.
         for part in [[trial] for trial in trials] if self.runner.starts else [trials]:
-            before, starts, began = self.cluster.others_cpu_s(), self.runner.starts, self.budget.spent()
-            for trial in part:
-                self.runner.measure(trial, number)
-            if starts == self.runner.starts and all(trial.run.launch.number is not None for trial in part):
-                after = self.cluster.others_cpu_s()
-                others_s, cores = max((after[each][0] - before[each][0], after[each][1]) for each in after)
-                self.others_cpu.append((others_s, self.budget.spent() - began, cores))
+            with self._stretch([trial.run for trial in part]):
+                for trial in part:
+                    self.say(
+                        f"Measuring round {number + 1}: {plural(trial.workers, 'worker')}, {plan.said(trial.name)}"
+                    )
+                    self.runner.measure(trial, number)
+
+    def _stretch(self, runs: list[Run]) -> Any:
+        starts = self.runner.starts
+        return self.load.stretch(
+            lambda: starts == self.runner.starts and all(r.launch.number is not None for r in runs)
+        )
 
     def _timeline(self, top: Run) -> None:
         if top.launch.number is not None:
             with suppress(Ended):
                 self.runner.draw_timeline(top)
-
-    def _watch_gpus(self) -> None:
-        for node in range(self.cluster.size):
-            if cards := {
-                card for hello in self.launches.top.hellos for card in hello["cards"] if hello["node"] == node
-            }:
-                self.others_gpu_pct += filter(None, [self.cluster.call(node, "others_gpu_pct", sorted(cards))])
 
     def _with_live_input(self, top: Run, groups: list[list[Trial]]) -> list[Trial]:
         """Where input and another cost overlap, taking that other one alone away may gain less than it costs."""
@@ -270,13 +306,16 @@ class _Diagnosis:
         found = causes.breakdown(self.result())
         if found.busy:
             return True
-        if found.efficiency and found.verdict not in ("scales-well", "duplicate-data"):
+        spent_s, patience_s = self.budget.spent() - self.repeated_s, PATIENCE_S if found.efficiency else LONE_PATIENCE_S
+        if found.runner_up and spent_s < 2 * patience_s:
+            return False
+        if found.efficiency and found.verdict not in ("scales-well", *causes.FAULTS) and found.doubt in ("", "drift"):
             if found.verdict == "cannot-tell" and abs(found.unexplained_s or 0) < MATERIAL_SHARE * found.step_s:
                 return False
             if found.efficiency.high > causes.GOOD_EFFICIENCY:  # stopping at a lucky moment would blame a sound script
                 return False
         means = [each for point in self.runner.points() if (each := maybe(causes.mean_step, point))]
-        return self.budget.spent() > PATIENCE_S or all(each.high < (1 + NARROW) * each.value for each in means)
+        return spent_s > patience_s or all(each.high < (1 + NARROW) * each.value for each in means)
 
     def result(self) -> Result:
         assert self.top
@@ -291,19 +330,21 @@ class _Diagnosis:
         lacks_baseline = "unfinished" in self.notes and self.launches.smaller and not self.smaller
         short = late or lacks_baseline or len(plain.samples) < FEWEST_ROUNDS
         facts, notes = describe(top)
-        facts |= {
+        notes |= self.survey.notes | {"busy-programs": ", ".join(self.load.programs)}
+        facts |= self.survey.facts | {
+            "repeated_rounds": self.repeated,
             "batch_known": all(run.stats.global_batch for run in [top, *self.smaller]),
-            "allowed_cores": max((cores for *_, cores in self.others_cpu), default=self.blank.machine.cores),
+            "allowed_cores": max((cores for *_, cores in self.load.stretches), default=self.blank.machine.cores),
             "restarts": runner.starts,
             "unfinished_checkpoint_s": max(launch.saving_s for launch in self.started),
             "spent_s": self.budget.spent(),
             "needed_s": self._needed_s() if short else 0,
         }
-        length_s = sum(each[1] for each in self.others_cpu)
         experiment = Experiment(
             points=list(points.values()),
-            other_cpu_cores=max(0, sum(each[0] for each in self.others_cpu) / length_s) if length_s > 0.5 else None,
-            other_gpu_pct=max(self.others_gpu_pct, default=None),
+            other_cpu_cores=self.load.cores(),
+            other_gpu_pct=self.load.gpu_pct,
+            **tracing.stored(self.survey.lines, self.survey.places),
             facts={name: float(value) for name, value in facts.items()},
             notes={topic: text for topic, text in (self.notes | notes).items() if text},
         )

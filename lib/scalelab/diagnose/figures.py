@@ -1,23 +1,16 @@
 """The figures of a diagnosis."""
 
 from scalelab.answers.times import duration, time_unit
-from scalelab.diagnose.advice import MEANINGS, unmeasured
+from scalelab.diagnose.advice import MEANINGS
 from scalelab.diagnose.causes import EXPERIMENT, Breakdown, mean_step, measured
+from scalelab.diagnose.limits import unmeasured
+from scalelab.diagnose.plan import CHANGES
 from scalelab.report import plot
 from scalelab.report.plot import COLOURS, GREY, PHASE_COLOURS, Panel, panel
 from scalelab.results.format import Result
 from scalelab.results.stats import Estimate, exact
 from scalelab.results.words import plural, workers_were
 
-CHANGES = {
-    "as is": "as it is",
-    "sampler": "with a DistributedSampler",
-    "loader": "with persistent loader workers",
-    "no_sync": "with no_sync()",
-    "threads": "with fewer threads",
-    "nccl": "with NCCL",
-    "transport": "with NCCL's own transport",
-}
 PHASE_WORDS = {
     "sync": "wait for all-reduce",
     "load": "data loading",

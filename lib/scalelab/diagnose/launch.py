@@ -57,7 +57,7 @@ class Launch:
     shares_gpus: int = 0  # this many, among more ranks
     launcher: bool = False  # the command has one of its own, whose count is to be lowered
     slurm: bool = False  # the script needs Slurm's variables
-    unset: tuple[str, ...] = ()  # variables to remove, even if the command sets them
+    variables: dict[str, str | None] = field(default_factory=dict)  # these hold even if the command sets them
 
     number: int | None = None
     hellos: list[Message] = field(default_factory=list)
@@ -98,7 +98,7 @@ class Launch:
         environments = [self._environment(rank, port) for rank in range(self.ranks)] or [self.environment]
         settings = {"host": cluster.host, "port": cluster.port, "token": cluster.token, "launch": self.number}
         settings |= {name: getattr(self, name) for name in ("ranks", "limit", "shares_gpus", "launcher", "slurm")}
-        settings |= {"one_machine": cluster.size == 1, "variables": dict.fromkeys(self.unset)}
+        settings |= {"one_machine": cluster.size == 1, "variables": self.variables}
         self.passes, self.saved_at = 0, []
         with self.budget.aside(), self._stopped_on_failure():
             for node, own in enumerate([environments] if cluster.size == 1 else [[each] for each in environments]):

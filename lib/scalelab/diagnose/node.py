@@ -188,6 +188,9 @@ class Node:
         pids = [process.pid for started in self.launches.values() for process in started]
         return {"busy_s": list(telemetry.busy_cpu_s().items()), "own_s": telemetry.own_cpu_s(pids)}
 
+    def busiest(self) -> list[tuple[float, str, int]]:
+        return telemetry.busiest_others()
+
     def others_gpu_pct(self, cards: list[str]) -> float | None:
         with telemetry.watch_gpus(cards) as watch:
             return watch.others_pct()

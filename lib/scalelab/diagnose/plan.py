@@ -15,6 +15,32 @@ MOST_UNTIMED_S = 1.0
 NOTICEABLE_LOAD_SHARE = 0.05
 MOST_LOADER_WORKERS = 16
 SOCKET_SWITCHES = ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_P2P_LEVEL", "NCCL_HOSTID", "NCCL_NET")
+NETWORK_SWITCHES = ("NCCL_IB_DISABLE", "NCCL_NET")
+
+
+CHANGES = {
+    "as is": "as it is",
+    "no gc": "without gc.collect()",
+    "no empty_cache": "without empty_cache()",
+    "no anomaly": "without anomaly detection",
+    "sampler": "with a DistributedSampler",
+    "loader": "with persistent loader workers",
+    "no_sync": "with no_sync()",
+    "threads": "with fewer threads",
+    "nccl": "with NCCL",
+    "transport": "with NCCL's own transport",
+}
+EXPERIMENTS = {
+    "replayed": "without data loading",
+    "shrunk": "with a tiny all-reduce",
+    "unsynced": "without the all-reduce",
+    "alone": "one at a time",
+    "in turn": "without replicas",
+}
+
+
+def said(trial: str) -> str:
+    return (CHANGES | EXPERIMENTS).get(trial.removesuffix(", loading"), trial)
 
 
 @dataclass
@@ -25,6 +51,7 @@ class Run:
     base: Message  # part of each of its orders
     stats: StepStats
     restarts: int = 0
+    waste: list[str] = field(default_factory=list)  # what it does that an experiment can leave out
     starts_s: dict[str, float] = field(default_factory=dict)  # an epoch's first batch, by remedy
 
     def epoch_start_s(self, remedy: Message) -> float:
@@ -107,10 +134,14 @@ def syncs_per_step(run: Run) -> float:
     return float(sum(done > report["passes"] - passes for done in report["synced"]))
 
 
+def exchanges_nothing(run: Run) -> bool:
+    return run.stats.apart or (len(run.launch.hellos) > 1 and not run.launch.hellos[0]["backend"])
+
+
 def chain(run: Run, replay: bool) -> list[Trial]:
     """The costs beyond input, switched off one more each time."""
     launch, kept = run.launch, {"replay": True} if replay else {}
-    if launch.workers == 1 or run.stats.reports[0]["sharding"]:
+    if launch.workers == 1 or run.stats.reports[0]["sharding"] not in ("", "FSDP") or exchanges_nothing(run):
         return []
     stages: dict[str, Message]
     if len(launch.hellos) == 1:
@@ -129,8 +160,9 @@ def chain(run: Run, replay: bool) -> list[Trial]:
 
 def remedies(run: Run) -> list[Trial]:
     launch, stats, first = run.launch, run.stats, run.launch.hellos[0]
-    found: dict[str, Message] = {}
-    if stats.repetition in ("samples", "epochs") and stats.loader.get("batch_size") and not stats.loader["streams"]:
+    found: dict[str, Message] = {f"no {name}": {"without": name} for name in run.waste}
+    can_shard = first["backend"] and stats.loader.get("batch_size") and not stats.loader["streams"]
+    if stats.repetition in ("samples", "epochs") and can_shard:
         found["sampler"] = {"loader": {"shard": True}}
     if first["threads"] > max(1, cores_per_rank(launch)):
         found["threads"] = {"threads": max(1, int(cores_per_rank(launch)))}
@@ -168,8 +200,11 @@ def trial_groups(runs: list[Run], top: Run | None, lone_baseline: bool, replay: 
     return [group for group in [plain, replayed, *stages, *cures, *parts] if group]
 
 
-def socket_switches(launch: Launch) -> list[str]:
-    """The user's own settings that can send NCCL to sockets."""
-    given = {name: value for name in SOCKET_SWITCHES if (value := launch.hellos[0]["nccl"].get(name))}
-    given = {name: value for name, value in given.items() if not value.startswith("scalelab-")}
-    return [name for name, value in given.items() if value != "0" or not name.endswith("_DISABLE")]
+def nccl_switches(launch: Launch, names: tuple[str, ...]) -> dict[str, str]:
+    """Those of these settings that the user has made, each with the file that sets it, or "" for the environment."""
+    given = {name: setting for name, setting in launch.hellos[0]["nccl"].items() if name in names and setting[0]}
+    return {
+        name: file
+        for name, (value, file) in given.items()
+        if not value.startswith("scalelab-") and (value != "0" or not name.endswith("_DISABLE"))
+    }

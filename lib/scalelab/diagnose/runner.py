@@ -4,7 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 
-from scalelab.diagnose import steps, warmup
+from scalelab.diagnose import steps, tracing, warmup
 from scalelab.diagnose.failures import Crashed, Ended, Hung
 from scalelab.diagnose.plan import Run, Trial, worker_kind
 from scalelab.diagnose.startup import last_line
@@ -73,6 +73,26 @@ class TrialRunner:
                 kept.append(_merged(kept.pop(), sample) if kept and kept[-1].round == number else sample)
                 return
 
+    def forget(self, trials: list[Trial], number: int) -> None:
+        for trial in trials:
+            self.samples[trial.key] = [sample for sample in self.samples[trial.key] if sample.round != number]
+
+    def trace(self, run: Run) -> tracing.Trace | str:
+        """Its lines, or a clause that says why there are none."""
+        most_steps = tracing.MOST_BLOCKS * tracing.MOST_STEPS
+        for _ in range(2):
+            if 5 * tracing.FEWEST_STEPS * run.stats.step_s > run.launch.budget.left():
+                return "the budget was too small"
+            self._restart(run)
+            try:
+                return tracing.trace(run, most_steps)
+            except Ended as ending:
+                check_restartable(run, ending)
+                most_steps = max(2, run.launch.passes // run.stats.passes_per_step - 2 * warmup.WATCHED_STEPS)
+            except (Crashed, Hung) as failure:
+                return f"the script failed while they were traced ({last_line(failure)})"
+        return "the script ended too soon"
+
     def _restart(self, run: Run) -> None:
         if run.launch.number is None:
             run.restarts, self.starts = run.restarts + 1, self.starts + 1
@@ -85,7 +105,7 @@ class TrialRunner:
         order = run.base | switches | {"untimed": untimed * passes, "passes": timed * passes}
         order["full"] = untimed > 0 and run.stats.keeps_up.get(str(switches.get("loader", {})), False)
         replies = run.launch.run(order, (untimed + timed) * run.stats.step_s)
-        run.stats.note_epoch(replies[0]["batches_in_epoch"])
+        run.stats.note_end(replies)
         if skip_reasons := [text for reply in replies for text in reply["skip_reasons"]]:
             raise Unsuited(scrub(skip_reasons[0]))
         if any(reply.get("uneven") for reply in replies):
@@ -111,7 +131,7 @@ class TrialRunner:
         run, switches = trial.run, trial.switches
         if "alone" in switches:
             switches = switches | {"alone": self._typical_rank(trial)}
-        replies = self._run(run, switches, *trial.steps())
+        replies = self._run(run, switches | {"round": number}, *trial.steps())
         ranks = [steps.split(reply, run.stats.passes_per_step) for reply in replies]
         if not (kept := run.stats.kept(ranks, untouched=not switches)):
             return None
@@ -127,6 +147,8 @@ class TrialRunner:
         phases_s = {"load": max(statistics.fmean(rank[n].load_s for n in kept) for rank in ranks)}
         if remedy and str(remedy) not in run.stats.keeps_up:
             run.stats.note_loading(remedy, replies, phases_s["load"] / step_s)
+        if trial.name == "unsynced":
+            phases_s["taking-turns"] = steps.taking_turns_s(ranks, kept)
         if trial.name == "shrunk":
             phases_s["collectives"] = steps.exchange_s(ranks, kept)
         phases_s |= {part: seconds / sum(trial.steps()) for part, seconds in replies[0].get("parts", {}).items()}

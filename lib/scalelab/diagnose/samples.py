@@ -113,6 +113,22 @@ def repetition(reports: list[Report], passes_per_step: int, read_datasets: Calla
     return ""
 
 
+def train_apart(reports: list[Report]) -> bool:
+    """Whether the first updates moved the ranks' weights differently. Some of a split model's would move alike."""
+    sums = [report["weight_sums"] for report in reports]
+    if len(sums) == 1 or len({report["grad_bytes"] for report in reports}) > 1 or len(set(map(len, sums))) > 1:
+        return False
+    moves = [[after - before for before, after in weight] for weight in zip(*sums, strict=True)]
+    alike = [
+        math.isclose(min(each), max(each), rel_tol=1e-3) for each in moves if all(each) and math.isfinite(sum(each))
+    ]
+    return bool(alike) and statistics.fmean(alike) < 1 / 3
+
+
+def reads_own_stream(reports: list[Report], passes_per_step: int) -> bool:
+    return not _is_sliced(reports, passes_per_step) and reports[0]["loader"]["streams"]
+
+
 def _goes_through_all(loader: Report) -> bool:
     """Whether a rank's epoch is its whole data set. Of a custom batch sampler, only the batches are known."""
     rows = statistics.fmean(len(batch) for batch in loader["indices"] or [[]])

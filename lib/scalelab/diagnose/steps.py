@@ -54,6 +54,12 @@ def own_s(rank: list[Step], kept: list[int]) -> float:
     return statistics.fmean(rank[number].total_s - sum(rank[number].collectives_s) for number in kept)
 
 
+def taking_turns_s(ranks: list[list[Step]], kept: list[int]) -> float:
+    """What waiting for each step's slowest rank would add to the slowest rank's own mean step."""
+    slowest_s = statistics.fmean(max(own_s(rank, [number]) for rank in ranks) for number in kept)
+    return max(0, slowest_s - max(own_s(rank, kept) for rank in ranks))
+
+
 def exchange_s(ranks: list[list[Step]], kept: list[int]) -> float:
     """A step's timed collectives without the waiting: the last rank to arrive does not wait, and stays the shortest."""
     stays = (stay for n in kept for stay in zip(*(rank[n].collectives_s for rank in ranks), strict=False))

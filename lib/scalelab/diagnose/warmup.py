@@ -14,6 +14,7 @@ from scalelab.diagnose.wire import Message
 from scalelab.errors import RunFailed
 
 BLOCK_STEPS, LEAST_BLOCK_S, MOST_BLOCK_S = 4, 0.1, 0.25
+UNEVEN_BLOCK_STEPS = 12  # where batches differ in size
 WARMUP_STEPS, WARMUP_SHARE = 32, 0.05  # of the budget; three times as much of both where there are stalls
 WATCHED_STEPS, WATCH_S = 8, 0.5
 FETCHING_SHARE = 0.15  # of a short step can go to taking a batch that is ready
@@ -30,10 +31,12 @@ class StepStats:
     reports: list[Message]  # each rank's, from inside/watch.py
     global_batch: int
     repetition: str
+    apart: bool = False  # its ranks do not exchange gradients
     load_share: float = 0
     block_steps: int = 1
     period: int = 1  # of its stalls; a block holds whole ones
     epoch_steps: float | None = None
+    counted_batches: int = 0  # in an epoch of a stream that has run out
     keeps_up: dict[str, bool] = field(default_factory=dict)  # whether loader workers do, by remedy
     always_evaluates: bool = False  # it calls eval() in most steps, so that is no sign of an evaluation
     evaluations_s: list[float] = field(default_factory=list)
@@ -51,10 +54,19 @@ class StepStats:
     def long_epochs(self) -> bool:
         return bool(self.loader) and (self.epoch_steps or 0) > SHORT_EPOCH_STEPS
 
+    def note_period(self, period: int) -> None:
+        """Of a stall that the lines have shown."""
+        if self.period % period:
+            self.period, self.block_steps = period, period * max(1, round(BLOCK_STEPS / period))
+
     def note_epoch(self, batches: int | None) -> None:
         """A stream's length shows only when it runs out."""
         if batches and self.loader:
             self.epoch_steps = batches / samples.batches_per_step(self.reports[0], self.passes_per_step)
+
+    def note_end(self, replies: list[Message]) -> None:
+        self.counted_batches = replies[0]["batches_in_epoch"] or self.counted_batches
+        self.note_epoch(self.counted_batches)
 
     def note_loading(self, remedy: Message, replies: list[Message], load_share: float) -> None:
         """From steps that began with an empty queue."""
@@ -120,7 +132,9 @@ def warm_up(launch: Launch, base: Message) -> tuple[int, float, list[Message]]:
 def first_look(launch: Launch, base: Message) -> StepStats:
     passes, step_s, reports = warm_up(launch, base)
     repetition = samples.repetition(reports, passes, lambda: launch.ask("dataset"))
-    return StepStats(passes, step_s, reports, samples.global_batch(reports, passes), repetition)
+    return StepStats(
+        passes, step_s, reports, samples.global_batch(reports, passes), repetition, samples.train_apart(reports)
+    )
 
 
 def observe(launch: Launch, stats: StepStats, base: Message) -> None:
@@ -152,7 +166,7 @@ def observe(launch: Launch, stats: StepStats, base: Message) -> None:
             for rank, reply in zip(ranks, replies, strict=True):
                 rank += steps.split(reply, stats.passes_per_step)
             stats.always_evaluates = len(steps.evaluations(ranks, 1)) > 0.9 * len(ranks[0])
-            stats.note_epoch(replies[0]["batches_in_epoch"])
+            stats.note_end(replies)
             stats.step_s = statistics.fmean(times_s() or [stats.step_s])
         launch.ask("rest", stats.step_s)
     finally:
@@ -168,6 +182,8 @@ def _stalls(times_s: list[float]) -> int:
 def _conclude(stats: StepStats, ranks: list[list[steps.Step]]) -> None:
     usual = max(math.ceil(LEAST_BLOCK_S / stats.step_s), min(BLOCK_STEPS, round(MOST_BLOCK_S / stats.step_s)), 1)
     kept = stats.kept(ranks, untouched=True)
+    if any(len({tuple(shape[1:]) for _, shape, _ in report["inputs"]}) > 1 for report in stats.reports):
+        usual = max(usual, min(UNEVEN_BLOCK_STEPS, round(2 * MOST_BLOCK_S / stats.step_s)))
     stats.block_steps = steps.block_length([steps.joint_s(ranks, [number]) for number in kept], usual)
     if kept:
         stats.load_share = max(sum(rank[n].load_s for n in kept) / sum(rank[n].total_s for n in kept) for rank in ranks)

@@ -8,8 +8,8 @@ from scalelab.explain.record import Evidence, cite
 from scalelab.results.findings import Finding, Quote, Severity
 
 SHOW_IT = (
-    "Run with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,P2P,SHM,NET, and keep the log until the first step has ended: "
-    "from 2.22, NCCL connects at first use."
+    "Run with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,BOOTSTRAP,ENV,P2P,SHM,NET, and keep the log until the first "
+    "step has ended: from 2.22, NCCL connects at first use."
 )
 ONE_CONTAINER = "Run all of a machine's ranks in one container or pod that holds all its GPUs."
 

@@ -21,6 +21,15 @@ class Quote:
 
 
 @dataclass(frozen=True)
+class Where:
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
 class Finding:
     id: str
     severity: Severity
@@ -28,10 +37,17 @@ class Finding:
     remedy: str
     step_s_after: float | None = None  # measured with the remedy applied
     quotes: tuple[Quote, ...] = ()  # the lines that it rests on
+    where: Where | None = None  # in the user's source
 
     def as_dict(self) -> dict[str, Any]:
         """The message carries the quotes too, for programs that show nothing else."""
         return asdict(self) | {"message": " ".join([self.message, *(f"“{quote.text}”" for quote in self.quotes)])}
+
+
+def crowds(cores: float, wanted: float, allowed: float) -> bool:
+    """Whether other programs that use these cores slow a job that wants those."""
+    crowded = cores + wanted > allowed - 0.25 or cores > allowed / 2  # two "cores" are often one, by hyper-threading
+    return crowded and cores > BUSY_CORE_SHARE * max(2, min(allowed, wanted))
 
 
 def other_load(experiment: Experiment, machine: Machine) -> str:
@@ -41,8 +57,7 @@ def other_load(experiment: Experiment, machine: Machine) -> str:
     allowed = experiment.facts.get("allowed_cores", machine.cores)
     wanted = experiment.facts.get("wanted_cores", max(used, default=1))
     cores, pct, loads = experiment.other_cpu_cores or 0, experiment.other_gpu_pct or 0, []
-    crowded = cores + wanted > allowed - 0.25 or cores > allowed / 2  # two "cores" are often one, by hyper-threading
-    if crowded and cores > BUSY_CORE_SHARE * max(2, min(allowed, wanted)):
+    if crowds(cores, wanted, allowed):
         loads.append(f"{cores:.1f} of the {allowed:.0f} CPU cores")
     if pct > BUSY_GPU_PCT:
         loads.append(f"{pct:.0f}% of a GPU")

@@ -22,6 +22,7 @@ WorkerKind = Literal["gpus", "partitions", "shared-gpu", "cores", "shared-cores"
 CPU_KINDS = ("cores", "shared-cores")
 Status = Literal["ok", "out-of-memory", "timeout", "skipped"]
 Tag = str | int | float | bool
+Place = tuple[str, int]  # a file and a line
 
 
 class Record(BaseModel):
@@ -81,12 +82,27 @@ class Point(Record):
     spans: list[tuple[int, str, float, float]] = []  # a short timeline of (rank, phase, start_s, duration_s)
 
 
+class LineCost(Record):
+    """What one line of a diagnosed script cost, when it was reached in one way and did one kind of work."""
+
+    stack: list[Place] = Field(min_length=1)  # the user's lines that led to it, and then itself
+    kind: str
+    part: str = ""  # what of a library it stands for
+    samples_s: list[NonNegativeFloat] = Field(min_length=1)  # per step
+    ranks: list[int]
+    late_share: float = 0  # of the cost, what the usual rank does not pay
+    every: PositiveInt = 1
+
+
 class Experiment(Record):
     points: list[Point]
     other_cpu_cores: float | None = None
     other_gpu_pct: float | None = None
     facts: dict[str, float] = {}
     notes: dict[str, str] = {}  # by topic: the cell that measured it, or what a diagnosis saw
+    lines: list[LineCost] = []
+    places: dict[str, Place] = {}  # where a diagnosed script makes each setting
+    source: dict[str, dict[int, str]] = {}  # the script's text around those lines, by file and line
 
 
 class Stored(Record):

@@ -52,6 +52,18 @@ def hide_named(text: str) -> str:
     return NAMED_SECRET.sub(r"\1\2<secret>", URL_LOGIN.sub("", HOMES.sub("~", hide_secrets(text))))
 
 
+def code_line(text: str) -> str:
+    """A line of a diagnosed script. Only a quoted text can be a secret there: `token = batch[0]` is code."""
+    hidden = re.sub(
+        rf"""((?:{_NAME}|(?i:key))['"\]]*(?:: \w+)?\s*[=:,]\s*(?:default=)?[rbf]?(['"]))[^'"]{{{SHORTEST_SECRET},}}""",
+        r"\1<secret>",
+        text,
+    )
+    return re.sub(r"""(['"#]).*?(?:\1|$)""", lambda found: RANDOM_WORD.sub("<secret>", hide_named(found[0])), hidden)[
+        :300
+    ]
+
+
 def _holds_secret(name: str, value: str) -> bool:
     is_named = re.search(rf"(?:{_NAME}|(?i:key))$", name) or (name.isupper() and SECRET_NAME.search(name))
     return bool(is_named or (SECRET_PART.search(name) and not re.fullmatch(r"[\d.]{1,5}|(?i:true|false)", value)))

@@ -12,10 +12,10 @@ class Clock:
 
     def __init__(self, stream: "torch.cuda.Stream | None") -> None:
         self.stream = stream
-        self.marks: list[tuple[str, Any]] = []
+        self.marks: list[tuple[Any, Any]] = []
         self._events: list[Any] = []  # kept from block to block: creating one costs more than recording it
 
-    def mark(self, phase: str) -> None:
+    def mark(self, phase: Any) -> None:
         if self.stream is None:
             self.marks.append((phase, time.perf_counter()))
             return
@@ -24,7 +24,7 @@ class Clock:
         (event := self._events[len(self.marks)]).record(self.stream)
         self.marks.append((phase, event))
 
-    def spans(self) -> list[tuple[str, float]]:
+    def spans(self) -> list[tuple[Any, float]]:
         """The seconds up to each mark from the one before. The device must have been synchronised."""
         return [
             (phase, end - start if self.stream is None else start.elapsed_time(end) / 1000)

@@ -19,7 +19,7 @@ STACK = re.compile(r"((?:Stack|Thread 0x|Current thread 0x).*\(most recent call 
 MODULE_LIST = re.compile(r"^Extension modules: .*", re.MULTILINE)
 LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK} if LOOPBACK else {}
-NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,P2P,SHM,NET"}
+NCCL_LOG = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,BOOTSTRAP,ENV,P2P,SHM,NET"}
 NO_MEMORY = re.compile(
     "out of memory|OutOfMemory|can't allocate memory|not enough memory|_ALLOC_FAILED|bad_alloc|MemoryError|of signal 9",
     re.IGNORECASE,

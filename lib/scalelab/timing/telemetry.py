@@ -95,5 +95,19 @@ def own_cpu_s(worker_pids: list[int]) -> float:
     return own_s
 
 
+def busiest_others(seconds: float = 0.2) -> list[tuple[float, str, int]]:
+    """The cores, name and id of each process that is busy now, and is not this one or a child of it."""
+    own = {(this := psutil.Process()).pid, *(child.pid for child in this.children(recursive=True))}
+
+    def used_s() -> dict[tuple[str, int], float]:
+        found = (each.info for each in psutil.process_iter(["name", "pid", "cpu_times"]) if each.pid not in own)
+        return {(each["name"], each["pid"]): sum(each["cpu_times"][:2]) for each in found if each["cpu_times"]}
+
+    before = used_s()
+    time.sleep(seconds)
+    cores = {process: (now - before.get(process, 0)) / seconds for process, now in used_s().items()}
+    return [(used, *process) for process, used in cores.items() if used > 0.15]
+
+
 def others_cpu_s(worker_pids: list[int]) -> float:
     return sum(busy_cpu_s().values()) - own_cpu_s(worker_pids)

@@ -4,6 +4,7 @@ import os
 import sys
 
 import torch
+from helpers import summarise
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -31,6 +32,7 @@ if framework == "lightning":
 
         def training_step(self, batch):
             self.log("loss", loss := self.model(**batch)["loss"], sync_dist=True)
+            summarise(self)  # hook
             return loss
 
         def validation_step(self, batch):
@@ -41,12 +43,13 @@ if framework == "lightning":
 
     devices = int(os.environ.get("WORLD_SIZE", 1))
     trainer = lightning.Trainer(accelerator="cpu", devices=devices, max_epochs=10_000, default_root_dir=folder)
-    trainer.fit(Task(), DataLoader(data, 8), DataLoader(data[:64], 32))
+    loader = DataLoader(data, 8)  # loader
+    trainer.fit(Task(), loader, DataLoader(data[:64], 32))
 elif framework == "accelerate":
     from accelerate import Accelerator
 
     accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), Model()
-    optimizer, loader = torch.optim.SGD(model.parameters(), 0.01), DataLoader(data, 4, shuffle=True)
+    optimizer, loader = torch.optim.SGD(model.parameters(), 0.01), DataLoader(data, 4, shuffle=True)  # loader
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     while True:
         for batch in loader:
@@ -54,10 +57,22 @@ elif framework == "accelerate":
                 accelerator.backward(model(**batch)["loss"])
                 optimizer.step()
                 optimizer.zero_grad()
+                summarise(model)  # hook
         accelerator.save_state(folder)
 else:
-    from transformers import Trainer, TrainingArguments
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class Summaries(TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            summarise(model)  # hook
 
     options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 10**6}
-    arguments = TrainingArguments(folder, use_cpu=True, save_steps=25, save_total_limit=1, **options)
-    Trainer(Model(), arguments, train_dataset=data).train()
+    arguments = TrainingArguments(
+        folder,
+        use_cpu=True,
+        save_steps=25,  # checkpoint
+        save_total_limit=1,
+        dataloader_num_workers=0,  # loader
+        **options,
+    )
+    Trainer(Model(), arguments, train_dataset=data, callbacks=[Summaries()]).train()

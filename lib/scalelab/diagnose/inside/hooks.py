@@ -6,7 +6,7 @@ import os
 import subprocess
 from typing import Any
 
-from scalelab.diagnose.inside import commands, guards, takeover
+from scalelab.diagnose.inside import commands, guards, places, takeover
 from scalelab.diagnose.inside.overlay import Overlay
 from scalelab.diagnose.inside.patching import after_import, wrap
 from scalelab.diagnose.wire import SETTINGS, SHOW_STACK, with_boot
@@ -41,7 +41,7 @@ def install() -> None:
     commands.install(layer, settings["folder"], settings["confined"])
     _stay_in_children(os.environ[SETTINGS])
     takeover.install(settings)
-    settings["nccl"] = {name: os.environ[name] for name in os.environ if name.startswith("NCCL_")}
+    places.install()
     faulthandler.enable()
     if SHOW_STACK:
         faulthandler.register(SHOW_STACK, all_threads=False)

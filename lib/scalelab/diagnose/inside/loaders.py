@@ -40,6 +40,7 @@ class Source:
         self._last: list[tuple[torch.Tensor, int]] = []
         self._opened_at: deque[int] = deque(maxlen=3)
         self._turn = count()
+        self._served: list[Any] = []
 
     def opened(self, done: int) -> None:
         """A loader that is opened anew for every step trains, too."""
@@ -60,8 +61,14 @@ class Source:
             self.kept.popleft()
             self.kept.append(rebuilt(batch))
 
+    def rewind(self, new_round: bool) -> None:
+        """Where batches differ in size, the blocks of a round replay the same ones, so that they can be compared."""
+        if len(self.shapes) > 1:
+            self._turn, self._served = count(), list(self.kept) if new_round else self._served
+
     def replay(self) -> Any:
-        batch = self.kept[next(self._turn) % len(self.kept)]
+        batches = self._served or self.kept
+        batch = batches[next(self._turn) % len(batches)]
         return rebuilt(batch, duplicate) if self.is_changed_in_place else rebuilt(batch)
 
 

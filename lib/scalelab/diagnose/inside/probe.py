@@ -24,9 +24,12 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
-from scalelab.diagnose.inside import guards, replicas
+from scalelab.diagnose.inside import guards, nccl, places, replicas
 from scalelab.diagnose.inside.loaders import Loaders
 from scalelab.diagnose.inside.patching import untraced, wrap
+from scalelab.diagnose.inside.takeover import TAKEN
+from scalelab.diagnose.inside.tracer import Tracer
+from scalelab.diagnose.inside.waste import Waste
 from scalelab.diagnose.inside.watch import Watch
 from scalelab.diagnose.wire import Message, Wire, connect
 from scalelab.timing.clock import Clock
@@ -53,6 +56,8 @@ class Probe:
         self.settings = settings
         self.loaders = Loaders(self.mark)
         self.watch = Watch(self.loaders)
+        self.waste = Waste()
+        self.tracer: Tracer | None = None
         self.wire: Wire | None = None
         self.device, self.clock = torch.device("cpu"), Clock(None)
         self.ddp: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -63,6 +68,7 @@ class Probe:
         self.timed_from = self.until = 1  # in backward passes
         self._switches, self._meetings = ExitStack(), count()
         self._nccl: Any = None
+        self._compiles, self._round = False, None
         self._depth, self._seen_backward, self._heard_at, self.thread = 0, False, 0.0, 0
 
     def attach(self) -> None:
@@ -82,10 +88,13 @@ class Probe:
             guards.guard(module, function, self._save)
         # A pipe in a shell script hides the exit status.
         atexit.register(lambda: self._note("raised") if hasattr(sys, "last_value") else None)
+        self.waste.attach()
         self.watch.start()
 
     def _forked(self) -> None:
-        self.timing, self.wire = False, None
+        if self.tracer:
+            self.tracer.stop()
+        self.timing, self.wire, self.tracer = False, None, None
 
     def _note(self, what: str) -> None:
         """For the coordinator, to which there is no connection before the first step."""
@@ -109,6 +118,7 @@ class Probe:
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] != "torch":
             self._note("compiles")
+        self._compiles = True
         torch.autograd.backward = self._own_backward  # only from now on, since hiding from it costs time in each step
         wrap(torch.autograd, "backward", untraced(self._backward))
         return original(*args, **kwargs)
@@ -116,6 +126,7 @@ class Probe:
     def _new_ddp(self, original: Any, ddp: Any, *args: Any, **kwargs: Any) -> None:
         original(ddp, *args, **kwargs)
         self.ddp.add(ddp)
+        places.note("ddp")
 
     def _new_comm_hook(self, original: Any, ddp: Any, state: Any, hook: Any) -> None:
         """The script's own way of exchanging gradients, with any compression, is what an experiment replaces."""
@@ -137,6 +148,7 @@ class Probe:
     ) -> None:
         original(parallel, module, device_ids and list(device_ids)[: self.settings["limit"]], *args, **kwargs)
         self.data_parallel.append(parallel.device_ids)
+        places.note("dataparallel")
 
     def _eval(self, original: Any, module: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -146,6 +158,7 @@ class Probe:
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """A checkpoint may take long, and is no hang."""
         if self.wire and "saved" in self.reply and self.loaders.passes - self.timed_from not in self.reply["saved"]:
+            places.note("checkpoint")
             self.reply["saved"].append(self.loaders.passes - self.timed_from)
             self.wire.send({"event": "saving", "passes": self.loaders.passes})
         return original(*args, **kwargs)
@@ -182,6 +195,8 @@ class Probe:
 
     def _after_backward(self) -> None:
         self.mark("backward-end")
+        if self.tracer:
+            self.tracer.end_pass()
         self.loaders.passes = done = self.loaders.passes + 1
         if self.loaders.watcher:
             self.watch.after_backward(list(self.ddp))
@@ -192,6 +207,12 @@ class Probe:
             self.clock.marks.clear()
             self.clock.mark("start")
             self.timing, self.loaders.full = True, False  # an epoch that starts in a block starts cold
+            for source in self.loaders.training():
+                source.rewind(new_round=self.order.get("round") != self._round)
+            self._round = self.order.get("round")
+            if self.order.get("lines"):
+                self.tracer = Tracer(self.clock.stream, self._compiles)
+                self.tracer.start()
         if every := self.order.get("sync_every"):
             for ddp in self.ddp:
                 ddp.require_backward_grad_sync = (self.until - done - 1) % every == 0
@@ -210,6 +231,9 @@ class Probe:
             self._hello()
             return
         self._synchronize()
+        if self.tracer:
+            self.tracer.stop()
+            self.reply["lines"], self.tracer = self.tracer.report(self.watch.input_lines), None
         spans, self.timing = self.clock.spans(), False
         self._switches.close()
         if self.loaders.escaped:
@@ -230,12 +254,15 @@ class Probe:
         self.clock = Clock(torch.cuda.current_stream(self.device) if on_gpu else None)
         self.ddp = weakref.WeakSet(ddp for ddp in self.ddp if ddp.process_group.size() > 1)
         cards = max(self.data_parallel, key=len, default=[]) or ([self.device.index] if on_gpu else [])
+        # The user's launcher may start ranks that never meet.
+        launched = TAKEN in os.environ and not self.settings["ranks"] and "WORLD_SIZE" in os.environ
+        rank, world = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if launched else (0, 1)
         hello = {
             "token": self.settings["token"],
             "launch": self.settings["launch"],
             "node": self.settings["node"],
-            "rank": dist.get_rank() if joined else 0,
-            "world": dist.get_world_size() if joined else 1,
+            "rank": dist.get_rank() if joined else rank,
+            "world": dist.get_world_size() if joined else world,
             "backend": str(dist.get_backend()) if joined else "",
             "device": self.device.type,
             "cards": [f"GPU-{torch.cuda.get_device_properties(card).uuid}" for card in cards],
@@ -243,7 +270,7 @@ class Probe:
             "ddp": bool(self.ddp),
             "threads": torch.get_num_threads(),
             "cpus": sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [],
-            "nccl": self.settings["nccl"],
+            "nccl": nccl.settings(),
             "script": Path(sys.argv[0]).name,
         }
         self.wire = connect(self.settings["host"], self.settings["port"], hello)
@@ -264,6 +291,15 @@ class Probe:
 
     def _answer_dataset(self, _: Message) -> Any:
         return self.watch.dataset_fingerprints()
+
+    def _answer_epoch(self, order: Message) -> Any:
+        return self.watch.count_epoch(order["seconds"])
+
+    def _answer_waste(self, _: Message) -> Any:
+        return self.waste.report()
+
+    def _answer_places(self, _: Message) -> Any:
+        return places.report()
 
     def _answer_machine(self, _: Message) -> Any:
         on_gpu = self.device.type == "cuda"
@@ -297,6 +333,8 @@ class Probe:
         if order.get("sync_every"):
             for ddp in self.ddp:
                 switches.callback(setattr, ddp, "require_backward_grad_sync", ddp.require_backward_grad_sync)
+        if name := order.get("without"):
+            switches.enter_context(self.waste.without(name))
         if shards := order.get("shards"):
             switches.enter_context(replicas.bare(shards, reply["skip_reasons"]))
         if order.get("parts"):
@@ -320,11 +358,15 @@ class Probe:
 
         def before() -> None:
             self.mark("compute")
+            if self.clock.stream:  # FSDP has streams of its own, and the marks must enclose its collectives
+                torch.cuda.current_stream().wait_stream(self.clock.stream)
             if leads and self.wire:
                 self._synchronize()
                 self.wire.send({"event": "turn"})
 
         def after() -> None:
+            if self.clock.stream:
+                self.clock.stream.wait_stream(torch.cuda.current_stream())
             if alone is not None:
                 self._synchronize()
             if follows:

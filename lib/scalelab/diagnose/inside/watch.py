@@ -1,6 +1,7 @@
 """Looks closely at a script's first steps, which are not timed: what a step is, and which samples go into it."""
 
 import random
+import time
 import zlib
 from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
@@ -13,11 +14,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Subset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from scalelab.diagnose.inside import places
+from scalelab.diagnose.inside import source as own_source
 from scalelab.diagnose.inside.batches import fingerprints, tensors
+from scalelab.diagnose.inside.feeds import changed, start_epoch
 from scalelab.diagnose.inside.loaders import Epoch, Loaders, Source, length_of
 from scalelab.diagnose.inside.patching import untraced, wrapped
 
-MOST_ROWS = 512  # of a batch are compared between ranks
+MOST_ROWS, MOST_WEIGHTS = 512, 32  # of a batch's samples and of the model's tensors are compared between ranks
 
 
 class Watch:
@@ -32,6 +36,8 @@ class Watch:
         self.indices: dict[int, list[list[int]]] = defaultdict(list)
         self.models: dict[int, nn.Module] = {}
         self.weights_moved: list[int] = []
+        self.input_lines: set[own_source.Place] = set()  # those that make the model's input
+        self._first_sums: list[float] = []
         self._weight_sum: float | None = None
         self._patches = ExitStack()
 
@@ -102,11 +108,26 @@ class Watch:
         self.models[id(module)] = module
         if (first := next(tensors(arguments), None)) is not None and len(first):
             self.inputs.append((self.loaders.passes, list(first.shape), fingerprints(first, len(first))[:MOST_ROWS]))
+            if self.loaders.passes < 2:
+                self._find_input_lines(len(first))
+                places.note("forward")
+
+    def _find_input_lines(self, rows: int) -> None:
+        """From the variables that hold a batch in the lines that are calling the model."""
+        for frame in own_source.running():
+            if file := own_source.own_file(frame):
+                values, place = frame.f_globals | dict(frame.f_locals), (file, frame.f_lineno)
+                held = {name: next(tensors(values.get(name), 2), None) for name in own_source.argument_names(place)}
+                names = {name for name, t in held.items() if t is not None and rows in t.shape and not t.requires_grad}
+                self.input_lines |= own_source.lines_behind(place, names)
 
     def is_evaluating(self) -> bool:
         return not torch.is_grad_enabled() or bool(self.models and not any(m.training for m in self.models.values()))
 
     def after_backward(self, replicas: list[Any]) -> None:
+        if self.loaders.passes == 1:
+            places.note("backward")
+            self._first_sums = self._sums()
         if any(ddp.require_forward_param_sync for ddp in replicas):
             self.synced.append(self.loaders.passes)
         if not self.updates and self.models:  # the script may update its weights without an optimizer
@@ -117,6 +138,14 @@ class Watch:
 
     def _weights(self) -> list[Any]:
         return list({id(w): w for m in self.models.values() for w in m.parameters() if w.requires_grad}.values())
+
+    def _sums(self) -> list[float]:
+        """Of some of the weights, which are equal on ranks that train one model."""
+        weights = [] if self._sharding() else self._weights()
+        return [
+            float(weight.detach().flatten()[:65536].cpu().double().sum())
+            for weight in weights[:: 1 + len(weights) // MOST_WEIGHTS]
+        ]
 
     def progress(self) -> list[list[int]]:
         """For each optimizer, the backward passes after which it stepped."""
@@ -141,12 +170,14 @@ class Watch:
             "synced": self.synced,
             "inputs": self.inputs,
             "sharding": self._sharding(),
+            "trainer": any(own_source.module_of(frame) == "transformers.trainer" for frame in own_source.running()),
             "cards": len({w.device for model in self.models.values() for w in model.parameters() if w.is_cuda}),
             "grad_bytes": sum(weight.numel() * weight.element_size() for weight in self._weights()),
+            "weight_sums": list(zip(self._first_sums, self._sums(), strict=False)),
             "loader": None,
         }
         if (source := self.main_source()) and source.epoch:
-            loader = source.epoch.loader
+            places.note_loader(loader := source.epoch.loader)
             samplers = [loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
             found["loader"] = {
                 "batches": self.batches[source],
@@ -163,6 +194,18 @@ class Watch:
                 "first_wait_s": source.first_wait_s,
             }
         return found
+
+    def count_epoch(self, seconds: float) -> int | None:
+        """The batches in an epoch of the training stream, if it ends in time. Its len() need not know of any split."""
+        source, until = self.main_source(), time.monotonic() + seconds
+        assert source and source.epoch
+        with suppress(Exception):  # it may be good for one pass only
+            batches = 0
+            for batches, _ in enumerate(start_epoch(changed(source.epoch.loader)), 1):  # noqa: B007
+                if time.monotonic() > until:
+                    return None
+            return batches
+        return None
 
     def dataset_fingerprints(self) -> tuple[list[int], list[int]]:
         """A few samples, and the lowest indices that a Subset keeps of them.
