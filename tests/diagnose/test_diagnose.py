@@ -147,7 +147,7 @@ def test_frameworks(framework, tmp_path):
     assert measured.facts["restarts"] == 0
     stacks = {tuple(map(marked, line.stack[-2:])): line.kind for line in measured.lines}
     assert stacks["hook", "sort"] == "other" and marked(measured.places["loader"]) == "loader"
-    assert framework == "accelerate" or stacks["", "loader"] == "input"
+    assert framework == "accelerate" or {marks[-1]: kind for marks, kind in stacks.items()}["loader"] == "input"
     assert framework != "transformers" or marked(measured.places["checkpoint"]) == "checkpoint"
 
 

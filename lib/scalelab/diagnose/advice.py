@@ -174,6 +174,8 @@ def _straggler(finding: Finding, cause: Cause, found: Breakdown, experiment: Exp
         who = lines.who_and_when(line, found.ranks) or "on one rank after another"
         why = f" It spends {duration(line.late_s, found.step_s)} a step at {line.where} ({who})."
         why += f" Most of that is spent at {line.heart}." if line.heart != line.where else ""
+        if line.ranks == (0,) and found.baseline and found.baseline.strategy != "alone":
+            why += " The baseline runs that line too, so part of its cost does not show in the speed-up."
         remedy = "Make that line cheaper, run it less often, or share its work among the ranks."
         return replace(finding, message=finding.message + why, remedy=remedy, where=line.where)
     late = sorted(late_ranks(point).items(), key=lambda each: -each[1].value)[:4] if point else []
@@ -225,7 +227,7 @@ def _good_news(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         yield Finding("superlinear", "info", f"The speed-up is above linear, because {' and '.join(reasons)}.", "")
     elif above:
         yield Finding("superlinear", "info", "The speed-up is above linear. No one cause clearly accounts for it.", "")
-    else:
+    elif all(cause.seconds.low <= NOTICEABLE * found.step_s for cause in found.causes):
         why = (
             "one worker was already fully busy, whatever memory it had to spare"
             if found.scaling == "strong"

@@ -186,7 +186,11 @@ class Diagnosis(Answer):
         """Where the rest of the step went, for the causes that matter."""
         found = self._found
         rows = [
-            (cause.id, durations(cause.seconds, found.step_s), duration(cause.step_s_without))
+            (
+                cause.id,
+                durations(cause.seconds, found.step_s),
+                duration(cause.step_s_without) * (cause.seconds.value > 0),
+            )
             for cause in found.causes
             if found.baseline and abs(cause.seconds.value) >= (0.02 if cause.seconds.side_of(0) else 0.1) * found.step_s
         ]

@@ -50,18 +50,23 @@ class Trace:
 
 
 def trace(run: Run, most_steps: int) -> Trace:
-    launch, stats = run.launch, run.stats
-    found = Trace(*([kind() for _ in launch.hellos] for kind in (list, dict, list)))  # type: ignore[call-arg, arg-type]
-    count = min(int(min(TRACE_S, TRACE_SHARE * launch.budget.seconds) / stats.step_s), MOST_STEPS)
-    count = min(stats.period * -(-max(count, FEWEST_STEPS) // stats.period), most_steps)
+    launch, stats, ranks = run.launch, run.stats, range(len(run.launch.hellos))
+    found, passes = Trace([[] for _ in ranks], [{} for _ in ranks], [[] for _ in ranks]), stats.passes_per_step
+
+    def block(count: int, step_s: float, untimed: int = 0) -> bool:
+        order = {"lines": True, "goes_on": True, "untimed": untimed * passes, "passes": count * passes}
+        found.add(launch.run(run.base | order, (untimed + count) * step_s), passes)
+        return conclude(found, stats.kept(found.ranks, untouched=False), stats.step_s)
+
     launch.ask("waste", stats.step_s)
-    for block in range(MOST_BLOCKS):
-        untimed = int(block == 0 and stats.loader.get("workers", 0) > 0)
-        order = {"lines": True, "goes_on": True, "untimed": untimed * stats.passes_per_step}
-        order["passes"] = count * stats.passes_per_step
-        found.add(launch.run(run.base | order, 2 * count * stats.step_s), stats.passes_per_step)
-        once = conclude(found, stats.kept(found.ranks, untouched=False), stats.step_s)
-        if not once or (block + 2) * count > most_steps or count * stats.step_s > launch.budget.left() / 10:
+    # A few steps first: tracing can slow a loop of pure Python many times over.
+    block(FEWEST_STEPS, 3 * stats.step_s, untimed=int(stats.loader.get("workers", 0) > 0))
+    traced_s = max(stats.step_s, min(step.total_s for step in found.ranks[0]))
+    count = min(int(min(TRACE_S, TRACE_SHARE * launch.budget.seconds) / traced_s), MOST_STEPS)
+    count = stats.period * -(-count // stats.period)
+    for blocks in range(1, MOST_BLOCKS + 1):
+        more = min(blocks * count, most_steps) - len(found.ranks[0])
+        if more <= 0 or more * traced_s > launch.budget.left() / 8 or not block(more, traced_s):
             break
     launch.ask("rest", stats.step_s)
     reports = launch.ask("waste", stats.step_s)

@@ -112,7 +112,8 @@ def note_loader(loader: Any) -> None:
     """Lightning and Accelerate make a loader anew, over the data set of the one that the user wrote."""
     like = [place for _, data, place in reversed(_loaders) if data == id(loader.dataset)]
     own = [place for made, _, place in reversed(_loaders) if made == id(loader)][:1]
-    for place in own + like:
+    loop = driver()
+    for place in sorted(own + like, key=lambda place: place == loop):
         for call in (each for each in source.calls(*place) if source.callee(each).endswith("Loader")):
             _made["loader"] = place
             _made["sampler"] = source.value_place(place, call, "batch_sampler", "sampler") or place
