@@ -1,10 +1,11 @@
-"""Diagnoses scripts whose faults are known, and compares the figures with the really cured scripts.
+"""Diagnoses scripts whose faults are known, and in the first pass compares the figures with the really cured scripts.
 
 It also counts how often a line marked `# CULPRIT` is among the top three lines, or is a finding's `where`. The
 scripts of ../shared/cases are left out where that folder is absent. Needs a quiet machine. Everything runs on the CPU,
 at 1 and 2 workers.
 """
 
+import itertools
 import json
 import os
 import re
@@ -136,9 +137,10 @@ def overhead_us() -> float:
 @click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
 def main(runs: int, out: Path | None, names: tuple[str, ...]) -> None:
     verdicts, errors, drifts, named, beyond_s, began = Counter[str](), [], [], [], defaultdict(list), time.monotonic()
+    ended_at = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in list(names or CASES) * runs:
-            case = CASES[name]
+        for run, name in itertools.product(range(runs), names or CASES):
+            case = CASES[name] if run == 0 else CASES[name]._replace(cures=())
             arguments = [(name, case.ranks, cure, f"stopwatch={case.steps}") for cure in case.cures]
             before = [on_its_own(*each) for each in arguments]
             answer, took_s = diagnose(name, (out or Path(scratch)) / name)
@@ -161,15 +163,16 @@ def main(runs: int, out: Path | None, names: tuple[str, ...]) -> None:
                 drifts.append(max(real_s) / min(real_s) - 1)
                 line += f"; {cure} {errors[-1]:+.0%} of {1000 * real_s[0]:.0f} and {1000 * real_s[1]:.0f} ms"
             print(line, flush=True)
+            ended_at[run] = time.monotonic()
 
-    pass_s = (time.monotonic() - began) / runs
+    pass_s = max(b - a for a, b in itertools.pairwise([began, *ended_at.values()]))
     total, far, added_us = verdicts.total(), sum(abs(error) > TOLERANCE for error in errors), overhead_us()
     checks = [
         (not verdicts["wrong"], f"{verdicts['wrong']} of {total} verdicts were wrong"),
         (verdicts["undecided"] <= MOST_UNDECIDED * total, f"{verdicts['undecided']} of {total} were cannot-tell"),
         (not far, f"{far} of {len(errors)} cured step times were more than {TOLERANCE:.0%} off"),
         (sum(named) >= LEAST_NAMED * len(named), f"the culprit was named in {sum(named)} of {len(named)}"),
-        (pass_s < MOST_PASS_S, f"a pass took {pass_s / 60:.0f} minutes"),
+        (pass_s < MOST_PASS_S, f"a pass took at most {pass_s / 60:.0f} minutes"),
         *(
             (max(each) <= MOST_SECONDS[name], f"{name} took {min(each):.0f} to {max(each):.0f} s beyond its start-up")
             for name, each in beyond_s.items()

@@ -3,6 +3,7 @@
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from scalelab.diagnose import listing, plan, samples, steps
@@ -338,6 +339,24 @@ def test_without_a_loader_input_comes_from_the_lines():
 def test_a_stream_is_split_if_each_rank_reads_less_of_it(steps, strong, verdict):
     found, _, findings = answer(ONE, {"as is": 0.04}, strong, stream_steps_1=64, stream_steps_2=steps)
     assert found["verdict"] == verdict and ("stream-not-counted" in findings) == (not steps)
+
+
+def test_ranks_that_draw_their_own_samples_do_not_read_one_stream():
+    def moments(rows):
+        return {"0": (len(rows), rows.mean(0), rows.var(0))}
+
+    ours, theirs, noise = np.random.default_rng(0).normal(size=(3, 500, 64))
+    assert samples.streams_differ(moments(ours), moments(theirs))
+    assert not samples.streams_differ(moments(ours), moments(ours[::-1] + 0.3 * noise))
+    notes = {"streams-differ": "yes"}
+    found, _, findings = answer(ONE, {"as is": 0.04}, notes=notes, stream_steps_1=64, stream_steps_2=64)
+    assert (found["verdict"], findings["epoch-not-split"]["severity"]) == ("scales-well", "info")
+
+
+def test_an_update_that_is_written_by_hand_is_no_waste():
+    result = with_lines(stored(*WASTEFUL), ([12], "other", 0.12), *TRAINING)[0].result
+    result.experiments["script"].source["train.py"][12] = "weight -= lr * weight.grad"
+    assert "costly-line" not in {finding.id for finding in Diagnosis(result).findings}
 
 
 def test_ranks_train_apart_if_their_weights_move_differently():

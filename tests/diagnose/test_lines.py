@@ -1,16 +1,20 @@
 """Cost by line. The tracer runs on a clock that only the traced code advances, so every figure is exact."""
 
 import statistics
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from scalelab.diagnose import tracing
 from scalelab.diagnose.inside import nccl, source, tracer
+from scalelab.diagnose.inside.batches import is_batch
 from scalelab.results.privacy import code_line
 from scalelab.timing import clock
 
@@ -169,12 +173,41 @@ def test_the_lines_that_make_a_batch(tmp_path):
         ('os.environ["WANDB_API_KEY"] = "abcdefgh"', 'os.environ["WANDB_API_KEY"] = "<secret>"'),
         ('add_argument("--password", default="abcdefgh")', 'add_argument("--password", default="<secret>")'),
         ('load("/home/ann/data", "s3://me:pw@bucket")', 'load("~/data", "s3://bucket")'),
+        ("    WANDB_API_KEY=abcdefgh python /home/ann/train.py", "    WANDB_API_KEY=<secret> python ~/train.py"),
+        ("    postgres://ann:abcdefgh@db/x", "    postgres://db/x"),
+        ('DB_PASS = """abcdefgh"""', 'DB_PASS = """<secret>"""'),
+        ('ftp.login("ann", "abcdefgh")', 'ftp.login("ann", "<secret>")'),
+        ('get(url, auth=("admin", "abcdefgh"))', 'get(url, auth=("admin", "<secret>"))'),
+        ('post("https://hooks.example.com/T0/B0/abc")', 'post("https://<secret>")'),
+        ('token = batch["input_ids"]', 'token = batch["input_ids"]'),
         ("token = batch[0]  # password: abcdefgh", "token = batch[0]  # password: <secret>"),
         ('scores = query @ key.T / size["head"]', 'scores = query @ key.T / size["head"]'),
     ],
 )
 def test_a_shown_line_keeps_its_code_and_loses_its_secrets(line, shown):
     assert code_line(line) == shown
+
+
+def test_looking_for_the_batch_copies_no_data_set():
+    huge = np.broadcast_to(np.float32(0), (8, 2**40))
+    assert is_batch({"x": huge}, 8) and not is_batch(SimpleNamespace(data=huge), 8) and not is_batch(huge, 4)
+    assert not is_batch(np.zeros(8, ">f4"), 8) and not is_batch(torch.ones(8, requires_grad=True), 8)
+
+
+def test_a_function_that_is_watched_can_still_be_pickled_and_called_at_exit():
+    program = (
+        "import atexit, gc, pickle; from scalelab.diagnose.inside.waste import Waste; Waste().attach(); "
+        "assert pickle.loads(pickle.dumps(gc.collect)) is gc.collect; atexit.register(gc.collect)"
+    )
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ended.returncode == 0 and "Error" not in ended.stderr
+
+
+def test_a_linked_home_is_not_spelled_out(tmp_path, monkeypatch):
+    (tmp_path / "nfs" / "ann").mkdir(parents=True)
+    (tmp_path / "home").symlink_to(tmp_path / "nfs" / "ann")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert tracing.stored([], {"loader": (str(tmp_path / "home" / "t.py"), 1)})["places"] == {"loader": ("~/t.py", 1)}
 
 
 def test_nccl_takes_settings_from_its_file_unless_the_environment_has_them(tmp_path, monkeypatch):

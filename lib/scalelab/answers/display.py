@@ -54,11 +54,4 @@ def finding_html(finding: Finding) -> str:
     colour = BLUE if finding.severity == "info" else AMBER
     quotes = "\n".join(escape(str(quote)) for quote in finding.quotes)
     quoted = f'<pre style="{QUOTES}">{quotes}</pre>' if quotes else ""
-    return (
-        box(
-            f"{finding.message} {finding.remedy}",
-            colour,
-            f"{finding.id}{f' at {finding.where}' if finding.where else ''}:",
-        )
-        + quoted
-    )
+    return box(f"{finding.message} {finding.remedy}", colour, f"{finding.id}{finding.at}:") + quoted

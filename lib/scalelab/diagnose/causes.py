@@ -210,19 +210,18 @@ def stream_steps(found: Breakdown, experiment: Experiment) -> tuple[float, float
     return (steps[0], steps[1]) if len({point.workers for point in points}) == 2 and all(steps) else None
 
 
+def epoch_stays(found: Breakdown, experiment: Experiment) -> bool:
+    """Whether each rank reads as many samples of a stream in an epoch as a rank of the baseline."""
+    if not (steps := stream_steps(found, experiment)):
+        return False
+    top, baseline = found.top, counts(experiment)[0]
+    return steps[0] * top.global_batch / top.workers > 0.9 * steps[1] * baseline.global_batch / baseline.workers
+
+
 def faults(found: Breakdown, experiment: Experiment) -> list[str]:
-    whole_stream = False
-    if steps := stream_steps(found, experiment):
-        top, baseline = found.top, counts(experiment)[0]
-        samples = [
-            each * point.global_batch / point.workers for each, point in zip(steps, (top, baseline), strict=True)
-        ]
-        whole_stream = samples[0] > 0.9 * samples[1]
-    holds = (
-        "trains-apart" in experiment.notes,
-        experiment.notes.get("repetition") in ("samples", "epochs"),
-        whole_stream,
-    )
+    notes = experiment.notes
+    whole_stream = epoch_stays(found, experiment) and "streams-differ" not in notes
+    holds = "trains-apart" in notes, notes.get("repetition") in ("samples", "epochs"), whole_stream
     return [name for name, held in zip(FAULTS, holds, strict=True) if held]
 
 

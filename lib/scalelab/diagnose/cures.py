@@ -162,8 +162,8 @@ def wasted(found: Breakdown, experiment: Experiment) -> Iterator[tuple[float, Fi
         share, who = line.seconds.value / found.step_s, lines.who_and_when(line, found.ranks)
         if share >= COSTLY and line.heart not in settled and not (late and late.where == line.where):
             message = f"{share:.0%} of each step goes to {line.where}{f' ({who})' if who else ''}. "
-            message += "That is beside data loading, the forward and backward pass and the optimizer"
-            message += f", and most of it is spent at {line.heart}." if line.heart != line.where else "."
+            message += "That line is no part of data loading, the forward or backward pass or the optimizer"
+            message += f", and most of its time is spent at {line.heart}." if line.heart != line.where else "."
             remedy = "If training can do without it, run it less often or take it out of the loop."
             severity: Severity = "problem" if share >= VERY_COSTLY else "warning"
             yield line.seconds.value, Finding("costly-line", severity, message, remedy, where=line.where)

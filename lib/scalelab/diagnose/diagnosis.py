@@ -214,8 +214,7 @@ class Diagnosis(Answer):
         for finding in said:
             lead = "Do first" if finding is first else "Also" if first and finding.severity != "info" else "Note"
             remedy = finding.remedy if finding is first or finding.severity == "problem" or finding.step_s_after else ""
-            at = f" at {finding.where}" if finding.where and str(finding.where) not in finding.message else ""
-            text = paragraph(f"{lead} ({finding.id}){at}: {finding.message} {remedy}", "  ")
+            text = paragraph(f"{lead} ({finding.id}){finding.at}: {finding.message} {remedy}", "  ")
             lines.append(f"\n{text}" if finding is said[0] else text)
         return "\n".join(lines)
 

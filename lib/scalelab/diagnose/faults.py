@@ -1,11 +1,13 @@
 """Findings on what the ranks get wrong, whatever the timings: they repeat samples, or train apart."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from scalelab.answers.times import duration
 from scalelab.diagnose import lines
 from scalelab.diagnose.causes import (
     Breakdown,
+    epoch_stays,
     faults,
     mean_step,
     measured,
@@ -57,10 +59,12 @@ def _repeats(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
 
 
 def _whole_stream(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
-    if "epoch-not-split" in faults(found, experiment) and (steps := stream_steps(found, experiment)):
-        message = (
-            f"An epoch has {steps[0]:.0f} steps on {found.top.workers} workers, and {steps[1]:.0f} on the baseline. "
-            "Unless each rank has data of its own, they all read the whole stream."
-        )
-        remedy = "Let the data set yield only its rank's part, such as every n-th sample or file for n ranks."
-        yield Finding("epoch-not-split", "problem", message, remedy, where=place(experiment, "dataset"))
+    if not epoch_stays(found, experiment) or not (steps := stream_steps(found, experiment)):
+        return
+    message = f"An epoch has {steps[0]:.0f} steps on {found.top.workers} workers, and {steps[1]:.0f} on the baseline."
+    remedy = "Let the data set yield only its rank's part, such as every n-th sample or file for n ranks."
+    finding = Finding("epoch-not-split", "problem", message, remedy, where=place(experiment, "dataset"))
+    if "streams-differ" in experiment.notes:
+        message += " The ranks' samples look different, so that is fine if each draws its own."
+        finding = replace(finding, severity="info", message=message, remedy=f"If they do not: {remedy}")
+    yield finding

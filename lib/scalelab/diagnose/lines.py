@@ -1,5 +1,6 @@
 """What the lines of the user's source cost: each on its own, and grouped under the call that leads to them."""
 
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -100,7 +101,12 @@ def by_call(experiment: Experiment, costs: list[LineCost], wanted: Callable[[Lin
 
 
 def beside_training(experiment: Experiment, costs: list[LineCost]) -> list[Line]:
-    return by_call(experiment, costs, lambda cost: cost.kind == "other" and cost.part != "trainer")
+    def is_update(cost: LineCost) -> bool:
+        """A script without an optimizer has lines of its own for that."""
+        code = " ".join(experiment.source.get(file, {}).get(line, "") for file, line in cost.stack[-2:])
+        return "optimizer" not in experiment.places and bool(re.search(r"grad|\blr\b|_\(|[-+*]=|\.data\b", code))
+
+    return by_call(experiment, costs, lambda c: c.kind == "other" and c.part != "trainer" and not is_update(c))
 
 
 def loading(experiment: Experiment, costs: list[LineCost]) -> Where | None:

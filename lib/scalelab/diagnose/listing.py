@@ -12,7 +12,7 @@ from scalelab.diagnose.tracing import CONTEXT_LINES
 from scalelab.results.findings import Finding
 from scalelab.results.format import Experiment, Place
 
-TOP, SHOWN_SHARE, WIDTH = 3, 0.01, 100
+TOP, SHOWN_SHARE, NEARLY_ALL, WIDTH = 3, 0.01, 0.98, 100
 CELL = "padding:0 .6em;border:0;white-space:nowrap;vertical-align:top;text-align:"
 CODE = f"{CELL}left;white-space:pre-wrap;overflow-wrap:anywhere;font-family:monospace;width:100%"
 DOING = {"forward": "forward pass", "backward": "backward pass", "optimizer": "optimizer", "input": "data loading"}
@@ -54,12 +54,13 @@ def source_html(found: Breakdown, experiment: Experiment, findings: list[Finding
     for cost in found.costs:
         for caller in cost.stack[:-1]:
             calls_s[caller] += statistics.fmean(cost.samples_s)
-    named = {(each.where.file, each.where.line): each.id for each in reversed(findings) if each.where}
+    calls_s = defaultdict(float, {at: each for at, each in calls_s.items() if each < NEARLY_ALL * found.step_s})
+    named = {(each.where.file, each.where.line): f"see {each.id} above" for each in reversed(findings) if each.where}
     marked = [place for place in own if own[place].seconds.value >= least_s]
     marked += [*named, *(place for place in calls_s if calls_s[place] >= least_s)]
 
     def row(place: Place, code: str) -> str:
-        line = own.get(place) if place in marked else None
+        line = own[place] if place in own and own[place].seconds.value >= least_s else None
         share = line.seconds.value / found.step_s if line else 0
         cost = [duration(line.seconds.value, found.step_s), f"{share:.0%}"] if line else ["", ""]
         below = f"{calls_s[place] / found.step_s:.0%} in the lines that it calls" if calls_s[place] >= least_s else ""

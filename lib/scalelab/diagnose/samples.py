@@ -129,6 +129,17 @@ def reads_own_stream(reports: list[Report], passes_per_step: int) -> bool:
     return not _is_sliced(reports, passes_per_step) and reports[0]["loader"]["streams"]
 
 
+def streams_differ(ours: Report, theirs: Report) -> bool:
+    """Whether two ranks' epochs differ as separate draws do. Another order, or noise, hardly moves their means."""
+    verdicts = []
+    for name in ours.keys() & theirs.keys():
+        (count, means, variances), (_, their_means, _) = ours[name], theirs[name]
+        gaps = [(a - b) ** 2 * count / (2 * v) for a, b, v in zip(means, their_means, variances, strict=True) if v > 0]
+        if gaps:  # their mean is near 1 for separate draws, but a label's single one is often far below
+            verdicts.append(statistics.fmean(gaps) > (0.25 if len(gaps) >= 8 else 0.02))
+    return bool(verdicts) and all(verdicts)
+
+
 def _goes_through_all(loader: Report) -> bool:
     """Whether a rank's epoch is its whole data set. Of a custom batch sampler, only the batches are known."""
     rows = statistics.fmean(len(batch) for batch in loader["indices"] or [[]])

@@ -57,10 +57,15 @@ class Survey:
         """Of a stream. It comes last, since a script's stream may not survive being read twice."""
         for run in reversed(runs) if self._counts_epochs else []:
             launch, stats, batches = run.launch, run.stats, run.stats.counted_batches
-            if not batches and launch.number is not None and launch.budget.left() > 2 * COUNTING_S:
+            is_needed = not batches or len(launch.hellos) > 1
+            if is_needed and launch.number is not None and launch.budget.left() > 2 * COUNTING_S:
                 self.say("Counting the steps of an epoch")
                 with suppress(Crashed, Ended, Hung, OutOfTime):
-                    batches = min(each or 0 for each in launch.ask("epoch", COUNTING_S, seconds=COUNTING_S))
+                    epochs = launch.ask("epoch", COUNTING_S, seconds=COUNTING_S)
+                    if all(epochs):
+                        batches = batches or min(each["batches"] for each in epochs)
+                        if len(epochs) > 1 and samples.streams_differ(epochs[0]["moments"], epochs[1]["moments"]):
+                            self.notes["streams-differ"] = "yes"
             steps = batches and batches / samples.batches_per_step(stats.reports[0], stats.passes_per_step)
             self.facts[f"stream_steps_{launch.workers}"] = steps
             if not steps:

@@ -158,7 +158,7 @@ def _shown(file: str) -> str:
     """Relative to the folder that the command ran in, unless that would spell out the user's home."""
     if not file:  # no line of the user's was running
         return file
-    path, home = Path(file).resolve(), Path.home()
+    path, home = Path(file).resolve(), Path.home().resolve()
     if path.is_relative_to(home) and not Path.cwd().is_relative_to(home):
         return f"~/{path.relative_to(home).as_posix()}"
     try:

@@ -39,6 +39,11 @@ class Finding:
     quotes: tuple[Quote, ...] = ()  # the lines that it rests on
     where: Where | None = None  # in the user's source
 
+    @property
+    def at(self) -> str:
+        """Its place, to follow its id, unless the message has it."""
+        return f" at {self.where}" if self.where and str(self.where) not in self.message else ""
+
     def as_dict(self) -> dict[str, Any]:
         """The message carries the quotes too, for programs that show nothing else."""
         return asdict(self) | {"message": " ".join([self.message, *(f"“{quote.text}”" for quote in self.quotes)])}

@@ -27,6 +27,8 @@ NAMED_SECRET = re.compile(
 KNOWN_SECRET = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{30,}|(?:sk-|gh[pos]_|github_pat_|glpat-|xox[bp]-)[\w-]{20,}|A[KS]IA[A-Z0-9]{16}\b)"
 )
+AFTER_SECRET_WORD = re.compile(rf"""((?:{_NAME}|(?i:key|pass|login))['"]?\]?(?:: \w+)?\s*[=:,(])(.*)""")
+QUOTED = re.compile(rf"""(?<![\['"])(['"]{{3}}|['"])(?![ ,)])[^'"]{{{SHORTEST_SECRET},}}\1""")
 RANDOM_WORD = re.compile(r"(?=[A-Za-z0-9]*\d)[A-Za-z0-9]{32,}")
 
 
@@ -53,15 +55,14 @@ def hide_named(text: str) -> str:
 
 
 def code_line(text: str) -> str:
-    """A line of a diagnosed script. Only a quoted text can be a secret there: `token = batch[0]` is code."""
-    hidden = re.sub(
-        rf"""((?:{_NAME}|(?i:key))['"\]]*(?:: \w+)?\s*[=:,]\s*(?:default=)?[rbf]?(['"]))[^'"]{{{SHORTEST_SECRET},}}""",
-        r"\1<secret>",
-        text,
-    )
-    return re.sub(r"""(['"#]).*?(?:\1|$)""", lambda found: RANDOM_WORD.sub("<secret>", hide_named(found[0])), hidden)[
-        :300
-    ]
+    """A line of a diagnosed script, or of a docstring in it. `token = batch[0]` is code, and stays."""
+    text = AFTER_SECRET_WORD.sub(lambda found: found[1] + QUOTED.sub(r"\1<secret>\1", found[2]), text[:300])
+    text = re.sub(r"""(['"#]).*?(?:\1|$)|\b[A-Z_]+=\S+|--\S+[ =]\S+""", lambda found: hide_named(found[0]), text)
+    text = re.sub(r"(?<=https://)(hooks\.|discord)[^\s'\"]+", "<secret>", RANDOM_WORD.sub("<secret>", text))
+    text = URL_LOGIN.sub("", HOMES.sub("~", hide_secrets(text)))
+    with suppress(KeyError, OSError):
+        text = re.sub(rf"(?<=/){re.escape(getpass.getuser())}(?=/)", "<user>", text)
+    return text
 
 
 def _holds_secret(name: str, value: str) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import zlib
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -11,18 +12,30 @@ import torch
 WEIGHED = 4096  # of a sample's elements are told apart by their place; the rest only by their sum
 
 
-def tensors(batch: Any, depth: int = 6) -> Iterator[torch.Tensor]:
+def arrays(batch: Any, depth: int = 6) -> Iterator[Any]:
+    """Its tensors and NumPy arrays as they are. Nothing is copied."""
     if isinstance(batch, torch.Tensor):
         if batch.dim() and not batch.is_nested and batch.layout == torch.strided:
             yield batch
     elif isinstance(batch, np.ndarray):
-        if batch.ndim and batch.dtype.kind in "fiub":
-            yield torch.tensor(np.ascontiguousarray(batch))
+        if batch.ndim and batch.dtype.kind in "fiub" and batch.dtype.isnative:
+            yield batch
     elif depth and not isinstance(batch, str | bytes | torch.nn.Module):
         if isinstance(batch, Mapping):
             batch = list(batch.values())
         for part in batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values():
-            yield from tensors(part, depth - 1)
+            yield from arrays(part, depth - 1)
+
+
+def tensors(batch: Any) -> Iterator[torch.Tensor]:
+    return (each if torch.is_tensor(each) else torch.tensor(np.ascontiguousarray(each)) for each in arrays(batch))
+
+
+def is_batch(value: Any, rows: int) -> bool:
+    """Of any variable of the script's, so it looks only into small, plain containers."""
+    is_plain = isinstance(value, list | tuple | dict | UserDict) and len(value) <= 64
+    first = next(arrays(value, 2 * is_plain), None)
+    return first is not None and rows in first.shape and not getattr(first, "requires_grad", False)
 
 
 def rebuilt(batch: Any, change: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor) -> Any:

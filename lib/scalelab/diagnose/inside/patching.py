@@ -1,6 +1,7 @@
 """Replaces functions of other modules, without importing any that the script does not."""
 
 import functools
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ def wrap(owner: Any, name: str, around: Around) -> Any:
 
     # A partial does not turn into a method when a class keeps it, and neither does the built-in that it replaces.
     replacement = method if isinstance(owner, type) else functools.partial(around, original)
+    if isinstance(owner, ModuleType):  # it is pickled by name, as the original is
+        vars(replacement)["__reduce_ex__"] = lambda _: (pkgutil.resolve_name, (f"{owner.__name__}:{name}",))
     setattr(owner, name, functools.update_wrapper(replacement, original, updated=()))
     return original
 

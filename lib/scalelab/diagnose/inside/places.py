@@ -50,7 +50,7 @@ def is_scripts_call() -> bool:
     through = ("scalelab.diagnose.inside.", "torch.autograd.anomaly_mode")
     modules = [source.module_of(frame) for frame in source.running()]
     callers = [each for each in modules if not each.startswith(through) or each.endswith(".probe")]
-    return not callers[0].startswith(("torch.", "scalelab."))
+    return bool(callers) and not callers[0].startswith(("torch.", "scalelab."))
 
 
 def install() -> None:

@@ -94,7 +94,8 @@ class Probe:
     def _forked(self) -> None:
         if self.tracer:
             self.tracer.stop()
-        self.timing, self.wire, self.tracer = False, None, None
+        # It is kept: a forked process must not destroy its parent's CUDA events.
+        self.timing, self.wire, self.tracer, self._inherited = False, None, None, self.tracer
 
     def _note(self, what: str) -> None:
         """For the coordinator, to which there is no connection before the first step."""
@@ -293,7 +294,7 @@ class Probe:
         return self.watch.dataset_fingerprints()
 
     def _answer_epoch(self, order: Message) -> Any:
-        return self.watch.count_epoch(order["seconds"])
+        return self.watch.read_epoch(order["seconds"])
 
     def _answer_waste(self, _: Message) -> Any:
         return self.waste.report()

@@ -4,17 +4,19 @@ Library code is charged to the user's line that called it. What that code was do
 "forward", "backward", "optimizer", "exchange", or "other" for all that is none of these.
 """
 
+import math
 import re
 import sys
 import time
 from collections import defaultdict
+from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from scalelab.diagnose.inside import places, source
-from scalelab.diagnose.inside.batches import tensors
+from scalelab.diagnose.inside.batches import arrays
 from scalelab.diagnose.inside.patching import untraced
 from scalelab.diagnose.inside.source import Place
 from scalelab.timing.clock import Clock
@@ -106,11 +108,8 @@ class Tracer:
             inner, line = Context(callers, role, kind, "", kind != "other"), frame.f_lineno
         else:
             kind, topic = role
-            if kind == "forward" and self.passes not in self.elements and at.kind != "input":
-                given = frame.f_locals.get("args"), frame.f_locals.get("kwargs")
-                self.elements[self.passes] = sum(tensor.numel() for tensor in tensors(given, 4))
-            if kind == "exchange" and at.kind != kind:
-                self.exchanged_bytes += sum(tensor.nbytes for tensor in tensors(list(frame.f_locals.values()), 2))
+            with suppress(Exception):  # it would be raised in the script
+                self._measure(frame, kind)
             if topic == "callback":
                 topic = type(frame.f_locals.get("self")).__name__.removeprefix("CallbackHandler")
             if (kind, topic) == (at.kind, at.topic) or (at.kind in ("input", "backward") and kind != "exchange"):
@@ -120,6 +119,14 @@ class Tracer:
         self._outer.append((at, self.line))
         self.at, self.line = inner, line
         return True
+
+    def _measure(self, frame: FrameType, kind: str) -> None:
+        """The size of the model's input, and of what goes into a collective."""
+        if kind == "forward" and self.passes not in self.elements and self.at.kind != "input":
+            given = frame.f_locals.get("args"), frame.f_locals.get("kwargs")
+            self.elements[self.passes] = sum(math.prod(each.shape) for each in arrays(given, 4))
+        if kind == "exchange" and self.at.kind != kind:
+            self.exchanged_bytes += sum(each.nbytes for each in arrays(list(frame.f_locals.values()), 2))
 
     def _call(self, frame: FrameType, *_: Any) -> Any:
         self.events += 1
@@ -156,6 +163,7 @@ class Tracer:
         for (done, at, line, builds, events), seconds in self.clock.spans():
             total = totals[done, at, line, builds]
             total[:] = total[0] + seconds, total[1] + events
+        self.clock = Clock(None)  # frees its CUDA events now, before a loader's worker can be forked with them
         settings = {topic: places.of_trainer(topic, self.loop) for topic in {at.topic for _, at, *_ in totals} if topic}
         costs = []
         for (done, at, line, builds), total in totals.items():

@@ -16,12 +16,13 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from scalelab.diagnose.inside import places
 from scalelab.diagnose.inside import source as own_source
-from scalelab.diagnose.inside.batches import fingerprints, tensors
+from scalelab.diagnose.inside.batches import fingerprints, is_batch, tensors
 from scalelab.diagnose.inside.feeds import changed, start_epoch
 from scalelab.diagnose.inside.loaders import Epoch, Loaders, Source, length_of
 from scalelab.diagnose.inside.patching import untraced, wrapped
 
 MOST_ROWS, MOST_WEIGHTS = 512, 32  # of a batch's samples and of the model's tensors are compared between ranks
+MOST_ELEMENTS = 64  # likewise, of a stream's sample
 
 
 class Watch:
@@ -109,7 +110,8 @@ class Watch:
         if (first := next(tensors(arguments), None)) is not None and len(first):
             self.inputs.append((self.loaders.passes, list(first.shape), fingerprints(first, len(first))[:MOST_ROWS]))
             if self.loaders.passes < 2:
-                self._find_input_lines(len(first))
+                with suppress(Exception):  # the script's own objects may object to being looked at
+                    self._find_input_lines(len(first))
                 places.note("forward")
 
     def _find_input_lines(self, rows: int) -> None:
@@ -117,8 +119,7 @@ class Watch:
         for frame in own_source.running():
             if file := own_source.own_file(frame):
                 values, place = frame.f_globals | dict(frame.f_locals), (file, frame.f_lineno)
-                held = {name: next(tensors(values.get(name), 2), None) for name in own_source.argument_names(place)}
-                names = {name for name, t in held.items() if t is not None and rows in t.shape and not t.requires_grad}
+                names = {name for name in own_source.argument_names(place) if is_batch(values.get(name), rows)}
                 self.input_lines |= own_source.lines_behind(place, names)
 
     def is_evaluating(self) -> bool:
@@ -195,16 +196,27 @@ class Watch:
             }
         return found
 
-    def count_epoch(self, seconds: float) -> int | None:
-        """The batches in an epoch of the training stream, if it ends in time. Its len() need not know of any split."""
-        source, until = self.main_source(), time.monotonic() + seconds
+    def read_epoch(self, seconds: float) -> dict[str, Any] | None:
+        """The batches in an epoch of the training stream, if it ends in time. Its len() need not know of any split.
+
+        With them come the count, the mean and the variance of the first elements of each tensor in a sample.
+        """
+        source, until, batches = self.main_source(), time.monotonic() + seconds, 0
+        heads: dict[str, list[torch.Tensor]] = defaultdict(list)
         assert source and source.epoch
         with suppress(Exception):  # it may be good for one pass only
-            batches = 0
-            for batches, _ in enumerate(start_epoch(changed(source.epoch.loader)), 1):  # noqa: B007
+            for batch in start_epoch(changed(source.epoch.loader)):
                 if time.monotonic() > until:
                     return None
-            return batches
+                batches += 1
+                for number, tensor in enumerate(tensors(batch)):
+                    head = (
+                        tensor.detach().reshape(len(tensor), -1)[:, :MOST_ELEMENTS].to("cpu", torch.double, copy=True)
+                    )
+                    heads[f"{number} {head.shape[1]}"].append(head)
+            whole = {name: torch.cat(each) for name, each in heads.items()}
+            moments = {name: (len(x), x.mean(0).tolist(), x.var(0, correction=0).tolist()) for name, x in whole.items()}
+            return {"batches": batches, "moments": moments}
         return None
 
     def dataset_fingerprints(self) -> tuple[list[int], list[int]]:
