@@ -222,7 +222,7 @@ class _Diagnosis:
         self.load.watch_gpus(self.launches.top.hellos)
         traced_busy = self._trace(runs, top)
         groups = self._choose(runs, top, lone, reserve_s)
-        done, kept_busy = 0, False
+        done, kept_busy, scales = 0, False, self.launches.top.workers > 1
         while done < (most or MOST_ROUNDS):
             owed = max(1, FEWEST_ROUNDS - done)
             while done < FEWEST_ROUNDS and len(groups) > 1 and not self._fits(groups, owed, reserve_s):
@@ -231,8 +231,9 @@ class _Diagnosis:
                 self._shrink(groups, 2, reserve_s, lambda _: 1)
             if done >= 2 and not self._fits(groups, 1, reserve_s):
                 break
-            # The verdict rests on the script as it is, so that gets two turns where there is time.
-            twice = groups[:1] if self._fits(groups[:1] + groups, 2 * ENOUGH_ROUNDS - min(done, 9), reserve_s) else []
+            # A verdict on scaling rests on the script as it is, so that gets two turns where there is time.
+            has_time = self._fits(groups[:1] + groups, 2 * ENOUGH_ROUNDS - min(done, 9), reserve_s)
+            twice = groups[:1] if has_time and scales else []
             first, began = len(self.load.stretches), self.budget.spent()
             self._round(groups + twice, done)
             if self.load.disturbs(first, wanted_cores(runs[-1])):
@@ -256,7 +257,7 @@ class _Diagnosis:
                 groups += [[trial] for trial in self._with_live_input(top, groups)]
             if top and done == FEWEST_ROUNDS and self.budget.left() - reserve_s > 6 * top.stats.step_s:
                 self._timeline(top)
-            if top and done >= ENOUGH_ROUNDS and self._is_settled():
+            if top and done >= (ENOUGH_ROUNDS if scales else FEWEST_ROUNDS + 1) and self._is_settled():
                 break
         if not self.load.on_gpu():
             self.load.watch_gpus(self.launches.top.hellos)

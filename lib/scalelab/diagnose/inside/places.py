@@ -47,7 +47,7 @@ def note(topic: str) -> None:
 
 def is_scripts_call() -> bool:
     """Whether the wrapped function was called by the script or its trainer, and not by torch or by us."""
-    through = ("scalelab.diagnose.inside.", "torch.autograd.anomaly_mode")
+    through = ("scalelab.diagnose.inside.", "torch.autograd.anomaly_mode", "contextlib")
     modules = [source.module_of(frame) for frame in source.running()]
     callers = [each for each in modules if not each.startswith(through) or each.endswith(".probe")]
     return bool(callers) and not callers[0].startswith(("torch.", "scalelab."))
