@@ -109,9 +109,10 @@ def startup_s(script: str) -> float:
 
 def diagnose(script: str, out: Path) -> tuple[dict, float]:
     command = [sys.executable, "-m", "scalelab", "diagnose", "--json", "--out", str(out.absolute())]
-    if script not in ("one_device", "healthy_spawn"):
-        command += [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command += [f"{script}.py", *CASES[script].args]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2"] * (
+        script not in ("one_device", "healthy_spawn")
+    )
+    command += [sys.executable, *launcher, f"{script}.py", *CASES[script].args]
     start = time.monotonic()
     ended = subprocess.run(command, env=ON_CPU, cwd=folder_of(script), capture_output=True, text=True)
     if ended.returncode:

@@ -398,6 +398,17 @@ def test_a_baseline_that_is_slower_than_a_rank_on_its_own_proves_no_good_scaling
     )
 
 
+def test_a_batch_of_the_same_size_is_not_too_small():
+    found, _, findings = answer(ONE, chain(0.08, 0.08, 0.08, (0.08, 0.08), 0.08))
+    assert (found["verdict"], set(findings)) == ("cannot-tell", {"parts-disagree"})
+    assert "40.0 ms more than the baseline" in findings["parts-disagree"]["message"]
+
+
+def test_a_verdict_on_the_border_says_so():
+    said = [answer(ONE, {"as is": step_s})[0]["answer"] for step_s in (0.0495, 0.042)]
+    assert ["another run may judge it differently" in each for each in said] == [True, False]
+
+
 def test_a_verdict_that_holds_in_only_half_of_the_rounds_is_none():
     result = stored(ONE, {"as is": 0.04})
     for point, times in zip(

@@ -24,7 +24,7 @@ from scalelab.results.format import Experiment, Result
 from scalelab.results.stats import Estimate
 from scalelab.results.words import rounded, size, workers_noun
 
-LINEAR = 0.97
+LINEAR, BORDER = 0.97, 0.03
 PLACES = {"communication": ["ddp", "backward"], "fixed-cost": ["loader"], "dataparallel": ["dataparallel"]}
 MEANINGS = {
     "input": "the workers wait for data loading",
@@ -58,6 +58,7 @@ FAULTS_SAID = {
 }
 DOUBTS = {
     "baseline": "the baseline was slower than one of the ranks on its own",
+    "slow-rank": "one of the ranks on its own was slower than the baseline",
     "drift": "its speed changed while it was measured",
     "shared-gpu": "its ranks share one GPU, and most of the loss comes from that",
 }
@@ -100,6 +101,8 @@ def _scaling(found: Breakdown) -> str:
     if found.cards > 1:
         spread = f"one process spreads the model over {found.cards} GPUs, and their number cannot be varied"
         return f"We cannot tell how it scales, because {spread}. {step}."
+    if found.efficiency and not found.doubt and abs(found.efficiency.value - GOOD_EFFICIENCY) < BORDER:
+        speed += f" Good scaling starts at {GOOD_EFFICIENCY:.0%}, so another run may judge it differently."
     if found.verdict == "scales-well":
         return f"It scales well.{speed}"
     if found.doubt:
@@ -139,6 +142,8 @@ def findings(found: Breakdown, result: Result) -> list[Finding]:
 
 def _causes(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     for cause in found.causes:
+        if cause.id == "fixed-cost" and found.scaling == "weak":
+            continue
         if cause.id != "input" and cause.seconds.low > 0 and cause.seconds.value > NOTICEABLE * found.step_s:
             severity: Severity = "info" if found.verdict == "scales-well" else "warning"
             message = f"Each step loses {duration(cause.seconds.value, found.step_s)} because {MEANINGS[cause.id]}."

@@ -50,7 +50,7 @@ class Breakdown:
     costs: list[LineCost] = field(default_factory=list)
     lines: "list[lines.Line]" = field(default_factory=list)  # the costliest first
     artefacts: tuple[str, ...] = ()  # causes that come from ranks sharing a GPU
-    doubt: str = ""  # what has held a verdict back: "baseline", "drift" or "shared-gpu"
+    doubt: str = ""  # what has held a verdict back: "baseline", "slow-rank", "drift" or "shared-gpu"
     runner_up: str = ""  # a cause that may be as large as the verdict's
 
 
@@ -270,6 +270,8 @@ def _doubt(found: Breakdown, experiment: Experiment) -> str:
     assert found.efficiency and found.ideal_s
     if found.verdict in found.artefacts and found.verdict != "contention":
         return "shared-gpu"
+    if found.verdict == "fixed-cost" and found.scaling == "weak":  # the same batch cannot be too small in one of them
+        return "slow-rank"
     without_flattery = found.efficiency.value * (1 - flattery_s(found, experiment) / found.ideal_s)
     if found.verdict == "scales-well" and without_flattery < GOOD_EFFICIENCY:
         return "baseline"

@@ -41,6 +41,14 @@ def _doubts(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         yield Finding(
             "parts-disagree", "warning", message, "Diagnose again: the baseline may have been slow by chance."
         )
+    if found.doubt == "slow-rank":
+        extra = duration(found.causes[0].seconds.value, found.step_s)
+        message = f"One rank on its own needed {extra} more than the baseline for a batch of the same size."
+        remedy = (
+            "Look for work that grows with the world size, such as a loss over gathered features. If there is none, "
+            "diagnose again: a process can be slow by chance."
+        )
+        yield Finding("parts-disagree", "warning", message, remedy)
     if found.baseline and not found.busy and (both := halves(found)):
         message = f"Scaling was {both[0]:.0%} of linear in the earlier rounds, and {both[1]:.0%} in the later ones."
         remedy = "The machine or the script changes speed as it runs. Diagnose again with a larger budget."

@@ -56,7 +56,8 @@ def trace(run: Run, most_steps: int) -> Trace:
     def block(count: int, step_s: float, untimed: int = 0) -> bool:
         order = {"lines": True, "goes_on": True, "untimed": untimed * passes, "passes": count * passes}
         found.add(launch.run(run.base | order, (untimed + count) * step_s), passes)
-        return conclude(found, stats.kept(found.ranks, untouched=False), stats.step_s)
+        # In the first step the tracer learns whose each function is.
+        return conclude(found, [n for n in stats.kept(found.ranks, untouched=False) if n], stats.step_s)
 
     launch.ask("waste", stats.step_s)
     # A few steps first: tracing can slow a loop of pure Python many times over.
