@@ -183,7 +183,7 @@ def test_faults_that_hold_whatever_the_timings(args, fault, mark):
 
 
 @pytest.mark.parametrize("stays", [False, True])
-def test_disturbed_rounds_are_repeated_unless_the_load_stays(stays, monkeypatch, capsys):
+def test_disturbed_rounds_are_repeated_unless_the_load_stays(stays, monkeypatch):
     """The counter of others' time is made up: it runs until the second try at a round, or for good."""
     rounds, counter, own_round = [], [0.0], experiment._Diagnosis._round
 
@@ -199,12 +199,12 @@ def test_disturbed_rounds_are_repeated_unless_the_load_stays(stays, monkeypatch,
     monkeypatch.setattr(Cluster, "others_cpu_s", others_cpu_s)
     monkeypatch.setattr(experiment._Diagnosis, "_round", counted)
     monkeypatch.setattr("scalelab.timing.telemetry.busiest_others", lambda: [(1.0, "indexer", 4321)])
+    monkeypatch.setattr("scalelab.diagnose.diagnosis._say", (said := []).append)
     answer, measured = diagnose("single.py", "--read-s", 0.02, workers=[1])
     assert rounds == ([0, 0, 0, 1, 2] if stays else [0, 0, 1, 2]) and len(measured.points[0].samples) == 3
     assert answer["verdict"] == ("cannot-tell" if stays else "single-device")
     assert "(indexer)" in ids(answer)["busy-machine"]["message"] if stays else "rounds-repeated" in ids(answer)
-    said = " ".join(capsys.readouterr().err.split())
-    assert said.index("indexer (process 4321)") < said.index("Starting the script")
+    assert "indexer (process 4321)" in said[0] and said[1].startswith("Starting the script")
 
 
 def test_a_single_device_script_that_ends_and_waits_for_input():
