@@ -94,7 +94,7 @@ def is_busy(result: Result, experiment: str) -> bool:
 
 
 def repeats_samples(result: Result) -> bool:
-    return result.study == causes.STUDY and causes.breakdown(result).verdict in causes.FAULTS[1:]
+    return result.study == causes.STUDY and causes.breakdown(result).verdict in ("duplicate-data", "epoch-not-split")
 
 
 def batch_known(result: Result) -> bool:

@@ -82,7 +82,7 @@ def answer(found: Breakdown, findings: list[Finding]) -> str:
     first = next(iter(findings), None)
     if not first or first.id not in LEADING or first.severity != "problem":
         return _scaling(found)
-    at = f", at {first.where}" if first.where and first.id != "costly-line" else ""
+    at = f",{first.at}" if first.at else ""
     return f"{first.message.partition('. ')[0].removesuffix('.')}{at}. {_scaling(found)}"
 
 
@@ -204,7 +204,7 @@ def _detail(cause: Cause, found: Breakdown, experiment: Experiment) -> str:
         grad_bytes = experiment.facts["grad_bytes"]
         gradients = f" The gradients are {size(grad_bytes)}." if grad_bytes else ""
         return gradients + beside if beside_s > cause.seconds.value / 4 else gradients
-    if cause.id == "fixed-cost" and found.baseline and found.scaling != "weak":
+    if cause.id == "fixed-cost" and found.baseline:
         batches = [each.global_batch / each.workers for each in (top, found.baseline)]
         return f" A sample takes longer in a batch of {batches[0]:.0f} than in a batch of {batches[1]:.0f}."
     if cause.id == "dataparallel" and (point := measured(experiment, "parts", top.workers)):

@@ -85,12 +85,16 @@ def _less(first: ByRound, second: ByRound, share: float = 1) -> dict[int, float]
     return {number: first[number] - share * second[number] for number in first if number in second}
 
 
+def lacks_chain(experiment: Experiment) -> bool:
+    """Whether the script is of a kind whose costs beyond input were not switched off."""
+    return bool({"sharding", "trains-apart"} & experiment.notes.keys()) and not select(experiment, "shrunk")
+
+
 def _chain(experiment: Experiment, workers: int) -> tuple[dict[str, dict[int, float]], dict[int, float], bool]:
     """What each cost takes of a step, what then remains, and whether that is one worker's step on its own."""
     if not (plain := measured(experiment, "as is", workers)):
         return {}, {}, False
-    no_chain = {"sharding", "trains-apart"} & experiment.notes.keys() and not select(experiment, "shrunk")
-    found, remaining, whole = {}, times(plain), not no_chain or workers == 1
+    found, remaining, whole = {}, times(plain), not lacks_chain(experiment) or workers == 1
     for name, cause in STAGES.items():
         point = measured(experiment, name, workers)
         if point and len(cost := _less(remaining, times(point))) >= 2:

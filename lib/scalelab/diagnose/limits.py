@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator
 
 from scalelab.answers.times import duration
-from scalelab.diagnose.causes import STAGES, Breakdown, flattery_s, halves, stream_steps
+from scalelab.diagnose.causes import STAGES, Breakdown, flattery_s, halves, lacks_chain, stream_steps
 from scalelab.diagnose.lines import place
 from scalelab.results.findings import Finding
 from scalelab.results.format import Experiment
-from scalelab.results.points import select
 from scalelab.results.words import plural
 
 USE_DDP = (
@@ -66,7 +65,7 @@ def unmeasured(found: Breakdown, experiment: Experiment) -> dict[str, str]:
     notes, reasons = experiment.notes, {}
     if "no-loader" in notes and not any(cause.id == "input" for cause in found.causes):
         reasons["input"] = f"{notes['no-loader']}, so loading counts as computing"
-    if {"sharding", "trains-apart"} & notes.keys() and found.top.workers > 1 and not select(experiment, "shrunk"):
+    if lacks_chain(experiment) and found.top.workers > 1:
         why = f"under {notes.get('sharding')} no rank can take a step without the others"
         why = why if "sharding" in notes else "the ranks exchange no gradients"
         reasons |= dict.fromkeys(("communication", "imbalance", "contention"), why)

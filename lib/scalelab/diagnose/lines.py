@@ -30,8 +30,8 @@ class Line:
         return Where(*self.parts[0].stack[-1])
 
 
-def _seconds(cost: LineCost) -> float:
-    return statistics.fmean(cost.samples_s)
+def _sum_s(costs: Iterable[LineCost]) -> float:
+    return sum(cost.seconds for cost in costs)
 
 
 def scaled(experiment: Experiment, top: Point) -> list[LineCost]:
@@ -40,7 +40,7 @@ def scaled(experiment: Experiment, top: Point) -> list[LineCost]:
     if not costs or not times:
         return [cost for cost in costs if cost.stack[-1][0]]
     start_s = statistics.fmean(sample.phases_s.get("epoch-start", 0) for sample in top.samples)
-    factor = max(0, min(statistics.fmean(times), statistics.median(times)) - start_s) / sum(map(_seconds, costs))
+    factor = max(0, min(statistics.fmean(times), statistics.median(times)) - start_s) / _sum_s(costs)
     # The start of a long epoch is timed apart, and belongs to the line that asks the loader for a batch.
     asks = next((cost for cost in costs if cost.kind == "input" and cost.part), None)
     return [
@@ -51,18 +51,18 @@ def scaled(experiment: Experiment, top: Point) -> list[LineCost]:
 
 
 def total(costs: Iterable[LineCost]) -> Estimate:
-    each = [astuple(maybe(mean, cost.samples_s) or exact(_seconds(cost))) for cost in costs]
+    each = [astuple(maybe(mean, cost.samples_s) or exact(cost.seconds)) for cost in costs]
     return Estimate(*map(sum, zip(*each, (0.0, 0.0, 0.0), strict=True))).clipped(0, float("inf"))
 
 
 def _grouped(experiment: Experiment, costs: Iterable[LineCost], place_of: Callable[[LineCost], Place]) -> list[Line]:
     groups: dict[Place, list[LineCost]] = defaultdict(list)
-    for cost in sorted(costs, key=_seconds, reverse=True):
+    for cost in sorted(costs, key=lambda cost: cost.seconds, reverse=True):
         groups[place_of(cost)].append(cost)
     found = []
     for (file, line), parts in groups.items():
-        ranks = sorted({rank for part in parts if _seconds(part) >= _seconds(parts[0]) / 3 for rank in part.ranks})
-        late_s, code = sum(part.late_share * _seconds(part) for part in parts), experiment.source.get(file, {})
+        ranks = sorted({rank for part in parts if part.seconds >= parts[0].seconds / 3 for rank in part.ranks})
+        late_s, code = sum(part.late_share * part.seconds for part in parts), experiment.source.get(file, {})
         found.append(
             Line(
                 Where(file, line),
@@ -93,7 +93,7 @@ def by_call(experiment: Experiment, costs: list[LineCost], wanted: Callable[[Lin
         for depth, place in enumerate(cost.stack):
             within = under[(*cost.stack[: depth + 1],)]
             trains = any(each.kind == "backward" for each in within)
-            if not trains and sum(map(_seconds, filter(wanted, within))) >= MOSTLY * sum(map(_seconds, within)):
+            if not trains and _sum_s(filter(wanted, within)) >= MOSTLY * _sum_s(within):
                 return place
         return cost.stack[-1]
 

@@ -1,6 +1,5 @@
 """Shows the costs of lines: the costliest in the terminal, and the user's source with its costs on the page."""
 
-import statistics
 from collections import defaultdict
 from html import escape
 
@@ -23,7 +22,7 @@ def _remark(line: Line, found: Breakdown) -> str:
     seconds: dict[str, float] = defaultdict(float)
     for part in line.parts:
         name = DOING.get(part.kind, "the trainer's own code" if part.part == "trainer" else part.part)
-        seconds[name if part.part not in ("", "call") else ""] += statistics.fmean(part.samples_s)
+        seconds[name if part.part not in ("", "call") else ""] += part.seconds
     doing = [name for name in seconds if name and seconds[name] >= line.seconds.value / 5]
     doing = [f"{name} {seconds[name] / found.step_s:.0%}" for name in doing] if len(doing) > 1 else doing
     return ", ".join(filter(None, [*doing, who_and_when(line, found.ranks)]))
@@ -53,7 +52,7 @@ def source_html(found: Breakdown, experiment: Experiment, findings: list[Finding
     calls_s: dict[Place, float] = defaultdict(float)
     for cost in found.costs:
         for caller in cost.stack[:-1]:
-            calls_s[caller] += statistics.fmean(cost.samples_s)
+            calls_s[caller] += cost.seconds
     calls_s = defaultdict(float, {at: each for at, each in calls_s.items() if each < NEARLY_ALL * found.step_s})
     named = {(each.where.file, each.where.line): f"see {each.id} above" for each in reversed(findings) if each.where}
     marked = [place for place in own if own[place].seconds.value >= least_s]

@@ -111,7 +111,7 @@ def conclude(found: Trace, kept: list[int], untraced_s: float) -> bool:
             every=every,
         )
         found.lines.append(line)
-    found.lines.sort(key=lambda line: -statistics.fmean(line.samples_s))
+    found.lines.sort(key=lambda line: -line.seconds)
     found.facts = _batch_sizes(np.array(found.elements)[:, kept], late)
     return once
 
@@ -146,13 +146,12 @@ def _batch_sizes(elements: Any, late: Any) -> dict[str, float]:
 
 def period(lines: list[LineCost], step_s: float) -> int:
     """Of the costliest line that comes every n-th step, if a block can hold it."""
-    costly = [line for line in lines if statistics.fmean(line.samples_s) > COSTLY_SHARE * step_s]
+    costly = [line for line in lines if line.seconds > COSTLY_SHARE * step_s]
     return next((line.every for line in costly if 1 < line.every <= MOST_PERIOD_S / step_s), 1)
 
 
 def input_share(lines: list[LineCost]) -> float:
-    seconds = [(line.kind == "input", statistics.fmean(line.samples_s)) for line in lines]
-    return sum(each for loads, each in seconds if loads) / (sum(each for _, each in seconds) or 1)
+    return sum(line.seconds for line in lines if line.kind == "input") / (sum(line.seconds for line in lines) or 1)
 
 
 def _shown(file: str) -> str:
@@ -172,12 +171,14 @@ def stored(lines: list[LineCost], places: dict[str, Place]) -> dict[str, Any]:
     """An experiment's `lines`, `places` and `source`."""
     source: dict[str, dict[int, str]] = defaultdict(dict)
     linecache.checkcache()
-    for file, line in [*(place for each in lines for place in each.stack), *places.values()]:
+    named = dict.fromkeys((file, n) for file, n in itertools.chain(*(each.stack for each in lines), places.values()))
+    shown = {file: _shown(file) for file in {file for file, _ in named}}
+    for file, line in named:
         for number in range(max(1, line - CONTEXT_LINES), line + CONTEXT_LINES + 1):
             if text := linecache.getline(file, number):
-                source[_shown(file)][number] = code_line(text.rstrip())
+                source[shown[file]][number] = code_line(text.rstrip())
     return {
-        "lines": [each.model_copy(update={"stack": [(_shown(f), n) for f, n in each.stack]}) for each in lines],
-        "places": {topic: (_shown(file), line) for topic, (file, line) in places.items()},
+        "lines": [each.model_copy(update={"stack": [(shown[f], n) for f, n in each.stack]}) for each in lines],
+        "places": {topic: (shown[file], line) for topic, (file, line) in places.items()},
         "source": source,
     }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -92,6 +93,10 @@ class LineCost(Record):
     ranks: list[int]
     late_share: float = 0  # of the cost, what the usual rank does not pay
     every: PositiveInt = 1
+
+    @property
+    def seconds(self) -> float:
+        return statistics.fmean(self.samples_s)
 
 
 class Experiment(Record):
