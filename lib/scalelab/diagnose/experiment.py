@@ -81,6 +81,7 @@ class _Diagnosis:
         self.started = [launches.top]
         self.wanted: list[Trial] = []
         self.log: list[str] = []
+        self.gpu_pct: list[float | None] = []  # others' load at the end of each series of rounds
         self.survey = Survey(self.runner, self.say)
 
     def is_measured(self) -> bool:
@@ -261,6 +262,7 @@ class _Diagnosis:
                 break
         if not self.load.on_gpu():
             self.load.watch_gpus(self.launches.top.hellos)
+        self.gpu_pct.append(self.load.gpu_pct)
         if top:
             self.survey.ask_places(top)
         self.survey.count_epochs(runs)
@@ -344,7 +346,7 @@ class _Diagnosis:
         experiment = Experiment(
             points=list(points.values()),
             other_cpu_cores=self.load.cores(),
-            other_gpu_pct=self.load.gpu_pct,
+            other_gpu_pct=max(filter(None, [*self.gpu_pct, self.load.gpu_pct]), default=None),
             **tracing.stored(self.survey.lines, self.survey.places),
             facts={name: float(value) for name, value in facts.items()},
             notes={topic: text for topic, text in (self.notes | notes).items() if text},
