@@ -39,6 +39,7 @@ _HOMES = {
     "probes": "studies.probes",
     "strategies": "strategies",
     "train_many": "strategies.many.train",
+    "tune_script": "tune.tuning",
     "workload": "workloads.recipe",
     "workloads": "workloads",
 }
@@ -47,18 +48,19 @@ _ANSWERS = {
     "explanation": "explain.explanation",
     "forecast": "forecast.forecast",
     "difference": "compare.results",
+    "tuning": "tune.tuning",
 }
 __all__ = [*_HOMES, "load_answer"]
 __getattr__ = _on_first_use(__name__, _HOMES)
 
 
 def load_answer(path: str | os.PathLike[str]) -> Any:
-    """Read a stored diagnosis, explanation, forecast or difference."""
+    """Read a stored diagnosis, tuning, explanation, forecast or difference."""
     from scalelab.errors import BadInput
     from scalelab.results.format import read_stored, validate_stored
 
     if (kind := str((stored := read_stored(path)).get("study"))) not in _ANSWERS:
-        raise BadInput(f"{path} holds a result of {kind!r}, and not a diagnosis, explanation, forecast or difference.")
+        raise BadInput(f"{path} holds a result of {kind!r}, and not one of a tool: {', '.join(_ANSWERS)}.")
     answer = getattr(import_module(f"scalelab.{_ANSWERS[kind]}"), kind.capitalize())
     result = validate_stored(stored, answer.STORED, path)
     try:

@@ -24,6 +24,7 @@ from scalelab.forecast.command import forecast
 from scalelab.report import NoJupyter, needs_jupyter
 from scalelab.results import paths
 from scalelab.results.paths import STUDIES
+from scalelab.tune.command import tune
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EPILOG = (
@@ -232,12 +233,12 @@ def _add_tool(command: click.Command, page_help: str, default_out: str | None = 
     find: Any = command.callback
 
     def run(out: Path | None, as_json: bool, **given: Any) -> None:
-        # Under torchrun or srun, only a diagnosis's first rank writes.
+        # Under torchrun or srun, only the first rank writes.
         rank = os.environ.get("RANK" if "TORCHELASTIC_RUN_ID" in os.environ else "SLURM_PROCID", "0")
-        assists = command is diagnose and rank != "0"
+        assists = command in (diagnose, tune) and rank != "0"
         try:
             with _output_folder(None if assists else out):
-                if found := find(**given):
+                if found := find(**given | ({"out": out} if command is tune else {})):
                     _answer(found, as_json, out)
         except (BadInput, RunFailed) as error:
             raise (BadInput if isinstance(error, BadInput) else RunFailed)(_with_flags(str(error), command)) from None
@@ -252,6 +253,7 @@ def _add_tool(command: click.Command, page_help: str, default_out: str | None = 
 
 
 _add_tool(diagnose, "Where the report goes.", "results/diagnosis")
+_add_tool(tune, "Where the patch and the report go.", "results/tuning")
 for _tool in (explain, forecast, compare):
     _add_tool(_tool, "Also write a page with plots into this folder.")
 

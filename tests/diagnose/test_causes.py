@@ -142,6 +142,14 @@ def test_advice_that_was_tried_and_did_not_help_is_not_given():
     assert finding["message"].endswith("Fewer threads did not help.") and not finding["remedy"]
 
 
+@pytest.mark.parametrize(("wobble", "said"), [(0.001, True), (0.1, False)])
+def test_the_answer_gives_the_share_of_loading_only_if_it_is_known(wobble, said):
+    result = stored({"as is": 1, "replayed": 0.89}, {})
+    for sample in result.experiments["script"].points[1].samples:
+        sample.elapsed_s += wobble * (sample.round - 2)
+    assert ("data loading is 11%" in Diagnosis(result).as_dict()["answer"]) == said
+
+
 def test_a_busy_machine_is_not_the_scripts_fault():
     _, _, findings = answer(ONE, chain(0.08, 0.08, 0.08, (0.08, 0.08), 0.04) | {"threads": 0.05}, others=1)
     assert [name for name, each in findings.items() if each["severity"] != "info"] == ["busy-machine"]

@@ -20,6 +20,7 @@ from tests.diagnose.test_diagnose import snapshot
 
 needs_landlock = pytest.mark.skipif(bool(confine.missing()), reason="needs Landlock")
 SETTINGS = {"launch": 0, "variables": {}, "one_machine": True, "ranks": 0, "limit": None, "launcher": False}
+SETTINGS |= {"plugin": None, "arguments": []}
 
 PRELUDE = "import glob, os, pickle, shutil, subprocess, sys, tarfile, tempfile, zipfile\nfrom pathlib import Path\n"
 FILE_WORK = [

@@ -96,7 +96,8 @@ def _scaling(found: Breakdown) -> str:
     if found.busy:
         return f"We cannot tell how it scales, because other programs used {found.busy}. {step} beside them."
     if found.verdict == "single-device":
-        loading = f", and data loading is {found.input_share.value:.0%} of that" if found.input_share else ""
+        is_known = (share := found.input_share) and (share.low > 0 or share.high <= NOTICEABLE)
+        loading = f", and data loading is {share.value:.0%} of that" if share and is_known else ""
         return f"The script trains on one device, so there is no scaling to judge. {step}{loading}."
     if found.cards > 1:
         spread = f"one process spreads the model over {found.cards} GPUs, and their number cannot be varied"

@@ -22,6 +22,7 @@ from scalelab.results.words import number
 
 NOTICEABLE, COSTLY, VERY_COSTLY = 0.05, 0.1, 0.2
 CURES = {"no_sync": "no_sync()", "threads": "Fewer threads", "nccl": "NCCL", "transport": "NCCL's default settings"}
+CHEAPER = "Make a sample cheaper to load: cache it, prepare it beforehand, or read a faster disk."
 # What an experiment leaves out: its finding, what it is, and the remedy.
 WASTE = {
     "gc": ("gc-in-loop", "gc.collect()", "Take it out of the loop, or call it once an epoch."),
@@ -91,19 +92,18 @@ def data_loading(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
             remedy, cure = "Give the DataLoader persistent_workers=True.", "Persistent loader workers"
         elif experiment.facts["streams"]:
             remedy += " The iterable data set must then split its samples by get_worker_info()."
-    cheaper = "Make a sample cheaper to load: cache it, prepare it beforehand, or read a faster disk."
     if experiment.notes.get("trainer") == "transformers":
         remedy = re.sub(r"(num_workers|persistent_workers)=", r"dataloader_\1=", remedy).replace(
             "DataLoader", "Trainer"
         )
-    finding = _tried(found, experiment, "loader", name, message, remedy or cheaper, cure)
+    finding = _tried(found, experiment, "loader", name, message, remedy or CHEAPER, cure)
     if "no-loader" in experiment.notes:
         ahead = "Prepare the batches ahead of the loop, in a DataLoader's workers. " * (
             "loader" not in experiment.places
         )
-        finding = replace(finding, remedy=ahead + cheaper, where=lines.loading(experiment, found.costs))
+        finding = replace(finding, remedy=ahead + CHEAPER, where=lines.loading(experiment, found.costs))
     if finding.step_s_after and finding.severity != "problem" and not at_start:
-        finding = replace(finding, remedy=f"{finding.remedy} {cheaper}".strip())
+        finding = replace(finding, remedy=f"{finding.remedy} {CHEAPER}".strip())
     yield replace(finding, severity="problem" if name == "input-bound" else "warning")
 
 

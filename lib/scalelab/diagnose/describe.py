@@ -2,10 +2,21 @@
 
 import itertools
 import statistics
+from typing import Any
 
 from scalelab.diagnose import plan
+from scalelab.diagnose.launch import Launch
 from scalelab.diagnose.plan import Run
+from scalelab.results.format import Machine, Result, new_result
 from scalelab.results.privacy import scrub
+from scalelab.timing.machine import describe_machine
+
+
+def blank_result(study: str, launch: Launch, parameters: dict[str, Any]) -> Result:
+    """With the machine as the script sees it."""
+    machine = Machine(**describe_machine("cpu").model_dump() | launch.ask("machine")[0]["machine"])
+    script = launch.cluster.program.bare or launch.hellos[0]["script"]
+    return new_result(study, "custom", {"script": script} | parameters, machine)
 
 
 def wanted_cores(run: Run) -> int:

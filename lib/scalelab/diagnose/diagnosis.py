@@ -1,40 +1,27 @@
 """`diagnose_script`, and the diagnosis that it returns."""
 
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
-
-from pydantic import BaseModel, BeforeValidator
+from typing import Any
 
 from scalelab.answers.answer import Answer, paragraph
 from scalelab.answers.times import duration, durations
-from scalelab.diagnose import advice, causes, cluster, confine, experiment, limits, listing
-from scalelab.diagnose.launch import Budget
-from scalelab.diagnose.program import Program, refuse_slurm_tasks, understand, unguarded_line
+from scalelab.diagnose import advice, causes, experiment, limits, listing
+from scalelab.diagnose.job import Job, opened, say
 from scalelab.errors import BadInput
-from scalelab.results.arguments import Counts, Seconds, validated
+from scalelab.results.arguments import Counts, validated
 from scalelab.results.findings import Finding
 from scalelab.results.format import Result
-from scalelab.results.paths import PathLike, located
+from scalelab.results.paths import PathLike
 from scalelab.results.points import maybe, speedup
 from scalelab.results.stats import Estimate
 from scalelab.results.words import machine_line
 
-LEAST_STARTUP_S, MOST_WORKERS = 60, 4096
-REPORT_S, REPORT_SHARE = 8, 0.2  # of the budget, the smaller, is kept for ending the script and writing the page
-_ONE_OR_MORE = BeforeValidator(lambda paths: [paths] if isinstance(paths, str | os.PathLike) else paths)
+MOST_WORKERS = 4096
 
 
-class _Arguments(BaseModel, allow_inf_nan=False):
-    script: PathLike
-    args: list[Any] | None
+class _Arguments(Job):
     workers: Counts | None
-    budget_s: Seconds
-    startup_s: Seconds | None
-    module: bool
-    writable: Annotated[list[PathLike] | None, _ONE_OR_MORE]
 
 
 def diagnose_script(
@@ -53,35 +40,12 @@ def diagnose_script(
     Under torchrun, every rank calls this, and all but the first get None.
     """
     given = validated(_Arguments, locals(), "diagnose")
-    program = understand(os.fspath(given.script), list(map(str, given.args or [])), given.module)
-    refuse_slurm_tasks()
-    _warn_without_landlock(program)
-    counts, folders, budget_s = _counts(given.workers), list(map(_writable, given.writable or [])), given.budget_s
-    budget = Budget(
-        budget_s - min(REPORT_S, REPORT_SHARE * budget_s), given.startup_s or max(LEAST_STARTUP_S, budget_s)
-    )
-    if cluster.torchrun_rank()[0]:
-        cluster.assist(program, folders)
-        return None
-    parameters = {"command": program.shown(), "workers": counts, "budget_s": budget_s}
-    with budget.aside():
-        opened = cluster.open_cluster(program, folders)
-    try:
-        return Diagnosis(experiment.diagnose(opened, budget, counts, parameters, _say))
-    finally:
-        opened.close()
-        _say("")
-
-
-def _say(text: str) -> None:
-    if text.startswith("Warning"):
-        _say("")
-        print(paragraph(text), file=sys.stderr)
-    elif sys.stderr.isatty() or "ipykernel" in sys.modules:
-        stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
-        print(f"\r{text:<70}", end="" if text else "\r", file=stream, flush=True)
-    elif text and not text.startswith("Measuring"):
-        print(text, file=sys.stderr)
+    counts = _counts(given.workers)
+    with opened(given) as cluster:
+        if not cluster:
+            return None
+        parameters = {"command": cluster.program.shown(), "workers": counts, "budget_s": given.budget_s}
+        return Diagnosis(experiment.diagnose(cluster, given.budget(), counts, parameters, say).result)
 
 
 def _counts(workers: list[int] | None) -> list[int] | None:
@@ -89,32 +53,6 @@ def _counts(workers: list[int] | None) -> list[int] | None:
     if workers and workers[-1] > MOST_WORKERS:
         raise BadInput(f"`workers` goes up to {MOST_WORKERS:,}, and not to {workers[-1]:,}.")
     return sorted({1, *workers}) if workers and len(workers) == 1 else workers
-
-
-def _writable(given: PathLike) -> str:
-    """A new one is made if its name says what it is, since the kernel's rules need it to exist."""
-    path, is_folder = located(given).absolute(), os.fspath(given).endswith(os.sep)
-    if not path.exists():
-        if not path.parent.is_dir() or not (is_folder or path.suffix):
-            raise BadInput(f"{given} cannot be made writable: there is no such folder. For a new one, end it with /.")
-        try:
-            path.mkdir(exist_ok=True) if is_folder else path.touch()
-        except OSError as error:
-            raise BadInput(f"{given} cannot be made: {error.strerror}.") from None
-    return str(path)
-
-
-def _warn_without_landlock(program: Program) -> None:
-    if not (reason := confine.missing()):
-        return
-    lack = f"The kernel cannot guard your files here ({reason})."
-    if line := unguarded_line(program):
-        raise BadInput(f"{lack} This line would really run: {line}\nGive the command that the script starts instead.")
-    warning = (
-        f"Warning: {lack} Python's writes and those of well-known libraries still go to a copy, and commands such as "
-        "rm are skipped. Other native code and other programs can change your files."
-    )
-    print(paragraph(warning), file=sys.stderr)
 
 
 def _interval(estimate: Estimate | None) -> dict[str, float] | None:

@@ -6,25 +6,24 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from scalelab.diagnose import causes, plan, samples, tracing, warmup
 from scalelab.diagnose.cluster import Cluster
-from scalelab.diagnose.describe import describe, wanted_cores
+from scalelab.diagnose.describe import blank_result, describe, wanted_cores
 from scalelab.diagnose.failures import Crashed, Crowded, Ended, Hung
 from scalelab.diagnose.launch import Budget, Launch, OutOfTime
 from scalelab.diagnose.load import Load
 from scalelab.diagnose.plan import Run, Trial
 from scalelab.diagnose.runner import TrialRunner, check_restartable, time_epoch_start
-from scalelab.diagnose.startup import UNSUITED, Launches, last_line, start_launches
+from scalelab.diagnose.startup import UNSUITED, Launches, fit_together, last_line, start_launches
 from scalelab.diagnose.survey import Survey
 from scalelab.errors import RunFailed
-from scalelab.results.format import Experiment, Machine, Result, new_result
+from scalelab.results.format import Experiment, Result
 from scalelab.results.nccl import telling_lines, transports
 from scalelab.results.points import maybe
 from scalelab.results.stats import mean
 from scalelab.results.words import plural
-from scalelab.timing.machine import describe_machine
 
 FEWEST_ROUNDS, ENOUGH_ROUNDS, MOST_ROUNDS = 3, 5, 40
 # Once the verdict stands, it stops when the steps' intervals are this narrow, or when it has taken this long.
@@ -32,7 +31,6 @@ NARROW, PATIENCE_S, LONE_PATIENCE_S = 0.04, 19, 9
 MOST_REPEATED_S, REPEATED_SHARE = 60, 0.5  # of the budget, for rounds that other programs have disturbed
 TOP_SHARE = 0.7  # of the budget, where the launches cannot take turns
 MATERIAL_SHARE = 0.05
-MOST_MEMORY_SHARE = 0.9  # of a card, for all launches together
 NO_TIME = "the budget was too small"
 REFUSED = re.compile(f"AssertionError|The script ended|{UNSUITED.pattern}")  # by the script, whatever else runs
 
@@ -41,17 +39,26 @@ class _FailsAlone(Exception):
     """A count was tried with the others ended, and they must be started again."""
 
 
+class Diagnosed(NamedTuple):
+    result: Result
+    top: Run
+    survey: Survey
+
+
 def diagnose(
-    cluster: Cluster, budget: Budget, counts: list[int] | None, parameters: dict[str, Any], say: Callable[[str], None]
-) -> Result:
+    cluster: Cluster,
+    budget: Budget,
+    counts: list[int] | None,
+    parameters: dict[str, Any],
+    say: Callable[[str], None],
+    smaller_counts: bool = True,
+) -> Diagnosed:
     with budget.aside():
         (load := Load(cluster, say)).look()
         launches = start_launches(cluster, budget, counts, say)
-        seen = launches.top.ask("machine")[0]
-    launches.together = (1 - seen["free_share"]) * (1 + len(launches.smaller)) < MOST_MEMORY_SHARE
-    machine = Machine(**describe_machine("cpu").model_dump() | seen["machine"])
-    parameters = {"script": cluster.program.bare or launches.top.hellos[0]["script"]} | parameters
-    blank = new_result(causes.STUDY, "custom", parameters, machine)
+        launches.smaller = launches.smaller if smaller_counts else []
+        launches.together = fit_together(launches.top, 1 + len(launches.smaller))
+        blank = blank_result(causes.STUDY, launches.top, parameters)
     try:
         while not (diagnosis := _Diagnosis(launches, blank, load)).is_measured():
             budget.renew()
@@ -66,7 +73,8 @@ def diagnose(
         diagnosis.notes["unfinished"] = "the script ended again and again"
     launches.top.read_notes()
     launches.top.read_blocked()
-    return diagnosis.result()
+    assert diagnosis.top
+    return Diagnosed(diagnosis.result(), diagnosis.top, diagnosis.survey)
 
 
 class _Diagnosis:

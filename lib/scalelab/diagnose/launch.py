@@ -58,6 +58,8 @@ class Launch:
     launcher: bool = False  # the command has one of its own, whose count is to be lowered
     slurm: bool = False  # the script needs Slurm's variables
     variables: dict[str, str | None] = field(default_factory=dict)  # these hold even if the command sets them
+    arguments: list[str] = field(default_factory=list)  # added to the command
+    plugin: Message | None = None  # names a "module" whose install() and attach() get this in the script's processes
 
     number: int | None = None
     hellos: list[Message] = field(default_factory=list)
@@ -99,6 +101,7 @@ class Launch:
         settings = {"host": cluster.host, "port": cluster.port, "token": cluster.token, "launch": self.number}
         settings |= {name: getattr(self, name) for name in ("ranks", "limit", "shares_gpus", "launcher", "slurm")}
         settings |= {"one_machine": cluster.size == 1, "variables": self.variables}
+        settings |= {"arguments": self.arguments, "plugin": self.plugin}
         self.passes, self.saved_at = 0, []
         with self.budget.aside(), self._stopped_on_failure():
             for node, own in enumerate([environments] if cluster.size == 1 else [[each] for each in environments]):

@@ -77,16 +77,18 @@ class Node:
         settings = settings | {"folder": str(folder), "writable": self.writable, "variables": variables}
         settings |= {"node": self.index, "parent": os.getpid(), "confined": self.confined}
         common = (processes.ON_LOOPBACK if settings["one_machine"] else {}) | self.program.environment
-        common |= self._prepare(folder) | {SETTINGS: json.dumps(settings)}
+        common |= self._prepare(folder)
+        if settings["plugin"]:  # it may be too large for a variable
+            (file := folder / f"plugin-{self.index}.json").write_text(json.dumps(settings["plugin"]))
+            settings["plugin"] = str(file)
+        common[SETTINGS], words = json.dumps(settings), self.program.plus(settings["arguments"]).words
         self.launches[settings["launch"]] = started = []
 
         def start_all() -> None:
             for number, own in enumerate(environments):
                 environment = {name: value for name, value in (common | own).items() if value is not None}
                 try:
-                    started.append(
-                        processes.start(self.program.words, environment, self._log(settings["launch"], number))
-                    )
+                    started.append(processes.start(words, environment, self._log(settings["launch"], number)))
                 except OSError as error:
                     raise BadInput(f"{self.program.words[0]} cannot be started: {error.strerror}.") from None
 

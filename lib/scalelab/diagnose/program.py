@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from scalelab.diagnose.inside.commands import ELSEWHERE, acts_elsewhere, changes_files
@@ -32,6 +32,20 @@ class Program:
     @property
     def environment(self) -> dict[str, str]:
         return {name: value for name, value in (os.environ | self.variables).items() if value is not None}
+
+    def plus(self, arguments: list[str]) -> "Program":
+        """With these at the end of the command, also where that is the text of a shell's -c."""
+
+        def longer(words: list[str]) -> list[str]:
+            if (
+                arguments
+                and Path(self.words[0]).name in SHELLS
+                and re.fullmatch("-[a-z]*c", "".join(self.words[-2:-1]))
+            ):
+                return [*words[:-1], f"{words[-1]} {shlex.join(arguments)}"]
+            return [*words, *arguments]
+
+        return replace(self, typed=longer(self.typed), words=longer(self.words))
 
     def shown(self) -> str:
         """Without secrets or folders, for a page."""

@@ -14,6 +14,7 @@ from scalelab.results.privacy import scrub
 
 NO_OWN_GPU = re.compile("invalid device ordinal|Duplicate GPU")
 UNSUITED = re.compile("scalelab started|RANK|WORLD_SIZE|MASTER_|SLURM_|world size|process group")
+MOST_MEMORY_SHARE = 0.9  # of a card, for all launches together
 Say = Callable[[str], None]
 
 
@@ -27,8 +28,13 @@ class Launches:
 
 def last_line(error: Exception) -> str:
     lines = [line.removeprefix("  | ").strip() for line in str(error).splitlines()]
-    telling = [line for line in lines[1:] if "Error" in line or "Exception" in line]
+    telling = [line for line in lines[1:] if re.search("Error|Exception|: error: ", line)]
     return scrub((telling or lines[:1])[-1])[:300]
+
+
+def fit_together(launch: Launch, count: int) -> bool:
+    """Whether its card has room for that many like it. It must be the only one that runs."""
+    return bool((1 - launch.ask("machine")[0]["free_share"]) * count < MOST_MEMORY_SHARE)
 
 
 def _failure(launch: Launch, how: str, say: Say) -> RunFailed | None:

@@ -154,7 +154,7 @@ def input_share(lines: list[LineCost]) -> float:
     return sum(line.seconds for line in lines if line.kind == "input") / (sum(line.seconds for line in lines) or 1)
 
 
-def _shown(file: str) -> str:
+def shown_path(file: str) -> str:
     """Relative to the folder that the command ran in, unless that would spell out the user's home."""
     if not file:  # no line of the user's was running
         return file
@@ -172,7 +172,7 @@ def stored(lines: list[LineCost], places: dict[str, Place]) -> dict[str, Any]:
     source: dict[str, dict[int, str]] = defaultdict(dict)
     linecache.checkcache()
     named = dict.fromkeys((file, n) for file, n in itertools.chain(*(each.stack for each in lines), places.values()))
-    shown = {file: _shown(file) for file in {file for file, _ in named}}
+    shown = {file: shown_path(file) for file in {file for file, _ in named}}
     for file, line in named:
         for number in range(max(1, line - CONTEXT_LINES), line + CONTEXT_LINES + 1):
             if text := linecache.getline(file, number):

@@ -17,7 +17,7 @@ from scalelab.results.paths import STUDIES, PathLike, expanded, located
 from scalelab.results.privacy import shareable
 
 FORMAT = 1
-ANSWERS = ("diagnosis", "explanation", "forecast", "difference")  # the tools' kinds of result
+ANSWERS = ("diagnosis", "explanation", "forecast", "difference", "tuning")  # the tools' kinds of result
 
 WorkerKind = Literal["gpus", "partitions", "shared-gpu", "cores", "shared-cores"]
 CPU_KINDS = ("cores", "shared-cores")
@@ -205,13 +205,13 @@ def six_digits(value: Any) -> Any:
     return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | bytes) -> None:
     """Leave either the old file or the whole new one, whatever happens."""
     draft = path.parent / f".{path.name}.{os.getpid()}.tmp"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            file.write(text.encode() if isinstance(text, str) else text)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -4,6 +4,8 @@ import faulthandler
 import json
 import os
 import subprocess
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from scalelab.diagnose.inside import commands, guards, places, takeover
@@ -36,6 +38,9 @@ def install() -> None:
     if SETTINGS not in os.environ:
         return
     settings = json.loads(os.environ[SETTINGS])
+    given = json.loads(Path(settings["plugin"]).read_bytes()) if settings["plugin"] else None
+    if plugin := given and import_module(given["module"]):  # first, since it may start this Python anew
+        plugin.install(settings, given)
     (layer := Overlay(settings["folder"], settings["writable"])).install()
     guards.install(layer, settings["folder"])
     commands.install(layer, settings["folder"], settings["confined"])
@@ -49,6 +54,9 @@ def install() -> None:
     def attach(_: Any) -> None:
         from scalelab.diagnose.inside.probe import Probe
 
-        Probe(settings).attach()
+        probe = Probe(settings)
+        if plugin:
+            plugin.attach(probe, given)
+        probe.attach()
 
     after_import("torch", attach)

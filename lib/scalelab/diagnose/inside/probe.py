@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
@@ -64,6 +65,8 @@ class Probe:
         self.data_parallel: list[list[int]] = []
         self.order: Message = {}
         self.reply: Message = {}
+        self.answers: dict[str, Callable[[], Any]] = {"waste": self.waste.report, "places": places.report}
+        self.answers["dataset"] = self.watch.dataset_fingerprints
         self.timing = False
         self.timed_from = self.until = 1  # in backward passes
         self._switches, self._meetings = ExitStack(), count()
@@ -176,10 +179,11 @@ class Probe:
         if self._depth or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             original(tensors, *args, **kwargs)
             return
+        loss = tensors[0] if isinstance(tensors, list | tuple) else tensors
         if not self._seen_backward:
             self._seen_backward = True
             self._update_hook.remove()
-            self.device = getattr(tensors[0] if isinstance(tensors, list | tuple) else tensors, "device", self.device)
+            self.device = getattr(loss, "device", self.device)
         if "timeline" in self.order:  # each mark costs microseconds on a GPU
             self.mark("forward")
         self._depth += 1
@@ -187,20 +191,20 @@ class Probe:
             original(tensors, *args, **kwargs)
         finally:
             self._depth -= 1
-        self._after_backward()
+        self._after_backward(loss if isinstance(loss, torch.Tensor) else None)
 
     def _update(self, optimizer: Any, *_: Any) -> None:
         """Only a script that takes its gradients without backward() gets here."""
         self.device = optimizer.param_groups[0]["params"][0].device
         self._after_backward()
 
-    def _after_backward(self) -> None:
+    def _after_backward(self, loss: Any = None) -> None:
         self.mark("backward-end")
         if self.tracer:
             self.tracer.end_pass()
         self.loaders.passes = done = self.loaders.passes + 1
         if self.loaders.watcher:
-            self.watch.after_backward(list(self.ddp))
+            self.watch.after_backward(list(self.ddp), loss)
         if done == self.until:
             self._finish()
             self._obey()
@@ -280,7 +284,8 @@ class Probe:
         """Answer questions until the order comes to run on."""
         while question := (order := self._receive()).get("ask"):
             assert self.wire
-            self.wire.send({"answer": getattr(self, f"_answer_{question}")(order)})
+            plain = self.answers.get(question)
+            self.wire.send({"answer": plain() if plain else getattr(self, f"_answer_{question}")(order)})
         self.order, self.reply = order, {"skip_reasons": [], "saved": []}
         self.timed_from = self.loaders.passes + order.get("untimed", 0)
         self.until = self.timed_from + order["passes"]
@@ -290,17 +295,8 @@ class Probe:
         self.watch.stop()
         return self.watch.report()
 
-    def _answer_dataset(self, _: Message) -> Any:
-        return self.watch.dataset_fingerprints()
-
     def _answer_epoch(self, order: Message) -> Any:
         return self.watch.read_epoch(order["seconds"])
-
-    def _answer_waste(self, _: Message) -> Any:
-        return self.waste.report()
-
-    def _answer_places(self, _: Message) -> Any:
-        return places.report()
 
     def _answer_machine(self, _: Message) -> Any:
         on_gpu = self.device.type == "cuda"

@@ -45,6 +45,10 @@ def own_file(frame: FrameType) -> str:
     return _own_file(frame.f_code.co_filename, module_of(frame))
 
 
+def is_users(kind: type) -> bool:
+    return bool(_own_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or "", kind.__module__))
+
+
 def running() -> list[FrameType]:
     """The caller's frames, the innermost first."""
     found: list[FrameType] = [sys._getframe(1)]

@@ -4,6 +4,7 @@ import random
 import time
 import zlib
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -38,6 +39,7 @@ class Watch:
         self.models: dict[int, nn.Module] = {}
         self.weights_moved: list[int] = []
         self.input_lines: set[own_source.Place] = set()  # those that make the model's input
+        self.listeners: list[Callable[[str, Any], None]] = []  # of each batch, forward, backward and update
         self._first_sums: list[float] = []
         self._weight_sum: float | None = None
         self._patches = ExitStack()
@@ -69,7 +71,12 @@ class Watch:
     def stop(self) -> None:
         self._patches.close()
 
+    def _tell(self, event: str, what: Any) -> None:
+        for listener in self.listeners:
+            listener(event, what)
+
     def _update(self, optimizer: Any) -> None:
+        self._tell("update", optimizer)
         self.updates[id(optimizer)].add(self.loaders.passes)
 
     def _scaled_update(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -90,6 +97,7 @@ class Watch:
 
     def _batch(self, epoch: Epoch, batch: Any) -> None:
         source = epoch.source
+        self._tell("batch", batch)
         if not source.trains and (len(source.kept) >= 2 or not torch.is_grad_enabled()):
             self.batches[source].append((self.loaders.passes, self._rows(epoch, batch), []))
             return
@@ -107,6 +115,7 @@ class Watch:
         if not torch.is_grad_enabled() or not any(weight.requires_grad for weight in module.parameters()):
             return
         self.models[id(module)] = module
+        self._tell("forward", module)
         if (first := next(tensors(arguments), None)) is not None and len(first):
             self.inputs.append((self.loaders.passes, list(first.shape), fingerprints(first, len(first))[:MOST_ROWS]))
             if self.loaders.passes < 2:
@@ -125,7 +134,8 @@ class Watch:
     def is_evaluating(self) -> bool:
         return not torch.is_grad_enabled() or bool(self.models and not any(m.training for m in self.models.values()))
 
-    def after_backward(self, replicas: list[Any]) -> None:
+    def after_backward(self, replicas: list[Any], loss: Any) -> None:
+        self._tell("backward", loss)
         if self.loaders.passes == 1:
             places.note("backward")
             self._first_sums = self._sums()

@@ -1,0 +1,90 @@
+"""What `diagnose` and `tune` share: checking the user's command, and guarding the machines on which it runs."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator
+
+from scalelab.answers.answer import paragraph
+from scalelab.diagnose import cluster, confine
+from scalelab.diagnose.launch import Budget
+from scalelab.diagnose.program import Program, refuse_slurm_tasks, understand, unguarded_line
+from scalelab.errors import BadInput
+from scalelab.results.arguments import Seconds
+from scalelab.results.paths import PathLike, located
+
+LEAST_STARTUP_S = 60
+REPORT_S, REPORT_SHARE = 8, 0.2  # of the budget, the smaller, is kept for ending the script and writing the page
+ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str | os.PathLike) else given)
+
+
+class Job(BaseModel, allow_inf_nan=False):
+    script: PathLike
+    args: list[Any] | None
+    budget_s: Seconds
+    startup_s: Seconds | None
+    module: bool
+    writable: Annotated[list[PathLike] | None, ONE_OR_MORE]
+
+    def budget(self) -> Budget:
+        seconds = self.budget_s - min(REPORT_S, REPORT_SHARE * self.budget_s)
+        return Budget(seconds, self.startup_s or max(LEAST_STARTUP_S, self.budget_s))
+
+
+@contextmanager
+def opened(job: Job) -> Iterator[cluster.Cluster | None]:
+    """Under torchrun, all ranks but the first only assist it, and get None."""
+    program = understand(os.fspath(job.script), list(map(str, job.args or [])), job.module)
+    refuse_slurm_tasks()
+    _warn_without_landlock(program)
+    folders = list(map(_writable, job.writable or []))
+    if cluster.torchrun_rank()[0]:
+        cluster.assist(program, folders)
+        yield None
+        return
+    machines = cluster.open_cluster(program, folders)
+    try:
+        yield machines
+    finally:
+        machines.close()
+        say("")
+
+
+def say(text: str) -> None:
+    if text.startswith("Warning"):
+        say("")
+        print(paragraph(text), file=sys.stderr)
+    elif sys.stderr.isatty() or "ipykernel" in sys.modules:
+        stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+        print(f"\r{text:<70}", end="" if text else "\r", file=stream, flush=True)
+    elif text and not text.startswith("Measuring"):
+        print(text, file=sys.stderr)
+
+
+def _writable(given: PathLike) -> str:
+    """A new one is made if its name says what it is, since the kernel's rules need it to exist."""
+    path, is_folder = located(given).absolute(), os.fspath(given).endswith(os.sep)
+    if not path.exists():
+        if not path.parent.is_dir() or not (is_folder or path.suffix):
+            raise BadInput(f"{given} cannot be made writable: there is no such folder. For a new one, end it with /.")
+        try:
+            path.mkdir(exist_ok=True) if is_folder else path.touch()
+        except OSError as error:
+            raise BadInput(f"{given} cannot be made: {error.strerror}.") from None
+    return str(path)
+
+
+def _warn_without_landlock(program: Program) -> None:
+    if not (reason := confine.missing()):
+        return
+    lack = f"The kernel cannot guard your files here ({reason})."
+    if line := unguarded_line(program):
+        raise BadInput(f"{lack} This line would really run: {line}\nGive the command that the script starts instead.")
+    warning = (
+        f"Warning: {lack} Python's writes and those of well-known libraries still go to a copy, and commands such as "
+        "rm are skipped. Other native code and other programs can change your files."
+    )
+    print(paragraph(warning), file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Cures as patches to the user's source, and their proof."""

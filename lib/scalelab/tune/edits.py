@@ -1,0 +1,283 @@
+"""Small edits to the user's source, which keep its comments and layout.
+
+An edit names a node of the file as the user wrote it, so any set of edits can be applied together.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import libcst as cst
+from libcst import matchers
+from libcst.codemod import CodemodContext
+from libcst.codemod.visitors import RemoveImportsVisitor
+from libcst.metadata import ParentNodeProvider, PositionProvider
+
+Block = cst.IndentedBlock | cst.Module
+Statements = list[Any]
+
+
+class NoEdit(Exception):
+    """There is no safe edit. The message is a sentence that says why."""
+
+
+class File:
+    def __init__(self, path: str) -> None:
+        self.path = Path(path).resolve()
+        try:
+            self.text = self.path.read_bytes()
+            wrapper = cst.MetadataWrapper(cst.parse_module(self.text))
+        except (OSError, ValueError, SyntaxError, RecursionError, cst.ParserSyntaxError):
+            raise NoEdit(f"{self.path.name} cannot be read as Python.") from None
+        self.module = wrapper.module
+        self._spans, self._parents = wrapper.resolve(PositionProvider), wrapper.resolve(ParentNodeProvider)
+
+    def line(self, node: cst.CSTNode) -> int:
+        return self._spans[node].start.line
+
+    def code(self, node: cst.CSTNode) -> str:
+        return self.module.code_for_node(node)
+
+    def find(self, kind: Any, line: int | None = None, within: cst.CSTNode | None = None) -> list[Any]:
+        """The nodes of a kind that a line is part of, the outermost first."""
+        found = [node for node in self._spans if isinstance(node, kind)]
+        found = [node for node in found if line is None or self.line(node) <= line <= self._spans[node].end.line]
+        found = [node for node in found if within is None or within in self.outward(node)]
+        return sorted(found, key=lambda node: (self.line(node), len(list(self.outward(node)))))
+
+    def outward(self, node: Any) -> Iterator[Any]:
+        """A node, and then all that hold it."""
+        while node is not None:
+            yield node
+            node = self._parents.get(node)
+
+    def statements(self, node: cst.CSTNode) -> Statements:
+        """Those that hold a node within its function, the innermost first."""
+        found: Statements = []
+        for each in self.outward(node):
+            if isinstance(each, cst.FunctionDef | cst.ClassDef) and found:
+                break
+            if isinstance(each, cst.BaseStatement) and isinstance(self._parents[each], Block):
+                found.append(each)
+        return found
+
+    def statements_at(self, line: int) -> Statements:
+        if not (found := self.find(cst.BaseStatement, line)):
+            raise NoEdit(f"{self.path.name} has changed since the script started.")
+        return self.statements(found[-1])
+
+    def siblings(self, statement: cst.CSTNode) -> Statements:
+        return list(self._parents[statement].body)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`change` gets a node as other edits have left it. For statements, it gets and returns a list of them."""
+
+    file: File
+    node: cst.CSTNode
+    change: Callable[[Any], Any]
+    last: cst.CSTNode | None = None  # of the statements from `node` on, if the edit is of statements
+    needs: tuple[str, ...] = ()  # import statements
+
+    @property
+    def line(self) -> int:
+        return self.file.line(self.node)
+
+
+def callee(call: cst.Call) -> str:
+    name = call.func.attr if isinstance(call.func, cst.Attribute) else call.func
+    return name.value if isinstance(name, cst.Name) else ""
+
+
+def keyword(call: cst.Call, name: str) -> cst.Arg | None:
+    return next((arg for arg in call.args if arg.keyword and arg.keyword.value == name), None)
+
+
+def names(node: cst.CSTNode) -> set[str]:
+    return {each.value for each in matchers.findall(node, matchers.Name())}  # type: ignore[attr-defined]
+
+
+def assigned(statement: cst.CSTNode) -> set[str]:
+    kinds = matchers.AssignTarget() | matchers.AugAssign() | matchers.AnnAssign() | matchers.For()
+    return {name for each in matchers.findall(statement, kinds) for name in names(each.target)}  # type: ignore[attr-defined]
+
+
+def replace(file: File, node: cst.CSTNode, code: str) -> Edit:
+    return Edit(file, node, lambda _: cst.parse_expression(code))
+
+
+def set_keyword(file: File, call: cst.Call, name: str, code: str) -> Edit:
+    if given := keyword(call, name):
+        return replace(file, given.value, code)
+    if spread := [arg for arg in call.args if arg.star == "**"]:  # it may hold this keyword already
+
+        def merged(value: Any) -> cst.Call:
+            is_dict = isinstance(value, cst.Call) and callee(value) == "dict"
+            return _plus_keyword(value if is_dict else cst.Call(cst.Name("dict"), [cst.Arg(value)]), name, code)
+
+        return Edit(file, spread[-1].value, merged)
+    return Edit(file, call, lambda updated: _plus_keyword(updated, name, code))
+
+
+def _plus_keyword(call: cst.Call, name: str, code: str) -> cst.Call:
+    """On a line of its own, if the last argument has one."""
+    tight, value = cst.SimpleWhitespace(""), cst.parse_expression(code)
+    if given := keyword(call, name):
+        return call.with_deep_changes(given, value=value)
+    new = cst.Arg(value, cst.Name(name), cst.AssignEqual(tight, tight))
+    if not call.args:
+        return call.with_changes(args=[new])
+    *others, last = call.args
+    gap: Any = others[-1].comma.whitespace_after if others else call.whitespace_before_args  # type: ignore[union-attr]
+    end: Any = last.comma.whitespace_after if isinstance(last.comma, cst.Comma) else last.whitespace_after_arg
+    if isinstance(gap, cst.ParenthesizedWhitespace):  # a comment stays behind its argument
+        gap = gap.with_changes(first_line=getattr(end, "first_line", cst.TrailingWhitespace()), empty_lines=[])
+        end = end.with_changes(first_line=cst.TrailingWhitespace()) if hasattr(end, "first_line") else end
+    else:
+        gap = cst.SimpleWhitespace(" ")
+    new = new.with_changes(
+        **{"comma": cst.Comma(tight, end)} if isinstance(last.comma, cst.Comma) else {"whitespace_after_arg": end}
+    )
+    return call.with_changes(
+        args=[*others, last.with_changes(comma=cst.Comma(tight, gap), whitespace_after_arg=tight), new]
+    )
+
+
+def insert_before(file: File, statement: cst.CSTNode, code: str, *needs: str) -> Edit:
+    """Below the empty lines above the statement, and above its comment."""
+
+    def change(statements: Statements) -> Statements:
+        lines = list(statements[0].leading_lines)
+        cut = max((at + 1 for at, line in enumerate(lines) if not line.comment), default=0)
+        new = cst.parse_statement(code).with_changes(leading_lines=lines[:cut])
+        return [new, statements[0].with_changes(leading_lines=lines[cut:]), *statements[1:]]
+
+    return Edit(file, statement, change, statement, needs)
+
+
+def insert_after(file: File, statement: cst.CSTNode, code: str, *needs: str, apart: bool = False) -> Edit:
+    def change(statements: Statements) -> Statements:
+        gap = [cst.EmptyLine(indent=False)] if apart and len(statements) == 1 else []
+        return [*statements, cst.parse_statement(code).with_changes(leading_lines=gap)]
+
+    return Edit(file, statement, change, statement, needs)
+
+
+def under(context: str, statements: Statements) -> Statements:
+    body = cst.IndentedBlock([statements[0].with_changes(leading_lines=[]), *statements[1:]])
+    header = cst.parse_statement(f"with {context}: pass")
+    return [header.with_changes(body=body, leading_lines=statements[0].leading_lines)]
+
+
+class _Gone(cst.Pass):
+    """Stands where a statement was taken out."""
+
+
+def remove(file: File, node: cst.CSTNode) -> Edit:
+    """The assignment or the lone call that holds a node. An `if` that held nothing else goes with it."""
+    statement = next((each for each in file.outward(node) if isinstance(each, cst.BaseSmallStatement)), None)
+    if not statement or not (statement is node or (isinstance(statement, cst.Expr) and statement.value is node)):
+        raise NoEdit(f"The script uses what the call at {file.path.name}:{file.line(node)} returns.")
+    return Edit(file, statement, lambda _: _Gone())
+
+
+def _is_gone(node: Any) -> bool:
+    if isinstance(node, cst.If):
+        acts = matchers.findall(node.test, matchers.Call() | matchers.NamedExpr())
+        asks = all(isinstance(each, cst.Call) and callee(each).startswith(("is_", "get_")) for each in acts)
+        return asks and not node.orelse and _is_gone(node.body)
+    if isinstance(node, cst.IndentedBlock | cst.SimpleStatementLine | cst.SimpleStatementSuite):
+        return all(map(_is_gone, node.body))
+    return isinstance(node, _Gone)
+
+
+def _without_gone(statements: Statements) -> Statements:
+    kept, above = [], []
+    for statement in statements:
+        if _is_gone(statement):
+            above += statement.leading_lines
+            continue
+        own = list(statement.leading_lines)
+        above = (
+            [line for line in above if line.comment]
+            if own and not own[0].comment and not any(each.comment for each in above)
+            else above
+        )
+        kept.append(statement.with_changes(leading_lines=[*above, *own]))
+        above = []
+    return kept or [cst.SimpleStatementLine([_Gone()])]
+
+
+class _Editor(cst.CSTTransformer):
+    def __init__(self, edits: Sequence[Edit]) -> None:
+        self.edits: dict[cst.CSTNode, list[Edit]] = defaultdict(list)
+        for edit in edits:
+            self.edits[edit.node].append(edit)
+
+    def on_leave(self, original: Any, updated: Any) -> Any:
+        for edit in self.edits.get(original, []):
+            updated = updated if edit.last else edit.change(updated)
+        if isinstance(original, cst.SimpleStatementLine | cst.SimpleStatementSuite):
+            kept = [each for each in updated.body if not _is_gone(each)]
+            if 0 < len(kept) < len(updated.body):
+                kept[-1] = kept[-1].with_changes(semicolon=cst.MaybeSentinel.DEFAULT)
+                return updated.with_changes(body=kept)
+        if not isinstance(original, Block) or not original.body:
+            return updated
+        own, groups = list[Any](original.body), [[statement] for statement in updated.body]
+        spans = [(at, own.index(e.last), e) for at, each in enumerate(own) for e in self.edits.get(each, []) if e.last]
+        for first, last, edit in sorted(spans, key=lambda span: span[1] - span[0]):
+            if held := [statement for group in groups[first : last + 1] for statement in group]:
+                groups[first : last + 1] = [edit.change(held), *([] for _ in range(last - first))]
+        return updated.with_changes(body=_without_gone([statement for group in groups for statement in group]))
+
+
+def is_import(statement: Any) -> bool:
+    return isinstance(statement, cst.SimpleStatementLine) and isinstance(statement.body[0], cst.Import | cst.ImportFrom)
+
+
+def _importing(module: cst.Module, code: str) -> cst.Module:
+    """With an import among those of its kind: Python's own, or the others."""
+    package, body = code.split()[1].partition(".")[0], list[Any](module.body)
+    found = {at: module.code_for_node(each.body[0]) for at, each in enumerate(body) if is_import(each)}
+    if code in found.values():
+        return module
+    packages = {at: text.split()[1].partition(".")[0] for at, text in found.items() if "__future__" not in text}
+    is_own = package in sys.stdlib_module_names
+    like = [at for at in packages if packages[at] == package or (is_own and packages[at] in sys.stdlib_module_names)]
+
+    def order(text: str) -> tuple[bool, str]:
+        return text.startswith("from"), text.split()[1]
+
+    new = cst.parse_statement(code)
+    if earlier := [at for at in like if order(found[at]) <= order(code)]:
+        body.insert(earlier[-1] + 1, new)
+    elif (at := next(iter(like or (packages if is_own else [])), None)) is not None:
+        gap = [] if like else [cst.EmptyLine(indent=False)]
+        body[at : at + 1] = [
+            new.with_changes(leading_lines=body[at].leading_lines),
+            body[at].with_changes(leading_lines=gap),
+        ]
+    else:
+        body.insert(max(found, default=0 if module.get_docstring() else -1) + 1, new)
+    return module.with_changes(body=body)
+
+
+def applied(edits: Sequence[Edit]) -> dict[File, bytes]:
+    """The new text of each file that changes."""
+    texts = {}
+    for file in dict.fromkeys(edit.file for edit in edits):
+        own = [edit for edit in edits if edit.file is file]
+        module = file.module.visit(_Editor(own))
+        for code in dict.fromkeys(code for edit in own for code in edit.needs):
+            module = _importing(module, code)
+        if module.code.count("gc.") < file.module.code.count("gc."):
+            RemoveImportsVisitor.remove_unused_import(context := CodemodContext(), "gc")
+            module = RemoveImportsVisitor(context).transform_module(cst.parse_module(module.bytes))
+        if module.bytes != file.text:
+            texts[file] = module.bytes
+    return texts

@@ -1,0 +1,60 @@
+"""The figures of a tuning."""
+
+from matplotlib import ticker
+
+from scalelab.answers.times import time_unit
+from scalelab.diagnose.causes import mean_step
+from scalelab.report import plot
+from scalelab.report.plot import Panel, panel
+from scalelab.results.format import Experiment
+from scalelab.results.points import speedup
+from scalelab.results.stats import Estimate
+from scalelab.results.words import workers_were
+from scalelab.tune.stored import PROOF, Tuned, gain_in
+
+
+def _workers(result: Tuned, experiment: Experiment) -> str:
+    return workers_were(experiment.points, experiment, result.machine)
+
+
+def proof(result: Tuned) -> list[Panel]:
+    if not (measured := result.experiments.get(PROOF)):
+        return []
+    first = measured.points[0]
+    scale, _, unit = time_unit(mean_step(first).value)
+    with panel("The time of a step", _workers(result, measured), rows=len(measured.points)) as drawn:
+        rows = [(each.name, mean_step(each).scaled(scale).clipped(0, 1e12)) for each in measured.points]
+        plot.bars(drawn.axes, rows, f"step time ({unit})")
+    if result.diagnosis:
+        return [drawn]
+    with panel("Samples per second, against the command as it is", _workers(result, measured), rows=len(rows)) as rates:
+        plot.bars(rates.axes, [(each.name, speedup(each, first)) for each in measured.points[1:]], "speed-up", "×")
+    return [rates, drawn]
+
+
+def cures(result: Tuned) -> list[Panel]:
+    timed = [each for each in result.outcomes if each.id in result.experiments]
+    if not timed:
+        return []
+    rows: list[tuple[str, Estimate | str]] = [(each.title, gain_in(result.experiments[each.id])) for each in timed]
+    note = f"Each was timed beside the changes that had been kept before it. {plot.INTERVALS}"
+    workers = _workers(result, result.experiments[timed[0].id])
+    with panel("What each cure gained", workers, note, rows=len(rows)) as drawn:
+        plot.bars(drawn.axes, rows, "speed-up", "×")
+        for bar, each in zip(drawn.axes.patches, timed, strict=True):
+            bar.set(**{"label": "kept"} if each.status == "kept" else {"label": "rejected", "color": "#bbbbbb"})
+    return [drawn]
+
+
+def losses(result: Tuned) -> list[Panel]:
+    if not (curves := {name: check.losses for name, check in result.checks.items() if check.losses}):
+        return []
+    note = "From the same seeds and batches, on the first rank. Curves that agree hide each other."
+    with panel("The loss in the first steps", _workers(result, result.experiments[PROOF]), note) as drawn:
+        for look, (name, values) in enumerate(curves.items()):
+            marks = {"marker": plot.MARKERS[look], "markersize": 11 - 2.5 * look, "fillstyle": "none", "linewidth": 1}
+            drawn.axes.plot(range(1, len(values) + 1), values, label=name, **marks)
+        drawn.axes.set(xlabel="backward pass", ylabel="loss")
+        drawn.axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+        drawn.axes.ticklabel_format(axis="y", useOffset=False)
+    return [drawn]

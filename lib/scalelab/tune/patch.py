@@ -1,0 +1,24 @@
+"""Turns edited files into a patch that `patch -p1` applies."""
+
+import difflib
+import io
+import os
+from pathlib import Path
+
+from scalelab.tune.edits import File
+
+
+def root(files: list[File]) -> Path:
+    """The folder that the command ran in, or else the files' own: `patch` refuses a path with ".."."""
+    here, folders = Path.cwd().resolve(), [file.path.parent for file in files]
+    return here if all(each.is_relative_to(here) for each in folders) else Path(os.path.commonpath(folders))
+
+
+def unified(texts: dict[File, bytes]) -> bytes:
+    lines: list[bytes] = []
+    for file, text in sorted(texts.items(), key=lambda each: each[0].path):
+        name = os.fsencode(file.path.relative_to(root(list(texts))).as_posix())
+        name += b"\t" if b" " in name else b""  # or `patch` ends the name at its first space
+        old, new = (io.BytesIO(each).readlines() for each in (file.text, text))
+        lines += difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name)
+    return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)

@@ -1,0 +1,131 @@
+"""The user's script as a cure sees it: what the diagnosis measured, how it trains, and where in its source."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import libcst as cst
+
+from scalelab.diagnose import plan
+from scalelab.diagnose.diagnosis import Diagnosis
+from scalelab.diagnose.plan import Run
+from scalelab.diagnose.survey import Survey
+from scalelab.diagnose.wire import Message
+from scalelab.tune import edits
+from scalelab.tune.edits import Edit, File, NoEdit, Statements
+
+Change = Edit | str  # text is an argument that is added to the command
+
+
+class Step(NamedTuple):
+    """The statements of one block from the forward pass to the backward pass."""
+
+    file: File
+    statements: Statements
+    model: str  # what it is called there, if it has a name
+
+
+@dataclass
+class Script:
+    diagnosis: Diagnosis
+    survey: Survey
+    original: Run
+    setup: Message  # from inside/setup.py
+    now: Run  # with the cures that have been kept so far
+    _files: dict[str, File] = field(default_factory=dict)
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.original.launch.hellos[0]["device"] == "cuda")
+
+    @property
+    def trainer(self) -> str:
+        return self.setup["trainer"] and ("transformers" if "transformers" in self.setup["trainer"] else "lightning")
+
+    def seconds(self, *kinds: str) -> float:
+        """Of a step, in lines of these kinds."""
+        return sum(line.seconds for line in self.survey.lines if line.kind in kinds)
+
+    def cause_s(self, name: str) -> float:
+        """What a cause costs, unless it comes from ranks that share a card."""
+        causes = {cause["id"]: cause["seconds"] for cause in self.diagnosis.as_dict()["causes"]}
+        return 0 if plan.replicas_per_card(self.original.launch) > 1 else causes.get(name, 0)
+
+    def remedy(self, name: str) -> Message:
+        """The switches with which a diagnosis tries a remedy, if it applies."""
+        return next((trial.switches for trial in plan.remedies(self.now) if trial.name == name), {})
+
+    def remedy_s(self, name: str, finding: str) -> float:
+        """What that remedy saved in the diagnosis. If it was not measured there, it is worth a try."""
+        after_s = next((each.step_s_after for each in self.diagnosis.findings if each.id == finding), None)
+        step_s = self.diagnosis.as_dict()["step_s"]
+        return max(step_s - (after_s or step_s), 0.04 * step_s) if self.remedy(name) else 0
+
+    def file(self, path: str) -> File:
+        new = self._files.get(path) or File(path)
+        return self._files.setdefault(path, next((each for each in self._files.values() if each.path == new.path), new))
+
+    def calls(self, topic: str, callee: str) -> list[tuple[File, cst.Call]]:
+        """On the line that made a setting, those whose name fits a pattern."""
+        if not (place := self.survey.places.get(topic)):
+            return []
+        file = self.file(place[0])
+        return [(file, call) for call in file.find(cst.Call, place[1]) if re.search(callee, edits.callee(call))]
+
+    def call(self, topic: str, callee: str) -> tuple[File, cst.Call]:
+        for found in self.calls(topic, callee)[-1:]:
+            return found
+        raise NoEdit(f"A library makes the {topic.replace('ddp', 'DDP wrapper')}, and no line of yours sets it.")
+
+    def stack(self, event: str) -> list[tuple[File, int]]:
+        """The user's lines that led to the first "forward", "backward" or "update", the outermost first."""
+        if not (stack := self.setup["stacks"].get(event)):
+            raise NoEdit(f"No line of yours was seen to start the {event}{' pass' * (event != 'update')}.")
+        return [(self.file(path), line) for path, line in stack]
+
+    def step(self) -> Step:
+        pairs = list(zip(self.stack("forward"), self.stack("backward"), strict=False))
+        depth = next((at for at, (one, other) in enumerate(pairs) if one != other), len(pairs) - 1)
+        (file, start), (other, end) = pairs[depth]
+        for first in file.statements_at(start) if file is other and start <= end else []:
+            siblings = file.siblings(first)
+            for last in (each for each in file.statements_at(end) if each in siblings):
+                return Step(
+                    file, siblings[siblings.index(first) : siblings.index(last) + 1], self.setup["names"][depth]
+                )
+        raise NoEdit("The forward and the backward pass are not in one function.")
+
+    def before_loop(self, code: str) -> Edit:
+        """A call on the model, which `code` has as {model}, in the outermost function that has a name for it."""
+        for (file, line), name in zip(self.stack("forward"), self.setup["names"], strict=True):
+            statements = file.statements_at(line)
+            loops = [each for each in statements if isinstance(each, cst.For | cst.While)]
+            target = (loops or statements[:1])[-1]
+            if name and name.rpartition(".")[2] not in edits.assigned(target):
+                return edits.insert_before(
+                    file, target, code.format(model=name), *["import torch"] * ("torch." in code)
+                )
+        raise NoEdit("No variable holds the model before the training loop.")
+
+    def after_imports(self, code: str) -> Edit:
+        """A setting for the whole process. Spawned workers run that line too."""
+        file, line = self.stack("backward")[0]
+        body = [each for each in file.module.body if edits.is_import(each) and file.line(each) < line]
+        if not body:
+            raise NoEdit(f"{file.path.name} has no imports to put a setting below.")
+        return edits.insert_after(file, body[-1], code, "import torch", apart=True)
+
+    def trainer_argument(self, name: str, value: Any) -> list[Change]:
+        """In the call that makes the trainer's settings, or on the command line where that is what it reads."""
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        if self.calls("trainer", "parse_args|^parse$|CLI$|^cli_main$"):
+            return [f"--{'trainer.' * (self.trainer == 'lightning')}{name}={text}"]
+        for file, call in self.calls("trainer", "^instantiate$"):
+            return [f"++{file.code(call.args[0].value).partition('.')[2]}.{name}={text}"]
+        file, call = self.call("trainer", "Trainer$|Arguments$|Args$|Config$")
+        return [edits.set_keyword(file, call, name, f'"{value}"' if isinstance(value, str) else repr(value))]
+
+    def option(self, name: str, value: int) -> str | None:
+        """The override for Hydra's one key of that name, if it has one."""
+        keys = [key for key in self.setup["options"] if key.rpartition(".")[2] == name]
+        return f"{keys[0]}={str(value).lower()}" if len(keys) == 1 else None

@@ -1,0 +1,47 @@
+"""The result file of `tune`. docs/results.md describes each field."""
+
+from typing import Literal
+
+from scalelab.results.format import Experiment, Place, Record, Result
+from scalelab.results.points import step_times
+from scalelab.results.stats import Estimate, ratio
+
+PROOF = "proof"  # the experiment that the claim rests on. The others are named after their cures
+UNSURE_GAIN = 1.15  # an interval that holds both this and 1 settles nothing
+TWIN, NUDGED = "the original again", "the original, nudged"
+
+
+def gain_in(experiment: Experiment) -> Estimate:
+    """Of its second point over its first. A cure keeps the batch."""
+    return ratio(*map(step_times, experiment.points))
+
+
+class Outcome(Record):
+    id: str
+    title: str
+    status: Literal["kept", "rejected", "untried"]
+    why: str = ""  # it was not kept
+    place: Place | None = None
+    arguments: list[str] = []  # that it adds to the command
+    numerics: Literal["exact", "rounding"] = "exact"
+    settles: list[str] = []
+    caution: str = ""
+
+
+class Check(Record):
+    """A launch's first steps, against those of the original."""
+
+    losses: list[float] = []
+    loss_gap: float = 0
+    weights_gap: float = 0
+
+
+class Tuned(Result):
+    outcomes: list[Outcome] = []
+    checks: dict[str, Check] = {}
+    patch: str = ""  # to read: it has no secrets
+    patch_file: str = ""
+    patch_folder: str = "."
+    command: str = ""  # with the arguments that were added
+    extra_warmup_s: float = 0
+    diagnosis: Result | None = None

@@ -1,0 +1,111 @@
+"""What a stored tuning comes to: its figures, its advice, and its answer in words."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from scalelab.answers.times import duration
+from scalelab.diagnose.causes import mean_step
+from scalelab.diagnose.cures import CHEAPER
+from scalelab.diagnose.diagnosis import Diagnosis
+from scalelab.results.findings import Finding, other_load
+from scalelab.results.format import Point
+from scalelab.results.points import speedup, step_times
+from scalelab.results.stats import Estimate, ratio
+from scalelab.results.words import number, plural, rounded, sentence, versus
+from scalelab.tune.stored import PROOF, UNSURE_GAIN, Tuned, gain_in
+
+LONG_WARMUP_S = 1
+NOT_ADVICE = ("baseline-alone", "budget-too-small", "busy-machine", "drift", "parts-disagree", "batch-unknown")
+NO_PROOF = "A few steps do not prove that it converges as well: compare a whole run before you rely on it."
+
+
+class Summary:
+    def __init__(self, result: Tuned) -> None:
+        self.result, self.proof = result, result.experiments.get(PROOF)
+        self.diagnosis = Diagnosis(result.diagnosis) if result.diagnosis else None
+        self.kept, self.rejected, self.untried = (
+            [each for each in result.outcomes if each.status == status] for status in ("kept", "rejected", "untried")
+        )
+        self.arguments = [word for each in self.kept for word in each.arguments]
+        points = self.proof.points if self.proof else []
+        self.ideas = [] if self.diagnosis else points[1:]
+        best = max(points[1:], key=lambda point: self.gain(point).value, default=None)
+        self.speedup = self.gain(best) if best else None
+        self.step_s_after = mean_step(best).value if best else None
+        self.step_s = self.diagnosis.as_dict()["step_s"] if self.diagnosis and not best else mean_step(points[0]).value
+        self.repaid_after = self.speedup and math.ceil(
+            result.extra_warmup_s / (self.step_s * abs(1 - 1 / self.speedup.value) or 1)
+        )
+        self.advice = [*self._busy(), *self._advice()]
+
+    def gain(self, point: Point) -> Estimate:
+        """A cure keeps the batch, and an idea of the user's may not."""
+        measured = self.result.experiments[PROOF]
+        if self.diagnosis or not measured.facts["batch_known"]:
+            return ratio(step_times(measured.points[0]), step_times(point))
+        return speedup(point, measured.points[0])
+
+    def batch_differs(self, point: Point) -> bool:
+        measured = self.result.experiments[PROOF]
+        return bool(measured.facts["batch_known"]) and point.global_batch != measured.points[0].global_batch
+
+    def _busy(self) -> Iterator[Finding]:
+        measured = [self.proof] if self.proof else self.result.experiments.values()
+        if load := next(filter(None, (other_load(each, self.result.machine) for each in measured)), ""):
+            message = f"Other programs used {load} while this was timed, so distrust the figures."
+            yield Finding("busy-machine", "problem", message, "Stop the other programs and tune again.")
+
+    def _advice(self) -> Iterator[Finding]:
+        """What was patched, or was tried and did not help, is no advice."""
+        cured = {name for each in self.kept for name in each.settles}
+        tried = {name for each in self.rejected if each.id in self.result.experiments for name in each.settles}
+        for finding in self.diagnosis.findings if self.diagnosis else []:
+            if finding.id in (*cured, *NOT_ADVICE) or (finding.severity == "info" and finding.id != "evaluation"):
+                continue
+            if finding.id in tried:
+                finding = replace(finding, remedy=CHEAPER * finding.id.startswith("input"), step_s_after=None)
+            if finding.remedy:
+                yield replace(finding, message="Before the patch: " * bool(self.kept) + finding.message)
+
+    def answer(self) -> str:
+        said = self._on_ideas() if self.ideas else self._on_patch() if self.kept else self._on_nothing()
+        return " ".join([*said, *(finding.message for finding in self._busy())])
+
+    def _on_nothing(self) -> Iterator[str]:
+        timed = len(gains := list(map(gain_in, self.result.experiments.values())))
+        if self.untried:
+            yield f"There is no patch, but the budget left out {plural(len(self.untried), 'cure')}. Raise it."
+        elif any(self._busy()) or any(gain.low < 1 and gain.high > UNSURE_GAIN for gain in gains):
+            yield "There is no patch: no cure clearly helped, but the timings vary too much to rule that out."
+        elif timed:
+            yield f"There is no patch: scalelab found nothing to gain, with {plural(timed, 'cure')} timed."
+        else:
+            yield "There is no patch: scalelab found nothing to gain, since none of its cures suits this script."
+        yield f"A step takes {duration(self.step_s)}."
+
+    def _on_patch(self) -> Iterator[str]:
+        assert self.speedup and self.step_s_after
+        both = "The patch and the new command make" if self.result.patch else "The new command makes"
+        value, low, high = rounded(self.speedup, "×")
+        yield f"{both if self.arguments else 'The patch makes'} training {value}× faster ({low} to {high})."
+        yield f"A step takes {duration(self.step_s_after)}, and took {duration(self.step_s)}."
+        if (warmup_s := self.result.extra_warmup_s) > LONG_WARMUP_S:
+            compiles = any(each.id == "torch-compile" for each in self.kept)
+            what = "Compiling and warming up take" if compiles else "Warming up takes"
+            yield f"{what} {number(warmup_s, 2)} s more, which {plural(self.repaid_after or 0, 'step')} repay."
+        if any(each.numerics == "rounding" for each in self.kept):
+            yield f"It rounds differently. {NO_PROOF}"
+        else:
+            yield "It computed the same losses and weights in the first steps."
+
+    def _on_ideas(self) -> Iterator[str]:
+        assert self.proof
+        known, own = self.proof.facts["batch_known"], self.proof.points[0].global_batch
+        for point in self.ideas:
+            clause = versus(f"the command with {point.name}", "the command as it is", self.gain(point), headline=True)
+            yield sentence(f"{clause}, in {'samples' if known else 'steps'} per second")
+            if self.batch_differs(point):
+                yield f"Its batch differs, which changes the training: {point.global_batch:,} samples, not {own:,}."
+        if not known:
+            yield "The samples could not be counted, so that holds only at the same batch."

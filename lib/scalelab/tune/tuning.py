@@ -1,0 +1,219 @@
+"""`tune_script`, and the tuning that it returns."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
+from html import escape
+from pathlib import Path
+from typing import Annotated, Any
+
+from scalelab.answers.answer import Answer, aligned, paragraph
+from scalelab.diagnose.causes import mean_step
+from scalelab.diagnose.job import ONE_OR_MORE, Job, opened
+from scalelab.diagnose.tracing import shown_path
+from scalelab.errors import BadInput
+from scalelab.results.arguments import validated
+from scalelab.results.findings import Finding
+from scalelab.results.format import write_atomically
+from scalelab.results.paths import PathLike, expanded
+from scalelab.results.privacy import masked, without
+from scalelab.results.stats import Estimate
+from scalelab.results.words import interval, machine_line, times
+from scalelab.tune.numerics import Gap
+from scalelab.tune.stored import NUDGED, TWIN, Outcome, Tuned, gain_in
+from scalelab.tune.summary import NO_PROOF, Summary
+
+PATCH = "tune.patch"
+CHECKED = {
+    "patched": "The patched script",
+    TWIN: "A second run of the original",
+    NUDGED: "A run of the original with its weights rounded to bfloat16, and any dropout drawn anew,",
+}
+DIFF_COLOURS = {"+": "rgba(0,158,115,.16)", "-": "rgba(213,94,0,.16)"}
+
+
+class _Arguments(Job):
+    exact: bool
+    tries: Annotated[list[str] | None, ONE_OR_MORE]
+    out: PathLike
+
+
+def tune_script(
+    script: PathLike,
+    args: Sequence[Any] = (),
+    *,
+    budget_s: float = 300,
+    exact: bool = False,
+    tries: Sequence[str] = (),
+    out: PathLike = "results/tuning",
+    startup_s: float | None = None,
+    module: bool = False,
+    writable: Sequence[PathLike] = (),
+) -> "Tuning | None":
+    """Write `out`/tune.patch, which makes a training command faster, and prove it. docs/tune.md has the details.
+
+    With `tries`, only the command with each of those arguments added is compared with the command as it is.
+    Under torchrun, every rank calls this, and all but the first get None.
+    """
+    given = validated(_Arguments, locals(), "tune")
+    from scalelab.tune import experiment
+
+    ideas, file = [_words(each) for each in dict.fromkeys(given.tries or [])], expanded(given.out) / PATCH
+    with opened(given) as cluster:
+        if not cluster:
+            return None
+        parameters = {"command": cluster.program.shown(), "budget_s": given.budget_s, "exact": given.exact}
+        if ideas:
+            return Tuning(experiment.try_arguments(cluster, given.budget(), ideas, parameters))
+        _check_folder(file.parent)
+        result, patch = experiment.tune(cluster, given.budget(), given.exact, parameters)
+    if patch is None:
+        file.unlink(missing_ok=True)  # an earlier patch would pass for this one
+    else:
+        write_atomically(file, patch)
+        result.patch_file = shown_path(str(file))
+    typed = cluster.program.plus([word for each in result.outcomes if each.status == "kept" for word in each.arguments])
+    return Tuning(result, without(masked(typed.typed)[1], shlex.join(typed.typed)))
+
+
+def _words(idea: str) -> list[str]:
+    try:
+        words = shlex.split(idea)
+    except ValueError as error:
+        raise BadInput(f"`tries` cannot be {idea!r}: {str(error).lower()}.") from None
+    if not words:
+        raise BadInput('`tries` needs arguments to add to the command, as in "--batch-size 256".')
+    return words
+
+
+def _check_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+class Tuning(Answer):
+    STORED, PARTS = Tuned, ("patch", "changes", "numerics", "rejected", "advice", "numbers")
+
+    def __init__(self, result: Tuned, command: str = "") -> None:
+        """A result file has the command without its folders, and so not always one that runs."""
+        super().__init__(result)
+        self._found = found = Summary(result)
+        self.patch: Path | None = expanded(result.patch_file) if result.patch_file else None
+        self.command: str = command or result.command
+        self.advice: list[Finding] = found.advice
+
+    def as_dict(self) -> dict[str, Any]:
+        found, result = self._found, self.result
+        return {
+            "answer": found.answer(),
+            "speedup": found.speedup and asdict(found.speedup),
+            "step_s": found.step_s,
+            "step_s_after": found.step_s_after,
+            "patch": self.patch and os.fspath(self.patch),
+            "patch_folder": result.patch_folder,
+            "command": self.command,
+            "arguments": found.arguments,
+            "changes": [
+                {"id": each.id, "file": each.place and each.place[0], "line": each.place and each.place[1]}
+                | {"speedup": self._gain(each).value, "numerics": each.numerics, "arguments": each.arguments}
+                for each in found.kept
+            ],
+            "extra_warmup_s": result.extra_warmup_s,
+            "repaid_after_steps": found.repaid_after,
+            "rejected": [{"id": each.id, "why": each.why} for each in found.rejected],
+            "not_tried": [each.id for each in found.untried],
+            "advice": [finding.as_dict() for finding in self.advice],
+            "tries": [
+                {"arguments": point.name, "speedup": asdict(found.gain(point)), "step_s": mean_step(point).value}
+                | {"global_batch": point.global_batch, "batch_differs": found.batch_differs(point)}
+                for point in found.ideas
+            ],
+        }
+
+    def _gain(self, change: Outcome) -> Estimate:
+        return gain_in(self.result.experiments[change.id])
+
+    def _heading(self) -> tuple[str, str, str]:
+        return "A scalelab tuning", f"What makes {self.result.parameters['script']} faster?", self._found.answer()
+
+    def _to_type(self) -> list[str]:
+        result = self.result
+        folder = f"-d {_quoted(result.patch_folder)} " * (result.patch_folder != ".")
+        patch = f"patch {folder}-p1 < {_quoted(result.patch_file)}"
+        return [patch] * bool(result.patch) + [self.command] * bool(self._found.arguments)
+
+    def __str__(self) -> str:
+        found = self._found
+        parts = [paragraph(found.answer())]
+        if rows := [[times(self._gain(each).value), each.title, each.numerics, _where(each)] for each in found.kept]:
+            parts.append("\n".join(f"  {line}" for line in aligned(rows, str.ljust)))
+            parts.append("\n  ".join(["To get it, run:", *self._to_type()]))
+        notes = [f"Caution ({each.id}): {each.caution}" for each in found.kept if each.caution]
+        notes += [f"Advice ({f.id}){f.at}: {f.message} {f.remedy}" for f in self.advice if f.id != "busy-machine"]
+        notes += [f"Rejected ({each.id}): {each.why}" for each in found.rejected]
+        if found.untried:
+            notes.append(f"Not tried within the budget: {', '.join(each.id for each in found.untried)}.")
+        return "\n\n".join(filter(None, [*parts, "\n".join(paragraph(note, "  ") for note in notes)]))
+
+    def _show_patch(self, display: Any) -> None:
+        lines, typed = self.result.patch.splitlines(), self._to_type() or [self.command]
+        colours = ["none" if line[:4] in ("+++ ", "--- ") else DIFF_COLOURS.get(line[:1], "none") for line in lines]
+        rows = "".join(map('<div style="background:{}">{} </div>'.format, colours, map(escape, lines)))
+        html = display.code("\n".join(f"$ {line}" for line in typed))
+        html += f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere;max-width:70em">{rows}</pre>' * bool(rows)
+        display.show_html(html, "\n".join([*typed, *lines]))
+        display.show_panels(self._figure("proof"))
+
+    def _show_changes(self, display: Any) -> None:
+        kept = self._found.kept
+        rows = [[each.title, interval(self._gain(each), "×"), each.numerics, _where(each)] for each in kept]
+        html = display.wrapped_table(rows, ["change", "speed-up", "numerics", "where"])
+        html += "".join(display.box(each.caution, display.AMBER, f"{each.title}:") for each in kept if each.caution)
+        display.show_html(html if rows else display.box("Nothing was changed."), "")
+        display.show_panels(self._figure("cures"))
+
+    def _show_numerics(self, display: Any) -> None:
+        said = [
+            f"{subject} differs from the original by {Gap(check.loss_gap, check.weights_gap)}."
+            for name, subject in CHECKED.items()
+            if (check := self.result.checks.get(name))
+        ]
+        said += [NO_PROOF] * any(each.numerics == "rounding" for each in self._found.kept)
+        display.show_html(display.bullets(said or ["There is no patch to check."]), "\n".join(said))
+        display.show_panels(self._figure("losses"))
+
+    def _show_rejected(self, display: Any) -> None:
+        rows = [[each.title, each.why] for each in self._found.rejected + self._found.untried]
+        html = display.wrapped_table(rows, ["left out", "why"]) if rows else display.box("Nothing was left out.")
+        display.show_html(html, "\n".join(map(": ".join, rows)))
+
+    def _show_advice(self, display: Any) -> None:
+        display.show_findings(self.advice)
+        if self._found.diagnosis:
+            self._found.diagnosis.show("lines")
+
+    def _show_numbers(self, display: Any) -> None:
+        from scalelab.results.table import table
+
+        html = display.box(machine_line(self.result.machine), lead=f"Measured {self.result.measured_at} on:")
+        if self._found.proof and self._found.proof.facts["in_turn"]:
+            html += display.box("The versions did not fit side by side, so they were started in turn.")
+        for name, each in self.result.experiments.items():
+            html += display.folded(f"The numbers: {name}", display.table_html(table(each)))
+        display.show_html(html, "")
+
+    def _figure(self, name: str) -> Any:
+        from scalelab.tune import figures
+
+        return getattr(figures, name)(self.result)
+
+
+def _where(change: Outcome) -> str:
+    return " ".join([*(["{}:{}".format(*change.place)] if change.place else []), *change.arguments])
+
+
+def _quoted(path: str) -> str:
+    return f"~/{shlex.quote(path[2:])}" if path.startswith("~/") else shlex.quote(path)

@@ -1,0 +1,172 @@
+"""Runs versions of the script, and times them against each other."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from scalelab.diagnose import warmup
+from scalelab.diagnose.describe import wanted_cores
+from scalelab.diagnose.experiment import MOST_REPEATED_S
+from scalelab.diagnose.failures import Crashed, Crowded, Ended
+from scalelab.diagnose.launch import Launch
+from scalelab.diagnose.load import Load
+from scalelab.diagnose.plan import Run, Trial
+from scalelab.diagnose.runner import TrialRunner, check_restartable, time_epoch_start
+from scalelab.diagnose.startup import fit_together
+from scalelab.diagnose.wire import Message
+from scalelab.results.format import Experiment
+from scalelab.results.points import speedup
+from scalelab.results.stats import Estimate
+
+CHECKED_STEPS = 5
+FEWEST_ROUNDS, MOST_ROUNDS, LAUNCHES_IN_TURN = 3, 30, 4
+WHOLE_EPOCH_BLOCKS = 4  # a block grows this many times to hold a whole epoch
+LOST = 'The command does not pass added arguments on to the script. In a shell script, end its line with "$@".'
+Settled = Callable[[Estimate, int], bool]  # by a speed-up, and the rounds behind it
+
+
+@dataclass(eq=False)
+class Version:
+    name: str
+    sources: dict[str, bytes] = field(default_factory=dict)  # by real path
+    arguments: list[str] = field(default_factory=list)
+    nudged: bool = False
+    run: Run | None = None
+    records: list[Message] = field(default_factory=list)  # each rank's first steps, from inside/seeds.py
+    setup: Message = field(default_factory=dict)
+
+    def again(self, name: str = "") -> "Version":
+        return Version(name or self.name, self.sources, self.arguments)
+
+
+class Bench:
+    def __init__(self, launch: Launch, passes_per_step: int, period: int, load: Load) -> None:
+        self.launch, self.passes, self.period, self.load = launch, passes_per_step, period, load
+        self.budget, self.say = launch.budget, load.say
+        self.together = True  # whether the versions fit side by side
+        self._alive: list[Launch] = []
+        self._repeated_s = 0.0
+
+    def stop(self, *but: Version) -> None:
+        for launch in self._alive:
+            if not any(each.run and each.run.launch is launch for each in but):
+                launch.stop()
+
+    def start(self, version: Version, timed: bool = True) -> None:
+        """Records its first steps. If it is to be `timed`, it also learns how long a block must be."""
+        try:
+            self._start(version, timed)
+        except Crowded:
+            self._take_turns()
+            self._start(version, timed)
+
+    def _take_turns(self) -> None:
+        self.say("They do not fit side by side, and will run in turn")
+        self.together = False
+
+    def _start(self, version: Version, timed: bool) -> None:
+        if not self.together:
+            self.stop()
+        plugin: Message = {"module": "scalelab.tune.inside", "passes": CHECKED_STEPS * self.passes}
+        plugin["sources"] = {path: text.decode("latin-1") for path, text in version.sources.items()}
+        plugin |= {"arguments": version.arguments, "nudged": version.nudged}
+        launch = replace(self.launch, plugin=plugin, arguments=version.arguments, number=None, notes=set())
+        self._alive = [*(each for each in self._alive if each.number is not None), launch]
+        launch.start()
+        if version.arguments and "got-arguments" not in launch.notes:
+            launch.stop()
+            raise Crashed(LOST)
+        with self.budget.aside():  # with whatever it compiles
+            launch.run({"passes": plugin["passes"] - 1, "goes_on": True}, None)
+            version.records, version.setup = launch.ask("record"), launch.ask("setup")[0]
+        if not timed:
+            launch.stop()
+            return
+        self.adopt(version, launch)
+
+    def adopt(self, version: Version, launch: Launch) -> None:
+        """Prepares a launch that has been started for its blocks."""
+        self._alive = list(dict.fromkeys([*self._alive, launch]))
+        version.run = run = Run(launch, {}, warmup.first_look(launch, {}))
+        if len(self._alive) == 1 and self.together and not fit_together(launch, 2):
+            self._take_turns()
+        try:
+            warmup.observe(launch, run.stats, {})
+            time_epoch_start(run, {})
+        except Ended as ending:
+            check_restartable(run, ending)
+        run.stats.note_period(self.period)
+
+    def compare(
+        self, versions: Sequence[Version], block_s: float, seconds: float, settled: Settled, proof: bool = False
+    ) -> Experiment:
+        """Rounds, until each speed-up over the first version is `settled`, or the time is up."""
+        runner, trials = TrialRunner(), []
+        for version in versions:
+            assert version.run
+            _lengthen(version.run, block_s)
+            trials.append(Trial(version.run, version.name, {}, version.run.launch.workers))
+        self.load.stretches.clear()
+        self.load.watch_gpus(trials[0].run.launch.hellos)
+        try:
+            if self.together:
+                self._rounds(runner, trials, seconds, settled)
+        except Crowded:
+            self._take_turns()
+            runner = TrialRunner()
+        for trial, number in [] if self.together else _in_turn(trials, proof):
+            self.stop(versions[trials.index(trial)])
+            self._block(runner, trial, number)
+        facts = {"wanted_cores": wanted_cores(trials[-1].run), "in_turn": not self.together}
+        facts["allowed_cores"] = max((cores for *_, cores in self.load.stretches), default=1)
+        facts["batch_known"] = all(trial.run.stats.global_batch for trial in trials)
+        return Experiment(
+            points=list(map(runner.point, trials)),
+            other_cpu_cores=self.load.cores(),
+            other_gpu_pct=self.load.gpu_pct,
+            facts={name: float(value) for name, value in facts.items()},
+        )
+
+    def _rounds(self, runner: TrialRunner, trials: list[Trial], seconds: float, settled: Settled) -> None:
+        """A round that other programs have disturbed is repeated, while there is time to spare."""
+        done, until = 0, self.budget.spent() + seconds
+        while done < MOST_ROUNDS:
+            first, began = len(self.load.stretches), self.budget.spent()
+            for trial in random.sample(trials, len(trials)):
+                self._block(runner, trial, done)
+            took_s = self.budget.spent() - began
+            can_repeat = self._repeated_s < MOST_REPEATED_S and self.budget.left() > seconds + FEWEST_ROUNDS * took_s
+            if self.load.disturbs(first, wanted_cores(trials[-1].run)) and can_repeat:
+                runner.forget(trials, done)
+                del self.load.stretches[first:]
+                self.load.watch_gpus(trials[0].run.launch.hellos)
+                self._repeated_s, until = self._repeated_s + took_s, until + took_s
+                continue
+            done, (base, *others) = done + 1, map(runner.point, trials)
+            is_late = self.budget.spent() + took_s > until
+            if done >= FEWEST_ROUNDS and (is_late or all(settled(speedup(each, base), done) for each in others)):
+                return
+
+    def _block(self, runner: TrialRunner, trial: Trial, number: int) -> None:
+        self.say(f"Measuring round {number + 1}: {trial.name}")
+        if (launch := trial.run.launch) not in self._alive:
+            self._alive.append(launch)
+        starts, trial.run.restarts = runner.starts, 0
+        with self.load.stretch(lambda: starts == runner.starts and launch.number is not None):
+            runner.measure(trial, number)
+
+
+def _in_turn(trials: list[Trial], proof: bool) -> list[tuple[Trial, int]]:
+    """One launch lives at a time, the last to be started first. A proof goes there and back, so that drift cancels."""
+    if proof:
+        return [(trial, n) for n in range(LAUNCHES_IN_TURN) for trial in (trials if n % 2 else trials[::-1])]
+    return [(trial, n) for trial in trials[::-1] for n in range(LAUNCHES_IN_TURN)]
+
+
+def _lengthen(run: Run, block_s: float) -> None:
+    """A block holds whole periods, and a whole epoch if that is short: its first batches come in a burst."""
+    stats = run.stats
+    wanted, epoch = math.ceil(block_s / stats.step_s), math.ceil(stats.epoch_steps or 0)
+    period = epoch if stats.loader.get("workers") and 0 < epoch <= WHOLE_EPOCH_BLOCKS * wanted else stats.period
+    stats.block_steps = period * max(1, round(wanted / period))

@@ -1,0 +1,235 @@
+"""What each cure writes. A comment such as `# @loader` says where the running script would have made that setting."""
+
+import re
+import subprocess
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+
+from scalelab.tune import edits, patch
+from scalelab.tune.cures import CURES, loading, waste
+from scalelab.tune.edits import NoEdit
+from scalelab.tune.script import Script
+
+BY_ID = {cure.id: cure for cure in CURES}
+DDP = {"calls_it": True, "bucket_mb": 25}
+
+
+@pytest.fixture(autouse=True)
+def counts(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(loading, "_workers", lambda _: 8)
+    monkeypatch.setattr(waste, "_threads", lambda _: 2)
+
+
+def script_of(folder, text, loader=None, **setup):
+    (file := folder / "train.py").write_text(text := textwrap.dedent(text).lstrip("\n"))
+    marks = [(topic, n) for n, line in enumerate(text.splitlines(), 1) for topic in re.findall(r"@([\w-]+)", line)]
+    stacks = {topic: [(str(file), n) for each, n in reversed(marks) if each == topic] for topic, _ in marks}
+    usual = {"stacks": stacks, "names": ["model"] * len(stacks.get("forward", [])), "trainer": "", "options": {}}
+    usual |= {"optimizer": "AdamW", "has_bfloat16": True, "loader": {"pins": False, "changes_itself": False}}
+    stats = SimpleNamespace(epoch_steps=1000, reports=[{"grad_bytes": 100 * 2**20}])
+    stats.loader = {"workers": 0, "streams": False, "persistent": False} | (loader or {})
+    run = SimpleNamespace(stats=stats, launch=SimpleNamespace(hellos=[{"device": "cuda", "backend": "nccl"}]))
+    survey = SimpleNamespace(places={topic: (str(file), n) for topic, n in marks}, lines=[])
+    survey.notes = {"debug-variables": "CUDA_LAUNCH_BLOCKING=1"}
+    return Script(None, survey, run, usual | setup, run)
+
+
+def cured(script, *names):
+    """The new source without the marks, and the new arguments."""
+    changes = [change for name in names for change in BY_ID[name].edits(script)]
+    texts = edits.applied([each for each in changes if not isinstance(each, str)])
+    text = b"".join(texts.values()).decode()
+    compile(text, "train.py", "exec")
+    return re.sub(r" *# @.*", "", text), [each for each in changes if isinstance(each, str)]
+
+
+def test_all_of_them_together_read_as_if_written_by_hand(tmp_path):
+    before = """
+    import gc
+    import os
+
+    import torch
+    from torch.nn.parallel import DistributedDataParallel as DDP
+
+    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"  # @CUDA_LAUNCH_BLOCKING
+    torch.autograd.set_detect_anomaly(True)  # @anomaly
+
+
+    def main(args, model, data):
+        torch.distributed.init_process_group("gloo")  # @process-group
+        model = DDP(model, find_unused_parameters=True)  # @ddp
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)  # @optimizer
+        loader = DataLoader(  # @loader
+            data,
+            num_workers=args.workers,
+            batch_size=64,  # fits a 3090
+        )
+
+        # Train.
+        for step, (x, y) in enumerate(loader):
+            x, y = x.to(args.device), y.cuda()
+            # The model gives logits.
+            logits = model(x)  # @forward
+            loss = criterion(logits, y)
+            seen.append(logits.to("cpu"))
+            loss.backward()  # @backward
+            if (step + 1) % 4 == 0:
+                optimizer.step()  # @update
+            if step % 10 == 0:
+                gc.collect()  # @gc
+                torch.cuda.empty_cache()  # @empty_cache
+    """
+    after = """
+    import os
+    from contextlib import nullcontext
+
+    import torch
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+    from torch.nn.parallel import DistributedDataParallel as DDP
+
+    torch.set_num_threads(2)
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = True
+
+
+    def main(args, model, data):
+        torch.distributed.init_process_group("cpu:gloo,cuda:nccl")
+        model.to(memory_format=torch.channels_last)
+        model = DDP(model, find_unused_parameters=False, gradient_as_bucket_view=True, bucket_cap_mb=20)
+        model.register_comm_hook(None, default_hooks.bf16_compress_hook)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+        loader = DataLoader(
+            data,
+            num_workers=max(args.workers, 8),
+            batch_size=64,  # fits a 3090
+            persistent_workers=True,
+            prefetch_factor=4 if args.workers else None,
+            pin_memory=True,
+        )
+
+        model.compile()
+        # Train.
+        for step, (x, y) in enumerate(loader):
+            x, y = x.to(args.device, non_blocking=True), y.cuda(non_blocking=True)
+            # The model gives logits.
+            with nullcontext() if (step + 1) % 4 == 0 else model.no_sync():
+                with torch.autocast("cuda", dtype=torch.bfloat16):
+                    logits = model(x)
+                    loss = criterion(logits, y)
+                seen.append(logits.to("cpu"))
+                loss.backward()
+            if (step + 1) % 4 == 0:
+                optimizer.step()
+    """
+    order = sorted(BY_ID, key=lambda name: (name != "threads", name in ("pinned-memory", "cudnn-benchmark")))
+    assert cured(script_of(tmp_path, before, ddp=DDP), *order) == (textwrap.dedent(after).lstrip("\n"), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("loader-workers", "DataLoader(data, 8, num_workers=2)  # @loader", "DataLoader(data, 8, num_workers=8)"),
+        ("loader-workers", "DataLoader(data, **kw)  # @loader", "DataLoader(data, **dict(kw, num_workers=8))"),
+        ("loader-workers", "DataLoader(a,  # @loader\n  b=1)", "DataLoader(a,\n  b=1,\n  num_workers=8)"),
+        ("loader-workers", "DataLoader(  # @loader\n  a, b\n)", "DataLoader(\n  a, b, num_workers=8\n)"),
+        ("gc-in-loop", "import gc\nfor x in y: f(); gc.collect()  # @gc", "for x in y: f()"),
+        ("gc-in-loop", "import gc\nif f(): gc.collect()  # @gc\ngc.enable()", "import gc\nif f(): pass\ngc.enable()"),
+        ("gc-in-loop", "def tidy():\n\tgc.collect()  # @gc\n", "def tidy():\n\tpass\n"),
+        ("gc-in-loop", "f()\n\n# Tidy up.\ngc.collect()  # @gc\ng()\n", "f()\n\n# Tidy up.\ng()\n"),
+        ("anomaly-detection", "with detect_anomaly():  # @anomaly\n    f()\n    g()\n", "f()\ng()\n"),
+        ("threads", "torch.set_num_threads(os.cpu_count())  # @threads", "torch.set_num_threads(2)"),
+        ("tf32", "from torch import nn\nf()  # @backward", "import torch\nfrom torch import nn\n\ntorch.set_float32"),
+        (
+            "bf16",
+            "import torch\n(model(x) / 2).backward()  # @forward @backward",
+            'import torch\nwith torch.autocast("cuda", dtype=torch.bfloat16):\n'
+            "    loss = model(x) / 2\nloss.backward()",
+        ),
+    ],
+)
+def test_an_edit_follows_the_way_in_which_the_user_wrote_it(tmp_path, name, before, after):
+    assert cured(script_of(tmp_path, before), name)[0].startswith(after)
+
+
+PASSES = "    loss = model(x)  # @forward\n    loss.backward()  # @backward\n"
+
+
+@pytest.mark.parametrize(
+    ("loop", "test"),
+    [
+        (f"for x in xs:\n{PASSES}    n += 1\n    if n % 4 == 0:\n        step()  # @update", "(n + 1) % 4 == 0"),
+        (f"for x in xs:\n{PASSES}    if n % 4:\n        continue\n    step()  # @update", "not (n % 4)"),
+        (f"for i in range(k):\n{PASSES}step()  # @update", "i == k - 1"),
+        (f"for i, x in enumerate(xs):\n{PASSES}step()  # @update", "i == len(xs) - 1"),
+    ],
+)
+def test_no_sync_spares_the_last_micro_batch(tmp_path, loop, test):
+    assert (
+        f"with nullcontext() if {test} else model.no_sync():" in cured(script_of(tmp_path, loop, ddp=DDP), "no-sync")[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "setup", "why"),
+    [
+        ("no-sync", f"for x in xs:\n{PASSES}step()  # @update", {"ddp": DDP}, "which micro-batch is the last"),
+        ("no-sync", f"for x in xs:\n{PASSES}    if loss > 1:\n        step()  # @update", {"ddp": DDP}, "only after"),
+        ("loader-workers", "DataLoader(data)  # @loader", {"loader": {"streams": True}}, "whole of an iterable"),
+        ("loader-workers", "make(data)  # @loader", {}, "A library makes the loader"),
+        ("gc-in-loop", "print(gc.collect())  # @gc", {}, "uses what the call at train.py:1 returns"),
+        ("bf16", f"for x in xs:\n{PASSES}    loss.detach().numpy()", {}, "train.py:4 would fail"),
+        ("torch-compile", "for model in models:\n    model(x)  # @forward", {}, "No variable holds the model"),
+        ("threads", "def (", {"stacks": {"backward": [("train.py", 1)]}}, "cannot be read as Python"),
+    ],
+)
+def test_no_edit_is_made_where_it_is_not_safe(tmp_path, name, text, setup, why):
+    with pytest.raises(NoEdit, match=why):
+        cured(script_of(tmp_path, text, **setup), name)
+
+
+def test_workers_do_not_persist_over_a_data_set_that_changes(tmp_path):
+    script = script_of(tmp_path, "DataLoader(data)  # @loader")
+    script.original.stats.epoch_steps = 20
+    assert cured(script, "loader-workers")[0] == "DataLoader(data, num_workers=8, persistent_workers=True)"
+    script.setup["loader"]["changes_itself"] = True
+    assert cured(script, "loader-workers")[0] == "DataLoader(data, num_workers=8)"
+
+
+@pytest.mark.parametrize(
+    ("trainer", "made", "text", "arguments"),
+    [
+        ("transformers.trainer", "TrainingArguments('out')", "TrainingArguments('out', bf16=True)", []),
+        ("transformers.trainer", "parser.parse_args_into_dataclasses()", "", ["--bf16=true"]),
+        ("lightning.pytorch.", "L.Trainer(devices=1)", 'L.Trainer(devices=1, precision="bf16-mixed")', []),
+        ("lightning.pytorch.", "LightningCLI(Net)", "", ["--trainer.precision=bf16-mixed"]),
+        ("lightning.pytorch.", "hydra.utils.instantiate(cfg.trainer)", "", ["++trainer.precision=bf16-mixed"]),
+    ],
+)
+def test_under_a_trainer_the_cure_is_its_own_argument(tmp_path, trainer, made, text, arguments):
+    assert cured(script_of(tmp_path, f"{made}  # @trainer", trainer=trainer), "bf16") == (text, arguments)
+
+
+def test_hydras_own_key_is_overridden(tmp_path):
+    text, options = "DataLoader(data, num_workers=self.hparams.num_workers)  # @loader", {"data.num_workers": 0}
+    assert cured(script_of(tmp_path, text, options=options), "loader-workers") == ("", ["data.num_workers=8"])
+
+
+@pytest.mark.parametrize("name", ["train.py", "my project/tråin.py", "../beside/train.py"])
+@pytest.mark.parametrize(
+    "text",
+    [b"f(1)\n", b"f(1)", b"x = 1\r\nf(1)\r\n", b"\xef\xbb\xbff(1)\n", b"# coding: latin-1\n# \xe9\x0c\nf(1)\n"],
+    ids=["plain", "no last newline", "windows", "bom", "latin-1"],
+)
+def test_patch_applies_it_to_a_file_as_it_was_saved(tmp_path, monkeypatch, name, text):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    (path := here / name).parent.mkdir(exist_ok=True)
+    path.write_bytes(text)
+    file = edits.File(name)
+    written = patch.unified(edits.applied([edits.set_keyword(file, file.find(edits.cst.Call)[0], "a", "2")]))
+    assert (patch.root([file]) == here.resolve()) == (".." not in name)
+    subprocess.run(["patch", "-p1"], input=written, cwd=patch.root([file]), check=True)
+    assert path.read_bytes() == text.replace(b"f(1)", b"f(1, a=2)")

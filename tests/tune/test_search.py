@@ -1,0 +1,121 @@
+"""What the search keeps, on a bench that computes its samples in place of running a script."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from scalelab.diagnose.failures import Crashed
+from scalelab.diagnose.launch import Budget
+from scalelab.results.format import Experiment, Point, Sample
+from scalelab.tune import numerics, search
+from scalelab.tune.cures import Cure
+from scalelab.tune.stored import NUDGED, PROOF, gain_in
+from scalelab.tune.versions import Version
+
+
+def record(off=0.0):
+    return [{"losses": [repr(2 + off), "1.0"], "moves": [[repr(1 + off)]], "first_steps_s": 1}]
+
+
+class Bench:
+    """A cure adds its name to the command. `step_s` and `off` get the set of those that a version has."""
+
+    def __init__(self, step_s, off, seconds, nudged_off):
+        self.step_s, self.off, self.nudged_off, self.budget = step_s, off, nudged_off, Budget(seconds, 1)
+        self.say, self.stop, self.started = print, lambda *_: None, []
+
+    def start(self, version, timed=True):
+        self.started.append(version.arguments)
+        version.records = record(self.nudged_off if version.nudged else self.off(set(version.arguments)))
+        version.run = SimpleNamespace(stats=SimpleNamespace(step_s=0.1, passes_per_step=1), waste=[])
+
+    def compare(self, versions, *_, proof=False):
+        self.budget._began -= 10
+        kind = {"workload": "", "strategy": "", "workers": 1, "worker_kind": "gpus", "global_batch": 1}
+        points = [Point(name=each.name, **kind) for each in versions]
+        for turn, (point, each) in enumerate(zip(points, versions, strict=True)):
+            seconds = self.step_s(set(each.arguments) | ({"proof"} if proof else set()))
+            point.samples = [Sample(round=n, steps=1, elapsed_s=seconds * (1 + (n + turn) % 2 / 999)) for n in range(6)]
+        return Experiment(points=points)
+
+
+@pytest.fixture
+def run(monkeypatch):
+    def run(cures, step_s, off=lambda _: 0, exact=False, seconds=1e4, nudged_off=0):
+        made = [
+            Cure(name, name, lambda _, at=at: 1 / (1 + at), lambda _, name=name: [name], rounds, (), "")
+            for at, (name, rounds) in enumerate(cures.items())
+        ]
+        monkeypatch.setattr(search, "CURES", made[::-1])
+        (bench := Bench(step_s, off, seconds, nudged_off)).start(original := Version("original"))
+        script = SimpleNamespace(original=original.run, now=original.run, on_gpu=True)
+        (found := search.Search(bench, script, original, exact)).run()
+        return found
+
+    return run
+
+
+def test_a_change_that_a_later_one_makes_needless_is_dropped(run):
+    found = run({"first": "no", "second": "no"}, lambda has: 0.5 if "second" in has else 0.9 if "first" in has else 1)
+    assert list(found.kept) == ["second"] and found.bench.started[1] == ["first"]
+    assert found.outcomes["first"].why.startswith("It did not help beside the other changes")
+    assert gain_in(found.experiments[PROOF]).value == pytest.approx(2, rel=0.01)
+
+
+@pytest.mark.parametrize("step_s", [lambda _: 1, lambda has: 0.5 if has == {"cure"} else 1], ids=["never", "by luck"])
+def test_without_a_gain_that_holds_there_is_no_patch(run, step_s):
+    found = run({"cure": "no"}, step_s)
+    assert not found.kept and PROOF not in found.experiments and not found.best.arguments
+    assert found.outcomes["cure"].status == "rejected" and "did not help" in found.outcomes["cure"].why
+
+
+def faster(has):
+    return 0.5 ** len(has - {"proof"})
+
+
+@pytest.mark.parametrize(
+    ("rounds", "off", "exact", "outcome"),
+    [
+        ("no", 0, True, "exact"),
+        ("no", 0.01, False, "computes something else"),
+        ("may", 0, False, "exact"),
+        ("may", 0.01, False, "rounding"),
+        ("may", 0.01, True, "computes something else"),
+        ("yes", 0, False, "rounding"),
+        ("yes", 0, True, "lowers the precision"),
+        ("yes", 0.5, False, "computes something else"),
+        ("yes", math.nan, False, "NaN"),
+    ],
+)
+def test_a_faster_cure_must_compute_the_same(run, rounds, off, exact, outcome):
+    found = run({"cure": rounds}, faster, lambda has: off if has else 0, exact).outcomes["cure"]
+    assert outcome in (found.numerics if found.status == "kept" else found.why)
+
+
+def test_where_any_rounding_grows_fast_a_rounding_cure_gets_that_much_room(run):
+    found = run({"cure": "yes"}, faster, lambda has: 0.5 if has else 0, nudged_off=0.4)
+    assert list(found.kept) == ["cure"] and found.checks[NUDGED].loss_gap == pytest.approx(0.2)
+
+
+def test_a_crash_is_listed_and_the_search_goes_on(run):
+    def off(has):
+        if "bad" in has:
+            raise Crashed("It crashed.\n  | RuntimeError: BCELoss is unsafe to autocast")
+        return 0
+
+    found = run({"bad": "yes", "good": "no"}, faster, off)
+    assert list(found.kept) == ["good"]
+    assert found.outcomes["bad"].why == "With it, the script crashed: RuntimeError: BCELoss is unsafe to autocast"
+
+
+def test_a_short_budget_takes_the_likeliest_and_lists_the_rest(run):
+    found = run(dict.fromkeys("abcd", "no"), faster, seconds=30)
+    assert [each.status for each in found.outcomes.values()] == ["kept", "kept", "untried", "untried"]
+    assert list(found.kept) == ["a", "b"] and PROOF in found.experiments
+
+
+def test_an_overflow_that_the_original_has_too_is_no_difference():
+    original = [{"losses": ["inf", "2.0"], "moves": [["0.0"], ["1.0"]]}]
+    assert numerics.gap(original, original) == (0, 0)
+    assert numerics.gap(original, [original[0] | {"losses": ["inf", "2.2"]}]).loss == pytest.approx(0.1)

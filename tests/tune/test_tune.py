@@ -1,0 +1,136 @@
+"""Whole tunings of real scripts. Each chosen cure counts as a gain here, so that no test rests on a timing."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import scalelab
+from scalelab import BadInput, RunFailed
+from scalelab.tune import edits, search, versions
+from scalelab.tune.cures import CURES, Cure, loading
+from tests.diagnose.test_diagnose import nothing_is_left, snapshot  # noqa: F401
+from tests.explain.test_notebook import run_copy
+from tests.helpers import assert_shareable, in_process
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(__file__).parent / "project", tmp_path / "project")
+    (folder / "weights.pt").write_text("precious")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(versions, "MOST_ROUNDS", 3)
+    monkeypatch.setattr(versions, "MOST_REPEATED_S", 0)
+    monkeypatch.setattr(search, "PROOF_BLOCK_S", 0.1)
+    monkeypatch.setattr(search, "SURE_GAIN", 0)
+    monkeypatch.setattr(search.Search, "_helps", lambda *_: True)
+    return folder
+
+
+def only(monkeypatch, *names, more=()):
+    cures = [*(cure for cure in CURES if cure.id in names), *more]
+    monkeypatch.setattr(search, "CURES", [replace(cure, saves_s=lambda _: 100) for cure in cures])
+
+
+def outcomes(answer):
+    return {each["id"]: each.get("numerics") or each["why"] for each in answer["changes"] + answer["rejected"]}
+
+
+@slow
+def test_a_patch_over_two_files_from_the_command_line(project, monkeypatch, capsys, tmp_path):
+    def other_rate(script):
+        return [edits.set_keyword(*script.call("optimizer", "SGD"), "lr", "0.2")]
+
+    def typo(script):
+        return [edits.set_keyword(*script.call("optimizer", "SGD"), "fuzed", "True")]
+
+    more = [Cure(each.__name__, "", None, each, "no", (), "") for each in (other_rate, typo)]
+    only(monkeypatch, "gc-in-loop", "loader-workers", more=more)
+    monkeypatch.setattr(loading, "_workers", lambda _: 2)
+    before, out = snapshot(project), tmp_path / "out"
+    words = ["--json", "--budget", 900, "--out", out, sys.executable, "train.py", "--token", "hunter2hunter2"]
+    assert in_process(monkeypatch, "tune", *words) == 0
+    assert snapshot(project) == before
+    found = outcomes(answer := json.loads(capsys.readouterr().out))
+    assert (found["gc-in-loop"], found["loader-workers"]) == ("exact", "exact")
+    assert "computes something else" in found["other_rate"] and "unexpected keyword argument 'fuzed'" in found["typo"]
+    assert {(each["file"], each["line"]) for each in answer["changes"]} == {("train.py", 21), ("parts/loop.py", 24)}
+    checks = scalelab.load_answer(out / "tuning.json").result.checks
+    assert len(checks["original"].losses) == 20 and checks["patched"].losses == checks["original"].losses
+    assert Path(answer["patch"]).resolve() == out / "tune.patch" and "hunter2" not in answer["command"]
+    assert_shareable(out)
+
+    subprocess.run(["patch", "-p1", "-i", answer["patch"]], check=True)
+    assert "gc" not in Path("parts/loop.py").read_text() and "num_workers=2" in Path("train.py").read_text()
+    subprocess.run([sys.executable, "train.py", "--epochs", "2"], check=True)
+
+
+@slow
+def test_spawned_ranks_run_the_patched_source(project, monkeypatch, tmp_path):
+    only(monkeypatch, "no-sync", "half-exchange")
+    found = scalelab.tune_script(f"{sys.executable} train.py --spawn", budget_s=900, out=tmp_path / "out")
+    assert outcomes(found.as_dict()) == {"no-sync": "exact", "half-exchange": "rounding"}
+    assert 0 < found.result.checks["patched"].weights_gap < 0.01
+    assert "nullcontext() if number % 4 == 3 else model.no_sync()" in found.patch.read_text()
+    assert "do not prove that it converges" in " ".join(str(found).split())
+
+
+@slow
+def test_with_nothing_to_gain_there_is_no_patch_and_an_earlier_one_goes(project, monkeypatch):
+    only(monkeypatch, "bf16")
+    Path("tune.patch").write_text("earlier")
+    found = scalelab.tune_script(sys.executable, ["train.py"], exact=True, out=".")
+    answer = found.as_dict()
+    assert (answer["patch"], answer["speedup"], answer["changes"]) == (None, None, [])
+    assert answer["answer"].startswith("There is no patch") and "lowers the precision" in outcomes(answer)["bf16"]
+    assert not Path("tune.patch").exists() and found.report("out").is_file()
+
+
+@slow
+@pytest.mark.parametrize("together", [True, False])
+def test_the_users_own_ideas_are_compared_by_samples(project, monkeypatch, together):
+    monkeypatch.setattr(versions, "fit_together", lambda *_: together)
+    monkeypatch.setattr(versions, "LAUNCHES_IN_TURN", 2)
+    found = scalelab.tune_script(sys.executable, ["train.py"], tries=["--batch 12", "--no-such-flag"], budget_s=900)
+    answer, proof = found.as_dict(), found.result.experiments["proof"]
+    assert [point.global_batch for point in proof.points] == [16, 48] and proof.facts["in_turn"] != together
+    [idea] = answer["tries"]
+    assert idea["batch_differs"] and "48 samples, not 16" in answer["answer"] and answer["patch"] is None
+    steps = [[each.elapsed_s / each.steps for each in point.samples] for point in proof.points]
+    ratios = [3 * before / after for before, after in zip(*steps, strict=True)]
+    assert min(ratios) <= answer["speedup"]["value"] <= max(ratios)
+    assert "unrecognized arguments" in outcomes(answer)["--no-such-flag"]
+    assert found.report("out").is_file()
+
+
+@slow
+def test_arguments_that_never_reach_the_script_are_no_comparison(project):
+    Path("run.sh").write_text(f"{sys.executable} train.py\n")
+    with pytest.raises(RunFailed, match="does not pass added arguments on"):
+        scalelab.tune_script("bash run.sh", tries="--batch 12")
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"tries": [" "]}, "needs arguments"),
+        ({"tries": ['--name "a']}, "no closing quotation"),
+        ({"budget_s": 0}, "budget_s"),
+        ({"out": "train.py/out"}, "Cannot write to"),
+    ],
+)
+def test_bad_input_is_refused_before_the_script_starts(project, given, said):
+    with pytest.raises(BadInput, match=said):
+        scalelab.tune_script("train.py", **given)
+
+
+@slow
+def test_the_notebook_runs_as_shipped(tmp_path):
+    text, _ = run_copy("tuning", tmp_path, budget_s=60, exact=True)
+    assert "patch" in text and "A step takes" in text
