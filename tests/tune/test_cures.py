@@ -140,6 +140,7 @@ def test_all_of_them_together_read_as_if_written_by_hand(tmp_path):
         ("gc-in-loop", "def tidy():\n\tgc.collect()  # @gc\n", "def tidy():\n\tpass\n"),
         ("gc-in-loop", "f()\n\n# Tidy up.\ngc.collect()  # @gc\ng()\n", "f()\n\n# Tidy up.\ng()\n"),
         ("anomaly-detection", "with detect_anomaly():  # @anomaly\n    f()\n    g()\n", "f()\ng()\n"),
+        ("torch-compile", "for x in y:\n    model.flag = 1\n    model(x)  # @forward", "model.compile()\nfor x"),
         ("threads", "torch.set_num_threads(os.cpu_count())  # @threads", "torch.set_num_threads(2)"),
         ("tf32", "from torch import nn\nf()  # @backward", "import torch\nfrom torch import nn\n\ntorch.set_float32"),
         (

@@ -102,8 +102,15 @@ def names(node: cst.CSTNode) -> set[str]:
 
 
 def assigned(statement: cst.CSTNode) -> set[str]:
+    """The variables and attributes that get a new value in it, or new items."""
+
+    def bound(target: Any) -> set[str]:
+        if isinstance(target, cst.Tuple | cst.List):
+            return {name for each in target.elements for name in bound(each.value)}
+        return bound(target.value) if isinstance(target, cst.Subscript) else names(getattr(target, "attr", target))
+
     kinds = matchers.AssignTarget() | matchers.AugAssign() | matchers.AnnAssign() | matchers.For()
-    return {name for each in matchers.findall(statement, kinds) for name in names(each.target)}  # type: ignore[attr-defined]
+    return {name for each in list[Any](matchers.findall(statement, kinds)) for name in bound(each.target)}
 
 
 def replace(file: File, node: cst.CSTNode, code: str) -> Edit:

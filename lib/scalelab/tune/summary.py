@@ -107,5 +107,10 @@ class Summary:
             yield sentence(f"{clause}, in {'samples' if known else 'steps'} per second")
             if self.batch_differs(point):
                 yield f"Its batch differs, which changes the training: {point.global_batch:,} samples, not {own:,}."
+            if (
+                all(shapes := [each.tags.get("sample") for each in (point, self.proof.points[0])])
+                and len(set(shapes)) > 1
+            ):
+                yield "Its samples differ in size, and each counts as one: {}, not {}.".format(*shapes)
         if not known:
             yield "The samples could not be counted, so that holds only at the same batch."

@@ -122,7 +122,7 @@ class Bench:
         facts["allowed_cores"] = max((cores for *_, cores in self.load.stretches), default=1)
         facts["batch_known"] = all(trial.run.stats.global_batch for trial in trials)
         return Experiment(
-            points=list(map(runner.point, trials)),
+            points=[runner.point(trial).model_copy(update={"tags": _sample_shape(trial.run)}) for trial in trials],
             other_cpu_cores=self.load.cores(),
             other_gpu_pct=self.load.gpu_pct,
             facts={name: float(value) for name, value in facts.items()},
@@ -155,6 +155,12 @@ class Bench:
         starts, trial.run.restarts = runner.starts, 0
         with self.load.stretch(lambda: starts == runner.starts and launch.number is not None):
             runner.measure(trial, number)
+
+
+def _sample_shape(run: Run) -> dict[str, str]:
+    """Of the model's input beyond its first axis, if that never changed."""
+    shapes = {" × ".join(map(str, shape[1:])) for _, shape, _ in run.stats.reports[0]["inputs"]}
+    return {"sample": shapes.pop()} if len(shapes) == 1 else {}
 
 
 def _in_turn(trials: list[Trial], proof: bool) -> list[tuple[Trial, int]]:

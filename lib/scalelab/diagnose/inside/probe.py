@@ -120,7 +120,8 @@ class Probe:
         yield dist.FileStore(f"{self.settings['folder']}/meeting-{next(self._meetings)}", world), rank, world
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] != "torch":
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.partition(".")[0] != "torch" or caller == nn.Module.__module__:  # as with model.compile()
             self._note("compiles")
         self._compiles = True
         torch.autograd.backward = self._own_backward  # only from now on, since hiding from it costs time in each step

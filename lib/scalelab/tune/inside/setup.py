@@ -31,13 +31,13 @@ def install() -> None:
             os.environ[OPTIONS] = json.dumps(dict(_options(sys.modules["omegaconf"].OmegaConf.to_container(config))))
         original(hydra, config)
 
-    def autocast(original: Any, context: Any, *args: Any, **kwargs: Any) -> None:
-        original(context, *args, **kwargs)
+    def autocast(original: Any, context: Any) -> Any:
         if getattr(context, "_enabled", False) and not _autocasts:
             _autocasts.append(True)
+        return original(context)
 
     after_import("hydra.core.hydra_config", lambda module: wrap(module.HydraConfig, "set_config", run_job))
-    after_import("torch", lambda torch: wrap(torch.autocast, "__init__", autocast))
+    after_import("torch", lambda torch: wrap(torch.autocast, "__enter__", autocast))
 
 
 def _name_of(model: Any, variables: dict[str, Any]) -> str:
