@@ -60,7 +60,8 @@ def usable(point: Point) -> Point:
     if point.status == "skipped":
         raise NotMeasured(point.note)
     if point.status != "ok":
-        raise NotMeasured(f"“{point.name}” at batch {point.global_batch} went {STATUS_WORDS[point.status]}.")
+        threads = f" with {point.threads} threads" * (point.threads > 1)
+        raise NotMeasured(f"“{point.name}”{threads} at batch {point.global_batch} went {STATUS_WORDS[point.status]}.")
     return point
 
 

@@ -100,7 +100,8 @@ def _measured(result: Result) -> str:
     runs = experiment_of(result, "check")
     one, more = pick(runs, "best plan", workers=1), [each for each in select(runs, "best plan") if each.workers > 1]
     if not (gains := {each.workers: gain for each in more if (gain := maybe(read.speedup, each, one))}):
-        raise NotMeasured("No run with more workers reached the target, or this machine has none that add compute.")
+        notes = [each.note for each in more if each.status == "skipped"]
+        raise NotMeasured(notes[0] if notes else "No run with more workers reached the target.")
     count = max(gains, key=lambda count: gains[count].low)
     chosen = plans.best(result, count if gains[count].low > 1 else 1, plans.OWN)
     clause = versus(workers_noun(pick(runs, "best plan", workers=count)), "one", gains[count], headline=True)
