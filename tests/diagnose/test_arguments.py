@@ -20,7 +20,7 @@ def asked(monkeypatch):
 
     def diagnose(cluster, budget, counts, parameters, say):
         calls.append((counts, parameters["budget_s"], budget.startup_s))
-        return stored(ONE, {})
+        return experiment.Diagnosed(stored(ONE, {}), None, None)
 
     monkeypatch.setattr(experiment, "diagnose", diagnose)
     return calls

@@ -13,8 +13,9 @@ import psutil
 import pytest
 
 import scalelab
-from scalelab.diagnose import experiment, launch
+from scalelab.diagnose import launch
 from scalelab.diagnose.cluster import Cluster
+from scalelab.diagnose.rounds import Rounds
 from scalelab.diagnose.wire import SETTINGS
 from scalelab.timing.links import SUBNET, linked_namespaces
 from scalelab.timing.pool import Unavailable
@@ -25,14 +26,14 @@ pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).parent / "scripts"
 CHAIN = {"input", "communication", "imbalance", "contention", "fixed-cost"}
 # The command line with three rounds, however noisy the machine is.
-QUICK_CLI = "from scalelab import cli; from scalelab.diagnose import experiment as e; e.MOST_ROUNDS = 3; "
-QUICK_CLI += "e.MOST_REPEATED_S = 0; cli.main()"
+QUICK_CLI = "from scalelab import cli; from scalelab.diagnose import load, rounds; rounds.MOST_ROUNDS = 3; "
+QUICK_CLI += "load.MOST_REPEATED_S = 0; cli.main()"
 
 
 @pytest.fixture(autouse=True)
 def nothing_is_left(monkeypatch, tmp_path):  # tmp_path first, so that it is not made inside the private folder
-    monkeypatch.setattr(experiment, "MOST_ROUNDS", 3)
-    monkeypatch.setattr(experiment, "MOST_REPEATED_S", 0)
+    monkeypatch.setattr("scalelab.diagnose.rounds.MOST_ROUNDS", 3)
+    monkeypatch.setattr("scalelab.diagnose.load.MOST_REPEATED_S", 0)
     with tempfile.TemporaryDirectory() as private:
         monkeypatch.setenv("TMPDIR", private)
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{private}/compiled")
@@ -185,7 +186,7 @@ def test_faults_that_hold_whatever_the_timings(args, fault, mark):
 @pytest.mark.parametrize("stays", [False, True])
 def test_disturbed_rounds_are_repeated_unless_the_load_stays(stays, monkeypatch):
     """The counter of others' time is made up: it runs until the second try at a round, or for good."""
-    rounds, counter, own_round = [], [0.0], experiment._Diagnosis._round
+    rounds, counter, own_round = [], [0.0], Rounds._round
 
     def others_cpu_s(_):
         counter[0] += 1000 * (stays or len(rounds) < 2)
@@ -193,13 +194,13 @@ def test_disturbed_rounds_are_repeated_unless_the_load_stays(stays, monkeypatch)
 
     def counted(self, groups, number):
         rounds.append(number)
-        monkeypatch.setattr(experiment, "MOST_REPEATED_S", 600 if len(rounds) < 3 else 0)
+        monkeypatch.setattr("scalelab.diagnose.load.MOST_REPEATED_S", 600 if len(rounds) < 3 else 0)
         own_round(self, groups, number)
 
     monkeypatch.setattr(Cluster, "others_cpu_s", others_cpu_s)
-    monkeypatch.setattr(experiment._Diagnosis, "_round", counted)
+    monkeypatch.setattr(Rounds, "_round", counted)
     monkeypatch.setattr("scalelab.timing.telemetry.busiest_others", lambda: [(1.0, "indexer", 4321)])
-    monkeypatch.setattr("scalelab.diagnose.diagnosis._say", (said := []).append)
+    monkeypatch.setattr("scalelab.diagnose.diagnosis.say", (said := []).append)
     answer, measured = diagnose("single.py", "--read-s", 0.02, workers=[1])
     assert rounds == ([0, 0, 0, 1, 2] if stays else [0, 0, 1, 2]) and len(measured.points[0].samples) == 3
     assert answer["verdict"] == ("cannot-tell" if stays else "single-device")

@@ -13,6 +13,7 @@ from scalelab.tune.edits import NoEdit
 from scalelab.tune.script import Script
 
 BY_ID = {cure.id: cure for cure in CURES}
+AUTOCAST = 'with torch.autocast("cuda", dtype=torch.bfloat16):'
 DDP = {"calls_it": True, "bucket_mb": 25}
 
 
@@ -140,6 +141,21 @@ def test_all_of_them_together_read_as_if_written_by_hand(tmp_path):
         ("gc-in-loop", "def tidy():\n\tgc.collect()  # @gc\n", "def tidy():\n\tpass\n"),
         ("gc-in-loop", "f()\n\n# Tidy up.\ngc.collect()  # @gc\ng()\n", "f()\n\n# Tidy up.\ng()\n"),
         ("anomaly-detection", "with detect_anomaly():  # @anomaly\n    f()\n    g()\n", "f()\ng()\n"),
+        (
+            "prefetch",
+            "DataLoader(num_workers=4 if a else 0)  # @loader",
+            "DataLoader(num_workers=4 if a else 0, prefetch_factor=4 if (4 ",
+        ),
+        (
+            "bf16",
+            "import torch\nout = model(x)  # @forward\nf(out, y).backward()  # @backward",
+            f"import torch\n{AUTOCAST}\n    out = model(x)\n    loss = f(out, y)\nloss.backward()",
+        ),
+        (
+            "bf16",
+            "import torch\nloss = model(x)  # @forward\nloss.backward()  # @backward\nloss.numpy()",
+            f"import torch\n{AUTOCAST}",
+        ),
         ("torch-compile", "for x in y:\n    model.flag = 1\n    model(x)  # @forward", "model.compile()\nfor x"),
         ("threads", "torch.set_num_threads(os.cpu_count())  # @threads", "torch.set_num_threads(2)"),
         ("tf32", "from torch import nn\nf()  # @backward", "import torch\nfrom torch import nn\n\ntorch.set_float32"),
@@ -163,6 +179,7 @@ PASSES = "    loss = model(x)  # @forward\n    loss.backward()  # @backward\n"
     [
         (f"for x in xs:\n{PASSES}    n += 1\n    if n % 4 == 0:\n        step()  # @update", "(n + 1) % 4 == 0"),
         (f"for x in xs:\n{PASSES}    if n % 4:\n        continue\n    step()  # @update", "not (n % 4)"),
+        (f"for x in xs:\n  with a:\n{PASSES}  if last:\n    step()  # @update", "last"),
         (f"for i in range(k):\n{PASSES}step()  # @update", "i == k - 1"),
         (f"for i, x in enumerate(xs):\n{PASSES}step()  # @update", "i == len(xs) - 1"),
     ],
@@ -181,7 +198,18 @@ def test_no_sync_spares_the_last_micro_batch(tmp_path, loop, test):
         ("loader-workers", "DataLoader(data)  # @loader", {"loader": {"streams": True}}, "whole of an iterable"),
         ("loader-workers", "make(data)  # @loader", {}, "A library makes the loader"),
         ("gc-in-loop", "print(gc.collect())  # @gc", {}, "uses what the call at train.py:1 returns"),
-        ("bf16", f"for x in xs:\n{PASSES}    loss.detach().numpy()", {}, "train.py:4 would fail"),
+        (
+            "bf16",
+            "for x in y:\n  z = f(x)  # @forward\n  l = g(z)\n  l.backward()  # @backward\n  z.numpy()",
+            {},
+            "py:5 would fail",
+        ),
+        (
+            "no-sync",
+            f"for x in xs:\n{PASSES}    if a:\n        step()  # @update\nstep()",
+            {"ddp": DDP},
+            "more than one place",
+        ),
         ("torch-compile", "for model in models:\n    model(x)  # @forward", {}, "No variable holds the model"),
         ("threads", "def (", {"stacks": {"backward": [("train.py", 1)]}}, "cannot be read as Python"),
     ],
@@ -189,6 +217,24 @@ def test_no_sync_spares_the_last_micro_batch(tmp_path, loop, test):
 def test_no_edit_is_made_where_it_is_not_safe(tmp_path, name, text, setup, why):
     with pytest.raises(NoEdit, match=why):
         cured(script_of(tmp_path, text, **setup), name)
+
+
+def test_autocast_goes_inside_no_sync_and_a_bare_model_still_trains(tmp_path):
+    text = "if many:\n  model = DDP(model)  # @ddp\n"
+    text += "for i in range(k):\n  f(model(x), y).backward()  # @forward @backward\n"
+    script = script_of(tmp_path, f"import torch\n{text}step()  # @update", ddp=DDP)
+    context = 'nullcontext() if i == k - 1 else getattr(model, "no_sync", nullcontext)()'
+    assert (
+        f"  with {context}:\n    {AUTOCAST}\n      loss = f(model(x), y)\n    loss.backward()"
+        in cured(script, "no-sync", "bf16")[0]
+    )
+
+
+def test_a_flag_that_an_edit_overrules_is_named(tmp_path):
+    [edit] = BY_ID["find-unused-parameters"].edits(
+        script_of(tmp_path, "DDP(m, find_unused_parameters=args.freeze)  # @ddp")
+    )
+    assert edit.caution == "args.freeze no longer has any effect at train.py:1."
 
 
 def test_workers_do_not_persist_over_a_data_set_that_changes(tmp_path):
@@ -216,6 +262,8 @@ def test_under_a_trainer_the_cure_is_its_own_argument(tmp_path, trainer, made, t
 def test_hydras_own_key_is_overridden(tmp_path):
     text, options = "DataLoader(data, num_workers=self.hparams.num_workers)  # @loader", {"data.num_workers": 0}
     assert cured(script_of(tmp_path, text, options=options), "loader-workers") == ("", ["data.num_workers=8"])
+    text, options = "DataLoader(data, num_workers=min(2, cfg.batch_size))  # @loader", {"batch_size": 64}
+    assert cured(script_of(tmp_path, text, options=options), "loader-workers")[1] == []
 
 
 @pytest.mark.parametrize("name", ["train.py", "my project/tråin.py", "../beside/train.py"])

@@ -15,7 +15,7 @@ from scalelab.tune.versions import Version
 
 
 def record(off=0.0):
-    return [{"losses": [repr(2 + off), "1.0"], "moves": [[repr(1 + off)]], "first_steps_s": 1}]
+    return [{"losses": [repr(2 + off), "1.0"], "moves": [[repr(1 + off)]], "first_steps_s": 1, "compiling_s": 0}]
 
 
 class Bench:
@@ -27,8 +27,8 @@ class Bench:
 
     def start(self, version, timed=True):
         self.started.append(version.arguments)
-        version.records = record(self.nudged_off if version.nudged else self.off(set(version.arguments)))
-        version.run = SimpleNamespace(stats=SimpleNamespace(step_s=0.1, passes_per_step=1), waste=[])
+        version.records = record(self.nudged_off if version.nudge else self.off(set(version.arguments)))
+        version.run = SimpleNamespace(stats=SimpleNamespace(step_s=0.1, load_share=0), waste=[])
 
     def compare(self, versions, *_, proof=False):
         self.budget._began -= 10
@@ -49,8 +49,8 @@ def run(monkeypatch):
         ]
         monkeypatch.setattr(search, "CURES", made[::-1])
         (bench := Bench(step_s, off, seconds, nudged_off)).start(original := Version("original"))
-        script = SimpleNamespace(original=original.run, now=original.run, on_gpu=True)
-        (found := search.Search(bench, script, original, exact)).run()
+        script = SimpleNamespace(original=original.run, now=original.run, on_gpu=True, exact=exact)
+        (found := search.Search(bench, script, original)).run()
         return found
 
     return run
@@ -95,7 +95,12 @@ def test_a_faster_cure_must_compute_the_same(run, rounds, off, exact, outcome):
 
 def test_where_any_rounding_grows_fast_a_rounding_cure_gets_that_much_room(run):
     found = run({"cure": "yes"}, faster, lambda has: 0.5 if has else 0, nudged_off=0.4)
-    assert list(found.kept) == ["cure"] and found.checks[NUDGED].loss_gap == pytest.approx(0.2)
+    assert list(found.kept) == ["cure"] and found.checks.shown[NUDGED].loss_gap == pytest.approx(0.2)
+
+
+def test_an_exact_cure_gets_no_room_from_a_rounding_one_before_it(run):
+    found = run({"half": "yes", "workers": "no"}, faster, lambda has: 0.001 * len(has))
+    assert list(found.kept) == ["half"] and "computes something else" in found.outcomes["workers"].why
 
 
 def test_a_crash_is_listed_and_the_search_goes_on(run):

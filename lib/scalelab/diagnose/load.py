@@ -10,6 +10,7 @@ from scalelab.results.findings import BUSY_GPU_PCT, crowds
 from scalelab.results.privacy import scrub
 
 LOOK_S, SHORTEST_S = 0.3, 0.5
+MOST_REPEATED_S, REPEATED_SHARE = 60, 0.5  # of the budget, for rounds that other programs have disturbed
 UNSEEN = "none that can be seen from here, so perhaps another container or virtual machine"
 
 
@@ -19,7 +20,21 @@ class Load:
         self.stretches: list[tuple[float, float, int]] = []  # others' seconds in each, its length, and the cores
         self.gpu_pct: float | None = None
         self.programs: list[str] = []
+        self.repeated, self.repeated_s = 0, 0.0
         self._warned = False
+
+    def restart(self) -> None:
+        self.stretches, self.repeated, self.repeated_s = [], 0, 0.0
+
+    def may_repeat(self, budget_s: float) -> bool:
+        return self.repeated_s < min(MOST_REPEATED_S, REPEATED_SHARE * budget_s)
+
+    def repeat(self, first: int, seconds: float, hellos: list[Message]) -> None:
+        """Forget a disturbed round, which began with that stretch."""
+        del self.stretches[first:]
+        self.repeated, self.repeated_s = self.repeated + 1, self.repeated_s + seconds
+        if self.on_gpu():
+            self.watch_gpus(hellos)
 
     @contextmanager
     def stretch(self, is_whole: Callable[[], bool] = lambda: True) -> Iterator[None]:

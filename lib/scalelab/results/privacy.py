@@ -82,6 +82,12 @@ def command_line(words: list[str]) -> str:
     return " ".join(word if re.fullmatch(r"\S+", word) else shlex.quote(word) for word in words)
 
 
+def to_run(words: list[str]) -> str:
+    """With its paths whole, and still no secrets."""
+    secrets = [*masked(words)[1], *(value for name, value in os.environ.items() if SECRET_NAME.search(name))]
+    return URL_LOGIN.sub("<secret>@", KNOWN_SECRET.sub("<secret>", without(secrets, shlex.join(words))))
+
+
 def masked(words: list[str]) -> tuple[list[str], list[str]]:
     """A command's words as a page may show them, and the secrets that were among them."""
     shown, secrets = list[str](), list[str]()

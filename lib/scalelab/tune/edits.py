@@ -82,6 +82,8 @@ class Edit:
     change: Callable[[Any], Any]
     last: cst.CSTNode | None = None  # of the statements from `node` on, if the edit is of statements
     needs: tuple[str, ...] = ()  # import statements
+    is_inner: bool = False  # it goes before other edits of the same statements
+    caution: str = ""
 
     @property
     def line(self) -> int:
@@ -114,7 +116,14 @@ def assigned(statement: cst.CSTNode) -> set[str]:
 
 
 def replace(file: File, node: cst.CSTNode, code: str) -> Edit:
-    return Edit(file, node, lambda _: cst.parse_expression(code))
+    old, new = file.code(node), cst.parse_expression(code)
+    is_lost = isinstance(node, cst.Name | cst.Attribute) and old not in ("True", "False", "None") and old not in code
+    caution = f"{old} no longer has any effect at {file.path.name}:{file.line(node)}." * is_lost
+    return Edit(file, node, lambda _: new, caution=caution)
+
+
+def is_variable(node: cst.CSTNode) -> bool:
+    return isinstance(node, cst.Name | cst.Attribute | cst.Subscript)
 
 
 def set_keyword(file: File, call: cst.Call, name: str, code: str) -> Edit:
@@ -237,7 +246,7 @@ class _Editor(cst.CSTTransformer):
             return updated
         own, groups = list[Any](original.body), [[statement] for statement in updated.body]
         spans = [(at, own.index(e.last), e) for at, each in enumerate(own) for e in self.edits.get(each, []) if e.last]
-        for first, last, edit in sorted(spans, key=lambda span: span[1] - span[0]):
+        for first, last, edit in sorted(spans, key=lambda span: (span[1] - span[0], not span[2].is_inner)):
             if held := [statement for group in groups[first : last + 1] for statement in group]:
                 groups[first : last + 1] = [edit.change(held), *([] for _ in range(last - first))]
         return updated.with_changes(body=_without_gone([statement for group in groups for statement in group]))

@@ -41,9 +41,8 @@ def tune(cluster: Cluster, budget: Budget, exact: bool, parameters: dict[str, An
         raise RunFailed(TOO_SMALL) from None
     assert original.run
     original.run.waste = top.waste
-    found = search.Search(
-        bench, Script(Diagnosis(result), survey, original.run, original.setup, original.run), original, exact
-    )
+    script = Script(Diagnosis(result), survey, original.run, original.setup, original.run, exact)
+    found = search.Search(bench, script, original)
     found.run()
     texts = edits.applied(
         [each for offer in found.kept.values() for each in offer.changes if not isinstance(each, str)]
@@ -53,7 +52,7 @@ def tune(cluster: Cluster, budget: Budget, exact: bool, parameters: dict[str, An
     tuned = Tuned(
         **head,
         outcomes=list(found.outcomes.values()),
-        checks=found.checks if found.kept else {},
+        checks=found.checks.shown if found.kept else {},
         patch="\n".join(map(code_line, text.decode(errors="replace").splitlines())),
         patch_folder=shown_path(str(patch.root(list(texts)))),
         command=cluster.program.plus(found.best.arguments).shown(),
@@ -71,8 +70,10 @@ def try_arguments(cluster: Cluster, budget: Budget, ideas: list[list[str]], para
     bench, versions, outcomes, failures = Bench(launch, 1, 1, load), [Version("as it is")], [], []
     try:
         bench.adopt(versions[0], launch)
-        for words in ideas:
-            say(f"Starting the script with {(name := command_line(masked(words)[0]))}")
+        names = [command_line(masked(words)[0]) for words in ideas]  # without their folders, two may read alike
+        for number, (words, name) in enumerate(zip(ideas, names, strict=True), 1):
+            name += f" (idea {number})" * (names.count(name) > 1)
+            say(f"Starting the script with {name}")
             try:
                 bench.start(version := Version(name, arguments=words))
                 versions.append(version)

@@ -32,6 +32,7 @@ class Script:
     original: Run
     setup: Message  # from inside/setup.py
     now: Run  # with the cures that have been kept so far
+    exact: bool = False  # only cures that keep the arithmetic are wanted
     _files: dict[str, File] = field(default_factory=dict)
 
     @property

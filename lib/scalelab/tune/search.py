@@ -1,11 +1,10 @@
 """Tries cures one by one on the patched source, keeps those that help, and proves the whole patch afresh."""
 
-import statistics
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from scalelab.diagnose.failures import Crashed, Ended, Hung
+from scalelab.diagnose.failures import Ended, Hung
 from scalelab.diagnose.launch import OutOfTime
 from scalelab.diagnose.startup import last_line
 from scalelab.diagnose.tracing import shown_path
@@ -14,13 +13,15 @@ from scalelab.results.format import Experiment
 from scalelab.results.stats import Estimate, NotMeasured
 from scalelab.results.words import interval
 from scalelab.tune import edits, numerics
+from scalelab.tune.checks import Checks
 from scalelab.tune.cures import CURES, Cure
+from scalelab.tune.cures.cure import NOT_EXACT
 from scalelab.tune.edits import Edit, NoEdit
 from scalelab.tune.script import Change, Script
-from scalelab.tune.stored import NUDGED, PROOF, TWIN, UNSURE_GAIN, Check, Outcome, gain_in
-from scalelab.tune.versions import Bench, Version
+from scalelab.tune.stored import PROOF, TWIN, UNSURE_GAIN, Outcome, Status, gain_in
+from scalelab.tune.versions import CHECKED_STEPS, Bench, Version
 
-WORTH_A_TRY = 0.02  # of a step
+WORTH_A_TRY, STARVING_SHARE = 0.02, 0.1  # of a step
 LEAST_GAIN = {True: 1.02, False: 1.05}  # on a GPU, and on a CPU, where two launches of one script differ more
 SURE_GAIN = 1.25  # a change that gained less is tested again, beside those that came after it
 BLOCK_S, TRY_S, PROOF_BLOCK_S, PROOF_S, PROOF_SHARE = 0.4, 14, 1.0, 36, 0.3
@@ -45,16 +46,15 @@ def is_narrow(gain: Estimate, rounds: int) -> bool:
 
 
 class Search:
-    def __init__(self, bench: Bench, script: Script, original: Version, exact: bool) -> None:
-        self.bench, self.budget, self.script, self.exact = bench, bench.budget, script, exact
+    def __init__(self, bench: Bench, script: Script, original: Version) -> None:
+        self.bench, self.budget, self.script = bench, bench.budget, script
         self.original = self.best = original
         self.kept: dict[str, Offer] = {}
         self.outcomes: dict[str, Outcome] = {}
         self.experiments: dict[str, Experiment] = {}
-        self.checks: dict[str, Check] = {}
+        self.checks = Checks(bench, original)
         self.extra_warmup_s = 0.0
         self._warmups_s: dict[str, float] = {}
-        self._noise: dict[str, numerics.Gap] = {}
         self._seen: set[str] = set()
         self._doubted: set[str] = set()
 
@@ -77,33 +77,45 @@ class Search:
 
     def _offers(self) -> Iterator[Offer]:
         """The likeliest first. A cure comes up again if its edit has changed, as with yet more loader workers."""
-        guesses = {}
+        guesses, stats = {}, self.script.now.stats
         for cure in CURES:
             with suppress(NoEdit):
                 guesses[cure] = cure.saves_s(self.script)
-        for cure in sorted(guesses, key=lambda cure: -guesses[cure]):
-            if guesses[cure] < WORTH_A_TRY * self.script.now.stats.step_s:
-                break
+        worthy = [cure for cure in guesses if guesses[cure] >= WORTH_A_TRY * stats.step_s]
+        starves = stats.load_share > STARVING_SHARE  # then faster computing would only wait longer
+        for cure in sorted(worthy, key=lambda cure: (not (starves and "input-bound" in cure.settles), -guesses[cure])):
             try:
-                if self.exact and cure.rounds == "yes":
-                    raise NoEdit("It lowers the precision, and only exact cures were asked for.")
+                if self.script.exact and cure.rounds == "yes":
+                    raise NoEdit(NOT_EXACT)
                 alone = version_of("", [offer := Offer(cure, cure.edits(self.script))])
-            except NoEdit as reason:
-                self._note(Offer(cure, []), "rejected", str(reason))
+                version_of("", list((self.kept | {cure.id: offer}).values()))
+            except Exception as error:  # source that no cure foresaw must not cost the user the other cures
+                why = (
+                    str(error)
+                    if isinstance(error, NoEdit)
+                    else f"scalelab failed to write this edit ({type(error).__name__})."
+                )
+                self._note(Offer(cure, []), "rejected", why)
                 continue
             key = f"{cure.id} {alone.sources} {alone.arguments}"
             if (alone.sources or alone.arguments) and key not in self._seen:
                 self._seen.add(key)
                 yield offer
 
-    def _note(self, offer: Offer, status: str, why: str = "", rounds: bool = False) -> None:
-        cure, first = offer.cure, next((each for each in offer.changes if isinstance(each, Edit)), None)
+    def _note(self, offer: Offer, status: Status, why: str = "", rounds: bool = False) -> None:
+        cure, written = offer.cure, [each for each in offer.changes if isinstance(each, Edit)]
+        caution = cure.caution if isinstance(cure.caution, str) else cure.caution(self.script)
         if status == "kept" or cure.id not in self.kept:
-            self.outcomes[cure.id] = Outcome.model_validate(
-                {"id": cure.id, "title": cure.title, "status": status, "why": why, "caution": cure.caution}
-                | {"place": first and (shown_path(str(first.file.path)), first.line), "settles": cure.settles}
-                | {"arguments": [each for each in offer.changes if isinstance(each, str)]}
-                | {"numerics": "rounding" if rounds else "exact"}
+            self.outcomes[cure.id] = Outcome(
+                id=cure.id,
+                title=cure.title,
+                status=status,
+                why=why,
+                place=(shown_path(str(written[0].file.path)), written[0].line) if written else None,
+                arguments=[each for each in offer.changes if isinstance(each, str)],
+                numerics="rounding" if rounds else "exact",
+                settles=list(cure.settles),
+                caution=" ".join(filter(None, [caution, *(each.caution for each in written)])),
             )
 
     def _helps(self, gain: Estimate) -> bool:
@@ -121,72 +133,49 @@ class Search:
     def _try(self, offer: Offer) -> None:
         cure = offer.cure
         self.bench.say(f"Trying: {cure.title}")
-        offers = self.kept | {cure.id: offer}
-        version = version_of(cure.id, list(offers.values()))
+        offers, measured = self.kept | {cure.id: offer}, None
         try:
-            self.bench.start(version)
+            self.bench.start(version := version_of(cure.id, list(offers.values())))
             gain = gain_in(measured := self._compare(self.best, version))
+            why, rounds = self._judge(cure, version, gain)
         except (RunFailed, NotMeasured) as failure:
             kind = "hung" if isinstance(failure, Hung) else "ended" if isinstance(failure, Ended) else "crashed"
-            self._note(offer, "rejected", f"With it, the script {kind}: {last_line(failure)}")
-            self.bench.stop(self.best)
-            return
-        gap = numerics.gap(self.original.records, version.records)
-        why = "With it, the loss or the weights became NaN or infinite." if numerics.WORST in gap else ""
-        why = why or ("" if self._helps(gain) else _no_help(gain))
-        rounds = any(each.cure.rounds != "no" for each in offers.values()) and not self.exact
-        if why := why or self._differs(gap, version, rounds):
-            self.experiments |= {} if cure.id in self.kept else {cure.id: measured}
+            who = "A run to check its results" if measured else "With it, the script"
+            why = f"{who} {kind}: {last_line(failure)}"
+        if measured and not (why and cure.id in self.kept):
+            self.experiments[cure.id] = measured
+        if why:
             self._note(offer, "rejected", why)
         else:
             if gain.value < SURE_GAIN or cure.id in self.kept:
                 self._doubted.add(cure.id)
-            rounds = cure.rounds == "yes" or (cure.rounds == "may" and self._moved(version))
             self._note(offer, "kept", rounds=rounds)
-            self._warmups_s[cure.id] = _first_steps_s(version) - _first_steps_s(self.original)
-            self.experiments[cure.id], self.kept = measured, offers
+            self._warmups_s[cure.id], self.kept = _extra_warmup_s(version, self.original), offers
             self._adopt(version)
         self.bench.stop(self.best)
+
+    def _judge(self, cure: Cure, version: Version, gain: Estimate) -> tuple[str, bool]:
+        """Why it is rejected, if it is, and whether it rounds."""
+        if numerics.WORST in numerics.gap(self.original.records, version.records):
+            return "With it, the loss or the weights became NaN or infinite.", False
+        if not self._helps(gain):
+            return _no_help(gain), False
+        if cure.rounds == "no" or self.script.exact:
+            return self.checks.not_exact(version, self.best), False
+        if cure.rounds == "may" and not self.checks.not_exact(version, self.best, runs=1):
+            return "", False
+        return self.checks.not_rounding(version), True
 
     def _adopt(self, version: Version) -> None:
         assert version.run
         version.run.waste = self.script.original.waste
         self.best, self.script.now = version, version.run
 
-    def _moved(self, version: Version) -> bool:
-        """Whether a cure that may reorder the arithmetic has changed what the script computed before it."""
-        gap = numerics.gap(self.best.records, version.records)
-        return not (gap.within(numerics.SAME) or gap.within(numerics.SAME, self._yardstick(TWIN, version)))
-
-    def _differs(self, gap: numerics.Gap, version: Version, rounds: bool) -> str:
-        floor, name = (numerics.ROUNDED, NUDGED) if rounds else (numerics.SAME, TWIN)
-        if gap.within(floor) or gap.within(floor, noise := self._yardstick(name, version)):
-            return ""
-        usual = (
-            "Rounding the original's weights and drawing its dropout anew gives"
-            if rounds
-            else "Two runs of the original differ by"
-        )
-        return f"It computes something else: its first steps differ by {gap}. {usual} {noise}."
-
-    def _yardstick(self, name: str, beside: Version) -> numerics.Gap:
-        if name not in self._noise:
-            self.bench.say(f"Starting {name}")
-            self.bench.stop(beside)
-            self.bench.start(version := Version(name, nudged=name == NUDGED), timed=False)
-            self._check(name, version)
-        return self._noise[name]
-
-    def _check(self, name: str, version: Version) -> None:
-        self._noise[name] = gap = numerics.gap(self.original.records, version.records)
-        losses = [each for each in numerics.losses(version.records[0]) if abs(each) < float("inf")]
-        self.checks[name] = Check(losses=losses, loss_gap=gap.loss, weights_gap=gap.weights)
-
     def _try_without(self, name: str) -> None:
         """With new launches, since one may be lucky for as long as it lives."""
         self.bench.say(f"Checking that it still helps: {self.kept[name].cure.title}")
         others = {each: offer for each, offer in self.kept.items() if each != name}
-        with suppress(Crashed, Ended, Hung, NotMeasured):  # then the others need it
+        with suppress(RunFailed, NotMeasured):  # then the others need it
             self.bench.stop()
             self.bench.start(version := version_of(name, list(others.values())))
             self.bench.start(whole := self.best.again())
@@ -205,13 +194,13 @@ class Search:
             for version in pair:
                 self.bench.start(version)
             for name, version in {"original": self.original, TWIN: pair[0], "patched": pair[1]}.items():
-                self._check(name, version)
+                self.checks.keep(name, version)
             seconds = min(seconds, self.budget.left() - 0.2 * seconds)
             proof = self.bench.compare(pair, min(PROOF_BLOCK_S, seconds / 16), seconds, is_narrow, proof=True)
             why = "" if self._helps(gain := gain_in(proof)) else _no_help(gain, " when it was measured again")
         except (OutOfTime, NotMeasured):
             why = NO_TIME
-        except (Crashed, Ended, Hung) as failure:
+        except RunFailed as failure:
             why = f"The script failed when it was started again: {last_line(failure)}"
         if why:
             dropped, self.kept, self.best = self.kept, {}, self.original
@@ -222,11 +211,15 @@ class Search:
             self.extra_warmup_s = max(0, *(self._warmups_s[name] for name in self.kept))
 
 
-def _first_steps_s(version: Version) -> float:
-    """Beyond what they take once the script has warmed up."""
-    assert version.run
-    steps = len(version.records[0]["losses"]) / version.run.stats.passes_per_step
-    return statistics.fmean(record["first_steps_s"] for record in version.records) - steps * version.run.stats.step_s
+def _extra_warmup_s(version: Version, original: Version) -> float:
+    """In the first steps, beyond what they take once warm. An evaluation before them may have compiled too."""
+
+    def spent_s(each: Version) -> tuple[float, float]:
+        assert each.run
+        usual_s = (CHECKED_STEPS - 1) * each.run.stats.step_s
+        return each.records[0]["first_steps_s"] - usual_s, each.records[0]["compiling_s"]
+
+    return max(after - before for after, before in zip(spent_s(version), spent_s(original), strict=True))
 
 
 def _no_help(gain: Estimate, when: str = "") -> str:

@@ -7,6 +7,7 @@ from scalelab.results.points import step_times
 from scalelab.results.stats import Estimate, ratio
 
 PROOF = "proof"  # the experiment that the claim rests on. The others are named after their cures
+Status = Literal["kept", "rejected", "untried"]
 UNSURE_GAIN = 1.15  # an interval that holds both this and 1 settles nothing
 TWIN, NUDGED = "the original again", "the original, nudged"
 
@@ -19,7 +20,7 @@ def gain_in(experiment: Experiment) -> Estimate:
 class Outcome(Record):
     id: str
     title: str
-    status: Literal["kept", "rejected", "untried"]
+    status: Status
     why: str = ""  # it was not kept
     place: Place | None = None
     arguments: list[str] = []  # that it adds to the command

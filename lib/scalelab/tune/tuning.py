@@ -17,7 +17,7 @@ from scalelab.results.arguments import validated
 from scalelab.results.findings import Finding
 from scalelab.results.format import write_atomically
 from scalelab.results.paths import PathLike, expanded
-from scalelab.results.privacy import masked, without
+from scalelab.results.privacy import to_run
 from scalelab.results.stats import Estimate
 from scalelab.results.words import interval, machine_line, times
 from scalelab.tune.numerics import Gap
@@ -73,8 +73,8 @@ def tune_script(
     else:
         write_atomically(file, patch)
         result.patch_file = shown_path(str(file))
-    typed = cluster.program.plus([word for each in result.outcomes if each.status == "kept" for word in each.arguments])
-    return Tuning(result, without(masked(typed.typed)[1], shlex.join(typed.typed)))
+    added = [word for each in result.outcomes if each.status == "kept" for word in each.arguments]
+    return Tuning(result, to_run(cluster.program.plus(added).typed))
 
 
 def _words(idea: str) -> list[str]:

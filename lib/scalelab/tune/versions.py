@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 from scalelab.diagnose import warmup
 from scalelab.diagnose.describe import wanted_cores
-from scalelab.diagnose.experiment import MOST_REPEATED_S
 from scalelab.diagnose.failures import Crashed, Crowded, Ended
 from scalelab.diagnose.launch import Launch
 from scalelab.diagnose.load import Load
@@ -31,7 +30,7 @@ class Version:
     name: str
     sources: dict[str, bytes] = field(default_factory=dict)  # by real path
     arguments: list[str] = field(default_factory=list)
-    nudged: bool = False
+    nudge: int = 0  # if not 0, it rounds its first weights, and this seeds its dropout
     run: Run | None = None
     records: list[Message] = field(default_factory=list)  # each rank's first steps, from inside/seeds.py
     setup: Message = field(default_factory=dict)
@@ -46,7 +45,6 @@ class Bench:
         self.budget, self.say = launch.budget, load.say
         self.together = True  # whether the versions fit side by side
         self._alive: list[Launch] = []
-        self._repeated_s = 0.0
 
     def stop(self, *but: Version) -> None:
         for launch in self._alive:
@@ -70,7 +68,7 @@ class Bench:
             self.stop()
         plugin: Message = {"module": "scalelab.tune.inside", "passes": CHECKED_STEPS * self.passes}
         plugin["sources"] = {path: text.decode("latin-1") for path, text in version.sources.items()}
-        plugin |= {"arguments": version.arguments, "nudged": version.nudged}
+        plugin |= {"arguments": version.arguments, "nudge": version.nudge}
         launch = replace(self.launch, plugin=plugin, arguments=version.arguments, number=None, notes=set())
         self._alive = [*(each for each in self._alive if each.number is not None), launch]
         launch.start()
@@ -136,12 +134,11 @@ class Bench:
             for trial in random.sample(trials, len(trials)):
                 self._block(runner, trial, done)
             took_s = self.budget.spent() - began
-            can_repeat = self._repeated_s < MOST_REPEATED_S and self.budget.left() > seconds + FEWEST_ROUNDS * took_s
-            if self.load.disturbs(first, wanted_cores(trials[-1].run)) and can_repeat:
+            has_time = self.load.may_repeat(self.budget.seconds) and self.budget.left() > seconds + 3 * took_s
+            if self.load.disturbs(first, wanted_cores(trials[-1].run)) and has_time:
                 runner.forget(trials, done)
-                del self.load.stretches[first:]
-                self.load.watch_gpus(trials[0].run.launch.hellos)
-                self._repeated_s, until = self._repeated_s + took_s, until + took_s
+                self.load.repeat(first, took_s, trials[0].run.launch.hellos)
+                until += took_s
                 continue
             done, (base, *others) = done + 1, map(runner.point, trials)
             is_late = self.budget.spent() + took_s > until

@@ -1,9 +1,11 @@
 """Cures for the forward pass, the backward pass and the optimizer."""
 
+import re
+
 import libcst as cst
 
 from scalelab.tune import edits
-from scalelab.tune.cures.cure import cure
+from scalelab.tune.cures.cure import NOT_EXACT, cure
 from scalelab.tune.cures.exchange import WRAPPER
 from scalelab.tune.edits import Edit, NoEdit
 from scalelab.tune.script import Change, Script, Step
@@ -14,44 +16,54 @@ def _share(script: Script, share: float, applies: object) -> float:
     return share * (script.seconds("forward", "backward") or script.original.stats.step_s) * bool(applies)
 
 
-@cure("bfloat16 autocast", lambda s: _share(s, 0.5, s.setup["float32"] and s.setup["has_bfloat16"]), "yes")
+@cure(
+    "bfloat16 autocast",
+    lambda script: _share(script, 0.5, script.setup["float32"] and script.setup["has_bfloat16"]),
+    "yes",
+    caution="The model's outputs in training are now bfloat16, and need .float() before any .numpy().",
+)
 def bf16(script: Script) -> list[Change]:
     if script.trainer == "transformers":
         return script.trainer_argument("bf16", True)
     if script.trainer == "lightning":
         return script.trainer_argument("precision", "bf16-mixed")
-    file, statements, _ = step = script.step()
+    file, (*forward, backward), _ = step = script.step()
     context = f'torch.autocast("{"cuda" if script.on_gpu else "cpu"}", dtype=torch.bfloat16)'
-    if len(statements) == 1:
-        return [_split(step, context)]
-    *forward, backward = statements
+    has_loss = not forward or any(
+        len(call.args) > 1 for call in file.find(cst.Call, within=backward) if edits.callee(call) != "backward"
+    )
     ends = [at for at, each in enumerate(forward) if edits.assigned(each) & edits.names(backward)]
-    held = forward[: max(ends, default=0) + 1]
-    made = {name for each in held for name in edits.assigned(each)}
-    for call in file.find(cst.Call, within=file.statements(held[0])[-1]):
-        code = file.code(call)
-        if edits.callee(call) == "numpy" and edits.names(call) & made and "max(" not in code and ".float()" not in code:
+    held = forward if has_loss else forward[: max(ends, default=0) + 1]
+    outputs = {name for each in held for name in edits.assigned(each)} - (set() if has_loss else edits.names(backward))
+    for call in file.find(cst.Call, within=file.statements(backward)[-1]):
+        if (
+            edits.callee(call) == "numpy"
+            and edits.names(call) & outputs
+            and not re.search(r"max\(|float\(", file.code(call))
+        ):
             raise NoEdit(f"NumPy has no bfloat16, so {file.path.name}:{file.line(call)} would fail.")
+    if has_loss:
+        return [_split(step, context)]
     return [Edit(file, held[0], lambda found: edits.under(context, found), held[-1], ("import torch",))]
 
 
 def _split(step: Step, context: str) -> Edit:
-    """For `loss_of(model(x)).backward()`: the backward pass does not belong under autocast."""
-    file, (line,), _ = step
+    """For `loss_of(output, target).backward()`: the loss belongs under autocast, and the backward pass does not."""
+    file, line = step.file, step.statements[-1]
     call = getattr(line.body[0], "value", None) if isinstance(line, cst.SimpleStatementLine) else None
     if not (isinstance(call, cst.Call) and isinstance(call.func, cst.Attribute) and edits.callee(call) == "backward"):
         raise NoEdit("The forward and the backward pass cannot be told apart in the source.")
     name = "step_loss" if "loss" in edits.names(file.statements(line)[-1]) else "loss"
 
     def change(statements: edits.Statements) -> edits.Statements:
-        (now,) = statements
+        *before, now = statements
         old = now.body[0].value.func
         value = old.value.with_changes(lpar=[], rpar=[]) if "\n" not in file.code(old.value) else old.value
-        forward = cst.SimpleStatementLine([cst.Assign([cst.AssignTarget(cst.Name(name))], value)], now.leading_lines)
+        loss = cst.SimpleStatementLine([cst.Assign([cst.AssignTarget(cst.Name(name))], value)], now.leading_lines)
         backward = now.with_deep_changes(old, value=cst.Name(name)).with_changes(leading_lines=[])
-        return [*edits.under(context, [forward]), backward]
+        return [*edits.under(context, [*before, loss]), backward]
 
-    return Edit(file, line, change, line, ("import torch",))
+    return Edit(file, step.statements[0], change, line, ("import torch",), is_inner=True)
 
 
 @cure("TF32 matrix products", lambda s: _share(s, 0.4, s.setup["float32"] and s.setup["could_tf32"]), "yes")
@@ -61,9 +73,16 @@ def tf32(script: Script) -> list[Change]:
     return [script.after_imports('torch.set_float32_matmul_precision("high")')]
 
 
-@cure("channels_last", lambda s: _share(s, 0.25, s.setup["convolves"] and not s.setup["channels_last"]), "may")
+@cure(
+    "channels_last",
+    lambda s: _share(s, 0.25, s.setup["convolves"] and not s.setup["channels_last"]),
+    "may",
+    caution="The weights are no longer contiguous, which safetensors' save_file() refuses.",
+)
 def channels_last(script: Script) -> list[Change]:
     """Before DDP lays out its buckets, and before an optimizer's state takes the weights' layout."""
+    if any(b"save_file(" in script.file(path).text for path, _ in script.setup["stacks"].get("backward", [])):
+        raise NoEdit("The script calls save_file(), which refuses weights that are not contiguous.")
     code = "{model}.to(memory_format=torch.channels_last)"
     for file, call in script.calls("ddp", WRAPPER):
         if call.args and isinstance(model := call.args[0].value, cst.Name | cst.Attribute):
@@ -119,19 +138,26 @@ def fused_optimizer(script: Script) -> list[Change]:
     raise NoEdit("A library makes the optimizer, and no line of yours sets it.")
 
 
-@cure(
-    "torch.compile",
-    lambda s: _share(
-        s,
-        0.07,
-        "compiles" not in s.original.launch.notes and s.original.launch.workers == len(s.original.launch.hellos),
-    ),
-    "may",
-    caution="An evaluation, or a batch of a new shape, compiles once more.",
-)
+def _compiling_s(script: Script) -> float:
+    launch = script.original.launch
+    return _share(script, 0.07, "compiles" not in launch.notes and launch.workers == len(launch.hellos))
+
+
+def _on_compiling(script: Script) -> str:
+    said = "An evaluation, or a batch of a new shape, compiles once more."
+    if script.option("compile", True) and script.trainer != "transformers":
+        return f"{said} The project's own switch may rename the weights in a checkpoint, so check that yours load."
+    if re.search(r"(?i)no[-_]?compile|compile[= ](false|0)\b", " ".join(script.original.launch.cluster.program.words)):
+        return f"{said} Your command switches compiling off, and the patch compiles all the same."
+    return said
+
+
+@cure("torch.compile", _compiling_s, "may", caution=_on_compiling)
 def torch_compile(script: Script) -> list[Change]:
     """In place, so that the names in a checkpoint stay as they are."""
     if script.trainer == "transformers":
+        if script.exact and script.setup["could_tf32"]:  # the Trainer switches TF32 on with it
+            raise NoEdit(NOT_EXACT)
         return script.trainer_argument("torch_compile", True)
     if override := script.option("compile", True):
         return [override]

@@ -7,6 +7,8 @@ from typing import Literal
 from scalelab.tune.script import Change, Script
 
 Rounds = Literal["no", "may", "yes"]  # "may" keeps the precision, and can change the order of the arithmetic
+NOT_EXACT = "It lowers the precision, and only exact cures were asked for."
+Caution = str | Callable[[Script], str]
 Edits = Callable[[Script], list[Change]]
 
 
@@ -18,14 +20,14 @@ class Cure:
     edits: Edits  # raises NoEdit where it finds no safe place
     rounds: Rounds
     settles: tuple[str, ...]  # the findings of a diagnosis that it answers
-    caution: str  # what a few steps cannot show
+    caution: Caution  # what a few steps cannot show
 
 
 CURES: list[Cure] = []
 
 
 def cure(
-    title: str, saves_s: Callable[[Script], float], rounds: Rounds = "no", settles: str = "", caution: str = ""
+    title: str, saves_s: Callable[[Script], float], rounds: Rounds = "no", settles: str = "", caution: Caution = ""
 ) -> Callable[[Edits], Edits]:
     def register(edits: Edits) -> Edits:
         name = edits.__name__.replace("_", "-")

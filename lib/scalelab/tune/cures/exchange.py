@@ -16,6 +16,7 @@ WRAPPER, HOOKS = (
     "from torch.distributed.algorithms.ddp_comm_hooks import default_hooks",
 )
 USUAL_BUCKET_MB = 25
+CONTINUES = matchers.IndentedBlock([matchers.SimpleStatementLine([matchers.Continue()])])
 
 
 def _exchange_s(script: Script, share: float) -> float:
@@ -38,26 +39,36 @@ def _argument(script: Script, name: str, value: int) -> list[Change]:
 
 def _is_last(script: Script, step: Step) -> str:
     """An expression that says, before the forward pass, whether an update follows this backward pass."""
-    file, siblings = step.file, step.file.siblings(step.statements[0])
+    file, first = step.file, step.statements[0]
     line = next((line for each, line in reversed(script.stack("update")) if each is file and _reaches(step, line)), 0)
     holders = file.statements_at(line) if line else []
-    later = siblings[siblings.index(step.statements[-1]) + 1 :]
-    for guard in (each for each in later if isinstance(each, cst.If)):
-        skips = matchers.matches(
-            guard.body, matchers.IndentedBlock([matchers.SimpleStatementLine([matchers.Continue()])])
-        )
-        if (guard in holders and guard.body in file.outward(holders[0])) or (skips and file.line(guard) < line):
-            test = _beforehand(file, guard.test, siblings[siblings.index(step.statements[0]) : siblings.index(guard)])
-            return f"not ({test})" if skips else test
-    for loop in [each for each in file.statements(step.statements[0]) if isinstance(each, cst.For)][:1]:
-        call, target = loop.iter, loop.target
-        if loop not in holders and isinstance(call, cst.Call) and len(call.args) == 1:
-            given = file.code(call.args[0].value)
-            if edits.callee(call) == "range":
-                return f"{file.code(target)} == {given} - 1"
-            if edits.callee(call) == "enumerate" and isinstance(target, cst.Tuple):
-                return f"{file.code(target.elements[0].value)} == len({given}) - 1"
+    updates = [file.code(call.func) for call in file.find(cst.Call, line)][:1]
+    scope = next(each for each in file.outward(first) if isinstance(each, cst.FunctionDef | cst.Module))
+    if sum(file.code(call.func) in updates for call in file.find(cst.Call, within=scope)) > 1:
+        raise NoEdit("The loop updates the weights in more than one place.")
+    for holder in file.statements(first):
+        if isinstance(holder, cst.For | cst.While):
+            if holder not in holders and (test := _ends(file, holder)):
+                return test
+            break
+        later = file.siblings(holder)[file.siblings(holder).index(holder) :]
+        for at, guard in enumerate(later):
+            if isinstance(guard, cst.If) and file.line(guard) > file.line(step.statements[-1]):
+                if guard in holders and guard.body in file.outward(holders[0]):
+                    return _beforehand(file, guard.test, later[:at])
+                if matchers.matches(guard.body, CONTINUES) and file.line(guard) < line:
+                    return f"not ({_beforehand(file, guard.test, later[:at])})"
     raise NoEdit("It is not clear from the source which micro-batch is the last before an update.")
+
+
+def _ends(file: File, loop: cst.For | cst.While) -> str:
+    """A test for a loop's last turn, if it counts them."""
+    if not (isinstance(loop, cst.For) and isinstance(call := loop.iter, cst.Call) and len(call.args) == 1):
+        return ""
+    given = file.code(call.args[0].value)
+    if edits.callee(call) == "enumerate" and isinstance(loop.target, cst.Tuple):
+        return f"{file.code(loop.target.elements[0].value)} == len({given}) - 1"
+    return f"{file.code(loop.target)} == {given} - 1" * (edits.callee(call) == "range")
 
 
 def _reaches(step: Step, line: int) -> bool:
@@ -89,7 +100,14 @@ def _beforehand(file: File, test: cst.BaseExpression, between: edits.Statements)
 def no_sync(script: Script) -> list[Change]:
     if script.trainer or not (step := script.step()).model or not script.setup["ddp"]["calls_it"]:
         raise NoEdit("No variable holds the DDP wrapper where the backward pass runs.")
-    context = f"nullcontext() if {_is_last(script, step)} else {step.model}.no_sync()"
+    wrappers = script.calls("ddp", WRAPPER)  # without its launcher, the script may train a bare model
+    is_optional = any(
+        isinstance(each, cst.If | cst.IfExp) and "__main__" not in file.code(each.test)
+        for file, call in wrappers
+        for each in file.outward(call)
+    )
+    method = f'getattr({step.model}, "no_sync", nullcontext)' if is_optional else f"{step.model}.no_sync"
+    context = f"nullcontext() if {_is_last(script, step)} else {method}()"
     first, last = step.statements[0], step.statements[-1]
     return [
         Edit(step.file, first, lambda held: edits.under(context, held), last, ("from contextlib import nullcontext",))

@@ -11,7 +11,7 @@ from scalelab.tune.script import Change, Script
 
 INPUT = "input-bound input-wait"
 SHORT_EPOCH_STEPS = 200  # below it, starting new workers for each epoch can cost more than they gain
-KEEPS_DATA = "The workers keep their copy of the data set, and do not see what the script changes in it between epochs."
+KEEPS_DATA = "Each worker has its own copy of the data set. Persistent ones never see what the script changes in it."
 
 
 def _argument(script: Script, name: str, value: int, code: str = "") -> list[Change]:
@@ -22,11 +22,16 @@ def _argument(script: Script, name: str, value: int, code: str = "") -> list[Cha
     given = edits.keyword(call, name)
     if given and not isinstance(given.value, cst.Integer):
         text = file.code(given.value)
-        if override := script.option(re.split(r"\W+", text.strip("'\"])"))[-1], value):
+        key = re.split(r"\W+", text.strip("'\"]"))[-1] if edits.is_variable(given.value) else ""
+        if override := script.option(key, value):
             return [override]
         if code:
             return [edits.set_keyword(file, call, name, code.format(given=text))]
     return [edits.set_keyword(file, call, name, repr(value))]
+
+
+def _operand(file: edits.File, value: cst.BaseExpression) -> str:
+    return file.code(value) if edits.is_variable(value) or isinstance(value, cst.Call) else f"({file.code(value)})"
 
 
 def _waiting_s(script: Script) -> float:
@@ -39,7 +44,7 @@ def _workers(script: Script) -> int:
     return wanted if wanted > script.now.stats.loader.get("workers", 0) else 0
 
 
-@cure("More loader workers", lambda script: _workers(script) and 0.9 * _waiting_s(script), settles=INPUT)
+@cure("More loader workers", lambda script: _workers(script) and 0.9 * _waiting_s(script), "no", INPUT, KEEPS_DATA)
 def loader_workers(script: Script) -> list[Change]:
     stats, count = script.original.stats, _workers(script)
     if stats.loader["streams"]:
@@ -54,9 +59,8 @@ def loader_workers(script: Script) -> list[Change]:
 def _persistent(script: Script, is_raised: bool) -> list[Change]:
     for file, call in script.calls("loader", "Loader$")[-1:]:
         workers = edits.keyword(call, "num_workers")
-        varies = workers and isinstance(workers.value, cst.Name | cst.Attribute | cst.Subscript)  # 0 another day
-        if workers and varies and not is_raised:
-            return [edits.set_keyword(file, call, "persistent_workers", f"{file.code(workers.value)} > 0")]
+        if workers and not isinstance(workers.value, cst.Integer) and not is_raised:  # it may be 0 another day
+            return [edits.set_keyword(file, call, "persistent_workers", f"{_operand(file, workers.value)} > 0")]
     return _argument(script, "persistent_workers", True)
 
 
@@ -83,7 +87,7 @@ def prefetch(script: Script) -> list[Change]:
         if edits.keyword(call, "prefetch_factor"):
             raise NoEdit("The script sets prefetch_factor itself.")
         if (workers := edits.keyword(call, "num_workers")) and not isinstance(workers.value, cst.Integer):
-            return [edits.set_keyword(file, call, "prefetch_factor", f"4 if {file.code(workers.value)} else None")]
+            return [edits.set_keyword(file, call, "prefetch_factor", f"4 if {_operand(file, workers.value)} else None")]
     return _argument(script, "prefetch_factor", 4)
 
 

@@ -16,6 +16,6 @@ def install(settings: dict[str, Any], given: dict[str, Any]) -> None:
 
 
 def attach(probe: Any, given: dict[str, Any]) -> None:
-    record, seen = seeds.Record(given["passes"], given["nudged"]), setup.Setup(probe)
+    record, seen = seeds.Record(given["passes"], given["nudge"]), setup.Setup(probe)
     probe.watch.listeners += [record.hear, seen.hear]
     probe.answers |= {"record": record.report, "setup": seen.report}

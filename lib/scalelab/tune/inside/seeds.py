@@ -7,10 +7,10 @@ import time
 import zlib
 from collections import Counter
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
-from scalelab.diagnose.inside.patching import after_import, wrap
+from scalelab.diagnose.inside.patching import after_import, untraced, wrap
 
 MOST_TENSORS, MOST_ELEMENTS = 48, 256  # of the weights are compared
 MOST_FETCHES = 256  # in one process. A loader's worker cannot know when the first steps are over
@@ -64,49 +64,63 @@ def install() -> None:
 class Record:
     """A nudged launch starts from weights that are rounded to bfloat16, and draws its dropout anew."""
 
-    def __init__(self, passes: int, nudged: bool) -> None:
-        self.passes, self.nudged = passes, nudged
+    def __init__(self, passes: int, nudge: int) -> None:
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        self.passes, self.nudge = passes, nudge
         self.losses: list[float | None] = []
         self.moves: list[list[float]] = []
         self.first_steps_s = self._began = 0.0
-        self._weights: dict[int, tuple[Any, Any]] = {}  # each with its first values
-        self._models: set[int] = set()
+        # Some weights with their first values. The optimizers' count, since a compiled step hides its model.
+        self._of_models: dict[int, list[tuple[Any, Any]]] = {}
+        self._of_optimizers: dict[int, list[tuple[Any, Any]]] = {}
+        self._hook = register_optimizer_step_pre_hook(untraced(self._before_update))
+
+    def _before_update(self, optimizer: Any, *_: Any) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+        if not _over and weights and id(weights[0]) not in self._of_optimizers:
+            self._of_optimizers[id(weights[0])] = _some(weights)
+
+    def _before_forward(self, model: Any) -> None:
+        torch, weights = sys.modules["torch"], [weight for weight in model.parameters() if weight.requires_grad]
+        if id(model) not in self._of_models:
+            with suppress(RuntimeError, ValueError):  # a lazy module has no weights yet
+                for weight in weights if self.nudge else []:
+                    weight.data.copy_(weight.data.bfloat16())
+                self._of_models[id(model)] = _some(weights)
+        if self.nudge:  # on a GPU, the CPU's generator only draws batches
+            (torch.cuda if weights[0].is_cuda else torch).manual_seed(_seed(self.nudge, len(self.losses)))
 
     def hear(self, event: str, what: Any) -> None:
-        if _over:
+        if _over or event == "update":
             return
+        self._began = self._began or time.perf_counter()
         if event == "forward":
-            self._began = self._began or time.perf_counter()
-            if id(what) not in self._models:
-                self._meet(what)
-            if self.nudged:
-                sys.modules["torch"].manual_seed(_seed("nudged", len(self.losses)))
+            self._before_forward(what)
             return
         if event == "backward":
             self.losses.append(None if what is None else float(what.detach().float().mean()))
-        if event != "update":
-            _reseed(_seed(event, len(self.losses)))
+        _reseed(_seed(event, len(self.losses)))
         if len(self.losses) == self.passes:
             _over.append(True)
-            self.moves = [(_sample(weight) - first).tolist() for weight, first in self._weights.values()]
-            self.first_steps_s = time.perf_counter() - self._began if self._began else 0
-
-    def _meet(self, model: Any) -> None:
-        self._models.add(id(model))
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
-        for number, weight in enumerate(weights):
-            with suppress(RuntimeError, ValueError):  # a lazy module has no weights yet
-                if self.nudged:
-                    weight.data.copy_(weight.data.bfloat16())
-                if number % (1 + len(weights) // MOST_TENSORS) == 0:
-                    self._weights.setdefault(id(weight), (weight, _sample(weight)))
+            watched = chain(*(self._of_optimizers or self._of_models).values())
+            self.moves = [(_sample(weight) - first).tolist() for weight, first in watched]
+            self.first_steps_s = time.perf_counter() - self._began
 
     def report(self) -> dict[str, Any]:
-        """As text, since JSON has no NaN."""
-        moves = [list(map(repr, each)) for each in self.moves]
-        return {"losses": [repr(each) for each in self.losses if each is not None], "moves": moves} | {
-            "first_steps_s": self.first_steps_s
+        """The numbers are text, since JSON has no NaN."""
+        self._hook.remove()
+        compiled: Any = getattr(sys.modules.get("torch._dynamo.utils"), "calculate_time_spent", dict)()
+        return {
+            "losses": [repr(each) for each in self.losses if each is not None],
+            "moves": [list(map(repr, each)) for each in self.moves],
+            "first_steps_s": self.first_steps_s,
+            "compiling_s": compiled.get("total_wall_time", 0),
         }
+
+
+def _some(weights: list[Any]) -> list[tuple[Any, Any]]:
+    return [(weight, _sample(weight)) for weight in weights[:: 1 + len(weights) // MOST_TENSORS]]
 
 
 def _sample(weight: Any) -> Any:

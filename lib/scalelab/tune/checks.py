@@ -1,0 +1,48 @@
+"""Holds a version's first steps against an earlier one's, and starts the runs that show how far those may differ."""
+
+import math
+from collections import defaultdict
+
+from scalelab.tune import numerics
+from scalelab.tune.numerics import ROUNDED, SAME, Gap
+from scalelab.tune.stored import NUDGED, Check
+from scalelab.tune.versions import Bench, Version
+
+MOST_RUNS = 3  # where training is chaotic, one run can differ little by chance
+
+
+class Checks:
+    def __init__(self, bench: Bench, original: Version) -> None:
+        self.bench, self.original = bench, original
+        self.shown: dict[str, Check] = {}
+        self._noise: dict[tuple[Version, bool], list[Gap]] = defaultdict(list)
+
+    def keep(self, name: str, version: Version) -> None:
+        """For the page."""
+        gap = numerics.gap(self.original.records, version.records)
+        losses = list(filter(math.isfinite, numerics.losses(version.records[0])))
+        self.shown[name] = Check(losses=losses, loss_gap=gap.loss, weights_gap=gap.weights)
+
+    def not_exact(self, version: Version, before: Version, runs: int = MOST_RUNS) -> str:
+        """Why it is not, or nothing."""
+        return self._beyond(version, before, False, runs, "Two runs without it differ by")
+
+    def not_rounding(self, version: Version) -> str:
+        usual = "Rounding the original's weights and drawing its dropout anew gives"
+        return self._beyond(version, self.original, True, MOST_RUNS, usual)
+
+    def _beyond(self, version: Version, base: Version, nudged: bool, runs: int, usual: str) -> str:
+        gap, noises = numerics.gap(base.records, version.records), self._noise[base, nudged]
+        while not gap.within(
+            ROUNDED if nudged else SAME, noise := Gap(*map(max, zip(numerics.NONE, *noises, strict=True)))
+        ):
+            if len(noises) >= runs or (noises and noise == numerics.NONE):
+                return f"It computes something else: its first steps differ by {gap}. {usual} {noise}."
+            self.bench.say("Finding out how far two runs differ anyway")
+            self.bench.stop(version)
+            (twin := base.again()).nudge = nudged * (1 + len(noises))
+            self.bench.start(twin, timed=False)
+            noises.append(numerics.gap(base.records, twin.records))
+            if nudged and noises[-1] == max(noises):
+                self.keep(NUDGED, twin)
+        return ""
