@@ -76,7 +76,7 @@ def test_spawned_ranks_run_the_patched_source(project, monkeypatch, tmp_path):
     found = scalelab.tune_script(f"{sys.executable} train.py --spawn", budget_s=900, out=tmp_path / "out")
     assert outcomes(found.as_dict()) == {"no-sync": "exact", "half-exchange": "rounding"}
     assert 0 < found.result.checks["patched"].weights_gap < 0.01
-    assert "nullcontext() if number % 4 == 3 else model.no_sync()" in found.patch.read_text()
+    assert 'nullcontext() if number % 4 == 3 else getattr(model, "no_sync"' in found.patch.read_text()
     assert "do not prove that it converges" in " ".join(str(found).split())
 
 

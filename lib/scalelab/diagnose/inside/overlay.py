@@ -3,6 +3,7 @@
 import builtins
 import errno
 import io
+import linecache
 import os
 import pathlib
 import shutil
@@ -17,6 +18,7 @@ from scalelab.diagnose.inside.layer import Layer, error, is_path, kind, link_tar
 from scalelab.diagnose.inside.patching import wrap
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+CHECKING_SOURCE = linecache.checkcache.__code__
 READERS = ("stat", "lstat", "access", "readlink", "listxattr", "getxattr", "statvfs", "chdir")
 CHANGERS = ("chmod", "fchmod", "chown", "fchown", "lchown", "utime", "truncate", "setxattr", "removexattr")
 
@@ -47,6 +49,9 @@ class Overlay(Layer):
             raise error(errno.EEXIST, os.fspath(path))
 
     def read(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        # Anomaly detection gets here for every frame of every operation, and would seem to cost more than it does.
+        if original is real.stat and getattr(sys._getframe().f_back, "f_code", None) is CHECKING_SOURCE:
+            return original(path)
         follow = original not in (real.lstat, real.readlink) and kwargs.get("follow_symlinks", True)
         try:
             path = self.for_reading(path, kwargs.get("dir_fd"), follow)
