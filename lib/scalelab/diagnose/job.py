@@ -57,8 +57,8 @@ def say(text: str) -> None:
     if text.startswith("Warning"):
         say("")
         print(paragraph(text), file=sys.stderr)
-    elif sys.stderr.isatty() or "ipykernel" in sys.modules:
-        stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+    elif (in_notebook := type(sys.stdout).__module__.startswith("ipykernel")) or sys.stderr.isatty():
+        stream = sys.stdout if in_notebook else sys.stderr
         print(f"\r{text:<70}", end="" if text else "\r", file=stream, flush=True)
     elif text and not text.startswith("Measuring"):
         print(text, file=sys.stderr)
