@@ -273,4 +273,4 @@ def test_an_experiment_that_a_result_lacks_is_named(said, study, tmp_path, capsy
 @pytest.mark.parametrize("study", STUDIES)
 def test_the_reference_was_measured_by_the_cells_as_they_are(said, study):
     lines = said(load_result(paths.REFERENCE / f"{study}.json"), cells=True)
-    assert len(lines) > 5 and not [line for line in lines if "stale" in line or "has no “" in line]
+    assert len(lines) > 5 and not [line for line in lines if "stale" in line or "has no" in line]
