@@ -14,7 +14,7 @@ from scalelab.diagnose.launch import Budget, Launch, OutOfTime
 from scalelab.diagnose.load import Load
 from scalelab.diagnose.plan import Run, Trial
 from scalelab.diagnose.rounds import FEWEST_ROUNDS, Rounds
-from scalelab.diagnose.runner import check_restartable, time_epoch_start
+from scalelab.diagnose.runner import observe
 from scalelab.diagnose.startup import UNSUITED, Launches, fit_together, last_line, start_launches
 from scalelab.diagnose.survey import Survey
 from scalelab.errors import RunFailed
@@ -165,11 +165,7 @@ class _Diagnosis:
         run = Run(launch, base, warmup.first_look(launch, base))
         if launch is self.launches.top:
             self.top = run
-        try:
-            warmup.observe(launch, run.stats, base)
-            time_epoch_start(run, {})
-        except Ended as ending:
-            check_restartable(run, ending)
+        observe(run)
         return run
 
     def _without_sockets(self, top: Run) -> Trial | None:

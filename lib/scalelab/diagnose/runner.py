@@ -208,6 +208,15 @@ def check_restartable(run: Run, ending: Ended) -> None:
         raise ending
 
 
+def observe(run: Run) -> None:
+    """Learn how long its blocks must be. A script that ends on the way is started again for its first block."""
+    try:
+        warmup.observe(run.launch, run.stats, run.base)
+        time_epoch_start(run, {})
+    except Ended as ending:
+        check_restartable(run, ending)
+
+
 def time_epoch_start(run: Run, remedy: Message) -> None:
     """Begin an epoch to see how long its first batch takes, if that matters and is not known yet."""
     stats = run.stats

@@ -4,16 +4,14 @@ from typing import Any
 
 import click
 
+from scalelab.diagnose.command import training_command
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--budget", "budget_s", default=300.0, show_default=True, metavar="SECONDS", help="Time, start-up aside.")
 @click.option("--exact", is_flag=True, help="Allow only cures that keep the arithmetic.")
 @click.option("--try", "tries", multiple=True, metavar='"ARGS"', help="Instead, time the command with these arguments.")
-@click.option("--startup", "startup_s", metavar="SECONDS", help="Time for a first step.  [default: the budget, or 60]")
-@click.option("--writable", multiple=True, metavar="PATH", help="A folder or file that the script may really change.")
-@click.option("-m", "module", is_flag=True, help="COMMAND is a module, as in python -m.")
-@click.argument("script", metavar="COMMAND")
-@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+@training_command
 def tune(**given: Any) -> Any:
     """Write a patch that makes a training command faster, and prove it. Your files stay as they are.
 

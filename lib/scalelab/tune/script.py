@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import libcst as cst
@@ -33,7 +34,7 @@ class Script:
     setup: Message  # from inside/setup.py
     now: Run  # with the cures that have been kept so far
     exact: bool = False  # only cures that keep the arithmetic are wanted
-    _files: dict[str, File] = field(default_factory=dict)
+    _files: dict[Path, File] = field(default_factory=dict)
 
     @property
     def on_gpu(self) -> bool:
@@ -63,8 +64,9 @@ class Script:
         return max(step_s - (after_s or step_s), 0.04 * step_s) if self.remedy(name) else 0
 
     def file(self, path: str) -> File:
-        new = self._files.get(path) or File(path)
-        return self._files.setdefault(path, next((each for each in self._files.values() if each.path == new.path), new))
+        if (real := Path(path).resolve()) not in self._files:
+            self._files[real] = File(path)
+        return self._files[real]
 
     def calls(self, topic: str, callee: str) -> list[tuple[File, cst.Call]]:
         """On the line that made a setting, those whose name fits a pattern."""

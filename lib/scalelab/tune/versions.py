@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from scalelab.diagnose import warmup
 from scalelab.diagnose.describe import wanted_cores
-from scalelab.diagnose.failures import Crashed, Crowded, Ended
+from scalelab.diagnose.failures import Crashed, Crowded
 from scalelab.diagnose.launch import Launch
 from scalelab.diagnose.load import Load
 from scalelab.diagnose.plan import Run, Trial
-from scalelab.diagnose.runner import TrialRunner, check_restartable, time_epoch_start
+from scalelab.diagnose.runner import TrialRunner, observe
 from scalelab.diagnose.startup import fit_together
 from scalelab.diagnose.wire import Message
 from scalelab.results.format import Experiment
@@ -89,11 +89,7 @@ class Bench:
         version.run = run = Run(launch, {}, warmup.first_look(launch, {}))
         if len(self._alive) == 1 and self.together and not fit_together(launch, 2):
             self._take_turns()
-        try:
-            warmup.observe(launch, run.stats, {})
-            time_epoch_start(run, {})
-        except Ended as ending:
-            check_restartable(run, ending)
+        observe(run)
         run.stats.note_period(self.period)
 
     def compare(
