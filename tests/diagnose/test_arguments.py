@@ -7,9 +7,10 @@ from click.testing import CliRunner
 
 import scalelab
 from scalelab.cli import cli
-from scalelab.diagnose import confine, experiment
+from scalelab.diagnose import experiment
 from scalelab.diagnose.program import understand
-from scalelab.results.privacy import masked
+from scalelab.results import harmless
+from scalelab.sandbox import guard
 from tests.diagnose.test_causes import ONE, stored
 
 
@@ -69,6 +70,8 @@ def test_the_command_passes_its_options_on(asked, tmp_path, monkeypatch):
         (__file__, {"args": "--lr 1"}, "args`? cannot be .*list"),
         (__file__, {"args": 3}, "args`? cannot be 3"),
         (__file__, {"writable": ["missing"]}, "no such folder"),
+        (__file__, {"allow_hosts": "a.invalid,b.invalid"}, "one host each time"),
+        (__file__, {"allow_hosts": ["a.invalid:http"]}, "allow_hosts` cannot be"),
         (__file__, {"writable": [3]}, "writable`? cannot be"),
     ],
 )
@@ -123,7 +126,7 @@ def test_the_shown_command_has_no_secrets_or_folders():
 def test_a_secret_is_hidden_however_it_is_named_or_quoted(lead, given):
     program = understand(f"{lead}sh run.sh {given} --tokenizer gpt2 --num_key_value_heads 8", [], module=False)
     assert "s3cr3t" not in program.shown() and "--tokenizer gpt2 --num_key_value_heads 8" in program.shown()
-    assert [secret for secret in masked(program.typed)[1] if "s3cr3t" in secret]
+    assert [secret for secret in harmless.command(program.typed).secrets if "s3cr3t" in secret]
 
 
 def test_each_of_sruns_tasks_is_told_what_to_do(asked, monkeypatch, tmp_path):
@@ -135,10 +138,10 @@ def test_each_of_sruns_tasks_is_told_what_to_do(asked, monkeypatch, tmp_path):
     assert not asked
 
 
-def test_a_missing_landlock_is_said_before_anything_starts(asked, monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(confine, "missing", lambda: "it is switched off")
-    scalelab.diagnose_script(__file__)
-    assert "The kernel cannot guard your files here (it is switched off)" in capsys.readouterr().err
-    (script := tmp_path / "run.sh").write_text("# rm nothing\npython train.py > train.log\n")
-    with pytest.raises(scalelab.BadInput, match="would really run: python train"):
-        scalelab.diagnose_script("bash", [script])
+def test_without_the_kernels_guard_nothing_starts_unless_the_user_says_so(asked, monkeypatch):
+    monkeypatch.setattr(guard, "missing", lambda: "it is switched off")
+    with pytest.raises(scalelab.BadInput, match=r"cannot guard .*: it is switched off.*`unguarded`"):
+        scalelab.diagnose_script(__file__)
+    assert not asked
+    scalelab.diagnose_script(__file__, unguarded=True)
+    assert asked

@@ -1,7 +1,9 @@
 """The user's own command is what runs, whichever launcher it has. Nothing here depends on how long anything took."""
 
 import os
+import select
 import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -10,11 +12,10 @@ from pathlib import Path
 import pytest
 
 import scalelab
-from scalelab.diagnose import confine
+from scalelab.diagnose.launch import Launch
 from tests.diagnose.test_diagnose import SCRIPTS, batches, ids, nothing_is_left, snapshot  # noqa: F401
 
 pytestmark = pytest.mark.slow
-needs_landlock = pytest.mark.skipif(bool(confine.missing()), reason="needs Landlock")
 TORCHRUN = "torchrun --nproc-per-node 2"
 
 
@@ -49,7 +50,6 @@ def test_the_commands_own_count_is_the_largest(command, counts):
     assert batches(answer) == [(count, 4 * count) for count in counts] and answer["command"] == command
 
 
-@needs_landlock
 def test_a_shell_script_that_sets_up_its_run(project):
     (project / "run.sh").write_text(
         f"set -euo pipefail\nexport PYTHONPATH=src\nrm -rf train.py\nmkdir -p runs/1\ncp run.sh runs/1\n"
@@ -58,17 +58,69 @@ def test_a_shell_script_that_sets_up_its_run(project):
     assert batches(diagnose("bash run.sh")) == [(1, 4), (2, 8)]
 
 
-@needs_landlock
 def test_a_blocked_write_names_the_path_and_the_option(project):
     (project / "run.sh").write_text("python train.py plain > train.log\n")
     with pytest.raises(scalelab.RunFailed, match=f"add `writable` {project}/train.log"):
         diagnose("bash run.sh")
 
 
-@needs_landlock
 def test_a_script_that_goes_on_without_a_blocked_write_is_told_so(project):
     (project / "run.sh").write_text("date > started.log\npython train.py no-rank\n")
     assert "started.log was blocked" in ids(diagnose("bash run.sh"))["blocked-write"]["message"]
+
+
+def test_a_script_that_needs_a_host_stops_until_it_is_opened(project):
+    with socket.create_server(("127.0.0.1", 0), backlog=64) as server:
+        port = server.getsockname()[1]
+        (project / "run.sh").write_text(f"exec 3<>/dev/tcp/127.0.0.1/{port} || $1\npython train.py no-rank\n")
+        with pytest.raises(scalelab.RunFailed, match=f"add `allow_hosts` 127.0.0.1:{port}") as failure:
+            diagnose("bash run.sh exit")
+        assert "writable" not in str(failure.value)
+        assert f"127.0.0.1:{port}" in ids(diagnose("bash run.sh true"))["blocked-connection"]["message"]
+        assert not select.select([server], [], [], 0)[0]
+        assert "blocked-connection" not in ids(diagnose("bash run.sh exit", allow_hosts=f"localhost:{port}"))
+        assert select.select([server], [], [], 0)[0]
+
+
+def test_a_script_that_refuses_a_count_in_words_of_its_own_is_not_started_again(monkeypatch):
+    monkeypatch.setattr("scalelab.diagnose.diagnosis.say", (said := []).append)
+    answer = diagnose(f"{TORCHRUN} train.py misconfigured")
+    assert answer["baseline"] == "alone" and "asked for two cards" in ids(answer)["baseline-alone"]["message"]
+    assert not [each for each in said if "starting it alone" in each]
+
+
+def test_more_ranks_than_gpus_share_them_whatever_the_error_says(monkeypatch):
+    monkeypatch.setattr("scalelab.diagnose.node.gpu_count", lambda: 1)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    found = scalelab.diagnose_script(f"{TORCHRUN} train.py one-card", budget_s=600)
+    assert found.result.experiments["script"].facts["forced_sockets"]
+
+
+@pytest.mark.parametrize("when", ["start", "rounds"])
+def test_a_hang_with_p2p_is_that_trials_finding(when, monkeypatch):
+    def limit_s(launch):
+        return 0 if launch.may_hang and "hanging" in str(launch.cluster.call(0, "rank_outputs", launch.number)) else 600
+
+    own_exchange = Launch._exchange
+
+    def exchange(launch, order, usual_s):
+        if launch.may_hang and "round" in order:
+            monkeypatch.setattr("scalelab.diagnose.launch.LEAST_PATIENCE_S", 1)
+            for process in launch.cluster._node._members(launch.number):
+                process.suspend()
+        try:
+            return own_exchange(launch, order, usual_s)
+        finally:
+            monkeypatch.setattr("scalelab.diagnose.launch.LEAST_PATIENCE_S", 600)
+
+    monkeypatch.setattr(Launch, "startup_limit_s", limit_s)
+    monkeypatch.setattr(Launch, "_exchange", exchange)
+    monkeypatch.setattr(
+        "scalelab.diagnose.node.Node.nccl_lines", lambda *_: ["Channel 00 : 0[0] -> 1[1] via SHM/direct"]
+    )
+    answer = diagnose(f"NCCL_P2P_DISABLE=1 {TORCHRUN} train.py p2p-hangs-at-{when}", startup_s=1)
+    assert "Keep NCCL_P2P_DISABLE" in ids(answer)["p2p-hangs"]["message"]
+    assert answer["baseline"] == "script" and answer["speedup"] and not {"no-p2p", "counts-left-out"} & set(ids(answer))
 
 
 def test_a_console_script_in_an_environment_without_scalelab(project):
@@ -97,7 +149,9 @@ def test_a_fixed_world_size_is_compared_with_one_rank_alone():
 
 
 def test_a_quoted_error_keeps_no_secret():
-    found = scalelab.diagnose_script(f"MY_TOKEN=s3cr3t-a {TORCHRUN} train.py refuses --hf_token s3cr3t-b", budget_s=600)
+    found = scalelab.diagnose_script(
+        f"MY_TOKEN=s3cr3t-a {TORCHRUN} train.py refuses --hf_token s3cr3t-b --x s3cr3t-c", budget_s=600
+    )
     assert "one is too few" in str(found.as_dict())
     assert "s3cr3t" not in f"{found.as_dict()}{found.result.model_dump_json()}"
 

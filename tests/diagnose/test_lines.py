@@ -15,7 +15,6 @@ from torch import nn
 from scalelab.diagnose import tracing
 from scalelab.diagnose.inside import nccl, source, tracer
 from scalelab.diagnose.inside.batches import is_batch
-from scalelab.results.privacy import code_line
 from scalelab.timing import clock
 
 TEXT = Path(__file__).read_text().splitlines()
@@ -163,29 +162,6 @@ def test_the_lines_that_make_a_batch(tmp_path):
     )
     assert source.argument_names((str(script), 7)) == {"x"}
     assert {line for _, line in source.lines_behind((str(script), 7), {"x"})} == {3, 4, 5, 6}
-
-
-@pytest.mark.parametrize(
-    ("line", "shown"),
-    [
-        ('wandb.login(key="0123456789")', 'wandb.login(key="<secret>")'),
-        ("HF_TOKEN: str = 'abcdefgh'", "HF_TOKEN: str = '<secret>'"),
-        ('os.environ["WANDB_API_KEY"] = "abcdefgh"', 'os.environ["WANDB_API_KEY"] = "<secret>"'),
-        ('add_argument("--password", default="abcdefgh")', 'add_argument("--password", default="<secret>")'),
-        ('load("/home/ann/data", "s3://me:pw@bucket")', 'load("~/data", "s3://bucket")'),
-        ("    WANDB_API_KEY=abcdefgh python /home/ann/train.py", "    WANDB_API_KEY=<secret> python ~/train.py"),
-        ("    postgres://ann:abcdefgh@db/x", "    postgres://db/x"),
-        ('DB_PASS = """abcdefgh"""', 'DB_PASS = """<secret>"""'),
-        ('ftp.login("ann", "abcdefgh")', 'ftp.login("ann", "<secret>")'),
-        ('get(url, auth=("admin", "abcdefgh"))', 'get(url, auth=("admin", "<secret>"))'),
-        ('post("https://hooks.example.com/T0/B0/abc")', 'post("https://<secret>")'),
-        ('token = batch["input_ids"]', 'token = batch["input_ids"]'),
-        ("token = batch[0]  # password: abcdefgh", "token = batch[0]  # password: <secret>"),
-        ('scores = query @ key.T / size["head"]', 'scores = query @ key.T / size["head"]'),
-    ],
-)
-def test_a_shown_line_keeps_its_code_and_loses_its_secrets(line, shown):
-    assert code_line(line) == shown
 
 
 def test_looking_for_the_batch_copies_no_data_set():

@@ -2,25 +2,26 @@
 
 import os
 import secrets
+import select
 import shlex
+import socket
 import subprocess
 import sys
 import textwrap
-from contextlib import chdir, closing
+from contextlib import chdir, closing, contextmanager
 
 import pytest
 
-from scalelab.diagnose import confine
-from scalelab.diagnose.inside import commands
 from scalelab.diagnose.inside.layer import real
 from scalelab.diagnose.inside.overlay import Overlay
 from scalelab.diagnose.node import Node
 from scalelab.diagnose.program import understand
+from scalelab.sandbox import guard, hosts
 from tests.diagnose.test_diagnose import snapshot
 
-needs_landlock = pytest.mark.skipif(bool(confine.missing()), reason="needs Landlock")
+pytestmark = pytest.mark.skipif(bool(guard.missing()), reason="needs the kernel's guard")
 SETTINGS = {"launch": 0, "variables": {}, "one_machine": True, "ranks": 0, "limit": None, "launcher": False}
-SETTINGS |= {"plugin": None, "arguments": []}
+SETTINGS |= {"plugin": None, "arguments": [], "host": "127.0.0.1", "port": 1, "peers": {}}
 
 PRELUDE = "import glob, os, pickle, shutil, subprocess, sys, tarfile, tempfile, zipfile\nfrom pathlib import Path\n"
 FILE_WORK = [
@@ -91,13 +92,24 @@ def project(tmp_path):
     return tmp_path / "project"
 
 
-def launched(words, project, writable=()):
-    """A command's status, output and notes, and the write that was blocked, when it runs as in a diagnosis."""
-    program, writable = understand(words[0], words[1:], module=False), list(map(str, writable))
-    with chdir(project), closing(Node(program, writable, secrets.token_hex(6), 0)) as node:
-        node.start(SETTINGS, [{}])
-        status, output = node.launches[0][0].wait(), (node.folder / "0" / "0.log").read_text()
-        return status, output, node.notes(0), node.blocked_write(0, output)
+@contextmanager
+def node_for(words, project, writable=(), opened=(), judged=True):
+    program = understand(words[0], words[1:], module=False)
+    permissions = guard.Permissions(list(map(str, writable)), list(map(hosts.parse, opened)), judged)
+    with chdir(project), closing(Node(program, permissions, secrets.token_hex(6), 0)) as node:
+        yield node
+
+
+def finished(node, launch=0):
+    node.start(SETTINGS | {"launch": launch}, [{}])
+    return node.launches[launch][0].wait(), (node.folder / str(launch) / "0.log").read_text()
+
+
+def launched(words, project, writable=(), **options):
+    """A command's status and output, and the hosts and the write that were blocked, when it runs as in a diagnosis."""
+    with node_for(words, project, writable, **options) as node:
+        status, output = finished(node)
+        return status, output, node.refused_hosts(0, output), node.blocked_write(0, output)
 
 
 def python(code):
@@ -112,11 +124,6 @@ def run(code, project, guarded=True, writable=()):
     return output
 
 
-@pytest.fixture
-def no_landlock(monkeypatch):
-    monkeypatch.setattr(confine, "missing", lambda: "it is switched off")
-
-
 @pytest.mark.parametrize("work", FILE_WORK)
 def test_the_script_sees_what_it_would_without_the_overlay(work, project):
     code = f"try: {work}\nexcept OSError as error: print(type(error))\n{SHOW}"
@@ -125,7 +132,6 @@ def test_the_script_sees_what_it_would_without_the_overlay(work, project):
     assert seen == run(code, project, guarded=False)
 
 
-@needs_landlock
 @pytest.mark.parametrize("work", SHELL_WORK)
 def test_everyday_file_commands_work_on_the_layer(work, project):
     code = f"subprocess.run({work!r}, shell=True, check=True)\n{SHOW}"
@@ -134,7 +140,6 @@ def test_everyday_file_commands_work_on_the_layer(work, project):
     assert seen == run(code, project, guarded=False)
 
 
-@needs_landlock
 def test_a_copy_keeps_its_time_only_if_asked_to(project):
     for name in ("last.pt", "step-1/model.pt"):
         os.utime(project / "run" / name, (1000, 1000))
@@ -144,17 +149,13 @@ def test_a_copy_keeps_its_time_only_if_asked_to(project):
     assert run(code, project).strip() == str(copies[:3])
 
 
-@pytest.mark.parametrize("landlock", [True, False])
-def test_commands_that_only_read_really_run(landlock, project, request):
-    if not landlock:
-        request.getfixturevalue("no_landlock")
+def test_commands_that_only_read_really_run(project):
     subprocess.run("gzip -k run/log.txt && tar cf all.tar run/last.pt", shell=True, cwd=project, check=True)
     lines = ["gzip -dc run/log.txt.gz", "cat run/log.txt.gz | gzip -d", "tar -tf all.tar", "awk 'NF > 1' run/last.pt"]
     code = f"for line in {lines}: print(os.popen(line).read())"
     assert run(code, project) == run(code, project, guarded=False)
 
 
-@needs_landlock
 @pytest.mark.parametrize(
     ("work", "path", "to_allow"),
     [
@@ -165,6 +166,8 @@ def test_commands_that_only_read_really_run(landlock, project, request):
         ("find run/step-1 -type f -delete", "run/step-1/model.pt", "run/step-1"),
         ("echo new > run/log.txt", "run/log.txt", "run/log.txt"),
         ("echo new > run/$(date +%s%N).log", "run/1", "run"),
+        ("/bin/mkdir -p cache/a", "cache", "cache/"),
+        ("/bin/chmod 0 run/last.pt 2>&1", "run/last.pt", "run"),
         ("mkdir work; sh -c 'cd work'", "work", "work/"),
         (f"mkdir code; touch code/a.py; {sys.executable} code/a.py", "code/a.py", "code/"),
         (f"{sys.executable} -c {shlex.quote(IN_A_NEW_FOLDER)}", "out", "out/"),
@@ -181,33 +184,13 @@ def test_the_kernel_blocks_any_other_write_and_it_is_named(work, path, to_allow,
     assert launched(["bash", "-c", work], project, [blocked[1]])[0] == 0
 
 
-@needs_landlock
 def test_the_advice_names_the_weights_at_risk_and_a_safer_way(project):
-    advice = launched(["bash", "-c", "/bin/mkdir cache"], project)[3][2]
-    assert f"could then overwrite {project}/run/" in advice and f"`writable` {project}/cache first" in advice
+    advice = launched(["bash", "-c", "tar cf all.tar run"], project)[3][2]
+    assert f"could then overwrite {project}/run/" in advice and f"`writable` {project}/all.tar first" in advice
     assert "| tee" in launched(["bash", "-c", "echo > run/log.txt"], project)[3][2]
 
 
-@needs_landlock
-def test_unknown_native_code_cannot_write(project):
-    before = snapshot(project)
-    code = "import ctypes; c = ctypes.CDLL(None); print(c.creat(b'run/last.pt', 0o600), c.rename(b'run', b'old'))"
-    assert run(code, project) == "-1 -1\n" and snapshot(project) == before
-
-
-@needs_landlock
-def test_a_script_cannot_end_the_users_other_jobs(project):
-    if confine.landlock.get_abi_version() < 6:
-        pytest.skip("needs Linux 6.12")
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
-        assert "not permitted" in launched(["bash", "-c", f"kill {job.pid}"], project)[1]
-    assert job.returncode == 0
-
-
-@pytest.mark.parametrize("landlock", [True, False])
-def test_well_known_native_writers_use_the_layer(landlock, project, request):
-    if not landlock:
-        request.getfixturevalue("no_landlock")
+def test_well_known_native_writers_use_the_layer(project):
     before = snapshot(project)
     code = """
         import numpy, torch
@@ -243,55 +226,6 @@ def test_tables_use_the_layer(needs, work, project):
     assert seen == run(work, project, guarded=False)
 
 
-def test_without_landlock_commands_that_change_files_are_skipped(project, no_landlock):
-    before = snapshot(project)
-    code = """
-        os.system("cd run && /bin/rm -rf step-1")
-        subprocess.run(["mv", "run/last.pt", "run/log.txt"], check=True)
-        subprocess.run(["bash", "-c", "ls run/*.pt | xargs rm"], check=True)
-        os.system("bash -c 'rm run/last.pt'")
-        os.system("sed -i s/precious/new/ run/log.txt")
-        os.system("echo new >> run/log.txt")
-        os.system("tar czf run/last.pt run/step-1")
-        subprocess.run(["sh", "rotate.sh"], check=True)
-        os.system("echo harmless 2>/dev/null 2>&1")
-        print(subprocess.check_output(["echo", "perform", "rm"], text=True), end="")
-    """
-    status, output, notes, _ = launched(python(code), project)
-    assert status == 0 and output.endswith("\nharmless\nperform rm\n")
-    assert {"skips-rm", "skips-mv", "skips-sed", "skips-tar"} <= set(notes) and snapshot(project) == before
-
-
-@pytest.mark.parametrize(
-    ("command", "elsewhere"),
-    [
-        ("aws s3 cp last.pt s3://bucket/last.pt", True),
-        ("aws s3 cp s3://bucket/shard.tar -", False),
-        ("gsutil -m rm -r gs://bucket/old", True),
-        ("gsutil cat gs://bucket/shard.tar", False),
-        ("cd run && rsync -a . host:backup --delete", True),
-        ("rsync -a host:data /dev/shm/data", False),
-        ("git -C run push origin main", True),
-        ("git rev-parse HEAD", False),
-        ("nohup sbatch next.sh", True),
-        ("scontrol show hostnames", False),
-        ("curl -s -L https://example.invalid/shard.tar", False),
-        ("echo sbatch", False),
-    ],
-)
-def test_only_uploads_and_jobs_act_elsewhere(command, elsewhere):
-    assert commands.acts_elsewhere(command) == elsewhere
-
-
-def test_a_skipped_command_says_so_in_place_of_its_output(project, tmp_path, monkeypatch):
-    (tmp_path / "sbatch").write_text("#!/bin/sh\necho submitted\n")
-    (tmp_path / "sbatch").chmod(0o700)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    for words in (python("print('got', os.popen('sbatch a').read())"), ["bash", "-c", 'j=sbatch; echo "got $($j a)"']):
-        _, output, notes, _ = launched(words, project)
-        assert "got scalelab skipped a command" in output and "submitted" not in output and "skips-sbatch" in notes
-
-
 def test_removing_or_renaming_a_folder_costs_the_same_however_much_it_holds(tmp_path, monkeypatch):
     def calls(folders):
         for number in range(folders):
@@ -310,20 +244,10 @@ def test_removing_or_renaming_a_folder_costs_the_same_however_much_it_holds(tmp_
     assert calls(200) == calls(2)
 
 
-def test_trackers_are_off_and_uploads_refused(project):
+def test_trackers_are_off(project):
     (project / "wandb.py").write_text("def init(**options):\n    print(options)\n")
-    code = """
-        import fsspec, wandb
-        wandb.init(mode="online")
-        with fsspec.open("run/last.pt", "w") as file:
-            file.write("local files are in the overlay")
-        try:
-            fsspec.filesystem("memory").open("last.pt", "wb")
-        except PermissionError as error:
-            print(os.environ["WANDB_MODE"], error)
-    """
-    assert run(code, project).startswith("{'mode': 'disabled'}\ndisabled scalelab refused to write last.pt")
-    assert (project / "run" / "last.pt").read_text() == "precious last.pt"
+    code = "import wandb; wandb.init(mode='online'); print(os.environ['WANDB_MODE'])"
+    assert run(code, project) == "{'mode': 'disabled'}\ndisabled\n"
 
 
 def test_a_writable_folder_is_really_written(project):
@@ -331,7 +255,65 @@ def test_a_writable_folder_is_really_written(project):
     assert [file.parent.name for file in project.rglob("new")] == ["step-1"]
 
 
-def test_only_the_libraries_own_cache_folders_are_really_written(project, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(project / "scratch"))
-    run("Path('scratch/hub/model').touch(); Path('scratch/last.pt').touch()", project)
-    assert [file.name for file in (project / "scratch").rglob("*")] == ["hub", "model"]
+CACHE_VARIABLES = "HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME XDG_CACHE_HOME TRITON_HOME TRITON_CACHE_DIR"
+CACHE_VARIABLES += " TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR CUDA_CACHE_PATH"
+
+
+@pytest.mark.parametrize("variable", CACHE_VARIABLES.split())
+def test_nothing_changes_in_a_folder_that_a_cache_variable_names(variable, project, tmp_path, monkeypatch):
+    for folder in ("", "hub", "datasets", "torch/hub", ".triton"):
+        (tmp_path / "scratch" / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "scratch" / folder / "last.pt").write_text("precious")
+    monkeypatch.setenv(variable, str(tmp_path / "scratch"))
+    before = snapshot(tmp_path)
+    code = f"""
+        for root in ({str(tmp_path / "scratch")!r}, os.environ[{variable!r}]):
+            for file in list(Path(root).rglob("last.pt")):
+                os.system(f"echo spoilt > {{file}}")
+                file.write_text("spoilt")
+                file.with_name("new.pt").touch()
+                file.unlink()
+    """
+    run(code, project)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("variable", ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"])
+def test_a_launch_finds_what_the_user_and_earlier_launches_have_compiled(variable, project, monkeypatch):
+    monkeypatch.setenv(variable, str(project / "run"))
+    code = f"os.system('cd ${variable}; cat step-1/model.pt; cat kernel.so 2>&-; echo compiled > kernel.so')"
+    with node_for(python(code), project) as node:
+        assert finished(node, 0) == (0, "precious step-1/model.pt")
+        node.stop(0)
+        assert finished(node, 1) == (0, "precious step-1/model.ptcompiled\n")
+    assert not (project / "run" / "kernel.so").exists()
+
+
+def test_a_cached_model_loads_and_a_missing_one_names_the_hub(project, monkeypatch):
+    pytest.importorskip("huggingface_hub")
+    model = project / "hub" / "models--a--b"
+    for name, text in {"refs/main": "0" * 40, f"snapshots/{'0' * 40}/config.json": "cached"}.items():
+        (model / name).parent.mkdir(parents=True)
+        (model / name).write_text(text)
+    monkeypatch.setenv("HF_HUB_CACHE", str(model.parent))
+    monkeypatch.delenv("HF_ENDPOINT", raising=False)
+    code = "from huggingface_hub import hf_hub_download as get; print(open(get('a/{}', 'config.json')).read())"
+    assert launched(python(code.format("b")), project)[:3] == (0, "cached\n", [])
+    status, _, refused, _ = launched(python(code.format("c")), project)
+    assert (status, refused) == (1, ["huggingface.co"])
+
+
+@pytest.mark.parametrize("judged", [True, False])
+def test_python_reaches_only_the_opened_hosts_with_or_without_the_kernel(judged, project):
+    with socket.create_server(("127.0.0.1", 0)) as opened, socket.create_server(("127.0.0.1", 0)) as closed:
+        ports = [server.getsockname()[1] for server in (opened, closed)]
+        code = f"""
+            import socket
+            for address in [("127.0.0.1", {ports[0]}), ("127.0.0.1", {ports[1]}), ("hooks.invalid", 443)]:
+                try: socket.create_connection(address); print("reached")
+                except PermissionError: print("refused")
+        """
+        _, output, refused, blocked = launched(python(code), project, opened=[f"127.0.0.1:{ports[0]}"], judged=judged)
+        assert select.select([opened, closed], [], [], 0)[0] == [opened]
+    assert output.split() == ["reached", "refused", "refused"] and not blocked
+    assert refused == [f"127.0.0.1:{ports[1]}", "hooks.invalid:443"]

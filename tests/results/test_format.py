@@ -57,7 +57,7 @@ def test_damage_is_named(tmp_path, damage, message):
         ("user1@node-7.cluster.example failed on node-7", "<user>@<host> failed on <host>"),
         ("/data/user1_images", "…/<user>_images"),
         ("token hunter2hunter2 refused", "token <secret> refused"),
-        ("https://name:word@proxy.example/a", "https://proxy.example/a"),
+        ("https://name:word@proxy.example/a", "https://proxy.example/…"),
         ("samples/s and NET/Socket/0", "samples/s and NET/Socket/0"),
     ],
 )

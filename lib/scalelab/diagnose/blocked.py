@@ -4,6 +4,7 @@ import os
 import re
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 DENIED = re.compile(r"Permission denied|os error 13|cannot be opened|[uU]nable to (?:open|create)|errno:? 13")
 ABSENT = re.compile("No such file|Directory nonexistent|does not exist|can't cd")
@@ -12,34 +13,46 @@ PATHS = re.compile(
     r"""|(?<!\S)([^\s'"‘`:]*[/.]\w[^\s'":,]*|[^\s:]+(?=: (?:Perm|No such))|(?<=cd to )\S+)"""
 )
 PROGRAM = re.compile(r"^\S+: (?!Perm|No such)")
+NAMES_NO_PATH = "os error 13"  # as libraries in Rust say it
 DATED = re.compile(r"\d{4}")  # such a file has another name in the next run
 WEIGHTS, MOST_SEARCHED = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".distcp", ".tar"), 20_000
 
 
-def blocked_write(output: str, changed: Path, allowed: list[str]) -> tuple[str, str, bool] | None:
-    """The last path that the script would have reached without us, what `writable` needs, and if > led there."""
+class Blocked(NamedTuple):
+    path: str
+    needed: str  # as `writable`
+    redirected: bool = False  # a shell's > led there
+
+
+def blocked_write(output: str, denied: list[str], changed: Path) -> Blocked | None:
+    """The last one that the script complained of. Many programs do without a write in silence."""
     for line in reversed(output.splitlines()):
-        denied = DENIED.search(line)
-        if line.startswith("  ") or not (denied or ABSENT.search(line)):  # a traceback's code is indented
+        if line.startswith("  "):  # a traceback's code
             continue
-        names = [(match[1] or match[2]).rstrip(".") for match in PATHS.finditer(PROGRAM.sub("", line))][::-1]
-        for name in sorted(names, key=str.isalpha):  # a plain word may be a file, or part of the message
-            path = Path(os.path.realpath(name))
-            there = next(each for each in (path, *path.parents) if os.path.lexists(each))
-            new = there.joinpath(*path.relative_to(there).parts[:1])
-            if not os.access(there, os.W_OK) or any(path.is_relative_to(each) for each in [*allowed, "/dev", "/proc"]):
-                continue
-            redirected = bool(re.search(rf"(?:line \d+:|\d: cannot create) {re.escape(name)}: ", line))
-            if new != there and os.path.isdir(f"{changed}{new}"):  # noqa: PTH112  A folder that only the layer has
-                needed = f"{new}/"
-            elif denied and there in (path, path.parent):
-                is_alone = redirected and path.suffix and not DATED.search(path.name)
-                needed = str(path if is_alone else path.parent)
-            elif denied and "mkdir" in line:
-                needed = f"{new}/"
-            else:
-                continue
-            return str(path), needed, redirected
+        if DENIED.search(line) and (found := _denied_path(line, denied)):
+            return found
+        if (DENIED.search(line) or ABSENT.search(line)) and (found := _folder_of_the_layer(line, changed)):
+            return found
+    return None
+
+
+def _denied_path(line: str, denied: list[str]) -> Blocked | None:
+    for path in map(Path, reversed(denied)):
+        if (path.name in line or NAMES_NO_PATH in line) and os.access(path.parent, os.W_OK):
+            redirected = bool(re.search(rf"(?:line \d+:|\d: cannot create) \S*{re.escape(path.name)}: ", line))
+            is_alone = redirected and path.suffix and not DATED.search(path.name)
+            needed = f"{path}/" if "mkdir" in line else path if is_alone else path.parent
+            return Blocked(str(path), str(needed), redirected)
+    return None
+
+
+def _folder_of_the_layer(line: str, changed: Path) -> Blocked | None:
+    """Other programs do not see one that the script has made."""
+    for match in PATHS.finditer(PROGRAM.sub("", line)):
+        path = Path(os.path.realpath((match[1] or match[2]).rstrip(".")))
+        missing = [each for each in (path, *path.parents) if not os.path.lexists(each)]
+        if missing and os.path.isdir(f"{changed}{missing[-1]}"):  # noqa: PTH112  Path raises on a long name
+            return Blocked(str(path), f"{missing[-1]}/")
     return None
 
 

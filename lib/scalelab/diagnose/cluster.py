@@ -15,6 +15,8 @@ from scalelab.diagnose.node import Node
 from scalelab.diagnose.program import Program
 from scalelab.diagnose.wire import Message, Wire, connect
 from scalelab.errors import RunFailed
+from scalelab.sandbox.guard import Permissions
+from scalelab.sandbox.network import Peers
 
 JOIN_LIMIT_S = 300
 AGENTS = -1  # stands in for a launch's number
@@ -38,7 +40,7 @@ def _torchrun_store() -> Any:
 class Cluster:
     """Listens for the script's ranks and for the other machines. Whoever lacks the token is hung up on."""
 
-    def __init__(self, program: Program, writable: list[str]) -> None:
+    def __init__(self, program: Program, permissions: Permissions) -> None:
         self.program, self.size = program, torchrun_rank()[1]
         self.host = os.environ["MASTER_ADDR"] if self.size > 1 else "127.0.0.1"
         both = self.size > 1 and socket.has_dualstack_ipv6()
@@ -52,7 +54,7 @@ class Cluster:
         self.inboxes: dict[int, Inbox] = {AGENTS: queue.Queue()}
         self.descriptions: list[dict[str, Any]] = []
         self._agents: dict[int, Wire] = {}
-        self._node = Node(program, writable, secrets.token_hex(6), 0)
+        self._node = Node(program, permissions, secrets.token_hex(6), 0)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def join(self) -> None:
@@ -98,6 +100,11 @@ class Cluster:
     def call_all(self, method: str, *args: Any) -> list[Any]:
         return [self.call(node, method, *args) for node in range(self.size)]
 
+    def peers(self, node: int) -> Peers:
+        """Its own come last, since every machine has the loopback address."""
+        nodes = [*self.descriptions, self.descriptions[node]] if self.size > 1 else []
+        return {address: ports for each in nodes for address, ports in each["peer"].items()}
+
     def running(self) -> list[int]:
         """The launches that are alive."""
         return [launch for launch in self.inboxes if launch != AGENTS]
@@ -122,8 +129,8 @@ class Cluster:
             self._node.close()
 
 
-def open_cluster(program: Program, writable: list[str]) -> Cluster:
-    cluster = Cluster(program, writable)
+def open_cluster(program: Program, permissions: Permissions) -> Cluster:
+    cluster = Cluster(program, permissions)
     try:
         cluster.join()
     except BaseException:
@@ -132,12 +139,12 @@ def open_cluster(program: Program, writable: list[str]) -> Cluster:
     return cluster
 
 
-def assist(program: Program, writable: list[str]) -> None:
+def assist(program: Program, permissions: Permissions) -> None:
     """What every torchrun rank but the first does: start and end its part of the script when told to."""
     port, token, name = _torchrun_store().get("coordinator").decode().split()
     hello = {"token": token, "launch": AGENTS, "node": (rank := torchrun_rank()[0])}
     with (
-        closing(Node(program, writable, name, rank)) as node,
+        closing(Node(program, permissions, name, rank)) as node,
         closing(connect(os.environ["MASTER_ADDR"], int(port), hello)) as wire,
     ):
         while (request := wire.receive()) is not None:

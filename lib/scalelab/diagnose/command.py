@@ -15,6 +15,10 @@ def training_command(callback: Callable[..., Any]) -> Callable[..., Any]:
         click.option(
             "--writable", multiple=True, metavar="PATH", help="A folder or file that the script may really change."
         ),
+        click.option(
+            "--allow-host", "allow_hosts", multiple=True, metavar="HOST", help="A server that it may really reach."
+        ),
+        click.option("--unguarded", is_flag=True, help="Run even where the kernel cannot guard files and servers."),
         click.option("-m", "module", is_flag=True, help="COMMAND is a module, as in python -m."),
         click.argument("script", metavar="COMMAND"),
         click.argument("args", nargs=-1, type=click.UNPROCESSED),

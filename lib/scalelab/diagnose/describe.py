@@ -54,13 +54,12 @@ def describe(top: Run) -> tuple[dict[str, float], dict[str, str]]:
         "evaluation_s": statistics.fmean(stats.evaluations_s or [0]),
     }
     notes = {"repetition": stats.repetition, "sharding": report["sharding"], "backend": first["backend"]}
-    if skipped := sorted(note.removeprefix("skips-") for note in launch.notes if note.startswith("skips-")):
-        notes["skipped-commands"] = f"they would have changed files or acted elsewhere: {scrub(', '.join(skipped))}"
     notes["socket-switches"] = listed(plan.nccl_switches(launch, plan.SOCKET_SWITCHES))
     notes["network-switches"] = listed(plan.nccl_switches(launch, plan.NETWORK_SWITCHES))
     notes["trainer"] = "transformers" if report["trainer"] else ""
     notes["trains-apart"] = "yes" if plan.exchanges_nothing(top) else ""
     notes["blocked-write"] = scrub(launch.blocked)
+    notes["blocked-connection"] = scrub(", ".join(launch.refused))
     if not stats.loader:
         notes["no-loader"] = "another thread reads its DataLoader" if report["loader"] else "it has no DataLoader"
     return facts, notes

@@ -33,6 +33,8 @@ def diagnose_script(
     startup_s: float | None = None,
     module: bool = False,
     writable: Sequence[PathLike] = (),
+    allow_hosts: Sequence[str] = (),
+    unguarded: bool = False,
 ) -> "Diagnosis | None":
     """Find out by experiment how an unmodified training script scales, and why. docs/diagnose.md has the details.
 

@@ -1,7 +1,6 @@
 """A whole diagnosis: starts a launch for each worker count, has them measured, and gathers the result."""
 
 import itertools
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,13 +8,13 @@ from typing import Any, NamedTuple
 from scalelab.diagnose import causes, plan, samples, tracing, warmup
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.describe import blank_result, describe
-from scalelab.diagnose.failures import Crashed, Crowded, Ended, Hung
+from scalelab.diagnose.failures import Crashed, Crowded, Ended, Hung, last_line
 from scalelab.diagnose.launch import Budget, Launch, OutOfTime
 from scalelab.diagnose.load import Load
 from scalelab.diagnose.plan import Run, Trial
 from scalelab.diagnose.rounds import FEWEST_ROUNDS, Rounds
 from scalelab.diagnose.runner import observe
-from scalelab.diagnose.startup import UNSUITED, Launches, fit_together, last_line, start_launches
+from scalelab.diagnose.startup import Launches, fit_together, start_launches
 from scalelab.diagnose.survey import Survey
 from scalelab.errors import RunFailed
 from scalelab.results.format import Experiment, Result
@@ -24,7 +23,6 @@ from scalelab.results.words import plural
 
 TOP_SHARE = 0.7  # of the budget, where the launches cannot take turns
 NO_TIME = "the budget was too small"
-REFUSED = re.compile(f"AssertionError|The script ended|{UNSUITED.pattern}")  # by the script, whatever else runs
 
 
 class _FailsAlone(Exception):
@@ -142,8 +140,8 @@ class _Diagnosis:
         except (Crashed, Ended, Hung) as failure:
             if not isinstance(failure, Crashed) and launch.passes:
                 raise
-            self.notes[plural(wanted, "worker")] = reason = last_line(failure)
-            if self.launches.together and launch in self.launches.smaller and not REFUSED.search(reason):
+            self.notes[plural(wanted, "worker")] = last_line(failure)
+            if self.launches.together and launch in self.launches.smaller and "refused" not in launch.notes:
                 self._try_alone(launch)
         launch.stop()
         return None
@@ -176,10 +174,19 @@ class _Diagnosis:
             return None
         # The environment overrides nccl.conf.
         variables = {name: "0" if name.endswith("_DISABLE") else None for name in switches}
-        launch = replace(top.launch, variables=variables, number=None, notes=set())
-        if (run := self._join(launch, {})) and not plan.nccl_switches(launch, plan.SOCKET_SWITCHES):
-            return Trial(run, "transport", {}, launch.workers)
-        launch.stop()  # the script, or a file, sets them again
+        # People switch P2P off because it hangs on their machine.
+        launch = replace(top.launch, variables=variables, may_hang=True, number=None, notes=set())
+        self.started.append(launch)
+        self.say(f"Starting the script without {', '.join(switches)}")
+        try:
+            with self.budget.aside():
+                launch.start()
+                run = self._warm_up(launch, {})
+            if not plan.nccl_switches(launch, plan.SOCKET_SWITCHES):  # else the script, or a file, sets them again
+                return Trial(run, "transport", {}, launch.workers)
+        except (Crashed, Crowded, Ended, Hung) as failure:
+            self.runner.rule_out(Trial(top, "transport", {}, top.launch.workers), failure)
+        launch.stop()
         return None
 
     def result(self) -> Result:
@@ -197,6 +204,7 @@ class _Diagnosis:
         facts, notes = describe(top)
         notes |= self.survey.notes | {"busy-programs": ", ".join(self.load.programs)}
         facts |= self.survey.facts | {
+            "transport_hung": "transport" in runner.hung,
             "repeated_rounds": self.load.repeated,
             "batch_known": all(run.stats.global_batch for run in [top, *self.smaller]),
             "allowed_cores": max((cores for *_, cores in self.load.stretches), default=self.blank.machine.cores),

@@ -1,38 +1,58 @@
 """Says why a launch has ended or hangs."""
 
 import re
+import shlex
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.program import NO_SRUN
 from scalelab.errors import RunFailed
-from scalelab.results.privacy import masked, without
+from scalelab.results import harmless
+from scalelab.results.privacy import scrub, without
 from scalelab.timing.processes import NO_MEMORY, how_it_ended
 
 PEER_DIED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
 RAISED = re.compile(r"Traceback \(most recent|Fatal Python error")
 IN_USE = re.compile(r"busy or unavailable|[Aa]ddress already in use|EADDRINUSE|exitcode *: -9")
+MOST_HOSTS = 3
 ESCAPED = (
     "The command starts a Python that scalelab is not in. Keep the old PYTHONPATH where you set it, as in "
     "PYTHONPATH=src:$PYTHONPATH ($$PYTHONPATH in a Makefile), and leave out Python's -I, -E and -S."
 )
 
 
-class Crashed(RunFailed):
+class ScriptFailed(RunFailed):
+    hidden: Sequence[str] = ()  # values of its command, which a page does not show
+
+
+class Crashed(ScriptFailed):
     pass
 
 
-class Hung(RunFailed):
+class Hung(ScriptFailed):
     pass
 
 
-class Ended(RunFailed):
+class Ended(ScriptFailed):
     """The script came to its end."""
 
 
-class Crowded(RunFailed):
+class Crowded(ScriptFailed):
     """It lacked something that another launch holds: memory, a card in exclusive mode, or a port."""
+
+
+def error_line(error: Exception) -> str:
+    lines = [line.removeprefix("  | ").strip() for line in str(error).splitlines()]
+    telling = [line for line in lines[1:] if re.search("Error|Exception|: error: ", line)]
+    return (telling or lines[:1])[-1]
+
+
+def last_line(error: Exception) -> str:
+    """As a page may show it."""
+    line = without(list(error.hidden) if isinstance(error, ScriptFailed) else [], error_line(error))
+    return scrub(harmless.log_line(line[:3000]))[:300]
 
 
 def quoted(output: str, whose: str = "Its") -> str:
@@ -45,12 +65,28 @@ def _gathered(cluster: Cluster, method: str, *args: Any) -> list[Any]:
 
 
 def _outputs(cluster: Cluster, method: str, launch: int) -> list[str]:
-    secrets = masked(cluster.program.typed)[1]
+    secrets = harmless.command(cluster.program.typed).secrets
     return [without(secrets, output) for output in _gathered(cluster, method, launch)]
 
 
 def statuses(cluster: Cluster, launch: int) -> list[int | None]:
     return _gathered(cluster, "statuses", launch)
+
+
+def refused_hosts(cluster: Cluster, launch: int, output: str) -> list[str]:
+    """The last few."""
+    return list(dict.fromkeys(_gathered(cluster, "refused_hosts", launch, output)))[-MOST_HOSTS:]
+
+
+def _closed_network(cluster: Cluster, launch: int, output: str) -> str:
+    if not (refused := refused_hosts(cluster, launch, output)):
+        return ""
+    flags = " ".join(f"`allow_hosts` {shlex.quote(host)}" for host in refused)
+    return (
+        f"\nscalelab kept the script from reaching {', '.join(refused)}. If it needs that, add {flags}\n"
+        "What it sends there then really arrives, and a diagnosis spoils the weights. It is safer to switch uploads "
+        "and notices off, and to download what it needs beforehand."
+    )
 
 
 def _ending(cluster: Cluster, launch: int, when: str) -> tuple[type[RunFailed], str, str]:
@@ -77,10 +113,10 @@ def _ending(cluster: Cluster, launch: int, when: str) -> tuple[type[RunFailed], 
 def death(cluster: Cluster, launch: int, passes: int) -> RunFailed:
     when = f"after {passes} or more backward passes" if passes else "before its first training step"
     kind, sentence, output = _ending(cluster, launch, when)
-    said = sentence + quoted(output)
+    said = sentence + quoted(output) + _closed_network(cluster, launch, output if kind is Crashed else "")
     if kind is Ended and passes:
         return Ended(said)
-    if not passes and "skips-srun" in _gathered(cluster, "notes", launch):
+    if not passes and "srun" in _gathered(cluster, "notes", launch):
         return RunFailed(f"{said}\n{NO_SRUN}")
     if folder := next(filter(None, cluster.call_all("full_disk", output)), None):
         return RunFailed(
@@ -106,4 +142,5 @@ def hang(cluster: Cluster, launch: int, what: str) -> Hung:
     cluster.call_all("show_stacks", launch)
     time.sleep(0.3)
     outputs = (_outputs(cluster, "rank_outputs", launch) or _outputs(cluster, "outputs", launch))[:4]
-    return Hung(what + "".join(quoted(o, f"Rank {n}'s" if len(outputs) > 1 else "Its") for n, o in enumerate(outputs)))
+    what += "".join(quoted(o, f"Rank {n}'s" if len(outputs) > 1 else "Its") for n, o in enumerate(outputs))
+    return Hung(what + _closed_network(cluster, launch, ""))

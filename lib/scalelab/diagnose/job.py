@@ -9,12 +9,13 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator
 
 from scalelab.answers.answer import paragraph
-from scalelab.diagnose import cluster, confine
+from scalelab.diagnose import cluster
 from scalelab.diagnose.launch import Budget
-from scalelab.diagnose.program import Program, refuse_slurm_tasks, understand, unguarded_line
+from scalelab.diagnose.program import refuse_slurm_tasks, understand
 from scalelab.errors import BadInput
 from scalelab.results.arguments import Seconds
 from scalelab.results.paths import PathLike, located
+from scalelab.sandbox import guard, hosts
 
 LEAST_STARTUP_S = 60
 REPORT_S, REPORT_SHARE = 8, 0.2  # of the budget, the smaller, is kept for ending the script and writing the page
@@ -28,6 +29,8 @@ class Job(BaseModel, allow_inf_nan=False):
     startup_s: Seconds | None
     module: bool
     writable: Annotated[list[PathLike] | None, ONE_OR_MORE]
+    allow_hosts: Annotated[list[str] | None, ONE_OR_MORE]
+    unguarded: bool
 
     def budget(self) -> Budget:
         seconds = self.budget_s - min(REPORT_S, REPORT_SHARE * self.budget_s)
@@ -39,13 +42,14 @@ def opened(job: Job) -> Iterator[cluster.Cluster | None]:
     """Under torchrun, all ranks but the first only assist it, and get None."""
     program = understand(os.fspath(job.script), list(map(str, job.args or [])), job.module)
     refuse_slurm_tasks()
-    _warn_without_landlock(program)
-    folders = list(map(_writable, job.writable or []))
+    judged = _is_judged(job.unguarded)
+    opened_hosts = list(map(_host, job.allow_hosts or []))
+    permissions = guard.Permissions(list(map(_writable, job.writable or [])), opened_hosts, judged)
     if cluster.torchrun_rank()[0]:
-        cluster.assist(program, folders)
+        cluster.assist(program, permissions)
         yield None
         return
-    machines = cluster.open_cluster(program, folders)
+    machines = cluster.open_cluster(program, permissions)
     try:
         yield machines
     finally:
@@ -77,14 +81,20 @@ def _writable(given: PathLike) -> str:
     return str(path)
 
 
-def _warn_without_landlock(program: Program) -> None:
-    if not (reason := confine.missing()):
-        return
-    lack = f"The kernel cannot guard your files here ({reason})."
-    if line := unguarded_line(program):
-        raise BadInput(f"{lack} This line would really run: {line}\nGive the command that the script starts instead.")
-    warning = (
-        f"Warning: {lack} Python's writes and those of well-known libraries still go to a copy, and commands such as "
-        "rm are skipped. Other native code and other programs can change your files."
-    )
-    print(paragraph(warning), file=sys.stderr)
+def _host(given: str) -> hosts.Host:
+    try:
+        return hosts.parse(given.strip())
+    except ValueError:
+        examples = "data.example.com, '*.example.com', 10.0.0.5:9000 or a socket's path"
+        raise BadInput(f"`allow_hosts` cannot be {given!r}. Give one host each time, such as {examples}.") from None
+
+
+def _is_judged(unguarded: bool) -> bool:
+    """Where the kernel can guard the script, it always does."""
+    if (reason := guard.missing()) and not unguarded:
+        raise BadInput(
+            f"The kernel cannot guard your files and servers here: {reason}. A diagnosis spoils the weights, so it "
+            "does not start. With `unguarded` it does: Python's writes still go to a copy, and its connections are "
+            "refused. Other programs and native code then really run, so keep your checkpoints out of their reach."
+        )
+    return not reason

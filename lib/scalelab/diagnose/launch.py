@@ -14,6 +14,7 @@ from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.failures import Crashed
 from scalelab.diagnose.wire import Message, Wire
 from scalelab.errors import RunFailed
+from scalelab.results import harmless
 
 POLL_S, LEAST_PATIENCE_S, SLOWEST = 0.25, 30, 10  # a block counts as hung after 30 s and ten times its usual time
 COMPILING_PATIENCE, SAVING_PATIENCE_S = 5, 600
@@ -33,6 +34,9 @@ class Budget:
 
     def left(self) -> float:
         return self.seconds - self.spent()
+
+    def refund(self, seconds: float) -> None:
+        self._began += seconds
 
     def renew(self) -> None:
         self._began = time.monotonic()
@@ -60,6 +64,7 @@ class Launch:
     variables: dict[str, str | None] = field(default_factory=dict)  # these hold even if the command sets them
     arguments: list[str] = field(default_factory=list)  # added to the command
     plugin: Message | None = None  # names a "module" whose install() and attach() get this in the script's processes
+    may_hang: bool = False  # and not by the script's fault. That is waited out, at no cost to the budget
 
     number: int | None = None
     hellos: list[Message] = field(default_factory=list)
@@ -68,6 +73,7 @@ class Launch:
     saved_at: list[int] = field(default_factory=list)  # in backward passes
     saving_s: float = 0  # how long a checkpoint had taken when the budget ran out
     blocked: str = ""  # a path that it could not write, and did without
+    refused: list[str] = field(default_factory=list)  # likewise, hosts that it could not reach
     _wires: list[Wire] = field(default_factory=list)
 
     @property
@@ -105,7 +111,8 @@ class Launch:
         self.passes, self.saved_at = 0, []
         with self.budget.aside(), self._stopped_on_failure():
             for node, own in enumerate([environments] if cluster.size == 1 else [[each] for each in environments]):
-                cluster.call(node, "start", settings | {"gpus": cluster.descriptions[node]["gpus"]}, own)
+                here = {"gpus": cluster.descriptions[node]["gpus"], "peers": cluster.peers(node)}
+                cluster.call(node, "start", settings | here, own)
             self._greet()
         self.passes = 1
 
@@ -136,6 +143,8 @@ class Launch:
             self.notes.update(*self.cluster.call_all("notes", self.number))
 
     def read_blocked(self) -> None:
+        if self.number is not None:
+            self.refused = failures.refused_hosts(self.cluster, self.number, "") or self.refused
         if self.number is not None and not self.blocked:
             self.blocked = next(filter(None, self.cluster.call_all("blocked_path", self.number)), "")
 
@@ -169,11 +178,13 @@ class Launch:
                     if message.get("event") == "saving":
                         saving, self.saved_at = True, sorted({*self.saved_at, message["passes"]})
                     heard_at, evaluating = time.monotonic(), evaluating or message.get("event") == "evaluating"
-                silent_s, late = time.monotonic() - heard_at, usual_s is not None and self.budget.left() < 0
+                silent_s = time.monotonic() - heard_at
+                late = usual_s is not None and self.budget.left() < 0 and not self.may_hang
                 stuck = silent_s > patience_s or (late and silent_s > max(5, SLOWEST * (usual_s or 0)))
                 if saving and silent_s < SAVING_PATIENCE_S:
                     stuck, self.saving_s = False, silent_s if late else 0
                 if stuck and not (evaluating and usual_s is not None):  # an evaluation may use up the budget
+                    self.budget.refund(silent_s if self.may_hang else 0)
                     when = f"after {self.passes} or more backward passes"
                     raise self._hung(f"The script hangs {when}: nothing came for {silent_s:.0f} s.")
                 if late:
@@ -201,7 +212,9 @@ class Launch:
     def _stopped_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except (RunFailed, OutOfTime):
+        except (RunFailed, OutOfTime) as failure:
+            if isinstance(failure, failures.ScriptFailed):
+                failure.hidden = harmless.command([*self.cluster.program.typed, *self.arguments]).hidden
             self.stop()
             raise
 

@@ -98,7 +98,7 @@ def _limits(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
     if "apart" in notes and found.baseline and found.baseline.strategy != "alone":
         message = f"The worker counts ran one after the other, because {notes['apart']}."
         yield Finding("not-interleaved", "info", f"{message} The machine's speed may have changed meanwhile.", "")
-    if "skipped-commands" in notes:
+    if "skipped-commands" in notes:  # in result files of earlier releases
         message = f"Some of the script's shell commands were skipped, because {notes['skipped-commands']}."
         remedy = "Their time is not in the step. If one prepares the data, run it beforehand."
         yield Finding("skipped-commands", "info", message, remedy)
@@ -106,6 +106,10 @@ def _limits(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         message = f"A write to {notes['blocked-write']} was blocked, and the script went on without it."
         remedy = "Its time is not in the step. If the script needs it, give that folder as --writable."
         yield Finding("blocked-write", "warning", message, remedy)
+    if "blocked-connection" in notes:
+        message = f"The script could not reach {notes['blocked-connection']}, and went on without it."
+        remedy = "That time is not in the step. If the script reads its data there, give the host as --allow-host."
+        yield Finding("blocked-connection", "warning", message, remedy)
     if "as-torchrun" in notes:
         message = "The command has no launcher, so its workers were started as torchrun would."
         yield Finding("started-as-torchrun", "info", message, "")

@@ -10,27 +10,31 @@ import sys
 import tempfile
 import time
 import zlib
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 
-from scalelab.diagnose import blocked, confine, reaper
+from scalelab.diagnose import blocked, reaper
 from scalelab.diagnose.inside import tools
 from scalelab.diagnose.program import Program
 from scalelab.diagnose.wire import BOOT, SETTINGS, SHOW_STACK, with_boot
 from scalelab.errors import BadInput
 from scalelab.results.nccl import telling_lines
+from scalelab.sandbox import caches, hosts, network
+from scalelab.sandbox.guard import Guard, Permissions
 from scalelab.timing import processes, telemetry
 from scalelab.timing.machine import cgroup_quota, gpu_count, usable_cores
 
 NO_SPACE, LEAST_FREE_BYTES = re.compile("No space left|Disk quota exceeded"), 2**22
+OFFLINE = re.compile("huggingface.co|HF_HUB_OFFLINE|[Oo]ffline ?[Mm]ode")
 
 
 class Node:
-    def __init__(self, program: Program, writable: list[str], name: str, index: int) -> None:
-        self.program, self.name, self.index, self.confined = program, name, index, not confine.missing()
+    def __init__(self, program: Program, permissions: Permissions, name: str, index: int) -> None:
+        self.program, self.name, self.index = program, name, index
         # Under torchrun each rank has a node, and those of one machine share this folder.
         self.folder = Path(tempfile.gettempdir(), f"scalelab-{name}")
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -41,8 +45,11 @@ class Node:
             self.folder / f"reaper-{index}.log",
             stdin=subprocess.PIPE,
         )
-        self._caches = ExitStack()
-        self.writable = writable + self._caches.enter_context(confine.caches(program.environment))
+        self._guards: dict[int, Guard] = {}
+        self._compiled = self.folder / "compiled"
+        self.writable = [*permissions.writable, str(self._compiled)]
+        self._permissions = permissions._replace(writable=self.writable)
+        caches.make_copies(self._compiled, program.environment)
 
     def _log(self, launch: int, number: int) -> Path:
         return self.folder / str(launch) / f"{self.index + number}.log"
@@ -55,6 +62,8 @@ class Node:
         """A launch's folder, and the variables that lead its processes there."""
         own, search_path = self.program.environment, os.pathsep.join(os.get_exec_path(self.program.environment))
         (temporary := folder / "tmp").mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):
+            (temporary / caches.inductor_name()).symlink_to(self._compiled / caches.INDUCTOR)
         with suppress(OSError):  # a job's data is often put there beforehand
             for entry in Path(own.get("TMPDIR") or self.folder.parent).absolute().iterdir():
                 with suppress(FileExistsError):
@@ -74,8 +83,13 @@ class Node:
         """One process for each environment, in which None removes a variable."""
         folder = self.folder / str(settings["launch"])
         variables = settings["variables"] | processes.NCCL_LOG | {"NCCL_DEBUG_FILE": str(folder / "nccl.%p")}
+        variables |= {"HF_HUB_DISABLE_XET" if self._opens(self._hub()) else "HF_HUB_OFFLINE": "1"}  # Xet is native
+        coordinator = hosts.Host(settings["host"], settings["port"])
+        permissions = self._permissions._replace(hosts=[*self._permissions.hosts, coordinator])
         settings = settings | {"folder": str(folder), "writable": self.writable, "variables": variables}
-        settings |= {"node": self.index, "parent": os.getpid(), "confined": self.confined}
+        settings |= {"node": self.index, "parent": os.getpid(), "compiled": str(self._compiled)}
+        settings |= {"hosts": permissions.hosts, "judged": permissions.judged}
+        peers = settings.pop("peers")
         common = (processes.ON_LOOPBACK if settings["one_machine"] else {}) | self.program.environment
         common |= self._prepare(folder)
         if settings["plugin"]:  # it may be too large for a variable
@@ -92,7 +106,22 @@ class Node:
                 except OSError as error:
                     raise BadInput(f"{self.program.words[0]} cannot be started: {error.strerror}.") from None
 
-        confine.confined([str(folder), *self.writable], start_all) if self.confined else start_all()
+        def is_own(pid: int) -> bool:
+            return reaper.is_member(pid, [process.pid for process in started], self._sign(settings["launch"]))
+
+        self._guards[settings["launch"]] = guard = Guard(folder, permissions, peers, is_own)
+        guard.start(start_all)
+
+    def _hub(self) -> hosts.Host:
+        return hosts.Host(urlsplit(self.program.environment.get("HF_ENDPOINT", "")).hostname or "huggingface.co")
+
+    def _opens(self, host: hosts.Host) -> bool:
+        return any(each._replace(port=None).covers(host) for each in self._permissions.hosts)
+
+    def refused_hosts(self, launch: int, output: str = "") -> list[str]:
+        """Hugging Face's libraries are told to stay offline, so only a failure's `output` shows their need."""
+        wants_hub = OFFLINE.search(output) and not self._opens(self._hub())
+        return hosts.recorded(self.folder / str(launch) / hosts.REFUSED) + [self._hub().name] * bool(wants_hub)
 
     def statuses(self, launch: int) -> list[int | None]:
         return [process.poll() for process in self.launches.get(launch, [])]
@@ -108,9 +137,9 @@ class Node:
         logs = (self.folder / str(launch)).glob("rank-*.log")
         return [processes.tail(log) for log in sorted(logs, key=lambda log: (len(log.name), log.name))]
 
-    def _blocked(self, launch: int, output: str) -> tuple[str, str, bool] | None:
-        allowed = [os.path.realpath(path) for path in (str(self.folder), *self.writable)]
-        return blocked.blocked_write(output, self.folder / str(launch) / "changed", allowed) if self.confined else None
+    def _blocked(self, launch: int, output: str) -> blocked.Blocked | None:
+        denied = list(self._guards[launch].files.denied) if launch in self._guards else []
+        return blocked.blocked_write(output, denied, self.folder / str(launch) / "changed")
 
     def blocked_write(self, launch: int, output: str) -> tuple[str, str, str] | None:
         """The path in a failed launch's output, what `writable` needs for it, and more advice."""
@@ -170,6 +199,8 @@ class Node:
         reaper.end([process.pid for process in started], self._sign(launch))
         for process in started:
             process.wait()
+        if guard := self._guards.pop(launch, None):
+            guard.close()
         shutil.rmtree(self.folder / str(launch), ignore_errors=True)
 
     def describe(self) -> dict[str, Any]:
@@ -183,6 +214,7 @@ class Node:
             "cores": usable_cores(),
             "quota": cgroup_quota(),
             "gpus": gpus,
+            "peer": network.as_peer(),
             "group": os.environ.get("GROUP_RANK", "0"),
         }
 
@@ -202,5 +234,4 @@ class Node:
             for launch in list(self.launches):
                 self.stop(launch)
         finally:
-            self._caches.close()
             self._reaper.communicate()

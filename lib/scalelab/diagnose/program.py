@@ -8,13 +8,12 @@ import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from scalelab.diagnose.inside.commands import ELSEWHERE, acts_elsewhere, changes_files
 from scalelab.errors import BadInput
+from scalelab.results import harmless
 from scalelab.results.paths import located
-from scalelab.results.privacy import command_line, masked
 
 SHELLS, SHELL_SCRIPTS = ("bash", "sh", "dash", "zsh"), (".sh", ".bash", ".sbatch", ".slurm")
-OUT_OF_REACH = ("ssh", "sudo", "tmux", "screen", "ray")
+OUT_OF_REACH = ("ssh", "sudo", "tmux", "screen", "ray", "sbatch", "qsub", "bsub", "pdsh", "docker", "podman", "kubectl")
 UNDER_SLURM = (
     "On one machine, put scalelab inside one task: srun -n 1 scalelab diagnose --workers 1,8 python train.py. "
     "On several, start one torchrun on each: srun torchrun OPTIONS -m scalelab diagnose train.py"
@@ -49,7 +48,7 @@ class Program:
 
     def shown(self) -> str:
         """Without secrets or folders, for a page."""
-        return command_line(masked(self.typed)[0])
+        return harmless.command(self.typed).shown
 
 
 def understand(first: str, rest: list[str], module: bool) -> Program:
@@ -95,8 +94,7 @@ def _find(program: Program) -> None:
     installed = shutil.which(first, path=program.environment.get("PATH"))
     if path.name == "srun":
         raise BadInput(NO_SRUN)
-    leaves = path.name in ELSEWHERE and acts_elsewhere(" ".join([path.name, *program.words[1:]]))
-    if leaves or path.name in OUT_OF_REACH:
+    if path.name in OUT_OF_REACH:
         raise BadInput(
             f"This command starts the training where scalelab can neither guard nor end it. Run scalelab there, on "
             f"the command that {path.name} starts."
@@ -116,18 +114,6 @@ def _find(program: Program) -> None:
     elif path.suffix == ".py" or not runs:
         program.words.insert(0, sys.executable)
         program.bare = path.name
-
-
-def unguarded_line(program: Program) -> str | None:
-    """The first line of the command's own shell code that only the kernel could keep from changing files."""
-    lines = [program.words[-1]] if Path(program.words[0]).name in SHELLS and "c" in "".join(program.words[1:2]) else []
-    lines = lines if lines and program.words[1].startswith("-") else []
-    for word in filter(os.path.isfile, program.words[:3]):
-        with Path(word).open(errors="replace") as file:
-            start = file.read(2**20)
-        if word.endswith(SHELL_SCRIPTS) or re.match(r"#!.*sh\b", start):
-            lines += [line.strip() for line in start.splitlines() if not line.lstrip().startswith("#")]
-    return next((line for line in lines if changes_files(line, in_shell=True)), None)
 
 
 def refuse_slurm_tasks() -> None:

@@ -22,6 +22,14 @@ def members(leaders: list[int], sign: str) -> list[psutil.Process]:
     return list(found)
 
 
+def is_member(pid: int, leaders: list[int], sign: str) -> bool:
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        line = [process, *process.parents()]
+        return any(each.pid in leaders for each in line) or sign in process.environ().get(SETTINGS, "")
+    return False
+
+
 def end(leaders: list[int], sign: str) -> None:
     """With SIGKILL, because scripts answer gentler signals by saving a checkpoint or asking to be requeued."""
     trackers = []

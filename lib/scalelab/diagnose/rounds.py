@@ -118,6 +118,7 @@ class Rounds:
     def _round(self, groups: list[list[Trial]], number: int) -> None:
         """A setting's worker counts run one right after the other, so that they meet the same machine."""
         trials = [each for group in random.sample(groups, len(groups)) for each in random.sample(group, len(group))]
+        trials = [trial for trial in trials if trial.key not in self.runner.ruled_out]
         # A short script may end in every round, and no stretch in which it does is of use.
         for part in [[trial] for trial in trials] if self.runner.starts else [trials]:
             with self._stretch([trial.run for trial in part]):

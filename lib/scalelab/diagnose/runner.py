@@ -5,11 +5,11 @@ import time
 from collections import defaultdict
 
 from scalelab.diagnose import steps, tracing, warmup
-from scalelab.diagnose.failures import Crashed, Ended, Hung
+from scalelab.diagnose.failures import Crashed, Ended, Hung, last_line
 from scalelab.diagnose.plan import Run, Trial, worker_kind
-from scalelab.diagnose.startup import last_line
 from scalelab.diagnose.wire import Message
 from scalelab.errors import RunFailed
+from scalelab.results import harmless
 from scalelab.results.format import Point, Sample
 from scalelab.results.privacy import scrub
 
@@ -29,6 +29,7 @@ class TrialRunner:
         self.trials: dict[Key, Trial] = {}
         self.samples: dict[Key, list[Sample]] = defaultdict(list)
         self.ruled_out: dict[Key, str] = {}
+        self.hung: set[str] = set()  # trials, by name
         self.cost_s: dict[Key, float] = {}
         self.timeline: list[tuple[int, str, float, float]] = []
         self.starts = 0
@@ -46,8 +47,10 @@ class TrialRunner:
             return
         self.trials[trial.key] = trial
         for _ in range(3):  # an evaluation may take up a whole block
-            self._restart(trial.run)
+            if not trial.run.launch.may_hang:
+                self._restart(trial.run)
             try:
+                self._restart(trial.run)
                 began = time.monotonic()
                 sample = self._block(trial, number)
                 took = (time.monotonic() - began) / trial.usual_s()
@@ -59,6 +62,9 @@ class TrialRunner:
                 check_restartable(trial.run, ending)
                 continue
             except (Crashed, Hung) as failure:
+                if trial.run.launch.may_hang:
+                    self.rule_out(trial, failure)
+                    return
                 if not trial.switches:
                     raise
                 if self._broken:  # a second time, so it is likely the script's own doing
@@ -66,12 +72,18 @@ class TrialRunner:
                         f"{failure}\nIt failed twice, this time in the “{trial.name}” experiment."
                     ) from None
                 self._broken = True
-                self.ruled_out[trial.key] = f"the script failed during that experiment ({last_line(failure)})"
+                self.rule_out(trial, failure)
                 return
             if sample:
                 kept = self.samples[trial.key]
                 kept.append(_merged(kept.pop(), sample) if kept and kept[-1].round == number else sample)
                 return
+
+    def rule_out(self, trial: Trial, failure: RunFailed) -> None:
+        self.trials[trial.key] = trial
+        self.ruled_out[trial.key] = f"the script failed during that experiment ({last_line(failure)})"
+        if isinstance(failure, Hung):
+            self.hung.add(trial.name)
 
     def forget(self, trials: list[Trial], number: int) -> None:
         for trial in trials:
@@ -107,7 +119,7 @@ class TrialRunner:
         replies = run.launch.run(order, (untimed + timed) * run.stats.step_s)
         run.stats.note_end(replies)
         if skip_reasons := [text for reply in replies for text in reply["skip_reasons"]]:
-            raise Unsuited(scrub(skip_reasons[0]))
+            raise Unsuited(scrub(harmless.log_line(skip_reasons[0])))
         if any(reply.get("uneven") for reply in replies):
             raise Unsuited(UNEVEN)
         return replies

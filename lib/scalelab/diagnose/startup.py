@@ -6,13 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from scalelab.diagnose.cluster import Cluster
-from scalelab.diagnose.failures import Crashed, Ended, Hung
+from scalelab.diagnose.failures import Crashed, Ended, Hung, error_line, last_line
 from scalelab.diagnose.inside.takeover import RANK_VARIABLES
 from scalelab.diagnose.launch import Budget, Launch
 from scalelab.errors import BadInput, RunFailed
-from scalelab.results.privacy import scrub
 
-NO_OWN_GPU = re.compile("invalid device ordinal|Duplicate GPU")
 UNSUITED = re.compile("scalelab started|RANK|WORLD_SIZE|MASTER_|SLURM_|world size|process group")
 MOST_MEMORY_SHARE = 0.9  # of a card, for all launches together
 Say = Callable[[str], None]
@@ -26,15 +24,14 @@ class Launches:
     notes: dict[str, str] = field(default_factory=dict)
 
 
-def last_line(error: Exception) -> str:
-    lines = [line.removeprefix("  | ").strip() for line in str(error).splitlines()]
-    telling = [line for line in lines[1:] if re.search("Error|Exception|: error: ", line)]
-    return scrub((telling or lines[:1])[-1])[:300]
-
-
 def fit_together(launch: Launch, count: int) -> bool:
     """Whether its card has room for that many like it. It must be the only one that runs."""
     return bool((1 - launch.ask("machine")[0]["free_share"]) * count < MOST_MEMORY_SHARE)
+
+
+def _is_unsuited(failure: RunFailed) -> bool:
+    """It only chooses which of two errors is shown."""
+    return bool(UNSUITED.search(error_line(failure)))
 
 
 def _failure(launch: Launch, how: str, say: Say) -> RunFailed | None:
@@ -84,8 +81,8 @@ def _with_smaller(
 
 
 def _under_its_launcher(own: Launch, failure: RunFailed | None, counts: list[int] | None, say: Say) -> Launches:
-    if failure and NO_OWN_GPU.search(str(failure)) and (gpus := own.cluster.descriptions[0]["gpus"]):
-        own = replace(own, shares_gpus=gpus, notes=set())
+    if isinstance(failure, Crashed) and "more-ranks-than-gpus" in own.notes:
+        own = replace(own, shares_gpus=own.cluster.descriptions[0]["gpus"], notes=set())
         failure = _failure(own, "again, with its ranks sharing GPUs", say)
     if failure:
         raise failure
@@ -103,7 +100,7 @@ def _as_torchrun_would(
     own: Launch, failure: RunFailed | None, counts: list[int] | None, say: Say
 ) -> Launches | dict[str, str]:
     """For a script that asks for its rank. If it does not train that way, there are only notes on why."""
-    gpus, slurm = own.cluster.descriptions[0]["gpus"], "SLURM_" in last_line(failure) if failure else False
+    gpus, slurm = own.cluster.descriptions[0]["gpus"], "SLURM_" in error_line(failure) if failure else False
 
     def make(count: int) -> Launch:
         shares_gpus = gpus if on_gpu and gpus < count else 0
@@ -129,9 +126,9 @@ def _as_torchrun_would(
         return _with_smaller(top, counts, make, {} if own.cluster.program.bare else {"as-torchrun": "yes"})
     top.stop()
     # A launch that does not suit the script fails for that reason, and must not hide the error that the user needs.
-    if problem and failure and (UNSUITED.search(last_line(failure)) or not UNSUITED.search(last_line(problem))):
+    if problem and failure and (_is_unsuited(failure) or not _is_unsuited(problem)):
         raise problem
-    if problem and counts and not failure and not UNSUITED.search(last_line(problem)):
+    if problem and counts and not failure and not _is_unsuited(problem):
         raise problem
     return {f"{top.ranks} workers": last_line(problem)} if problem else {}
 
@@ -144,7 +141,7 @@ def _across_machines(cluster: Cluster, budget: Budget, counts: list[int] | None,
         return Launch(cluster, budget, count, 1 if count == 1 else None)
 
     top = make(counts[-1] if counts else cluster.size)
-    if (failure := _failure(top, f"with {top.ranks}", say)) and "scalelab started" not in str(failure):
+    if (failure := _failure(top, f"with {top.ranks}", say)) and "own-world-size" not in top.notes:
         raise failure
     if failure or len(top.hellos) != top.ranks:
         raise BadInput("The script does not join torchrun's job. Run scalelab diagnose without torchrun.")

@@ -15,14 +15,14 @@ from scalelab.diagnose import steps
 from scalelab.diagnose.plan import Run
 from scalelab.diagnose.wire import Message
 from scalelab.results.format import LineCost, Place
-from scalelab.results.privacy import code_line
+from scalelab.results.harmless import source_lines
 
 TRACE_S, TRACE_SHARE, FEWEST_STEPS, MOST_STEPS = 3.0, 0.08, 3, 256
 MOST_BLOCKS = 3  # while a costly line has run only once
 WAITING = ("backward", "exchange")  # the kinds of line in which a rank can wait for another
 MOST_EVENT_S = 3e-6  # that one event of the tracer is taken to cost
 STRETCHES, LEAST_SHARE, COSTLY_SHARE, MOST_PERIOD_S = 5, 0.001, 0.03, 4.0
-CONTEXT_LINES = 2
+CONTEXT_LINES, LONGEST_LINE = 2, 300
 Key = tuple[tuple[Place, ...], str, str]  # a stack, a kind and a part
 
 
@@ -173,10 +173,11 @@ def stored(lines: list[LineCost], places: dict[str, Place]) -> dict[str, Any]:
     linecache.checkcache()
     named = dict.fromkeys((file, n) for file, n in itertools.chain(*(each.stack for each in lines), places.values()))
     shown = {file: shown_path(file) for file in {file for file, _ in named}}
+    texts = {file: source_lines("".join(linecache.getlines(file)).removesuffix("\n")) for file in shown if file}
     for file, line in named:
-        for number in range(max(1, line - CONTEXT_LINES), line + CONTEXT_LINES + 1):
-            if text := linecache.getline(file, number):
-                source[shown[file]][number] = code_line(text.rstrip())
+        first = max(1, line - CONTEXT_LINES)
+        for number, text in enumerate(texts.get(file, [])[first - 1 : line + CONTEXT_LINES], first):
+            source[shown[file]][number] = text.rstrip()[:LONGEST_LINE]
     return {
         "lines": [each.model_copy(update={"stack": [(shown[f], n) for f, n in each.stack]}) for each in lines],
         "places": {topic: (shown[file], line) for topic, (file, line) in places.items()},

@@ -7,14 +7,14 @@ from scalelab.diagnose import experiment
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.describe import blank_result
 from scalelab.diagnose.diagnosis import Diagnosis
-from scalelab.diagnose.failures import Crashed, Ended, Hung
+from scalelab.diagnose.failures import Crashed, Ended, Hung, last_line
 from scalelab.diagnose.job import say
 from scalelab.diagnose.launch import Budget, OutOfTime
 from scalelab.diagnose.load import Load
-from scalelab.diagnose.startup import last_line, start_launches
+from scalelab.diagnose.startup import start_launches
 from scalelab.diagnose.tracing import period, shown_path
 from scalelab.errors import RunFailed
-from scalelab.results.privacy import code_line, command_line, masked
+from scalelab.results import harmless
 from scalelab.tune import edits, patch, search
 from scalelab.tune.script import Script
 from scalelab.tune.stored import PROOF, Outcome, Tuned
@@ -53,7 +53,7 @@ def tune(cluster: Cluster, budget: Budget, exact: bool, parameters: dict[str, An
         **head,
         outcomes=list(found.outcomes.values()),
         checks=found.checks.shown if found.kept else {},
-        patch="\n".join(map(code_line, text.decode(errors="replace").splitlines())),
+        patch=patch.shown(texts),
         patch_folder=shown_path(str(patch.root(list(texts)))),
         command=cluster.program.plus(found.best.arguments).shown(),
         extra_warmup_s=found.extra_warmup_s,
@@ -70,9 +70,9 @@ def try_arguments(cluster: Cluster, budget: Budget, ideas: list[list[str]], para
     bench, versions, outcomes, failures = Bench(launch, 1, 1, load), [Version("as it is")], [], []
     try:
         bench.adopt(versions[0], launch)
-        names = [command_line(masked(words)[0]) for words in ideas]  # without their folders, two may read alike
+        names = [harmless.command(words).shown for words in ideas]
         for number, (words, name) in enumerate(zip(ideas, names, strict=True), 1):
-            name += f" (idea {number})" * (names.count(name) > 1)
+            name += f" (idea {number})" * (names.count(name) > 1 or harmless.HIDDEN in name)
             say(f"Starting the script with {name}")
             try:
                 bench.start(version := Version(name, arguments=words))

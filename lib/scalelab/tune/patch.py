@@ -3,8 +3,10 @@
 import difflib
 import io
 import os
+from collections.abc import Callable
 from pathlib import Path
 
+from scalelab.results.harmless import source_lines
 from scalelab.tune.edits import File
 
 
@@ -14,11 +16,17 @@ def root(files: list[File]) -> Path:
     return here if all(each.is_relative_to(here) for each in folders) else Path(os.path.commonpath(folders))
 
 
-def unified(texts: dict[File, bytes]) -> bytes:
+def unified(texts: dict[File, bytes], seen: Callable[[bytes], bytes] = bytes) -> bytes:
     lines: list[bytes] = []
     for file, text in sorted(texts.items(), key=lambda each: each[0].path):
         name = os.fsencode(file.path.relative_to(root(list(texts))).as_posix())
         name += b"\t" if b" " in name else b""  # or `patch` ends the name at its first space
-        old, new = (io.BytesIO(each).readlines() for each in (file.text, text))
+        old, new = (io.BytesIO(seen(each)).readlines() for each in (file.text, text))
         lines += difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name)
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
+
+
+def shown(texts: dict[File, bytes]) -> str:
+    """For a page. Only a whole file tells which of its lines are inside a string."""
+    diff = unified(texts, lambda text: "\n".join(source_lines(text.decode(errors="replace"))).encode())
+    return "\n".join(diff.decode(errors="replace").splitlines())

@@ -6,9 +6,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from scalelab.diagnose.causes import mean_step
-from scalelab.diagnose.failures import Ended, Hung
+from scalelab.diagnose.failures import Ended, Hung, last_line
 from scalelab.diagnose.launch import OutOfTime
-from scalelab.diagnose.startup import last_line
 from scalelab.diagnose.tracing import shown_path
 from scalelab.errors import RunFailed
 from scalelab.results.format import Experiment

@@ -16,8 +16,8 @@ from scalelab.errors import BadInput
 from scalelab.results.arguments import validated
 from scalelab.results.findings import Finding
 from scalelab.results.format import write_atomically
+from scalelab.results.harmless import to_run
 from scalelab.results.paths import PathLike, expanded
-from scalelab.results.privacy import to_run
 from scalelab.results.stats import Estimate
 from scalelab.results.words import interval, machine_line, times
 from scalelab.tune.numerics import Gap
@@ -50,6 +50,8 @@ def tune_script(
     startup_s: float | None = None,
     module: bool = False,
     writable: Sequence[PathLike] = (),
+    allow_hosts: Sequence[str] = (),
+    unguarded: bool = False,
 ) -> "Tuning | None":
     """Write `out`/tune.patch, which makes a training command faster, and prove it. docs/tune.md has the details.
 

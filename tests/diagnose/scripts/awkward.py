@@ -3,12 +3,17 @@
 import fcntl
 import itertools
 import os
+import signal
 import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
+
+
+class Misconfigured(Exception):
+    pass
 
 
 def hold_the_card(error):
@@ -31,6 +36,13 @@ def main(how):
         dist.init_process_group("gloo")
     if how == "refuses":
         assert dist.get_world_size() > 1, f"one is too few for {sys.argv} and {os.environ['MY_TOKEN']}"
+    if how == "misconfigured" and dist.get_world_size() == 1:
+        raise Misconfigured("you asked for two cards")
+    if how == "one-card" and os.environ["LOCAL_RANK"] != "0":
+        raise RuntimeError("words that no one has seen before")
+    if how == "p2p-hangs-at-start" and os.environ["NCCL_P2P_DISABLE"] == "0":
+        print("hanging", file=sys.stderr)
+        signal.pause()
     if how == "exclusive":
         hold_the_card(RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable"))
     layer, data, joined = torch.nn.Linear(8, 1), torch.randn(40_000, 8), dist.is_initialized()

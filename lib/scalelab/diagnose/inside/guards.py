@@ -1,4 +1,4 @@
-"""Sends the files of well-known native code to the layer, and keeps spoilt weights from uploads and trackers."""
+"""Sends the files of well-known native code to the layer, and switches off trackers, which need a server."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 from scalelab.diagnose.inside.layer import Layer
 from scalelab.diagnose.inside.patching import Around, after_import, wrap
+from scalelab.sandbox import caches
 
 # Functions that open a path themselves, as (module, function, the path's position, the path's keyword).
 NATIVE_WRITERS = [
@@ -64,23 +65,7 @@ def redirect(move: Callable[[Any], Any], position: int, keyword: str, original: 
     return original(*args, **kw)
 
 
-def _refuse(what: str) -> None:
-    raise PermissionError(f"scalelab refused {what}: a diagnosis spoils the weights. Switch uploads off for it.")
-
-
-def _s3(original: Any, client: Any, operation: str, *args: Any, **kwargs: Any) -> Any:
-    if re.match("(Put|Delete|Copy)Object|CreateMultipartUpload", operation):
-        _refuse(f"{operation} on S3")
-    return original(client, operation, *args, **kwargs)
-
-
-def _remote_file(original: Any, system: Any, path: Any, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
-    if set(mode) & set("wax+") and not getattr(system, "local_file", "file" in system.protocol):
-        _refuse(f"to write {path}")
-    return original(system, path, mode, *args, **kwargs)
-
-
-def install(layer: Layer, folder: str) -> None:
+def install(layer: Layer, folder: str, compiled: str) -> None:
     def local(move: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return lambda path: path if isinstance(path, str) and NO_FILE.match(path) else move(path)
 
@@ -119,11 +104,8 @@ def install(layer: Layer, folder: str) -> None:
     guard("h5py", "File.__init__", hdf5)
     guard("lmdb", "open", lmdb)
     after_import("pyarrow", arrow)
-
-    guard("botocore.client", "BaseClient._make_api_call", _s3)
-    guard("aiobotocore.client", "AioBaseClient._make_api_call", _s3)
-    guard("fsspec.spec", "AbstractFileSystem.open", _remote_file)
-    guard("huggingface_hub.hf_api", "HfApi.create_commit", lambda *_, **__: _refuse("a push to the Hugging Face Hub"))
+    os.environ.update(caches.variables(compiled, os.environ))
+    guard("torch.utils.cpp_extension", "get_default_build_root", lambda _: f"{compiled}/{caches.USUAL_EXTENSIONS}")
 
     os.environ.update(TRACKERS_OFF, MLFLOW_TRACKING_URI=(store := f"sqlite:///{folder}/mlflow.db"))
     # An argument in the script would otherwise win over the environment.

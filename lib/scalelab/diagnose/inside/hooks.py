@@ -1,4 +1,4 @@
-"""Prepares a process of the script: guards its files at once, and attaches the probe when it imports torch."""
+"""Prepares a process of the script: guards it at once, and attaches the probe when it imports torch."""
 
 import faulthandler
 import json
@@ -8,10 +8,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from scalelab.diagnose.inside import commands, guards, places, takeover
+from scalelab.diagnose.inside import commands, connections, guards, places, takeover
 from scalelab.diagnose.inside.overlay import Overlay
 from scalelab.diagnose.inside.patching import after_import, wrap
 from scalelab.diagnose.wire import SETTINGS, SHOW_STACK, with_boot
+from scalelab.sandbox.hosts import Host
 
 
 def _stay_in_children(settings: str) -> None:
@@ -42,8 +43,9 @@ def install() -> None:
     if plugin := given and import_module(given["module"]):  # first, since it may start this Python anew
         plugin.install(settings, given)
     (layer := Overlay(settings["folder"], settings["writable"])).install()
-    guards.install(layer, settings["folder"])
-    commands.install(layer, settings["folder"], settings["confined"])
+    guards.install(layer, settings["folder"], settings["compiled"])
+    commands.install(layer)
+    connections.install(settings["folder"], [Host(*each) for each in settings["hosts"]], settings["judged"])
     _stay_in_children(os.environ[SETTINGS])
     takeover.install(settings)
     places.install()

@@ -8,6 +8,7 @@ import atexit
 import functools
 import os
 import platform
+import subprocess
 import sys
 import threading
 import time
@@ -36,6 +37,8 @@ from scalelab.diagnose.wire import Message, Wire, connect
 from scalelab.timing.clock import Clock
 
 HEARTBEAT_S = 1.0
+# As a lack of memory or a lock can show, also through a launcher. Any other error is the script's own decision.
+MAY_BE_CROWDING = (RuntimeError, OSError, MemoryError, subprocess.SubprocessError)
 SAVERS = [("torch", "save"), ("safetensors", "serialize_file"), ("torch.distributed.checkpoint", "save")]
 
 
@@ -89,10 +92,16 @@ class Probe:
             os.register_at_fork(after_in_child=self._forked)
         for module, function in SAVERS:
             guards.guard(module, function, self._save)
-        # A pipe in a shell script hides the exit status.
-        atexit.register(lambda: self._note("raised") if hasattr(sys, "last_value") else None)
+        atexit.register(self._note_error)
         self.waste.attach()
         self.watch.start()
+
+    def _note_error(self) -> None:
+        """A pipe in a shell script hides the exit status."""
+        if error := getattr(sys, "last_value", None):
+            self._note("raised")
+            if not isinstance(error, MAY_BE_CROWDING) and not type(error).__module__.startswith("torch."):
+                self._note("refused")
 
     def _forked(self) -> None:
         if self.tracer:
@@ -116,6 +125,8 @@ class Probe:
         if not started and os.getppid() == settings["parent"] and not _has_children():
             started = 1
         if started and (world != started or (world > 1 and _is_own_worker())):  # it would wait, or meet its twin
+            self._note("refused")
+            self._note("own-world-size")
             raise RuntimeError(f"scalelab started {started} worker(s), and the script wants a world size of {world}.")
         yield dist.FileStore(f"{self.settings['folder']}/meeting-{next(self._meetings)}", world), rank, world
 
@@ -357,14 +368,14 @@ class Probe:
         def before() -> None:
             self.mark("compute")
             if self.clock.stream:  # FSDP has streams of its own, and the marks must enclose its collectives
-                torch.cuda.current_stream().wait_stream(self.clock.stream)
+                torch.cuda.current_stream(self.device).wait_stream(self.clock.stream)
             if leads and self.wire:
                 self._synchronize()
                 self.wire.send({"event": "turn"})
 
         def after() -> None:
             if self.clock.stream:
-                self.clock.stream.wait_stream(torch.cuda.current_stream())
+                self.clock.stream.wait_stream(torch.cuda.current_stream(self.device))
             if alone is not None:
                 self._synchronize()
             if follows:

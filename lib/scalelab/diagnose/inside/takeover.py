@@ -38,8 +38,9 @@ def _become_rank(settings: dict[str, Any]) -> None:
             os._exit(0)
         if settings["launcher"]:
             environment.update({name: str(settings["limit"]) for name in SIZES if name in environment})
-        if rank == 0:
-            Path(folder, "launched.note").touch()
+        Path(folder, "launched.note").touch()
+        if int(environment["LOCAL_RANK"]) >= settings["gpus"] > 0:
+            Path(folder, "more-ranks-than-gpus.note").touch()
         with Path(folder, f"rank-{rank}.log").open("ab") as log:  # or the launcher's report would bury its error
             os.dup2(log.fileno(), 2)
     if gpus := settings["shares_gpus"]:  # NCCL refuses two ranks on a card, unless it takes them for two machines

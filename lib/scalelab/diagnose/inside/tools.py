@@ -1,17 +1,15 @@
-"""Stand-ins that lead a launch's PATH: everyday file commands work on the layer, and uploads are skipped."""
+"""Stand-ins that lead a launch's PATH: everyday file commands work on the layer, and srun starts nothing."""
 
 import json
 import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from glob import glob
 from pathlib import Path
 
-from scalelab.diagnose.inside import commands
 from scalelab.diagnose.inside.overlay import Overlay
 
 FILE_TOOLS = ("mkdir", "rm", "mv", "cp", "ln", "touch", "tee", "chmod")
@@ -26,7 +24,7 @@ def write(tools: Path, search_path: str, folder: Path, writable: list[str]) -> N
     """One for each program that is installed, since scripts look at which ones are."""
     tools.mkdir()
     code = f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); import {__name__} as t; t.main()"
-    for name in (*FILE_TOOLS, *commands.ELSEWHERE):
+    for name in (*FILE_TOOLS, "srun"):
         if program := shutil.which(name, path=search_path):
             start = [sys.executable, "-ISBc", code, json.dumps([str(folder), writable]), program]
             (tools / name).write_text(f'#!/bin/sh\nexec {shlex.join(start)} "$@"\n')
@@ -90,14 +88,13 @@ def _on_the_layer(layer: Overlay, program: str, words: list[str]) -> int:
 
 def main() -> None:
     (folder, writable), program, words = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3:]
-    if (name := Path(program).name) in FILE_TOOLS:
-        (layer := Overlay(folder, writable)).install()
-        try:
-            sys.exit(_on_the_layer(layer, program, words))
-        except OSError as error:
-            sys.exit(f"{name}: {error}")
-    if commands.acts_elsewhere(text := " ".join([name, *words])):
-        print(commands.skip(folder, text))
-        return
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execv(program, [program, *words])
+    name = Path(program).name
+    if name == "srun":
+        Path(folder, "srun.note").touch()
+        sys.exit("scalelab does not let srun start tasks.")
+    layer = Overlay(folder, writable)
+    layer.install()
+    try:
+        sys.exit(_on_the_layer(layer, program, words))
+    except OSError as error:
+        sys.exit(f"{name}: {error}")
