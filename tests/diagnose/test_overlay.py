@@ -244,6 +244,13 @@ def test_removing_or_renaming_a_folder_costs_the_same_however_much_it_holds(tmp_
     assert calls(200) == calls(2)
 
 
+def test_a_loaders_batch_waits_for_the_guard_once_and_only_in_its_worker(project, monkeypatch):
+    calls, judge = [], guard.Guard._judge
+    monkeypatch.setattr(guard.Guard, "_judge", lambda self, call: calls.append(call.name) or judge(self, call))
+    run("import torch; list(torch.utils.data.DataLoader(range(300), num_workers=1))", project)
+    assert len([name for name in calls if not name.startswith("unlink")]) < 100
+
+
 def test_trackers_are_off(project):
     (project / "wandb.py").write_text("def init(**options):\n    print(options)\n")
     code = "import wandb; wandb.init(mode='online'); print(os.environ['WANDB_MODE'])"

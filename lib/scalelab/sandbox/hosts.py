@@ -8,6 +8,8 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 RESOLVED, REFUSED = "resolved.txt", "refused.txt"  # in the layer's folder, with a line for each
+# The kernel's filter sees only an address's length. Python pads the paths of the command's own sockets to this one.
+OWN_PATH_LENGTH = 103
 
 
 class Host(NamedTuple):

@@ -15,18 +15,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from scalelab.sandbox.hosts import OWN_PATH_LENGTH
+
 
 class Syscall(NamedTuple):
     x86_64: int
     aarch64: int | None = None
     arguments: str = ""  # a letter for each, as files.py explains
     only_if: tuple[int, int] | None = None  # an argument's position, and the bits of which it must have one
+    unless: tuple[int, int] | None = None  # an argument's position, and the value with which it passes unjudged
 
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# A DataLoader's worker hands each tensor over through new shared memory and a connection, which must not wait for us.
+# shm_open() has these flags, with which no file that exists can change.
+NEW_SHARED_MEMORY = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_CLOEXEC", 0)
 HELD = {
     "open": Syscall(2, None, "p", only_if=(1, WRITING)),
-    "openat": Syscall(257, 56, "dp", only_if=(2, WRITING)),
+    "openat": Syscall(257, 56, "dp", only_if=(2, WRITING), unless=(2, NEW_SHARED_MEMORY)),
     "creat": Syscall(85, None, "p"),
     "truncate": Syscall(76, 45, "p"),
     "unlink": Syscall(87, None, "r"),
@@ -60,7 +66,7 @@ HELD = {
     "removexattr": Syscall(197, 14, "p"),
     "lremovexattr": Syscall(198, 15, "n"),
     "fremovexattr": Syscall(199, 16, "f"),
-    "connect": Syscall(42, 203),
+    "connect": Syscall(42, 203, unless=(2, OWN_PATH_LENGTH + 3)),  # with its family and its last zero
     "sendto": Syscall(44, 206, only_if=(5, 0xFFFFFFFF)),  # with an address
     "listen": Syscall(50, 201),
     "kill": Syscall(62, 129),
@@ -125,6 +131,14 @@ def _program(architecture: int) -> list[tuple[int, int, int, int]]:
             position, bits = condition
             test = [(LOAD, 0, 0, ARGUMENTS_AT + 8 * position), (IF_ANY_BIT, 0, 1, bits)]
             action = [*test, *action, (RETURN, 0, 0, ALLOW)]
+        if exception := HELD[name].unless:
+            position, value = exception
+            action = [
+                (LOAD, 0, 0, ARGUMENTS_AT + 8 * position),
+                (IF_EQUAL, 0, 1, value),
+                (RETURN, 0, 0, ALLOW),
+                *action,
+            ]
         program += [(IF_EQUAL, 0, len(action), number), *action]
     return [*program, (RETURN, 0, 0, ALLOW)]
 

@@ -6,9 +6,9 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from scalelab.diagnose.inside.patching import wrap
+from scalelab.diagnose.inside.patching import after_import, wrap
 from scalelab.sandbox import hosts
-from scalelab.sandbox.hosts import REFUSED, RESOLVED, Host
+from scalelab.sandbox.hosts import OWN_PATH_LENGTH, REFUSED, RESOLVED, Host
 
 
 def install(folder: str, opened: list[Host], judged: bool) -> None:
@@ -39,6 +39,11 @@ def install(folder: str, opened: list[Host], judged: bool) -> None:
             check(Host(os.path.realpath(address)))
         return original(connection, *args)
 
+    def own_client(original: Any, address: Any) -> Any:
+        is_own = isinstance(address, str) and address.startswith(f"{folder}/tmp/pymp-")
+        return original(address.rjust(OWN_PATH_LENGTH, "/") if is_own else address)
+
+    after_import("multiprocessing.connection", lambda module: wrap(module, "SocketClient", own_client))
     wrap(socket, "getaddrinfo", look_up)
     for method in () if judged else ("connect", "connect_ex", "sendto"):
         wrap(socket.socket, method, connect)
