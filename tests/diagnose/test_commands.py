@@ -47,7 +47,9 @@ def diagnose(command, **options):
 )
 def test_the_commands_own_count_is_the_largest(command, counts):
     answer = diagnose(command)
-    assert batches(answer) == [(count, 4 * count) for count in counts] and answer["command"] == command
+    assert batches(answer) == [(count, 4 * count) for count in counts] and answer["command"] == command.replace(
+        "slurm", "…"
+    )
 
 
 def test_a_shell_script_that_sets_up_its_run(project):
@@ -119,7 +121,7 @@ def test_a_hang_with_p2p_is_that_trials_finding(when, monkeypatch):
         "scalelab.diagnose.node.Node.nccl_lines", lambda *_: ["Channel 00 : 0[0] -> 1[1] via SHM/direct"]
     )
     answer = diagnose(f"NCCL_P2P_DISABLE=1 {TORCHRUN} train.py p2p-hangs-at-{when}", startup_s=1)
-    assert "Keep NCCL_P2P_DISABLE" in ids(answer)["p2p-hangs"]["message"]
+    assert "Keep NCCL_P2P_DISABLE" in ids(answer)["transport-hangs"]["message"]
     assert answer["baseline"] == "script" and answer["speedup"] and not {"no-p2p", "counts-left-out"} & set(ids(answer))
 
 

@@ -306,6 +306,7 @@ def test_a_cached_model_loads_and_a_missing_one_names_the_hub(project, monkeypat
     monkeypatch.delenv("HF_ENDPOINT", raising=False)
     code = "from huggingface_hub import hf_hub_download as get; print(open(get('a/{}', 'config.json')).read())"
     assert launched(python(code.format("b")), project)[:3] == (0, "cached\n", [])
+    assert launched(python("print('see https://huggingface.co/docs'); 1 / 0"), project)[2] == []
     status, _, refused, _ = launched(python(code.format("c")), project)
     assert (status, refused) == (1, ["huggingface.co"])
 

@@ -69,6 +69,7 @@ def test_the_command_to_run_lacks_only_its_secrets():
         "{'train_runtime': 12.5, 'train_samples_per_second': '7.843'}",
         "NCCL INFO comm 0x55d0c8a3e2f0A1 rank 0 nranks 2, NCCL_SOCKET_IFNAME=enp3s0",
         "WorkNCCL(SeqNum=1, OpType=ALLREDUCE, Timeout(ms)=600000)",
+        "AttributeError: 'GPT2LMHeadModel' object has no attribute 'gradient_checkpointing_enable'",
         "ConvolutionBackward0 of p2pBandwidthLatencyTest",
         "torchrun --nproc-per-node 4 train.py --batch-size=32, as the asker's script doesn't",
     ],
@@ -80,8 +81,17 @@ def test_a_log_line_keeps_what_findings_rest_on(line):
 def test_no_random_secret_is_shown_wherever_it_stands():
     draw = random.Random(0)
     in_source = ["f({!r})", "x = [\n  {!r},\n]", "x = 1  # {}", '"""\n\n{}\n"""', "f(f'{{a}}{}')", "x = 'a\\\n{}'"]
-    in_command = ["{}", "--x {}", "--x={}", "X={}", "--x 'a {}'", "--x https://a:{0}@h.invalid/{0}?{0}#{0}"]
+    in_command = [
+        "{}",
+        "t.py -m {}",
+        "--x {}",
+        "--x={}",
+        "X={}",
+        "--x 'a {}'",
+        "--x https://a:{0}@h.invalid/{0}?{0}#{0}",
+    ]
     in_log = ["run --x {}", "X={} run", "{{'x': '{}'}}", "Namespace(x='{}')", "sent to https://h.invalid/{}"]
+    in_log += ["Max retries exceeded with url: /a?b={}", "Command '['curl', '-u', 'ann:{}', 'x']' returned 7"]
     for _ in range(300):
         letters = draw.choice([string.ascii_lowercase, string.hexdigits, string.ascii_letters + string.digits])
         secret = "".join(draw.choices(letters, k=draw.randint(10, 40)))

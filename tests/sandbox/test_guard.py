@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from scalelab.sandbox import guard, hosts, landlock, network
+from scalelab.sandbox import files, guard, hosts, landlock, network
 from tests.diagnose.test_diagnose import snapshot
 
 pytestmark = pytest.mark.skipif(bool(guard.missing()), reason="needs the kernel's guard")
@@ -65,7 +65,7 @@ def outcomes(statements, own, cwd=None, opened=(), peers=None):
             except OSError as error: print(type(error).__name__)
     """
     words, started = [sys.executable, "-Bc", textwrap.dedent(code)], []
-    permissions = guard.Permissions([], list(map(hosts.parse, opened)))
+    permissions = guard.Permissions([], list(map(hosts.parse, opened)), True, files.shared_memory())
     with closing(guard.Guard(own, permissions, peers or {}, lambda pid: pid == started[0].pid)) as guarded:
         guarded.start(lambda: started.append(subprocess.Popen(words, cwd=cwd, stdout=subprocess.PIPE, text=True)))
         return started[0].communicate()[0].split()
@@ -133,10 +133,17 @@ def test_its_own_servers_are_reached_also_before_they_listen(own):
     assert not hosts.recorded(own / hosts.REFUSED)
 
 
+def test_looking_up_addresses_is_no_connection(own):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        statements = [f"socket.getaddrinfo(None, {server.getsockname()[1]})"]
+        statements += ["socket.socket(type=socket.SOCK_DGRAM).connect(('127.0.0.1', 80))"]
+        assert outcomes(statements, own) == ["done", "done"] and not hosts.recorded(own / hosts.REFUSED)
+
+
 def test_a_peers_ranks_are_reached_and_its_older_servers_are_not(own):
     with socket.create_server(("127.0.0.1", 0)) as database:
         peers = network.as_peer()
-        with socket.create_server(("127.0.0.1", 0)) as rank:
+        with socket.create_server(("127.0.1.1", 0)) as rank:  # where Debian puts the machine's name
             statements = [f"socket.create_connection({each.getsockname()})" for each in (database, rank)]
             assert outcomes(statements, own, peers=peers) == ["PermissionError", "done"]
 

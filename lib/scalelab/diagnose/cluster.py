@@ -16,7 +16,8 @@ from scalelab.diagnose.program import Program
 from scalelab.diagnose.wire import Message, Wire, connect
 from scalelab.errors import RunFailed
 from scalelab.sandbox.guard import Permissions
-from scalelab.sandbox.network import Peers
+from scalelab.sandbox.hosts import Host
+from scalelab.sandbox.network import Peers, addresses_of
 
 JOIN_LIMIT_S = 300
 AGENTS = -1  # stands in for a launch's number
@@ -102,8 +103,13 @@ class Cluster:
 
     def peers(self, node: int) -> Peers:
         """Its own come last, since every machine has the loopback address."""
-        nodes = [*self.descriptions, self.descriptions[node]] if self.size > 1 else []
-        return {address: ports for each in nodes for address, ports in each["peer"].items()}
+        if self.size == 1:
+            return {}
+        first_ports = next(iter(self.descriptions[0]["peer"].values()))
+        peers = {address.name: first_ports for address in addresses_of(Host(self.host))}  # it may be no interface's
+        for each in [*self.descriptions, self.descriptions[node]]:
+            peers |= each["peer"]
+        return peers
 
     def running(self) -> list[int]:
         """The launches that are alive."""

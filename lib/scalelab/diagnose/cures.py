@@ -126,9 +126,10 @@ def settings(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
         yield _tried(found, experiment, "nccl", "gloo-on-gpus", message, 'Use init_process_group("nccl").')
     switches = experiment.notes.get("socket-switches", "")
     if facts.get("transport_hung"):
-        message = f"Keep {switches}: without that, the job hung. The cause is in the machine, and not in the script."
+        message = f"Keep {switches}: without that, the job hung."
         remedy = "Ask whoever runs it to check P2P. The usual causes are PCIe's ACS and the IOMMU."
-        yield Finding("p2p-hangs", "warning", message, remedy, where=place(experiment, *PLACES["transport"]))
+        remedy = remedy if "NCCL_P2P_" in switches else ""
+        yield Finding("transport-hangs", "warning", message, remedy, where=place(experiment, *PLACES["transport"]))
         return
     if not (said := [line for line in top.log if "NET/Socket" in transports([line])]):
         if "NCCL_P2P_" in switches and transports(top.log) == ["SHM"]:

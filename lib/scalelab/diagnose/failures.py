@@ -82,8 +82,10 @@ def _closed_network(cluster: Cluster, launch: int, output: str) -> str:
     if not (refused := refused_hosts(cluster, launch, output)):
         return ""
     flags = " ".join(f"`allow_hosts` {shlex.quote(host)}" for host in refused)
+    is_remote = any(re.match(r"(?!127\.)\d+\.\d|\[\w", host) for host in refused)
+    by_name = "\nIf a name leads there, give that name in full, since its address can change." * is_remote
     return (
-        f"\nscalelab kept the script from reaching {', '.join(refused)}. If it needs that, add {flags}\n"
+        f"\nscalelab kept the script from reaching {', '.join(refused)}. If it needs that, add {flags}{by_name}\n"
         "What it sends there then really arrives, and a diagnosis spoils the weights. It is safer to switch uploads "
         "and notices off, and to download what it needs beforehand."
     )

@@ -23,13 +23,13 @@ from scalelab.diagnose.program import Program
 from scalelab.diagnose.wire import BOOT, SETTINGS, SHOW_STACK, with_boot
 from scalelab.errors import BadInput
 from scalelab.results.nccl import telling_lines
-from scalelab.sandbox import caches, hosts, network
+from scalelab.sandbox import caches, files, hosts, network
 from scalelab.sandbox.guard import Guard, Permissions
 from scalelab.timing import processes, telemetry
 from scalelab.timing.machine import cgroup_quota, gpu_count, usable_cores
 
 NO_SPACE, LEAST_FREE_BYTES = re.compile("No space left|Disk quota exceeded"), 2**22
-OFFLINE = re.compile("huggingface.co|HF_HUB_OFFLINE|[Oo]ffline ?[Mm]ode")
+OFFLINE = re.compile("OfflineModeIsEnabled|LocalEntryNotFoundError|OSError: We couldn't connect to 'http")
 
 
 class Node:
@@ -48,7 +48,7 @@ class Node:
         self._guards: dict[int, Guard] = {}
         self._compiled = self.folder / "compiled"
         self.writable = [*permissions.writable, str(self._compiled)]
-        self._permissions = permissions._replace(writable=self.writable)
+        self._permissions = permissions._replace(writable=self.writable, kept_shared=files.shared_memory())
         caches.make_copies(self._compiled, program.environment)
 
     def _log(self, launch: int, number: int) -> Path:

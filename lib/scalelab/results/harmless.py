@@ -11,7 +11,7 @@ from scalelab.results import privacy
 from scalelab.results.privacy import SECRET
 
 HIDDEN = "…"
-LONGEST_VALUE, MOST_DIGITS, LONGEST_QUOTED = 40, 9, 24
+LONGEST_VALUE, MOST_DIGITS, LONGEST_QUOTED, NAME_WITHIN = 40, 9, 24, 80
 # Each may end in a number, as in bf16 and resnet50.
 WORDS = """
     true false none null yes no on off auto default all max min mean sum avg first last best random fixed plain
@@ -27,7 +27,7 @@ WORDS = """
     tiny mini small base large xl cased uncased mnist cifar imagenet coco wikitext cd export exec tee
 """
 KNOWN = frozenset(WORDS.split())
-FLAG = re.compile(r"--[a-z][a-z0-9_.-]{0,50}|-[a-zA-Z]{1,3}")
+FLAG = re.compile(r"--[a-z](?:[a-z0-9_.-]|[A-Z][a-z]{2}){0,50}|-[a-zA-Z]{1,3}")
 SETTING = re.compile(r"(?:NCCL|CUDA|CUBLAS|TORCH|PYTORCH|GLOO|OMP|MKL|MASTER|SLURM|TOKENIZERS)_[A-Z0-9_]+")
 ASSIGNMENT = re.compile(r"(?s)([+~-]{0,2}[A-Za-z_][\w./@-]*=)([^=].*)")
 STORAGE = re.compile(r"(?:s3|gs|hf|file|tcp|env)://[^?@]*")
@@ -37,8 +37,13 @@ LITERAL = re.compile(r"""[ \t]*#[^\n]*|('''|\"\"\")((?:\\.|.)*?)(\1|\Z)|(['"])((
 BEFORE_KEY = {"]": re.compile(r"[\w\])]\[$"), ":": re.compile(r"(?:^|[{,])\s*$")}  # by what follows it
 QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)\1(?!\w)""")
 ARGUMENT = re.compile(r"""((?<![\w-])--[a-z][\w.-]*[ =]|\b(?:[A-Z][A-Z0-9_]*|[a-z_]+\.[\w.]+)=)(?!-)([^\s'"]+)""")
-RANDOM = re.compile(r"(?<![^\W_])(?!0x)(?=[^\W_]*\d)(?:(?=[^\W_]*[a-z])(?=[^\W_]*[A-Z])[^\W_]{12,}|[^\W_]{20,})")
-CAMEL_CASE = re.compile(r"[a-z0-9]{0,6}(?:[A-Z][a-z]{2,}|\dd)+\d?")
+RANDOM = re.compile(
+    r"(?<![^\W_])(?!0x)(?=[^\W_]*\d)(?:(?=[^\W_]*[a-z])(?=[^\W_]*[A-Z])[^\W_]{12,}|[^\W_]{16,})"
+    r"|(?<!GPU-)\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+)
+CAMEL_CASE = re.compile(r"(?:[a-z0-9]{0,6}|[A-Z]{1,4}\d?[A-Z]{0,2})(?:[A-Z][a-z]{2,}\d?|\dd)+[A-Z]{0,3}")
+NAMES_CODE = re.compile(r"(?:(?:Attribute|Key|Type)Error:|attribute|named|argument|host=) ?$")  # what follows it
+URL_PATH = re.compile(r"(?<=url: )/\S+")  # as requests words a failure
 
 
 def is_harmless(value: str) -> bool:
@@ -48,6 +53,14 @@ def is_harmless(value: str) -> bool:
     parts = re.findall(r"[^\W_]+", value.lower())
     is_known = all(part.rstrip("0123456789") in KNOWN or re.fullmatch(r"\d+[a-z]{0,2}", part) for part in parts)
     return is_known and len(value) <= LONGEST_VALUE and sum(map(str.isdigit, value)) <= MOST_DIGITS
+
+
+def _without_random_letters(text: str) -> str:
+    return RANDOM.sub(lambda found: found[0] if CAMEL_CASE.fullmatch(found[0]) else HIDDEN, text)
+
+
+def _has_random_letters(text: str) -> bool:
+    return _without_random_letters(text) != text
 
 
 def _shown(value: str) -> str:
@@ -63,10 +76,10 @@ def source_lines(source: str) -> list[str]:
         quote, text = found[1] or found[4], found[2] or found[5] or ""
         if not quote:
             return ""
-        start = source.rfind("\n", 0, max(0, found.start() - 1)) + 1
-        before, after = source[start : found.start()], source[found.end() : found.end() + 1]
+        before = source[max(0, found.start() - NAME_WITHIN) : found.start()].rpartition("\n")[2]
+        after = source[found.end() : found.end() + 1]
         is_key = after in BEFORE_KEY and BEFORE_KEY[after].search(before)
-        if is_key and text.isidentifier() and not RANDOM.search(text):
+        if is_key and text.isidentifier() and not _has_random_letters(text):
             return found[0]
         is_named = privacy.holds_secret(before, text) and not FLAG.fullmatch(text)
         return quote + (HIDDEN if is_named else _shown(text)) + "\n" * text.count("\n") + quote
@@ -90,7 +103,7 @@ def command(words: list[str]) -> Command:
             secrets += inner.secrets
             continue
         name, value = "", word
-        if assignment := ASSIGNMENT.fullmatch(word):
+        if (assignment := ASSIGNMENT.fullmatch(word)) and not _has_random_letters(assignment[1]):
             name, value = assignment.groups()
         is_value = before.startswith("-") and "=" not in before and not word.startswith("--")
         if is_value and privacy.holds_secret(before, word):
@@ -98,7 +111,8 @@ def command(words: list[str]) -> Command:
         elif privacy.holds_secret(name.removesuffix("="), value):
             seen = SECRET
         else:
-            seen = _argument(value, is_program=before in ("", "-m") and not name)
+            is_module = before == "-m" and not any(each.endswith(".py") for each in shown)
+            seen = _argument(value, is_program=(is_module or not before) and not name)
         shown.append(name + seen)
         if seen in (SECRET, HIDDEN) or "://" in value:
             hidden.append(value.rstrip(";&|)"))
@@ -109,7 +123,7 @@ def command(words: list[str]) -> Command:
 def _looks_secret(value: str) -> bool:
     if STORAGE.fullmatch(value):
         return False
-    return bool(RANDOM.search(value.replace("/", " "))) or privacy.hide_named(value, homes=False) != value
+    return _has_random_letters(value) or privacy.hide_named(value, homes=False) != value
 
 
 def _argument(value: str, is_program: bool) -> str:
@@ -137,11 +151,15 @@ def log_line(text: str) -> str:
     """A line of a log or of an error keeps its words. Arguments, strings and random letters may be secrets."""
 
     def string(found: re.Match[str]) -> str:
-        is_value = found.string[: found.start()].rstrip().endswith(("=", ":"))
-        return found[1] + _shown(found[2]) + found[1] if is_value or len(found[2]) > LONGEST_QUOTED else found[0]
+        before, text = found.string[: found.start()], found[2]
+        if NAMES_CODE.search(before) and re.fullmatch(r"[\w.-]+", text):
+            return found[0]
+        is_key = found.string[found.end() :].startswith(":")
+        is_value = before.rstrip().endswith(("=", ":", "[", "',")) and not is_key
+        return found[1] + _shown(text) + found[1] if is_value or len(text) > LONGEST_QUOTED else found[0]
 
     def argument(found: re.Match[str]) -> str:
         return found[0] if SETTING.match(found[1]) else found[1] + _shown(found[2])
 
-    text = ARGUMENT.sub(argument, QUOTED.sub(string, privacy.hide_named(text)))
-    return RANDOM.sub(lambda found: found[0] if CAMEL_CASE.fullmatch(found[0]) else HIDDEN, text)
+    text = URL_PATH.sub(HIDDEN, privacy.hide_named(text))
+    return _without_random_letters(ARGUMENT.sub(argument, QUOTED.sub(string, text)))

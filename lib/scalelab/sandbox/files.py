@@ -35,11 +35,15 @@ def real_path(call: Call, name: str, folder: int = WORKING_FOLDER, follow: bool 
     return os.path.normpath(os.path.join(os.path.realpath(parent), last))
 
 
+def shared_memory() -> frozenset[str]:
+    return frozenset(os.listdir(SHARED_MEMORY) if os.path.isdir(SHARED_MEMORY) else [])
+
+
 class Files:
-    def __init__(self, writable: list[str]) -> None:
+    def __init__(self, writable: list[str], kept_shared: frozenset[str]) -> None:
         self.writable = [os.path.realpath(path) for path in writable]
         self.denied: deque[str] = deque(maxlen=MOST_KEPT)
-        self._shared_before = set(os.listdir(SHARED_MEMORY)) if os.path.isdir(SHARED_MEMORY) else set()
+        self._kept_shared = kept_shared
         self._shared_made: set[str] = set()
 
     def judge(self, call: Call) -> Verdict:
@@ -68,7 +72,7 @@ class Files:
         if not path.startswith(SHARED_MEMORY):
             return beneath(path, DEVICES)
         entry, _, rest = path.removeprefix(SHARED_MEMORY).partition("/")
-        if entry in self._shared_before:
+        if entry in self._kept_shared:
             return False
         if letter == "r" and not rest:
             self._shared_made.discard(entry)

@@ -24,13 +24,14 @@ class Permissions(NamedTuple):
     writable: list[str]
     hosts: list[Host]
     judged: bool = True  # the kernel holds its calls for us. Only the user may do without that
+    kept_shared: frozenset[str] = frozenset()  # the user's entries in /dev/shm. It may change any other
 
 
 class Guard:
     """Of one command. Its `folder` is writable too, and `is_own` tells its processes by their ids."""
 
     def __init__(self, folder: Path, permissions: Permissions, peers: Peers, is_own: Callable[[int], bool]) -> None:
-        self.files = Files([str(folder), *permissions.writable])
+        self.files = Files([str(folder), *permissions.writable], permissions.kept_shared)
         self._network = Network(folder, permissions.hosts, peers)
         self._is_own = is_own
         self._judged = permissions.judged

@@ -17,7 +17,7 @@ from scalelab.sandbox.files import beneath, real_path
 from scalelab.sandbox.hosts import REFUSED, RESOLVED, Host
 from scalelab.sandbox.seccomp import GO_ON, Call, Verdict
 
-DNS_PORT, LISTENING = 53, "0A"
+DNS_PORT, LOOK_UP_PORTS, LISTENING = 53, (0, 1, 9, 80), "0A"
 # Looking up names and users, the system's log, and the GPU driver's daemons.
 SYSTEM_SOCKETS = (
     "*/run/nscd/*",
@@ -56,7 +56,7 @@ def _is_local(address: str) -> bool:
     return False
 
 
-def _addresses(host: Host) -> list[Host]:
+def addresses_of(host: Host) -> list[Host]:
     with suppress(OSError, UnicodeError):
         if not set(host.name) & set("*/"):
             return [Host(str(found[4][0]), host.port) for found in socket.getaddrinfo(host.name, None)]
@@ -82,7 +82,7 @@ class Network:
         elif family in (socket.AF_INET, socket.AF_INET6):
             address = ipaddress.ip_address(raw[4:8] if family == socket.AF_INET else raw[8:24])
             verdict = self._internet(
-                Host(str(getattr(address, "ipv4_mapped", None) or address), int.from_bytes(raw[2:4]))
+                call, Host(str(getattr(address, "ipv4_mapped", None) or address), int.from_bytes(raw[2:4]))
             )
         if call.name == "sendto" and not verdict.goes_on:  # a sender of datagrams expects no error, and no answer
             return Verdict(value=call.arguments[2])
@@ -96,11 +96,12 @@ class Network:
         is_systems = any(fnmatch(path, pattern) for pattern in SYSTEM_SOCKETS)
         return GO_ON if is_systems else self._if_opened(Host(path))
 
-    def _internet(self, host: Host) -> Verdict:
-        if host.port in (0, DNS_PORT):
+    def _internet(self, call: Call, host: Host) -> Verdict:
+        machine = "127.0.0.1" if host.name.startswith("127.") else host.name
+        if host.port == DNS_PORT or host.port not in self.peers.get(machine, [host.port]):
             return GO_ON
-        if host.name in self.peers and host.port not in self.peers[host.name]:
-            return GO_ON
+        if os.getxattr(f"/proc/{call.thread}/fd/{call.integer(0)}", "system.sockprotoname").startswith(b"UDP"):
+            return self._datagrams(call, host)
         if _is_local(host.name):
             servers = {name for port, name in listeners() if port == host.port}
             if not servers:  # as when a rank comes before the one that it is to meet
@@ -109,12 +110,17 @@ class Network:
                 return GO_ON
         return self._if_opened(host)
 
+    def _datagrams(self, call: Call, host: Host) -> Verdict:
+        """Connecting sends nothing. That is how programs find their own address, and how glibc sorts a name's."""
+        is_look_up = call.name == "connect" and host.port in LOOK_UP_PORTS
+        return GO_ON if is_look_up or self._is_opened(host) else Verdict(error=errno.ENETUNREACH)
+
     def _is_opened(self, host: Host) -> bool:
         """A name can lead to another address each time, so those that the command's Pythons were given count too."""
         known = [*self.opened, *map(hosts.parse, hosts.recorded(self.folder / RESOLVED))]
         if any(each.covers(host) for each in known):
             return True
-        return any(address.covers(host) for each in self.opened for address in _addresses(each))
+        return any(address.covers(host) for each in self.opened for address in addresses_of(each))
 
     def _if_opened(self, host: Host) -> Verdict:
         if self._is_opened(host):

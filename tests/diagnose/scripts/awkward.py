@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 
-class Misconfigured(Exception):
+class ConfigurationError(Exception):
     pass
 
 
@@ -37,7 +37,7 @@ def main(how):
     if how == "refuses":
         assert dist.get_world_size() > 1, f"one is too few for {sys.argv} and {os.environ['MY_TOKEN']}"
     if how == "misconfigured" and dist.get_world_size() == 1:
-        raise Misconfigured("you asked for two cards")
+        raise ConfigurationError("you asked for two cards")
     if how == "one-card" and os.environ["LOCAL_RANK"] != "0":
         raise RuntimeError("words that no one has seen before")
     if how == "p2p-hangs-at-start" and os.environ["NCCL_P2P_DISABLE"] == "0":
