@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import subprocess
 import sys
 
@@ -229,6 +230,20 @@ def test_limits_are_refused_before_all_is_read(explain, tmp_path, monkeypatch):
         file.truncate(files.MOST_BYTES + 1)
     with pytest.raises(scalelab.BadInput, match="limit of 8 GiB"):
         scalelab.explain_files(tmp_path / "sparse")
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_gzip_past_the_limit_is_refused_by_its_start_and_within_it_is_read(explain, monkeypatch, layers):
+    def packed(count):
+        noise = random.Random(0)
+        data = (job() + "".join(f"noise {noise.getrandbits(64)}\n" for _ in range(count))).encode()
+        return gzip.compress(gzip.compress(data, 1), 1) if layers == 2 else gzip.compress(data, 1)
+
+    for name, size in {"MOST_BYTES": 2**23, "RATIO_FROM_BYTES": 2**20, "CHUNK_BYTES": 2**18}.items():
+        monkeypatch.setattr(files, name, size)
+    with pytest.raises(scalelab.BadInput, match="By the ratio of its start"):
+        explain(packed(360_000))
+    assert explain(packed(280_000))["files"][0]["kind"] == "nccl-log"
 
 
 @pytest.mark.parametrize("given", [None, 3, [], ["a.log", None], [["a.log"]], b"a.log"])

@@ -176,3 +176,9 @@ def test_the_cases(names, speedups, raised):
     series = answer["files"][0]["facts"].get("series", [])
     assert [each["speedup"] for each in series] == pytest.approx(speedups, abs=0.005)
     assert raised in {finding["id"] for finding in answer["findings"]}
+
+
+@pytest.mark.parametrize("path", sorted(CASES.glob("prose/*")), ids=lambda path: path.name)
+def test_the_cases_in_prose(path):
+    answer = scalelab.explain_files(path).as_dict()
+    assert answer["files"][0]["facts"].get("speedup") is None and answer["findings"][0]["id"] == "needs-numbers"

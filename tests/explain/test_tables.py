@@ -87,25 +87,23 @@ def test_step_time_is_not_throughput_and_a_bare_batch_has_two_readings(explain):
         ("gpus,strategy,micro batch,s/it\n1,none,4,1\n2,tensor parallel,4,0.8", 1.25),
         ("With tensor parallelism:\n\ngpus,s/it\n1,1\n4,0.4", 2.5),
         ("Images per second, per GPU\ngpus,img/s\n1,100\n4,90", 3.6),
-        ("gpus,img/s\n1,100\n4,90\n\nNote: all rates are per device.", 3.6),
+        ("gpus,img/s\n1,100\n4,90\n\nThroughput is per device.", 3.6),
         ("Throughput with batch size 32 per GPU and 4 workers per GPU\ngpus,img/s\n1,100\n4,360", 3.6),
         ("Batch size 32 per GPU.\n\n| GPUs | s/it |\n|---|---|\n| 1 | 0.5 |\n| 4 | 1.0 |", 2),
         ("Strong scaling\ngpus,s/it\n1,1.0\n4,0.5", 2),
-        ("The batch is per GPU.\ngpus,batch,s/it\n1,32,0.5\n4,32,1.0", 2),
         ("Time per epoch\ngpus,time (min)\n1,30\n2,20", 1.5),
         ("Time for 1000 steps, global batch 64\ngpus,total time\n1,300\n2,200", 1.5),
         ("| | 1 GPU | 2 GPUs |\n|---|---|---|\n| Epoch time | 120 sec | 80 sec |\n| Perplexity | 84 | 92 |", 1.5),
-        ("Each run is 100 iterations with batch 32 per GPU.\ngpus,total time (s)\n1,25\n4,50", 2),
+        ("Time for 100 iterations, batch 32 per GPU.\ngpus,total time (s)\n1,25\n4,50", 2),
         ("gpus,dataset_size,epoch_time_s\n1,10000,90\n4,40000,100", 3.6),
         ("gpus,epoch,time_s\n1,1,100\n1,2,100\n4,1,40\n4,2,40", 2.5),
         ("gpus,img/s\n1,100\n4,300\n8 (projected),800", 3),
         ("state,gpus,epoch_seconds\nfinished,1,300\nfinished,2,200\ncrashed,4,12", 1.5),
         ("gpus,epoch time\n1,1:00:00\n4,20:00", 3),
-        ("CUDA_VISIBLE_DEVICES;s/epoch\n0;300\n0,1,2,3;100", 3),
         ("Name,config.devices,summary.samples_per_sec\nsun-1,1,120\nfog-3,4,360", 3),
         ("Nodes x GPUs,seq/s\n1x1,50\n4x8,1300", 26),
         ("||GPUs||Epoch time||\n|1|55 min|\n|4|22 min|", 2.5),
-        ("gpus,img/s\n1,100\n2,90\n\nThe above is per GPU.", 1.8),
+        ("gpus,img/s\n1,100\n2,90\n\nPer GPU.", 1.8),
         ("gpus,TFLOPs/s/GPU,samples/s\n8,150,10\n16,140,18", 1.8),
         ("Setup,img/s\n1x A100,100\n4x A100,380", 3.8),
         ("gpus,instance,link,img/s\n1,p3.2xlarge,none,100\n4,p3.8xlarge,NVLink,380", 3.8),
@@ -163,7 +161,7 @@ def test_several_models_cards_or_runs_are_several_series(explain, table, wanted)
         ("GPU,it/s\n1,5.1\n2,5.0\n3,2.2", "may number the GPUs, or count them"),
         ("DataLoader workers:\n\nworkers,epoch time\n1,300\n4,90", "counts a DataLoader's workers"),
         ("node,gpus,img/s\nA100 box,1,100\nT4 box,4,90", "“A100” and “T4”"),
-        pytest.param("gpus,img/s\n1,2\n" * 101, "limit of 100 tables", id="many"),
+        pytest.param("Run:\ngpus,img/s\n1,2\n" * 101, "limit of 100 tables", id="many"),
         ("gpus,ideal img/s\n1,100\n4,400", "No column looks like measured training: “ideal img/s”"),
         ("gpus,img/s per node\n8,100\n16,90", "no column counts the nodes"),
         ("gpus,pp,micro batch,s/it\n1,1,4,1\n4,4,4,1", "several micro-batches"),
@@ -186,6 +184,17 @@ def test_an_epoch_under_weak_scaling_has_two_readings_and_far_over_linear_is_dou
     [series] = explain("Weak scaling\ngpus,epoch time\n1,90\n4,100")["files"][0]["facts"]["series"]
     assert [each["speedups"][-1] for each in series["readings"]] == [0.9, 3.6]
     assert set(found(explain("gpus,img/s\n1,10\n2,90"))) == {"faster-than-linear"}
+
+
+def test_processes_may_each_train_a_model_of_their_own(explain):
+    [series] = explain("processes,epoch time\n1,60\n10,90")["files"][0]["facts"]["series"]
+    assert [each["speedups"][-1] for each in series["readings"]] == pytest.approx([2 / 3, 20 / 3])
+
+
+def test_a_caption_in_prose_is_quoted_and_not_read(explain):
+    answer = explain("I doubt that these rates are per GPU.\n\ngpus,img/s\n1,100\n4,300")
+    assert answer["files"][0]["facts"]["speedup"] == 3
+    assert [quote["line"] for quote in found(answer)["rows-left-out"]["quotes"]] == [1]
 
 
 def test_a_table_on_its_side_quotes_real_lines(explain):

@@ -1,4 +1,4 @@
-"""Training logs and posts: the workers, the batch and the speed are found, or asked for."""
+"""Training logs and typed lines: the workers, the batch and the speed are found, or asked for."""
 
 import json
 
@@ -60,36 +60,21 @@ RICH = "Epoch 0/9 ━━━━╸━━━ 100/{} 0:00:10 • 0:01:00 {:.2f}it/s
         (["- **single GPU**: 1,200 samples/sec\n- **4x V100**: 3.6k samples/sec"], 3),
         (["1 GPU: 100 img/s per GPU\n4 GPUs: 90 img/s per GPU"], 3.6),
         (["Batch size 32 per GPU.\n1 GPU: 0,5 s/it\n4 GPUs: 1 it/s"], 2),
-        (["1 GPU: 0.5 s/it\n4 GPUs: 250 ms/step\nThe global batch size is 64 in both cases."], 2),
+        (["Batch 32 per GPU.\n1 GPU: 0.50 seconds/iteration\n4 GPUs: 0.80 seconds/iteration"], 2.5),
+        (["1 GPU: 0.5 s/it\n4 GPUs: 250 ms/step\nGlobal batch size: 64"], 2),
         (["1 GPU, batch size 32: 0.5 s/it\n4 GPUs, total batch size 128: 1.0 s/it"], 2),
-        (["gpus=1 bs=32 per gpu step_time=0.5\ngpus=4 bs=32 per gpu step_time=1.0"], 2),
-        (["With batch size 4, a single gpu needs about 12 minutes per epoch.\n4 gpus need 30 minutes per epoch."], 0.4),
-        (["An epoch takes 1h 30m on one GPU and 45 min on two."], 2),
-        (["An epoch took 4 hours on one A100 and 2 on two."], 2),
-        (["With 1, 2 and 4 GPUs I get 100 img/s, 180 img/s and 300 img/s."], 3),
+        (["1 GPU: 0.5 s per step, batch 32\n4 GPUs: 1 s per step (per-GPU batch 32)"], 2),
+        (["Batch 64 per GPU\n1 GPU: 1 s/it\nBatch 16 per GPU\n4 GPUs: 0.5 s/it"], 2),
+        (["Tensor parallelism, batch 8 per GPU\n1 GPU: 1 s/it\n4 GPUs: 0.5 s/it"], 2),
+        (["gpus=1 batch_size_per_gpu=32 step_time=0.5\ngpus=4 batch_size_per_gpu=32 step_time=1.0"], 2),
         (["Time per epoch:\n1 GPU: 0:30:00\n2 GPUs: 0:20:00"], 1.5),
-        (["On 1 GPU an epoch takes 120 s.\nOn 4 GPUs it should take 30 s.\nBut I get 100 s per epoch."], 1.2),
-        (["The paper says 8 GPUs reach 3000 img/s. For me 1 GPU gives 200 img/s. 2 GPUs give 300 img/s."], 1.5),
-        (["1 GPU: 2 and a half hours per epoch\n2 GPUs: 1 hour 40 per epoch"], 1.5),
-        (["An epoch takes an hour and a half on one GPU, and half an hour on four."], 3),
         (["1 GPU: 1h 20m per epoch\n2 GPUs: 50m per epoch"], 1.6),
-        (["1 GPU: 400 img/s\n4 GPUs: 300 img/s each"], 3),
         (["Throughput per GPU:\n1 GPU: 400 img/s\n4 GPUs: 300 img/s"], 3),
-        (["1 GPU: 50 ms/step, 2000 steps per epoch\n4 GPUs: 100 ms/step, 500 steps per epoch"], 2),
-        (["1 GPU: 1 s/it (batch 64)\n4 GPUs: 2 s/it (batch 64 x 4)"], 2),
-        (["With nn.DataParallel and batch size 8:\nRTX 3090 x 1: 5 s/step\nRTX 3090 x 2: 2.5 s/step"], 2),
-        (["One GPU takes 20 min per epoch. With two docker containers, one GPU each, it takes 25 min."], 0.8),
-        ([bar(5, 1000) + "^ this is 1 GPU\n" + bar(4, 250) + "^ this is 4 GPUs\n"], 3.2),
         (["1 GPU\n800/800 [====] - 32s 40ms/step - loss: 1.1\n4 GPUs\n200/200 [====] - 10s 50ms/step"], 3.2),
-        (["Images/sec\n1 GPU: 100\n2 GPUs: 150"], 1.5),
+        ([bar(5, 1000, "1 GPU:") + bar(4, 250, "4 GPUs:")], 3.2),
         (["8 GPUs: 800 img/s\n2 nodes with 8 GPUs each: 1200 img/s"], 1.5),
+        (["1. 1 × RTX 3090: ~800 img/s\n2. 2 nodes x 4 RTX 3090: 1,200 img/s"], 1.5),
         (["1 node: 800 img/s\n2 nodes: 1200 img/s"], 1.5),
-        (["1 GPU: 100 img/s (validation 900 img/s)\n2 GPUs: 150 img/s, but I expected 200 img/s"], 1.5),
-        (["On one GPU an epoch takes 10 min, with 3 min of data loading. On two GPUs an epoch takes 8 min."], 1.25),
-        (
-            ["My model is not large, and I found that it trains at 100 img/s on\none GPU and 120 img/s on two."],
-            1.2,
-        ),
         (
             ["2 GPU\n```\nBatch [20] Speed: 30.00 samples/sec acc=0.4\n```\n1 GPU\n```\nSpeed: 120.0 samples/sec\n```"],
             0.25,
@@ -110,7 +95,8 @@ RICH = "Epoch 0/9 ━━━━╸━━━ 100/{} 0:00:10 • 0:01:00 {:.2f}it/s
         ([f"GPU number: {n}\nglobal_step=9, RunningAvgSamplesPerSec={s}" for n, s in ((2, 50.0), (8, 150.0))], 3),
         (
             [
-                f"on {n} devices\n" + lines("epoch 1: {n} wps={value}, bsz=1{n}", s, s, s)
+                f"2026-01-02 03:04:05 | INFO | fairseq_cli.train | training on {n} devices (GPUs/TPUs)\n"
+                + lines("epoch 1: {n} / 900 wps={value}, bsz=1{n}", s, s, s)
                 for n, s in ((1, 200), (8, 900))
             ],
             4.5,
@@ -130,13 +116,12 @@ RICH = "Epoch 0/9 ━━━━╸━━━ 100/{} 0:00:10 • 0:01:00 {:.2f}it/s
             ],
             1.5,
         ),
-        (["After training ~36 hours with 1 GPU:\n100 img/s\nAfter training ~36 hours with 4 GPUs:\n200 img/s"], 2),
         ([lightning(1, 10, 782) + lightning(4, 7, 196)], 2.8),
         (["devices=1\n" + RICH.format(782, 10), "devices=2\n" + RICH.format(391, 8)], 1.6),
         ([trainer(1, 100) + trainer(4, 250)], 2.5),
         ([trainer(1, 100, accumulation=4), trainer(4, 250, accumulation=1)], 2.5),
         ([trainer(n, rate).partition("***** train")[0] for n, rate in ((1, 160), (4, 320))], 2),
-        ([state(32, 2, 2), state(48, 1.5, None)], 1.5),
+        (["1 GPU\n" + state(32, 2, 2), "2 GPUs\n" + state(48, 1.5, None)], 1.5),
         (
             [
                 f"$ torchrun --nnodes {n} --nproc_per_node=4 \\\n  a.py --micro-batch-size 8\n"
@@ -158,12 +143,9 @@ def test_the_speed_up_is_found(explain, texts, speedup):
     ("text", "readings"),
     [
         ("1 GPU: 4 seconds/iteration\n2 GPUs: 2.5 seconds/iteration", [1.6, 3.2]),
-        ("Four GPUs take 4 s per batch of 128 and one takes 0.5 s.", [0.125, 0.5]),
-        ("Tried with 4 GPUs, got around 5s-7s/it\n\nTried 1 GPU, got around 3s/it, which is still slow", [0.5, 2]),
         ("1 GPU:\n" + bar(4) + "2 GPUs:\n" + bar(3), [0.75, 1.5]),
-        ("1 GPU\n[rank0] step 9 400 samples/s\n4 GPUs\n[rank0] step 9 300 samples/s", [0.75, 3]),
+        ("1 GPU\n[rank0] step 9 speed: 400 samples/s\n4 GPUs\n[rank0] step 9 speed: 300 samples/s", [0.75, 3]),
         ("1 GPU: 60 s\n2 GPUs: 40 s", [1.5, 3]),
-        ("1 GPU: 1000 steps in 50 s\n2 GPUs: 500 steps in 50 s", [0.5, 1]),
         ("1 GPU, total batch 32: 0.5 s/it\n4 GPUs: 1.0 s/it", [0.5, 2]),
         (
             "".join(
@@ -192,8 +174,10 @@ def test_without_the_batch_there_are_two_readings_and_a_request(explain, text, r
             "Old code:\n1 GPU: 10 img/s\n2 GPUs: 15 img/s\nNew code:\n1 GPU: 10 img/s\n2 GPUs: 18 img/s",
             {"Old code": 1.5, "New code": 1.8},
         ),
-        ("1 GPU: 20 s/epoch\n8 GPUs, one loop: 40 s/epoch\n8 GPUs, forked: 4 s/epoch", {"one loop": 0.5, "forked": 5}),
-        ("ResNet: 1 GPU 10 img/s, 2 GPUs 19 img/s\nBERT: 1 GPU 9 seq/s, 2 GPUs 9 seq/s", {"ResNet": 1.9, "BERT": 1}),
+        (
+            "1 GPU: 20 s/epoch\n8 GPUs (one loop): 40 s/epoch\n8 GPUs (forked): 4 s/epoch",
+            {"one loop": 0.5, "forked": 5},
+        ),
     ],
 )
 def test_several_series_in_typed_lines(explain, text, wanted):
@@ -205,18 +189,15 @@ def test_several_series_in_typed_lines(explain, text, wanted):
     "texts",
     [
         ["1x A100: 1000 img/s\n4x T4: 900 img/s"],
-        ["1 GPU, fp32: 100 img/s\n2 GPUs, fp16: 500 img/s"],
+        ["1 GPU (fp32): 100 img/s\n2 GPUs (fp16): 500 img/s"],
         ["1 GPU: 100 img/s\n2 GPUs: 9000 tokens/s"],
         ["8 GPUs: 800 img/s\n2 nodes: 1200 img/s"],
         ["1 GPU: 100 img/s\n2 nodes, 8 GPUs: 1200 img/s"],
         ["1 GPU: 2.5 s/it\nmulti-GPU: 5 s/it"],
-        ["4 GPUs are slower than 1 GPU: 0.6 s/it vs 4 s/it"],
         ["1 GPU ran at 2.5 s/it for one model and at 3 it/s for another.\n2 GPUs: 5 s/it"],
         ["1 GPU: 1,250 s/it\n2 GPUs: 2 s/it"],
-        ["One GPU takes 100 s. Two GPUs are only 20 s faster."],
         ["1 GPU: 30 s/epoch\n1 GPU: 50 s/epoch\n2 GPUs: 33 s/epoch\n2 GPUs: 18 s/epoch\n2 GPUs: 60 s/epoch"],
         [f"world size: {n}\nhidden_size ..... {size}\n{bar(4)}" for n, size in ((16, 6144), (32, 7168))],
-        ["An epoch takes 2 h on one GPU.\n" + "\n" * 50 + "An epoch takes 9 h on 64 GPUs."],
         [screen(*[("0%", 3)] * n) + bar(n) for n in (2, 4)],
         ["The server has 8 GPUs.\n" + bar(4), "1 GPU\n" + bar(3)],
         [bar(4), bar(3)],
@@ -237,23 +218,58 @@ def test_runs_that_cannot_be_compared_give_no_speed_up(explain, texts):
         "#SBATCH --gres=gpu:4\n#SBATCH --time=04:00:00",
         "4 GPUs\nalgo throughput: 41848441035.8 bps",
         "torchrun --nproc_per_node 4 bench.py" + "\n" * 20 + "duration: 1.5 s",
-        "At 200 Gb/s, 8 GPUs will take 12 s for it.",
         "170500096it [00:02, 61124868.24it/s]",
         "# if not ddp, we are running on a single gpu, and one process is faster",
-        "GPU 1 takes 0.5 s while GPU 2 takes 0.9 s.",
     ],
 )
 def test_other_numbers_give_no_run(explain, text):
-    with pytest.raises(scalelab.BadInput, match="a training log with a speed"):
-        explain(text)
+    assert explain(text, NVLINK)["files"][0]["kind"] in ("unknown", "prose")
 
 
-def test_processes_with_a_model_each_are_no_workers_of_one_job(explain):
-    answer = explain("1 process: 60 s per epoch\n10 processes on the same GPU, each with its own model: 90 s per epoch")
-    [finding] = answer["findings"]
-    assert finding["message"].startswith("10 processes took 1.5× as long as one, so the GPU trained 6.7× as fast.")
-    ddp = "Each process has its own model on its GPU.\n1 GPU: 100 img/s\n2 GPUs: 150 img/s"
-    assert explain(ddp)["files"][0]["facts"]["speedup"] == 1.5
+def log(line, workers, value):
+    return f"world_size={workers}, batch size per GPU: 32\n" + lines(line, value, value, value)
+
+
+@pytest.mark.parametrize(
+    ("line", "values", "speedup"),
+    [
+        ("step {n} loss 2.1 samples/s {value}", (900, 2700), 3),
+        ("step {n} loss 2.1 samples/s {value} it/s 2 tok/s 5", (900, 2700), 3),
+        ("step {n} loss 2.1 {value} samples/s 0.5 s/it", (900, 2700), 3),
+        ("step {n} data 0.01 s/it, {value} samples/s", (900, 2700), 3),
+        ("step: {n} time: 2.5 samples/s/gpu: {value}", (900, 675), 3),
+        ("step {n} loss 2 {value} samples/s", (900, "2 700"), 3),
+        ("step {n} loss 2.1 {value} samples/s", ("9.00e+02", "2.70e+03"), 3),
+        ("step {n} loss 2.1 {value} samples/s", (900, "2.7k"), 3),
+        ("step {n} loss 2,1 time {value} s/it", ("0,500", "0,800"), 2.5),
+        ("step {n} loss 2.1 time {value} ms/step", (500, "1,250"), 1.6),
+        ("step={n} throughput=900 MB/s loss=2 step_time={value}", (0.5, 0.8), 2.5),
+        ("step {n} loss 2.1 {value} samples/s per node lr 0.1", (900, 2700), None),
+        ("step {n} loss 2.1 {value} samples/s", ("800-900", "2600-2700"), None),
+        ("step {n} val loss 2.1 {value} samples/s", (900, 2700), None),
+        ('{{"step": {n}, "data_time": 0.4, "time": {value}, "mode": "train"}}', (0.5, 0.8), 2.5),
+        ("01/10 09:20:37 - engine - INFO - Epoch(train) [1][{n}/99] eta: 2 days, 3:34:00 time: {value}", (1, 2), 2),
+        ("[01/10 09:20:37] d2.utils.events INFO:  eta: 1:00:00  iter: {n}  time: {value}  max_mem: 26M", (1, 2), 2),
+        (" iteration {n}/ 500 | consumed samples: 64 | elapsed time per iteration (ms): {value} |", (100, 200), 2),
+        ("| epoch 1 | {n}/ 2983 batches | lr 20.00 | ms/batch {value} | loss 7.6 |", (30, 60), 2),
+        ("[titan] 2026-01-02 03:04:05,678 - root - INFO - step: {n}  loss: 7  tps: {value}  tflops: 3", (90, 45), 2),
+        ("Epoch {n} took {value}s", (90, 30), 3),
+    ],
+)
+def test_a_number_is_a_whole_token_tied_to_its_label(explain, line, values, speedup):
+    answer = explain(log(line, 1, values[0]) + log(line, 4, values[1]), NVLINK)
+    assert answer["files"][0]["facts"].get("speedup") == (speedup and pytest.approx(speedup))
+
+
+def test_a_log_that_starts_anew_is_not_the_run_above(explain):
+    step = "step {n} loss 2.1 {value} samples/s"
+    text = log(step, 1, 100) + log(step, 2, 180) + "And then with all eight:\n" + lines(step, *[700] * 9)
+    assert explain(text)["files"][0]["facts"]["speedup"] == 1.8
+
+
+def test_a_point_that_may_mark_thousands_is_refused(explain):
+    with pytest.raises(scalelab.BadInput, match=r"line 2, “1\.800” may be a fraction or thousands"):
+        explain("1 GPU: 950 img/s\n2 GPUs: 1.800 img/s")
 
 
 def test_a_files_name_gives_the_count_and_the_answer_shows_its_lines(tmp_path):
@@ -279,40 +295,3 @@ def test_a_whole_post(explain):
     [file] = answer["files"]
     assert [each["kind"] for each in file["parts"]] == ["nccl-log", "topology", "timings", "question"]
     assert file["facts"]["speedup"] == 0.8 and {"socket-on-one-host", "slower-with-more"} <= set(found(answer))
-
-
-QUESTIONS = {
-    "threads-processes": (
-        "My CIFAR-10 CNN does 30 it/s on one GPU and only 9 it/s on 8 GPUs when a single process drives them all. "
-        "With a process for each it is much faster. How do I make the first way fast?",
-        [0.3, 2.4],
-    ),
-    "batch-lr": (
-        "I train on four GTX 1080 Ti with batch 128. Four GPUs take 4 s per batch, but one takes 0.6 s. "
-        "Utilisation is 10% against 50%. What can I do?",
-        [0.15, 0.6],
-    ),
-    "interconnect": (
-        "Two containers with a GPU each are slower than one GPU, yet on the bare machine the two are twice as fast. "
-        "I use DDP with a worker batch of 3, accumulated to 24, and NCCL 2.4.8.",
-        [],
-    ),
-    "raft-split": (
-        "A batch of 8 clips fits on one card. Still, a step takes 5.02 s on one RTX 3090 and 2.60 s on two. "
-        "6 or 12 loader workers make no difference. Why is it twice as fast?",
-        [1.93, 3.86],
-    ),
-    "gpu-sharing": (
-        "Ten processes train ten models on one GPU in 14 s, and one process takes 10 s. MPS hardly helps. How?",
-        [],
-    ),
-}
-
-
-@pytest.mark.parametrize("study", QUESTIONS)
-def test_each_question_gets_its_study_its_numbers_and_a_request(explain, study):
-    answer = explain(QUESTIONS[study][0])
-    assert f"scalelab report {study}" in (remedy := found(answer)["see-study"]["remedy"]) and ", or add " in remedy
-    series = answer["files"][0]["facts"].get("series", [])
-    speedups = [reading["speedups"][-1] for each in series for reading in each["readings"]]
-    assert speedups == pytest.approx(QUESTIONS[study][1], abs=0.005)

@@ -12,6 +12,10 @@ DELIMITERS = ("\t", "|", ";", ",", "  ", " ")
 NUMBER = re.compile(
     r"(?:\d{1,3}(?:[ '’_]\d{3})+(?!\d)(?:[.,]\d+)?|\d(?:[\d.,]*\d)?|[.,]\d+)(?:[eE][+-]?\d{1,2}(?!\d))?"
 )
+DECORATION = re.compile(r"""[*`]|^\s*=?["']|["']\s*$""")
+REMARK = re.compile(r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*|^#.*")  # "#DIV/0!" is a spreadsheet's way to say none
+CLOCK = re.compile(r"\d+:\d\d(?::\d\d?)?(?:[.,]\d+)?")
+SCALE = re.compile(r"(?<=\d) ?([kKMB])(?![A-Za-z])")  # a lower-case m is minutes
 SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 SPELLINGS = {
     r"micro ?sec(?:ond)?s?|usecs?": "us",
@@ -27,7 +31,13 @@ CARD = re.compile(
     r"((?i:[ahvp][1-9]00|g?[bh]200|a[2-6]000|a[134]0g?|l40?s?|t4|[kp][48]0|mi\d{3}x?|titan ?(?:xp?|v|rtx)?)"
     r"|[1-5]0[6-9]0(?i: ?ti)?)s?(?![A-Za-z\d]|[.,]\d)"
 )
-SENTENCE = re.compile(r"(?i)\b(?:the|is|are|was|were|it(?! ?/)(?<!/it)|i|we|but|why|than|that|this|takes?|took)\b")
+# Signs of a sentence. They only ever keep a line from being read.
+SENTENCE = re.compile(
+    r"(?i)(?<![\w/.-])(?:the(?! model:)|is|are|was|were|be|been|i|we|my|our|you|but|why|than|that|this|if|so|or|because"
+    r"|not|never|only|just|about|maybe|\w+(?:ful|al|ab|ib|sad|ugh)ly|\w+n['’]t|(?:sh|w|c)ould|will|might|must|can|ha[sd]|have"
+    r"|hop(?:e[sd]?|ing)|expect\w*|wish|want\w*|goal|target|claim\w*|says?|g[eo]ts?|g[ia]ves?|needs?|takes?|reach\w*)(?![\w/-])"
+    r"|\w[?!](?:\s|$)"
+)
 # Lines of nvidia-smi, NCCL and the like, which are full of numbers that are no timings.
 FOREIGN = re.compile(
     r"NCCL (?:INFO|WARN)|Pwr:Usage|Bus-Id|W */ *\d+W|[0-9A-F]{4}:[0-9A-F]{2}:[0-9A-F]{2}\.\d|Process name|D\\D"
@@ -41,31 +51,30 @@ class Row(NamedTuple):
     text: str
     cells: list[str]
 
+    @property
+    def quote(self) -> tuple[int, str]:
+        return self.line, self.text
+
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
 
 
-def splits(text: str, first: int) -> Iterator[tuple[str, list[Row]]]:
-    """The rows under each delimiter that they could have. `first` is the first line's number."""
-    text = re.sub("[│┃║]", "|", text)
-    lines = text.split("\n")
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter in ("  ", " "):
+        cells = re.split(f"{delimiter}+", line.strip())
+    else:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [" ".join(DECORATION.sub("", cell).split()) for cell in cells]
+
+
+def splits(lines: list[str], first: int) -> Iterator[tuple[str, list[Row]]]:
+    """The rows, without rules and empty ones, under each delimiter that they could have. `first` is a line's number."""
+    kept = [
+        (number, re.sub("[│┃║]", "|", line)) for number, line in enumerate(lines, first) if re.search(r"[^\W_]", line)
+    ]
     for delimiter in DELIMITERS:
-        if delimiter not in text:
-            continue
-        rows = []
-        if delimiter.isspace() and delimiter != "\t":
-            parsed = [(number, re.split(f"{delimiter}+", line.strip())) for number, line in enumerate(lines, 1)]
-        else:
-            reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
-            try:
-                parsed = [(reader.line_num, cells) for cells in reader]
-            except csv.Error:
-                continue
-        for number, cells in parsed:
-            cells = [" ".join(re.sub(r"[*`]|^\s*=?[\"']|[\"']\s*$", "", cell).split()) for cell in cells]
-            if re.search(r"\w", "".join(cells).replace("_", "")):  # not a rule, or an empty row
-                rows.append(Row(first + number - 1, lines[number - 1], cells))
-        yield delimiter, rows
+        if any(delimiter in line for _, line in kept):
+            yield delimiter, [Row(number, line, _cells(line, delimiter)) for number, line in kept]
 
 
 def words(text: str) -> str:
@@ -85,7 +94,7 @@ def card(text: str) -> str:
 def count(cell: str, of_nodes: bool = False) -> int | None:
     """The workers in a cell such as "8", "1,024", "4.0", "2 x 8", "2× V100" or "2 nodes (16 GPUs)"."""
     cell = re.sub(r"^(?:single|one)\b", "1", cell[:100].lower())
-    if CARD.match(cell):
+    if CARD.match(cell) or SENTENCE.search(cell.partition("(")[0]):
         return None
     if re.fullmatch(r"\d(?:\.\d+)?e\+?0?\d", cell):
         cell = f"{float(cell):g}"
@@ -105,13 +114,11 @@ def count(cell: str, of_nodes: bool = False) -> int | None:
 
 def decimal_mark(cells: list[str]) -> str:
     """ "." or ",", if any cell shows which it is. "1,234" and "1.234" do not."""
-    for cell in cells:
-        for number in NUMBER.findall(cell):
-            if marks := re.findall("[.,]", number):
-                if len(marks) > 1 and len(set(marks)) == 1:
-                    return "." if marks[0] == "," else ","
-                if len(marks) > 1 or not re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number):
-                    return str(marks[-1])
+    for number in NUMBER.findall(" ; ".join(cells)):
+        if re.fullmatch(r"\d+(?:,\d{3}){2,}|\d+(?:\.\d{3}){2,}", number):
+            return "." if "," in number else ","
+        if not re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}|[^.,]*", number):
+            return str(re.findall("[.,]", number)[-1])
     return ""
 
 
@@ -135,19 +142,24 @@ def to_float(number: str, mark: str, line: int) -> float:
     return float(re.sub("[.,]", "", whole) + (f".{fraction}" if fraction else ""))
 
 
-def amount(cell: str, mark: str, line: int) -> tuple[float, str] | None:
-    """A cell's value and its own unit, which for a time such as 1:02:03 or 1h 30m is "s". None if it has no number."""
-    cell = re.sub(r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*", "", cell.replace("−", "-"))
-    if cell.startswith("#") or not (numbers := NUMBER.findall(cell)):  # "#DIV/0!" is a spreadsheet's way to say none
+def unit_of(cell: str) -> str:
+    """A cell's own, which for a time such as 1:02:03 or 1h 30m is "s"."""
+    _, *units = NUMBER.split(SCALE.sub("", REMARK.sub("", cell)))
+    return "s" if len(units) > 1 else words("".join(units))
+
+
+def amount(cell: str, mark: str, line: int) -> float | None:
+    """A cell's value, in its own unit. None if it has no number."""
+    cell = REMARK.sub("", cell.replace("−", "-"))
+    values = [to_float(number, mark, line) for number in NUMBER.findall(cell)]
+    lead, *units = map(words, NUMBER.split(cell))
+    if not values:
         return None
-    lead, *units = (words(part) for part in NUMBER.split(cell))
-    values = [to_float(number, mark, line) for number in numbers]
-    if re.fullmatch(r"\d+:\d\d(?::\d\d?)?(?:[.,]\d+)?", cell):
-        return sum(value * 60**power for power, value in enumerate(reversed(values))), "s" if len(values) == 3 else ":"
-    if len(values) > 1 and all(unit in SECONDS for unit in units) and not lead:
-        return sum(value * SECONDS[unit] for value, unit in zip(values, units, strict=True)), "s"
+    if CLOCK.fullmatch(cell):
+        return sum(value * 60**power for power, value in enumerate(reversed(values)))
+    if len(values) > 1 and SECONDS.keys() >= set(units) and not lead:
+        return sum(value * SECONDS[unit] for value, unit in zip(values, units, strict=True))
     if len(values) > 1 or lead or re.search("[-<>%]", NUMBER.sub("", cell)):
         raise Unreadable(f"On line {line}, “{printable(cell, 40)}” is not one positive number.")
-    if suffix := re.search(r"\d ?([kKMB])(?![A-Za-z])", cell):  # a lower-case m is minutes
-        return values[0] * {"K": 1e3, "M": 1e6, "B": 1e9}[suffix[1].upper()], words(cell[suffix.end() :])
-    return values[0], units[0]
+    scale = SCALE.search(cell)
+    return values[0] * ({"K": 1e3, "M": 1e6, "B": 1e9}[scale[1].upper()] if scale else 1)

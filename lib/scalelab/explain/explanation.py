@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -14,6 +15,7 @@ from scalelab.explain import (
     hardware_findings,
     nccl_findings,
     p2p_test,
+    post,
     profile_table,
     questions,
     speed_findings,
@@ -87,6 +89,8 @@ def _findings(files: list[Evidence]) -> list[Finding]:
         found += hardware_findings.topology(each) if each.name not in quoted else []
     found += [finding for job in trace_findings.trace_jobs(of("trace")) for finding in trace_findings.traces(job)]
     found += [finding for kind, find in ALONE.items() for each in of(kind) for finding in find(each)]
+    if of("prose"):
+        found.insert(0, post.finding(of("prose"), has_series=any(each.series() for each in files)))
     for each in of("unknown"):
         found.append(
             Finding("unreadable-file", "warning", f"{each.name}: {each.error}".replace("`column`", "--column"), "")
@@ -144,13 +148,20 @@ class Explanation(Answer):
         for finding in self.findings:
             lines.append(paragraph(f"{finding.severity.capitalize()} ({finding.id}): {finding.message}", "  "))
             lines += [f"    {quote}" for quote in finding.quotes]
-            lines += [paragraph(f"  Remedy: {finding.remedy}", "  "), ""] if finding.remedy else [""]
+            if finding.remedy:
+                remedy, *form = finding.remedy.split("\n")
+                lines += [paragraph(f"  Remedy: {remedy}", "  "), *(f"    {line}" for line in form)]
+            lines.append("")
         read = [f"  {parts[0].name}: {', '.join(map(_where, parts))}" for parts in self._files()]
         read = read if len(read) <= 12 else [*read[:10], f"  and {len(read) - 10} more files"]
         return "\n".join([*lines, "Read:", *read])
 
     def _show_findings(self, display: Any) -> None:
-        display.show_findings(self.findings)
+        for finding in self.findings:
+            remedy, _, form = finding.remedy.partition("\n")
+            display.show_findings([replace(finding, remedy="") if form else finding])
+            if form:
+                display.show_html(display.box(remedy) + display.code(form), finding.remedy)
 
     def _show_figures(self, display: Any) -> None:
         from scalelab.explain.figures import figures

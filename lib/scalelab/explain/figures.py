@@ -81,30 +81,21 @@ def _gpu_log(evidence: Evidence) -> Panel | None:
 
 
 def _timings(evidence: Evidence) -> Panel | None:
-    if not evidence.facts["series"] or (evidence.kind == "training-log" and "compared" not in evidence.details):
+    curves = [(series, curve) for series in evidence.series() for curve in series.readings]
+    compared = evidence.runs("compared")
+    if not curves or (evidence.kind == "training-log" and not compared):
         return None
-    lines = [
-        (
-            ", ".join(filter(None, [series["name"], f"if {reading['if']}" if len(series["readings"]) > 1 else ""])),
-            series,
-            reading,
-        )
-        for series in evidence.facts["series"]
-        for reading in series["readings"]
-    ]
-    note = "Single timings have no intervals." + _first(MOST_LINES, lines, "series")
-    source = _source(evidence) + " and the other logs" * (
-        len({r["file"] for r in evidence.details.get("compared", [])}) > 1
-    )
+    note = "Single timings have no intervals." + _first(MOST_LINES, curves, "series")
+    source = _source(evidence) + " and the other logs" * (len({run.file for run in compared}) > 1)
+    shown = [series.workers for series, _ in curves[:MOST_LINES]]
+    counts = sorted(set().union(*shown))
     with panel("Speed-up in samples per second", source, note) as drawn:
-        counts = sorted({count for _, series, _ in lines[:MOST_LINES] for count in series["workers"]})
-        for first in {series["workers"][0] for _, series, _ in lines[:MOST_LINES]}:
+        for first in set(map(min, shown)):
             drawn.axes.plot([first, counts[-1]], [1, counts[-1] / first], ":", color=GREY, label="linear", gid="values")
-        for colour, marker, (label, series, reading) in zip(COLOURS, MARKERS, lines, strict=False):
-            label = printable(label, 60).lstrip("_") or "as read"
-            drawn.axes.plot(
-                series["workers"], reading["speedups"], color=colour, marker=marker, label=label, gid="values"
-            )
+        for colour, marker, (series, curve) in zip(COLOURS, MARKERS, curves, strict=False):
+            name = f"{series.name}, if {curve.meaning}" if len(series.readings) > 1 else series.name
+            label = printable(name.lstrip("_, "), 60) or "as read"
+            drawn.axes.plot(series.workers, curve.speedups, color=colour, marker=marker, label=label, gid="values")
         plot.x_axis(drawn.axes, "workers", counts)
         plot.y_axis(drawn.axes, "speed-up", log=True)
     return drawn

@@ -1,6 +1,5 @@
 """Finds the user's files, and opens each as bytes or text within stated limits."""
 
-import codecs
 import glob
 import gzip
 import io
@@ -10,9 +9,9 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from bs4 import UnicodeDammit
 
@@ -21,20 +20,22 @@ from scalelab.results.paths import PathLike, located
 
 CHUNK_BYTES = 4 * 2**20
 MOST_BYTES = 8 * 2**30  # on disk, and again once decompressed
+LIMIT = f"the limit of {MOST_BYTES >> 30} GiB"
 MOST_GZIP_LAYERS = 2
+DEFLATE_RATIO = 1032  # the most that the format allows
 MOST_RATIO, RATIO_FROM_BYTES = 600, 256 * 2**20  # real logs and traces shrink 10 to 50 times
 MOST_FILES, MOST_FOLDER_DEPTH = 10_000, 20
 STDIN = "-"
-TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]")
+INVISIBLE = re.compile(r"[\x1b\u200b\ufeff](?:(?<=\x1b)\[[0-9;?]{0,20}[A-Za-z])?")  # a terminal's codes too
 FOREIGN = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save the sheet as CSV",
-    b"\x89PNG": "a picture. Paste its text into a file",
-    b"\xff\xd8\xff": "a picture. Paste its text into a file",
+    b"\x89PNG|\xff\xd8\xff": "a picture. Paste its text into a file",
     b"%PDF": "a PDF. Paste its text into a file",
     b"\xfd7zXZ": "compressed with xz. Unpack it",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it",
+    b"[(]\xb5/\xfd": "compressed with zstd. Unpack it",
     b"BZh9": "compressed with bzip2. Unpack it",
+    b".{257}ustar": "a tar archive. Unpack it",
 }
 
 
@@ -83,39 +84,63 @@ def find(given: str) -> Iterator[tuple[str, str, str]]:
 class _Limited(io.RawIOBase):
     """Counts what is read, and stops at the limits. `packed` counts the same file before decompression."""
 
-    def __init__(self, stream: Any, packed: "_Limited | None") -> None:
-        self.stream, self.packed, self.count = stream, packed, 0
+    def __init__(self, stream: Any, packed: "_Limited | None" = None) -> None:
+        self.stream = stream
+        self.packed = packed or self
+        self.count = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self.count += (count := self.stream.readinto(buffer))
+        count: int = self.stream.readinto(buffer)
+        self.count += count
         if self.count > MOST_BYTES:
-            raise Unreadable(f"It holds more than the limit of {MOST_BYTES >> 30} GiB.")
-        if self.packed and self.count > max(RATIO_FROM_BYTES, MOST_RATIO * self.packed.count):
+            raise Unreadable(f"It holds more than {LIMIT}.")
+        if self.count > max(RATIO_FROM_BYTES, MOST_RATIO * self.packed.count):
             raise Unreadable(f"It decompresses to over {MOST_RATIO} times its size, which is beyond the limit.")
-        return int(count)
+        return count
+
+
+def _unpacked(file: BinaryIO) -> tuple[io.BufferedReader, int]:
+    """With its layers of gzip."""
+    packed = _Limited(file)
+    stream = io.BufferedReader(packed)
+    for layers in range(MOST_GZIP_LAYERS + 1):
+        if not stream.peek().startswith(b"\x1f\x8b"):
+            return io.BufferedReader(stream, CHUNK_BYTES), layers
+        stream = io.BufferedReader(_Limited(gzip.GzipFile(fileobj=stream), packed))
+    raise Unreadable(f"It has more than {MOST_GZIP_LAYERS} nested layers of gzip.")
+
+
+def _check_size(file: BinaryIO) -> None:
+    """Gzip's own count wraps at 4 GiB, and to unpack all takes a minute. So the start's ratio stands for the rest."""
+    size = os.fstat(file.fileno()).st_size
+    if size > MOST_BYTES:
+        raise Unreadable(f"It is larger than {LIMIT}.")
+    stream, layers = _unpacked(file)
+    whole: float = size * DEFLATE_RATIO**layers if layers else 0
+    unpacked = 0
+    while whole > MOST_BYTES / 2 and stream.read(CHUNK_BYTES):
+        unpacked += CHUNK_BYTES
+        if unpacked > RATIO_FROM_BYTES:
+            whole = unpacked * size / file.tell()
+            if whole > MOST_BYTES:
+                raise Unreadable(f"By the ratio of its start, it unpacks to more than {LIMIT}. Unpack it, or a part.")
+    file.seek(0)
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Any]:
+def opened(path: str) -> Iterator[io.BufferedReader]:
     """A file's bytes, decompressed. Errors while it is read inside the block become `Unreadable`."""
     try:
-        with ExitStack() as stack:
-            if path != STDIN and Path(path).stat().st_size > MOST_BYTES:
-                raise Unreadable(f"It is larger than the limit of {MOST_BYTES >> 30} GiB.")
-            packed = _Limited(sys.stdin.buffer if path == STDIN else stack.enter_context(Path(path).open("rb")), None)
-            stream, layers = io.BufferedReader(packed, 2**16), 0
-            while (start := stream.peek(512)).startswith(b"\x1f\x8b"):
-                if (layers := layers + 1) > MOST_GZIP_LAYERS:
-                    raise Unreadable(f"It has more than {MOST_GZIP_LAYERS} nested layers of gzip.")
-                stream = io.BufferedReader(_Limited(gzip.GzipFile(fileobj=stream), packed), CHUNK_BYTES)
+        with nullcontext(sys.stdin.buffer) if path == STDIN else Path(path).open("rb") as file:
+            if path != STDIN and file.seekable():
+                _check_size(file)
+            stream, _ = _unpacked(file)
             for sign, what in FOREIGN.items():
-                if start.startswith(sign):
+                if re.match(sign, stream.peek(), re.DOTALL):
                     raise Unreadable(f"It is {what}.")
-            if start[257:262] == b"ustar":
-                raise Unreadable("It is a tar archive. Unpack it.")
             yield stream
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise Unreadable(f"Its gzip data is damaged or cut short: {error}.") from None
@@ -129,16 +154,12 @@ def encoding_of(head: bytes) -> str:
     return UnicodeDammit(head, [json.detect_encoding(head), "cp1252", "latin-1"]).original_encoding or "utf-8"
 
 
-def text_chunks(head: bytes, rest: io.BufferedReader, encoding: str) -> Iterator[tuple[int, str]]:
+def text_chunks(stream: io.BufferedReader, encoding: str) -> Iterator[tuple[int, str]]:
     """Runs of whole lines, each with its first line's number, without colour codes. Only a giant line is split."""
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
-    line, carried, data = 1, "", head
-    while data or carried:
-        following = rest.read(CHUNK_BYTES) if data else b""
-        text = carried + decoder.decode(data, final=not following)
-        end = (text.rfind("\n") + 1 or len(text)) if following else len(text)
-        text, carried, data = text[:end], text[end:], following
-        if not text.isascii():
-            text = re.sub("[\u00a0\u2009\u202f]", " ", re.sub("[\u200b\ufeff]", "", text))
-        yield line, TERMINAL_CODES.sub("", text) if "\x1b" in text else text
+    file = io.TextIOWrapper(stream, encoding, "replace")
+    line = 1
+    while text := file.read(CHUNK_BYTES) + file.readline(CHUNK_BYTES):
+        if not text.isascii() or "\x1b" in text:
+            text = re.sub("[\u00a0\u2009\u202f]", " ", INVISIBLE.sub("", text))
+        yield line, text
         line += text.count("\n")

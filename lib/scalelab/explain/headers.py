@@ -1,4 +1,4 @@
-"""What the header of a timing table's column means. A key in a log is read as a header."""
+"""What the header of a timing table's column means. A label in a log is read as a header."""
 
 import re
 from functools import lru_cache
@@ -55,7 +55,7 @@ class Measure(NamedTuple):
 ROLES = {
     "per node": rf"{NUM}n?{WORKER}(?:e?s)? {NUM}per {NODE}",
     "total": rf"total {NUM}{WORKER}(?:e?s)?|{WORKER}(?:e?s)? (?:in )?total|world ?size|world|nodes x gpus",
-    "gpus": rf"{NUM}n?(?:gpu|device|card|tpu|accelerator)s?(?: (?:count|num|used|n|number))?|(?:cuda )?visible devices",
+    "gpus": rf"{NUM}n?(?:gpu|device|card|tpu|accelerator)s?(?: (?:count|num|used|n|number))?",
     "workers": rf"{NUM}n?{WORKER}(?:e?s)?(?: count| num)?|n|count|qty|quantity",
     "nodes": rf"{NUM}n?{NODE}s?(?: count| num| number)?",
     "accumulation": r".*\b(?:accum\w*|grad acc|gas)\b.*",

@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from scalelab.explain import mentions
 from scalelab.explain.cells import SENTENCE
-from scalelab.explain.record import Evidence, cite, printable
+from scalelab.explain.record import Evidence, cite, quoted
 from scalelab.results.findings import Finding
-from scalelab.results.words import times
 
 SEVERAL = r"(?:\d+|two|three|four|five|six|eight|ten|several|many|multiple|more)"
 ONE_GPU = r"(?:one|a single|a|the same|1|single) (?:\w+ )?(?:gpu|card|[ahv]\d00)"
@@ -16,11 +14,11 @@ OF_SPEED = re.compile(
     r"slow|fast|help|speed|longer|quick|\btakes?\b|\btook\b|the time|throughput|scal(?:e|ing)|utili[sz]"
 )
 OPENING_LINES, MOST_LINES = 10, 40  # of prose
-COMPLAINT = re.compile(r"\?|slow|longer|\bwhy\b|\bhelp|\b(?:no|not|hardly|barely|only)\b|utili[sz]")
-# Said in a line that is no sentence, such as a caption or a header.
-ONE_CARD = re.compile(
-    r"(?m)^(?=.*\b(?:own|separate|independent) models?\b).*\b(?:the same|one shared|a single) gpu|^\W*processes\W.*mps"
-)
+OF_GPUS = re.compile(r"(?i)gpu|\bcards?\b|\bmps\b|\bddp\b|[ahv]\d00|\d0[6-9]0")
+OF_PROSE = re.compile(rf"{SENTENCE.pattern}|\b(?:it|took|each)\b(?! ?/)")
+OF_A_PROGRAM = re.compile(r"^\W*\d\d\S|[|{]|\bINFO\b|Warning|WARN|Error|^\s*[\[#]\S|^\s*#[^?]*$|^\s*[A-Z#]{3,4} += ")
+PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z]+(?![^\s.,?!])")
+COMPLAINT = r"\?|slow|longer|\bwhy\b|\bhelp|\b(?:no|not|hardly|barely|only)\b|utili[sz]"
 
 
 class Question(NamedTuple):
@@ -69,54 +67,32 @@ QUESTIONS = {
 }
 
 
-def _sharing(text: str) -> dict[str, Any]:
-    """The time of the most processes over that of one, if each has its time after it."""
-    per_s = {}
-    parts = re.split(rf"({mentions.FEW}) (?:process(?:es)?|jobs?)\b", mentions.plain(text[: 2**14]))
-    for count, rest in zip(parts[1::2], parts[2::2], strict=True):
-        found = mentions.in_text("1 GPU: " + re.split(r"[.;] |\n", rest)[0], 0, False, None).timings
-        if len(found) == 1 and found[0].what != "samples":
-            per_s[mentions.SPELT.get(count) or int(count)] = found[0].value
-    most = max(per_s, default=1)
-    return {"processes": most, "time_ratio": per_s[1] / per_s[most]} if most > 1 and 1 in per_s else {}
+def _is_prose(line: str) -> bool:
+    return len(PLAIN_WORD.findall(line)) > 4 and bool(OF_PROSE.search(line)) and not OF_A_PROGRAM.search(line)
 
 
 def read(text: str) -> Iterator[Evidence]:
-    """From the lines that are sentences. A post that names no GPU and no speed asks nothing of ours."""
-    lines = [
-        (number, line[:2000])
-        for number, line in enumerate(text.split("\n", 2000)[:2000], 1)
-        if (SENTENCE.search(line) or "?" in line) and len(re.findall(r"(?<!\S)[A-Za-z]+(?![^\s.,?!])", line[:2000])) > 4
-        if not re.search(
-            r"^\W*\d\d|[|{]|\bINFO\b|Warning|WARN|Error|^\s*[\[#]\S|^\s*#[^?]*$|^\s*[A-Z#]{3,4} += ", line[:2000]
-        )
-    ]
-    if shared := ONE_CARD.search(text[: 2**14].lower()):
-        quote = text.count("\n", 0, shared.start()) + 1, printable(text[shared.start() :].partition("\n")[0])
-        yield Evidence(kind="question", facts={"study": "gpu-sharing"} | _sharing(text), quotes={"cue": quote})
-        return
+    """A post that names no GPU and no speed asks nothing of ours."""
+    numbered = enumerate(text.split("\n", 2000)[:2000], 1)
+    lines = [(number, line[:2000]) for number, line in numbered if _is_prose(line[:2000])]
     prose = " ".join(line for _, line in lines[:OPENING_LINES]).lower().replace("*", "")
-    if len(lines) > MOST_LINES or (len(lines) > 3 and not re.search(r"\?|\b(?:i|my)\b", prose)):  # a document
-        return
-    if not OF_SPEED.search(prose) or not re.search(r"gpu|\bcards?\b|\bmps\b|\bddp\b|[ahv]\d00|\d0[6-9]0", text.lower()):
+    is_document = len(lines) > MOST_LINES or (len(lines) > 3 and not re.search(r"\?|\b(?:i|my)\b", prose))
+    if is_document or not OF_SPEED.search(prose) or not OF_GPUS.search(text):
         return
     for study, question in QUESTIONS.items():
-        if (cue := re.search(question.cue, prose)) and (study != "batch-lr" or COMPLAINT.search(prose)):
-            number, line = next((each for each in lines if cue[0][:12] in each[1].lower()), lines[0])
-            facts = {"study": study} | (_sharing(text) if study == "gpu-sharing" else {})
-            yield Evidence(kind="question", facts=facts, quotes={"cue": (number, printable(line))})
+        cue = re.search(question.cue, prose)
+        if cue and (study != "batch-lr" or re.search(COMPLAINT, prose)):
+            line = next((each for each in lines if cue[0][:12] in each[1].lower()), lines[0])
+            yield Evidence(kind="question", facts={"study": study}, quotes={"cue": quoted(line)})
             return
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
-    question = QUESTIONS[study := evidence.facts["study"]]
+    study = evidence.facts["study"]
+    question = QUESTIONS[study]
     message = (
         f"This reads like the question of the {study} study, whose usual answer may not be yours. {question.answer}"
     )
-    if ratio := evidence.facts.get("time_ratio"):
-        count = evidence.facts["processes"]
-        gain = f"so the GPU trained {times(count / ratio)} as fast"
-        message = f"{count} processes took {times(ratio)} as long as one, {gain}. {message}"
     remedy = (
         f"“scalelab report {study}” shows it by experiment. To settle your own case, run “scalelab diagnose” on the "
         f"script, or add {question.wanted}."

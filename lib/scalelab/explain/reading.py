@@ -3,16 +3,16 @@
 import io
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
-from scalelab.explain import files, p2p_test, profile_table, questions, speeds, tables, timings, trace, trace_summary
+from scalelab.explain import files, p2p_test, profile_table, questions, runs, tables, timings, trace, trace_summary
 from scalelab.explain.files import Unreadable
 from scalelab.explain.gpu_log import GpuLog
 from scalelab.explain.nccl_log import FAILURES, NcclLog
 from scalelab.explain.nccl_tests import NcclTests
+from scalelab.explain.post import Post
 from scalelab.explain.record import Evidence
 from scalelab.explain.screen import Screens
 from scalelab.explain.topology import Topologies
@@ -24,53 +24,54 @@ MOST_TABLE_BYTES = 2**20
 
 def read_file(path: str, column: str | None = None) -> list[Evidence]:
     """What a file holds, its main content first: a job's log may hold a topology and an nccl-tests table too."""
+    return _attempt(_open_and_read, path, column)
+
+
+def _open_and_read(path: str, column: str | None) -> list[Evidence]:
+    with files.opened(path) as stream:
+        return _read(stream, path, column)
+
+
+def _attempt(read: Callable[..., Iterable[Evidence]], *arguments: object) -> list[Evidence]:
+    """One damaged part does not cost the others."""
     try:
-        with files.opened(path) as stream:
-            return _read(stream, path, column)
+        return list(read(*arguments))
     except Unreadable as reason:
         return [Evidence(kind="unknown", error=str(reason))]
 
 
-def _attempt(read: Callable[[], Iterable[Evidence]]) -> Iterator[Evidence]:
-    """One damaged part does not cost the others."""
-    try:
-        yield from read()
-    except Unreadable as reason:
-        yield Evidence(kind="unknown", error=str(reason))
-
-
 def _read(stream: io.BufferedReader, name: str, column: str | None) -> list[Evidence]:
-    head = stream.read(files.CHUNK_BYTES)
-    start = head.decode(encoding := files.encoding_of(head), "replace").removeprefix("\ufeff")
+    head = stream.peek()
+    encoding = files.encoding_of(head)
+    start = head.decode(encoding, "replace").removeprefix("\ufeff")
     if trace.recognises(start):
-        return [trace_summary.summarise(trace.decode(_whole(head, stream, encoding)))]
+        return [trace_summary.summarise(trace.decode(_whole(stream, encoding)))]
     if re.match(r'\s*\{\s*"format":\s*\d+,\s*"scalelab"', start):
         raise Unreadable("It is one of scalelab's own results. “scalelab report --from” shows those.")
     if not start.strip():
         raise Unreadable("It is empty." if len(head) < files.CHUNK_BYTES else "It begins with megabytes of blanks.")
     if start[:4096].count("\0") > 8 and "NCCL" not in start:  # ranks that share a log file leave runs of zeros in it
         raise Unreadable("It is a binary file, and not text.")
-    chunks = files.text_chunks(head, stream, encoding)
+    chunks = files.text_chunks(stream, encoding)
     _, text = next(chunks)
     is_whole = len(head) < min(files.CHUNK_BYTES, MOST_TABLE_BYTES)
     if is_whole:  # a post may quote its evidence
         text = re.sub(r"(?m)^(?:> ?)+", "", unicodedata.normalize("NFKC", text))
-    asked = list(_attempt(partial(questions.read, text)))
-    of_one_job = all(each.facts.get("study") != "gpu-sharing" for each in asked)  # or else processes are no workers
-    found_tables, rest = tables.find(text) if is_whole and of_one_job else ([], text)
-    timed = list(_attempt(partial(timings.read, found_tables, column)))
+    found_tables, rest = tables.find(text) if is_whole else ([], text)
+    timed = _attempt(timings.read, found_tables, column)
 
     readers: list[Any] = [NcclLog(), NcclTests(), Topologies(), GpuLog(), Screens()]
-    training = TrainingLog()
-    if of_one_job:
-        training.feed(1, rest if timed else text)
+    post = Post()
+    training = TrainingLog(post)
     for line, chunk in chain([(1, text)], chunks):
-        for reader in (*readers, *[training] * (line > 1)):
+        for reader in readers:
             reader.feed(line, chunk)
+        training.feed(line, rest if timed and line == 1 else chunk)
     found = [each for reader in readers for each in _attempt(reader.result)]
-    found += [each for read in (p2p_test.read, profile_table.read) for each in _attempt(partial(read, text))]
-    found += [*timed, *filter(None, [speeds.evidence(training, name)]), *asked]
-    found = sorted(_without_passing_mentions(found), key=lambda each: each.kind == "unknown")
+    found += [*p2p_test.read(text), *profile_table.read(text), *timed, *_attempt(runs.evidence, training, name)]
+    found = [*_without_passing_mentions(found), *questions.read(text)]
+    found.sort(key=lambda each: each.kind == "unknown")
+    found += post.result()
     if not found:
         raise Unreadable(_why_nothing(start, found_tables, is_whole))
     return found
@@ -101,9 +102,9 @@ def _why_nothing(start: str, found: list[tables.Table], is_whole: bool) -> str:
     return f"It is not {KINDS}, or {table}. For a start, two lines such as “1 GPU: 0.6 s per step, batch 128” will do."
 
 
-def _whole(head: bytes, rest: io.BufferedReader, encoding: str) -> bytes | bytearray:
-    data = bytearray(head.removeprefix(b"\xef\xbb\xbf"))
-    while chunk := rest.read(files.CHUNK_BYTES):
+def _whole(stream: io.BufferedReader, encoding: str) -> bytes | bytearray:
+    data = bytearray(stream.read(3).removeprefix(b"\xef\xbb\xbf"))
+    while chunk := stream.read(files.CHUNK_BYTES):
         data += chunk
         if len(data) > trace.MOST_BYTES:
             raise Unreadable(

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from scalelab.results.findings import Quote
 from scalelab.results.format import Record
@@ -10,10 +10,58 @@ from scalelab.results.privacy import hide_named
 
 Kind = Literal[
     "nccl-log", "topology", "nccl-tests", "p2p-test", "trace", "profile-table", "gpu-log", "gpu-screen", "timings",
-    "training-log", "question", "unknown",
+    "training-log", "prose", "question", "unknown",
 ]  # fmt: skip
 Line = tuple[int, str]  # its number and its text
 LONGEST_QUOTE = 200
+
+
+class Timing(BaseModel):
+    per_s: float
+    per: str  # "worker" if it is one GPU's rate, and "unsure" if it may be
+    line: Line
+    is_tokens: bool
+    length: int  # the steps that its bar counts up to, or 0
+    of_epoch: bool  # whether that is an epoch
+    is_whole: bool  # whether it is the whole job's for sure
+
+
+class LoggedRun(BaseModel):
+    workers: int | None
+    unit: str
+    batches: dict[str, float]
+    timings: dict[str, Timing]  # by quantity
+    steps_seen: float | None
+    labels: dict[str, str]
+    lines: list[Line]  # that give its workers and its batch
+    id: str = ""
+    file: str = ""
+
+
+class Curve(BaseModel):
+    meaning: str = Field(alias="if")
+    speedups: list[float]
+
+
+class Series(BaseModel):
+    """Runs that differ only in their workers."""
+
+    name: str
+    workers: list[int]
+    nodes: list[float | None] = []
+    speedup: float | None  # None if the readings differ
+    efficiency: float | None
+    measure: str
+    readings: list[Curve]
+    steps_per_s_ratio: float | None
+    stated_speedup: float | None
+    model_parallel: bool = False
+    may_be_per_gpu: bool = False
+    may_count_loaders: bool = False
+    batch_from_bars: bool = False
+    unit: str = "gpus"
+    column: str = ""  # of a table
+    runs: list[str] = []  # of logs, by their ids
 
 
 class Evidence(Record):
@@ -24,12 +72,20 @@ class Evidence(Record):
     details: dict[str, Any] = Field(default_factory=dict)  # what findings and figures need beyond the facts
     error: str = ""
 
+    def runs(self, which: str = "runs") -> list[LoggedRun]:
+        """A training log's own, or those that it was "compared" with."""
+        return [LoggedRun.model_validate(run) for run in self.details.get(which, [])]
+
+    def series(self) -> list[Series]:
+        return [Series.model_validate(each) for each in self.facts.get("series", [])]
+
     @property
     def line(self) -> int | None:
         """The first that it quotes."""
-        runs = self.details["runs"] if self.kind == "training-log" else []
-        quoted = [line for run in runs for line in (*run["lines"], *(each["line"] for each in run["timings"].values()))]
-        return min((number for number, _ in (*self.quotes.values(), *quoted)), default=None)
+        lines = list(self.quotes.values())
+        for run in self.runs():
+            lines += [*run.lines, *(timing.line for timing in run.timings.values())]
+        return min(lines)[0] if lines else None
 
 
 def cite(evidence: Evidence, *topics: str) -> tuple[Quote, ...]:
@@ -41,3 +97,7 @@ def printable(text: str, most: int = LONGEST_QUOTE) -> str:
     text = " ".join("".join(char if char.isprintable() else " " for char in text[: 20 * most]).split())
     text = hide_named(text)
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def quoted(line: Line) -> Line:
+    return line[0], printable(line[1])

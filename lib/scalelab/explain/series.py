@@ -2,188 +2,185 @@
 
 import re
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from itertools import pairwise
+from collections import defaultdict
+from itertools import chain
 from typing import Any, NamedTuple
 
 from scalelab.explain import headers
 from scalelab.explain.cells import card
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import printable
+from scalelab.explain.record import Curve, Series, printable
 
 RESULT = re.compile(r"(?i)speed.?up|scaling|efficien|loss|\bacc(?!um)|\bmem|util|score|cost|price")
+GOES_ALONG = re.compile(r"(?i)link|network|connect|instance|node|note|comment")  # these may change with the workers
+A_WORD = re.compile(r"\D{3,}")
 NOISE = 1.3  # repeats of one run differ less
 
 
 class Run(NamedTuple):
-    lines: tuple[Any, ...]  # that it was read from
+    source: Any  # its line, or its id
     workers: int
     per_s: float  # of whatever was measured
     numbers: dict[str, float]  # batch sizes and the like, by role
     labels: dict[str, str]  # what may tell it from another run, by header
 
+    @property
+    def replicas(self) -> float:
+        return 1 if "shared" in self.numbers else max(1, self.workers / self.numbers.get("sharing", 1))
+
+
+def _counts(runs: list[Run]) -> set[int]:
+    return {run.workers for run in runs}
+
+
+def _by_count(runs: list[Run]) -> list[list[Run]]:
+    return [[run for run in runs if run.workers == count] for count in sorted(_counts(runs))]
+
 
 def _is_identity(header: str, runs: list[Run]) -> bool:
-    cells = {run.labels[header] for run in runs} - {""}
+    cells = {run.labels[header].lower() for run in runs} - {""}
     is_score = any(re.fullmatch(r"\d*[.,]\d+ ?%?", cell) for cell in cells)  # as under "precision"
-    return headers.role(header) == "identity" and len({cell.lower() for cell in cells}) > 1 and not is_score
+    return headers.role(header) == "identity" and len(cells) > 1 and not is_score
 
 
 def _tells_apart(header: str, runs: list[Run]) -> bool:
-    counts, cells = defaultdict(set), defaultdict(set)
+    counts = defaultdict(set)
     for run in runs:
         counts[run.labels[header]].add(run.workers)
-        cells[run.workers].add(run.labels[header])
-    role, in_words = headers.role(header), any(re.search(r"[^\W\d]", cell) and cell != "N/A" for cell in counts)
+    role = headers.role(header)
+    in_words = any(re.search(r"[^\W\d]", cell) and cell != "N/A" for cell in counts)
     recurs = [len(each) > 1 for each in counts.values()]
-    if role in ("speed-up", "counter", "samples") or RESULT.search(header):
+    if role == "counter" or RESULT.search(header) or (role == "repeat" and not all(map(A_WORD.fullmatch, counts))):
         return False
-    if role == "repeat" and not all(re.fullmatch(r"\D{3,}", cell) for cell in counts):
-        return False
-    if any(len(each) > 1 for each in cells.values()):  # else such rows are repeats, and this is one more result
+    if sum(map(len, counts.values())) > len(_counts(runs)):  # some runs on the same workers differ in it
         return bool(role) or in_words or any(recurs)
-    # Such as one program on few workers, and another on many. A link or a number of nodes may grow with the workers.
-    goes_along = role in ("nodes", "per node", "repeat") or re.search(r"(?i)link|network|connect|instance", header)
-    return in_words and len(recurs) > 1 and all(recurs) and not goes_along
+    return in_words and all(recurs) and len(recurs) > 1 and not GOES_ALONG.search(header)  # one for few, one for many
 
 
-def _filled(runs: list[Run]) -> list[Run]:
-    """A column that names only the first row of each group, as merged cells do, holds for the rows below."""
-    for header in runs[0].labels:
-        starts = [at for at, run in enumerate(runs) if not at or run.workers <= runs[at - 1].workers]
-        named = [at for at, run in enumerate(runs) if run.labels[header]]
-        if named == starts or (named[:1] == [0] and headers.role(header) == "identity"):
-            for above, run in pairwise(runs):
-                run.labels[header] = run.labels[header] or above.labels[header]
-    return runs
-
-
-def _by(runs: list[Run], keys: list[str]) -> dict[str, list[Run]]:
-    found = defaultdict(list)
-    for run in runs:
-        parts = [
-            f"{key} {cell}" if re.fullmatch(r"[\d.,]+", cell) and not card(cell) else cell
-            for key in keys
-            if (cell := run.labels[key])
-        ]
-        own = [part for at, part in enumerate(parts) if not any(part.lower() in each.lower() for each in parts[:at])]
-        found[printable(", ".join(own), 80)].append(run)
-    return found
-
-
-def _agree(runs: list[Run]) -> bool:
-    rates = defaultdict(list)
-    for run in runs:
-        rates[run.workers].append(run.per_s)
-    return all(max(each) < NOISE * min(each) for each in rates.values())
+def _name(run: Run, keys: list[str]) -> str:
+    name = ""
+    for key in keys:
+        cell = run.labels[key]
+        part = f"{key} {cell}" if re.fullmatch(r"[\d.,]+", cell) and not card(cell) else cell
+        if part.lower() not in name.lower():
+            name += f", {part}"
+    return printable(name[2:], 80)
 
 
 def _by_turn(name: str, runs: list[Run]) -> dict[str, list[Run]]:
-    """Runs that nothing tells apart but their speed: each count's first is one series, and its second another."""
-    seen, found = Counter[int](), defaultdict(list)
-    fewest = min(counts := [run.workers for run in runs])
-    least = [run for run in runs if run.workers == fewest]
-    if len(least) > 1 and counts != counts[: len(set(counts))] * len(least):
+    """Runs that nothing tells apart but their speed are several series, if the counts come round in the same order."""
+    by_count = _by_count(runs)
+    rates = [[run.per_s for run in each] for each in by_count]
+    if all(max(each) < NOISE * min(each) for each in rates):
+        return {name: list(chain(*by_count))}
+    counts = [run.workers for run in runs]
+    if counts != counts[: len(rates)] * len(rates[0]):
         raise Unreadable(
             "Runs on the same number of GPUs differ, and nothing says which go together. Give each a name."
         )
-    for run in (run for run in runs if [run] != least):
-        seen[run.workers] += 1
-        found[", ".join(filter(None, [name, f"run {seen[run.workers]}"]))].append(run)
-    return {key: least * (len(least) == 1) + each for key, each in found.items()}
+    return {f"{name}, run {at}".lstrip(", "): list(turn) for at, turn in enumerate(zip(*by_count, strict=True), 1)}
+
+
+def _baseline(kin: list[Run], keys: list[str]) -> list[Run]:
+    """The runs on the fewest workers, if they stand alone or have no name. They then serve every series."""
+    fewest = _by_count(kin)[0]
+    names = {_name(run, keys) for run in fewest}
+    stands_alone = sum(_name(run, keys) in names for run in kin) == len(fewest)
+    return fewest if len(names) == 1 and (stands_alone or names == {""}) else []
 
 
 def group(runs: list[Run]) -> dict[str, list[Run]]:
-    """By name. A baseline that stands alone, or has no name, serves every series of its model and card."""
-    runs, names = _filled(runs), list(runs[0].labels)
-    identities = [header for header in names if _is_identity(header, runs)]
-    keys = [header for header in names if header in identities or _tells_apart(header, runs)]
-    found = _by(runs, keys)
-    if not all(map(_agree, found.values())):  # then a date or a remark may say why
-        remarked = _by(runs, [header for header in names if header in keys or headers.role(header) == "repeat"])
-        found = remarked if all(len(each) > 1 and _agree(each) for each in remarked.values()) else found
-    whole: dict[str, list[Run]] = {}
-    for name, own in found.items():
-        kin = [run for run in runs if all(run.labels[key] == own[0].labels[key] for key in identities)]
-        least = min(run.workers for run in kin)
-        lowest = {id(run) for run in kin if run.workers == least}
-        firsts = [each for each in found.values() if not lowest.isdisjoint(map(id, each))]
-        serves_all = len(firsts) == 1 and (firsts[0] is found.get("") or {run.workers for run in firsts[0]} == {least})
-        shared = [run for run in firsts[0] if run.workers == least] if serves_all and own is not firsts[0] else []
-        if len({run.workers for run in shared + own}) > 1:
-            whole |= {name: shared + own} if _agree(shared + own) else _by_turn(name, shared + own)
-    if whole := {name: each for name, each in whole.items() if len({run.workers for run in each}) > 1}:
-        return whole
-    differ = " and ".join(f"“{name}”" for name in list(filter(None, found))[:4])
-    raise Unreadable(f"It shows no scaling, because its runs differ in more than the worker count: {differ}.")
+    """By name, each from the fewest workers to the most. Runs of different models or cards are never in one series."""
+    identities = [header for header in runs[0].labels if _is_identity(header, runs)]
+    keys = [header for header in runs[0].labels if header in identities or _tells_apart(header, runs)]
+    named, kin = defaultdict(list), defaultdict(list)
+    for run in runs:
+        named[_name(run, keys)].append(run)
+        kin[_name(run, identities)].append(run)
+    baselines = {name: _baseline(each, keys) for name, each in kin.items()}
+    found: dict[str, list[Run]] = {}
+    for name, own in named.items():
+        whole = [run for run in baselines[_name(own[0], identities)] if run not in own] + own
+        if len(_counts(whole)) > 1:
+            found |= _by_turn(name, whole)
+    if not found:
+        differ = " and ".join(f"“{name}”" for name in list(filter(None, named))[:4])
+        raise Unreadable(f"It shows no scaling, because its runs differ in more than the worker count: {differ}.")
+    return found
 
 
-def _replicas(run: Run) -> float:
-    return max(1, run.workers / run.numbers.get("sharing", 1))
+def common_roles(runs: list[Run]) -> set[str]:
+    """Those of the numbers that all runs have. An accumulation that never changes does not matter."""
+    roles = set.intersection(*(set(run.numbers) for run in runs))
+    if len({run.numbers.get("accumulation") for run in runs}) == 1:
+        roles.discard("accumulation")
+    return roles
 
 
-def _readings(quantity: str, roles: set[str]) -> dict[str, Callable[[Run], float]]:
-    """For each thing that the headers may mean, the samples in one unit of what was measured."""
-    if quantity == "samples" and "unsure" in roles:
-        return {"the rate is the whole job's": lambda run: 1, "the rate is one GPU's": lambda run: run.workers}
+def _samples(run: Run, quantity: str, roles: set[str], is_unsure: bool) -> dict[str, float]:
+    """For each thing that the timing may mean, the samples in one unit of what was measured."""
+    if quantity == "samples" and is_unsure:
+        return {"the rate is the whole job's": 1, "the rate is one GPU's": run.workers}
     if quantity == "epoch" and "weak" in roles:
-        return {"the data set is fixed": lambda run: 1, "the data set grows with the GPUs": lambda run: run.workers}
+        return {"the data set is fixed": 1, "the data set grows with the workers": run.workers}
     if quantity in ("samples", "epoch"):
-        return {"": lambda run: 1}
-    ways: dict[str, Callable[[Run], float]]
+        return {"": 1}
+    if quantity == "time":
+        per_step = _samples(run, "step", roles, is_unsure)
+        return {"the time is for an epoch": 1} | {_both("the time is per step", way): per_step[way] for way in per_step}
     if "global batch" in roles:
-        ways = {"": lambda run: run.numbers["global batch"]}
-    elif "worker batch" in roles:
-        ways = {"": lambda run: run.numbers["worker batch"] * _replicas(run)}
+        return {"": run.numbers["global batch"]}
+    if "worker batch" in roles:
+        ways = {"": run.numbers["worker batch"] * run.replicas}
     elif "batch" in roles:
         ways = {
-            "the batch is global": lambda run: run.numbers["batch"],
-            "the batch is per GPU": lambda run: run.numbers["batch"] * _replicas(run),
+            "the batch is global": run.numbers["batch"],
+            "the batch is per GPU": run.numbers["batch"] * run.replicas,
         }
     else:
-        ways = {"the global batch is fixed": lambda run: 1, "the batch per GPU is fixed": _replicas}
-    if "accumulation" in roles and "global batch" not in roles:
-        ways = {
-            " and ".join(filter(None, [name, f"a step is {'one micro-batch' if micro else 'one update'}"])): (
-                lambda run, way=way, micro=micro: way(run) * (1 if micro else run.numbers["accumulation"])  # type: ignore[misc]
-            )
-            for name, way in ways.items()
-            for micro in (False, True)
-        }
-    if quantity == "time":
-        per_step = {" and ".join(filter(None, ["the time is per step", name])): way for name, way in ways.items()}
-        return {"the time is for an epoch": lambda run: 1} | per_step
-    return ways
+        ways = {"the global batch is fixed": 1, "the batch per GPU is fixed": run.replicas}
+    if "accumulation" not in roles:
+        return ways
+    steps = {"a step is one update": run.numbers["accumulation"], "a step is one micro-batch": 1}
+    return {_both(way, step): ways[way] * steps[step] for way in ways for step in steps}
 
 
-def describe(runs: list[Run], quantity: str) -> dict[str, Any]:
-    by_count: dict[int, list[Run]] = defaultdict(list)
-    for run in sorted(runs, key=lambda run: run.workers):
-        by_count[run.workers].append(run)
+def _both(first: str, second: str) -> str:
+    return " and ".join(filter(None, [first, second]))
+
+
+def describe(name: str, runs: list[Run], quantity: str, is_unsure: bool = False) -> Series:
+    """`is_unsure` says that a rate may be one GPU's."""
+    by_count, roles = _by_count(runs), common_roles(runs)
+    first, last = runs[0], runs[-1]
     curves: dict[tuple[float, ...], str] = {}
-    roles = set.intersection(*(set(run.numbers) for run in runs))
-    roles -= {"accumulation"} if len({run.numbers.get("accumulation") for run in runs}) == 1 else set()
-    for meaning, size in _readings(quantity, roles).items():
-        rates = [statistics.harmonic_mean([run.per_s * size(run) for run in each]) for each in by_count.values()]
+    for meaning in _samples(first, quantity, roles, is_unsure):
+        rates = [
+            statistics.harmonic_mean([run.per_s * _samples(run, quantity, roles, is_unsure)[meaning] for run in each])
+            for each in by_count
+        ]
         curves.setdefault(tuple(float(f"{rate / rates[0]:.9g}") for rate in rates), meaning)
-    counts, ((first, *_), *_, (last, *_)) = list(by_count), by_count.values()
-    speedup = next(iter(curves))[-1] if len({curve[-1] for curve in curves}) == 1 else None
-    stated = last.numbers.get("speed-up")  # the table may count from a row that it does not show
-    steps = [run.per_s if quantity == "step" else run.numbers.get("steps_per_s") for run in (first, last)]
-    return {
-        "workers": counts,
-        "nodes": [each[0].numbers.get("nodes") for each in by_count.values()],
-        "speedup": speedup,
-        "efficiency": speedup and speedup * counts[0] / counts[-1],
-        "measure": quantity,
-        "readings": [{"if": meaning, "speedups": list(curve)} for curve, meaning in curves.items()],
-        "steps_per_s_ratio": steps[1] / steps[0] if steps[0] and steps[1] else None,
-        "stated_speedup": stated and stated / (first.numbers.get("speed-up") or 1),
-        "model_parallel": any(run.numbers.get("sharing", 1) > 1 for run in runs),
-    }
+    ends = {curve[-1] for curve in curves}
+    speedup = ends.pop() if len(ends) == 1 else None
+
+    def ratio(role: str) -> float | None:
+        return last.numbers[role] / first.numbers[role] if role in roles and first.numbers[role] else None
+
+    return Series(
+        name=name,
+        workers=sorted(_counts(runs)),
+        nodes=[each[0].numbers.get("nodes") for each in by_count],
+        speedup=speedup,
+        efficiency=speedup and speedup * first.workers / last.workers,
+        measure=quantity,
+        readings=[Curve.model_validate({"if": meaning, "speedups": curve}) for curve, meaning in curves.items()],
+        steps_per_s_ratio=last.per_s / first.per_s if quantity == "step" else ratio("steps_per_s"),
+        stated_speedup=ratio("speed-up"),
+        model_parallel=any(run.replicas < run.workers for run in runs),
+    )
 
 
-def facts(described: list[dict[str, Any]]) -> dict[str, Any]:
-    only = described[0] if len(described) == 1 else {}
-    return {"speedup": only.get("speedup"), "efficiency": only.get("efficiency"), "series": described}
+def facts(described: list[Series]) -> dict[str, Any]:
+    series = [each.model_dump(by_alias=True) for each in described]
+    only = series[0] if len(series) == 1 else {}
+    return {"speedup": only.get("speedup"), "efficiency": only.get("efficiency"), "series": series}

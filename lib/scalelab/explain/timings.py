@@ -1,299 +1,238 @@
-"""Reads timing tables: which columns hold the timings, and what their rows and captions say."""
+"""Reads the rows of timing tables as runs, and those as series."""
 
+import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from scalelab.explain import headers, mentions, series
-from scalelab.explain.cells import Row, amount, card, column_mark, count, decimal_mark, words
+from scalelab.explain import columns, headers, series
+from scalelab.explain.cells import Row, amount, card, column_mark, count, decimal_mark, unit_of, words
+from scalelab.explain.columns import Column
 from scalelab.explain.files import Unreadable
-from scalelab.explain.headers import BATCHES, PREFERENCE, SHARING, Measure
-from scalelab.explain.record import Evidence, Line, printable
+from scalelab.explain.headers import BATCHES, SHARING
+from scalelab.explain.record import Evidence, Line, Series, printable, quoted
 from scalelab.explain.series import Run
-from scalelab.explain.tables import SUMMARY, Table, column_of, workers_of
+from scalelab.explain.tables import PLAIN_NUMBER, Table
+from scalelab.explain.typed import is_name
 from scalelab.results.words import times
 
 DISAGREE = 1.3  # two measures of one run, such as its rate and its epochs with their evaluations, differ less
-RATE_WORDS = re.compile(
-    r"throughput|\bspeeds?\b(?! up)|rates?\b|per s\b|numbers|figures|values|results|above|below|^\W*per\b"
-)
+MERGED = ("identity", *BATCHES)  # a blank in these is the cell above, as where cells were merged
+SUMMARY = re.compile(r"(?i)\W*(?:total|sum|mean|average|avg|median|note|source)\b|#")
 NOT_MEASURED = re.compile(r"(?i)\b(?:crashed|failed|killed|projected|estimated?|est\.|expected|extrapolated|ideal)\b")
-ALL_SHARE = re.compile(r"(?i)\b(?:tp|(?:tensor|model|sequence)[ _-]?parallel\w*)\b[ =]{0,3}(\d*)")
+ALL_SHARE = re.compile(r"(?i)\b(?:tp|(?:tensor|model|sequence)[ _-]?parallel\w*)\b[ =]{0,3}([1-9]\d{0,5})?")
+COUNTING = re.compile(r"(?i)^(?:\d{1,3}|single|one)\b ?[x×]?|\b\d+ ?[x×] ?(?:\d{1,3}\b)?|\b\d* ?(?:gpu|node)s?\b|[(),]")
 
 
-class Column(NamedTuple):
-    at: int
-    header: str  # with what the caption adds
-    name: str  # of its series
-    meaning: Measure
+class Found(NamedTuple):
+    series: Series
+    runs: list[Run]
 
 
-class Caption(NamedTuple):
-    """What the words around a table add to its headers."""
-
-    measure: str = ""  # as a header would say it
-    per: str = ""
-    numbers: dict[str, float] = {}  # noqa: RUF012
-    weak: bool = False  # an epoch may grow with the workers
-    of_loaders: bool = False
-    shares: bool = False  # all workers share one batch
-    line: Line | None = None
-
-
-def _caption(lines: tuple[Line, ...]) -> Caption:
-    """The nearest line that says something wins."""
-    found, settled = Caption(), False
-    for line in lines:
-        before, (batches, rest) = found, mentions.batches(line[1])
-        found = found._replace(
-            numbers={each.what: each.value for each in batches if each.what != "length"} | found.numbers
-        )
-        for clause in re.split(r"[.;] |, (?!per\b)", re.sub(r"(?i)\d+ ?\w* (?:per|each) \w+", "", rest)):
-            if RATE_WORDS.search(said := words(clause)) and not settled:
-                settled = bool(headers.whose(said) or re.search(r"\b(?:total|global|aggregate|overall)\b", said))
-                found = found._replace(per="" if re.search(r"\bnot per\b", said) else headers.whose(said))
-            if headers.measure(clause) and not found.measure and len(said.split()) < 12:
-                found = found._replace(measure=clause)
-        if not found.measure and (of := re.search(r"\d (steps|iterations|epochs?)\b|(?:per|each) (step|epoch)", rest)):
-            found = found._replace(measure=f"for {of[1] or of[2]}")
-        found = found._replace(
-            weak=found.weak or "weak scaling" in line[1].lower(),
-            of_loaders=found.of_loaders or bool(re.search(r"(?i)loader workers|loading workers", line[1])),
-            shares=found.shares or bool(ALL_SHARE.search(line[1])),
-        )
-        found = found._replace(line=found.line or line) if found != before else found
-    return found
-
-
-def _candidates(table: Table, caption: Caption) -> Iterator[Column]:
-    """A caption gives the measure if no header does, as above columns that are named after models."""
-    found: dict[bool, list[Column]] = {False: [], True: []}
-    for at, name in enumerate(table.header.cells):
-        cell = next((cell for row in table.body if re.match(r"[~≈+-]? ?[.,]?\d", cell := row.cell(at))), None)
-        if cell is None or headers.role(name) not in ("", "setting") or at == table.roles.get("gpus"):
+def _rows(table: Table, column: Column) -> Iterator[tuple[Row, str]]:
+    """Those with a count, each with the title above it."""
+    width, section = len(table.header.cells), ""
+    merged = [at for at, name in enumerate(table.header.cells) if headers.role(name) in MERGED]
+    above = table.body[0]
+    for row in table.body:
+        if SUMMARY.match(row.text):
             continue
-        try:
-            unit = (amount(cell, decimal_mark([cell]) or ".", 0) or (0, ""))[1].strip(":")
-        except Unreadable:
-            unit = ""
-        said = f"for {table.header.cells[table.roles['counter']]}" if "counter" in table.roles else caption.measure
-        own, whole = headers.measure(name, unit), f"{name} {said}"
-        added = headers.measure(whole, unit) if said else None
-        if own and added and added.quantity in ("step", "epoch") and not added.is_rate and _is_vague(own):
-            found[True].append(Column(at, whole, headers.series_name(name), added._replace(is_total=False)))
-        elif own:
-            found[True].append(Column(at, name, headers.series_name(name), own))
-        elif added and "%" not in cell and not re.search(r"(?i)loss|acc|mem|util|score|power|price|\$|%", name):
-            found[False].append(Column(at, whole, name, added))
-    yield from found[True] or found[False]
+        if table.workers(row):
+            if any(row.cells[width:]) or (len(row.cells) < width and not table.delimiter.strip(" ")):
+                raise Unreadable(f"Line {row.line} has {len(row.cells)} cells, and the header {width}.")
+            for at in merged:
+                row.cells[at : at + 1] = [row.cell(at) or above.cell(at)]
+            above = row
+            yield row, section
+        elif re.match(r"\d", row.cell(column.at)) and len(row.cells) >= width and table.delimiter != " ":
+            raise Unreadable(f"Line {row.line} has a timing but no clear worker count: “{printable(row.text, 60)}”.")
+        elif is_name(title := " ".join(filter(None, row.cells))):
+            section = title
 
 
-def _is_vague(meaning: Measure) -> bool:
-    return meaning.quantity == "time" or meaning.is_total
-
-
-def _columns(table: Table, caption: Caption, wanted: str | None) -> list[list[Column]]:
-    """For each series, the columns that measure it, the best first."""
-    found, named = list(_candidates(table, caption)), defaultdict(list)
-    if wanted:
-        alike = [each for each in found if wanted.lower() in table.header.cells[each.at].lower()]
-        same = [each for each in alike if wanted.lower() == table.header.cells[each.at].lower()]
-        if len(same or alike) != 1:
-            names = ", ".join(f"“{_title(table, each)}”" for each in found)
-            raise Unreadable(f"`column` must name one of the timings of line {table.header.line}: {names}.")
-        return [[(same or alike)[0]._replace(name="")]]
-    found = [each for each in found if not headers.NOT_THE_WHOLE.search(words(table.header.cells[each.at]))]
-    found = [each for each in found if not headers.ASIDE.search(words(table.header.cells[each.at]))] or found
-    found = [each for each in found if not re.match(r"(?i)min\b(?! ?/| per)", each.header)] or found
-    for each in sorted(found, key=lambda each: (PREFERENCE.index(each.meaning.quantity), bool(each.meaning.per))):
-        named[each.name.lower()].append(each)
-    groups = sorted(named.values(), key=lambda each: each[0].at)
-    if len(groups) == 2 and "" in named and groups[0][0].meaning.quantity != groups[1][0].meaning.quantity:
-        groups = [[each for group in named.values() for each in group]]  # as in "img/s (PyTorch)" and "epoch time"
-    return groups
-
-
-def _title(table: Table, column: Column) -> str:
-    return printable(table.header.cells[column.at], 40)
-
-
-def _runs(table: Table, column: Column, caption: Caption) -> tuple[list[Run], str, list[Row]]:
-    """The runs, what was measured of them, and the rows without a timing."""
-    header, delimiter, counted = table.header, table.delimiter, workers_of(table)
-    body = [row for row in table.body if not SUMMARY.match(next((cell for cell in row.cells if cell), ""))]
-    rows = [row for row in body if counted(row)]
-    table_mark = decimal_mark([cell for row in rows for cell in row.cells if re.fullmatch(r"[\d.,]+", cell)])
-    mark = column_mark([(row.line, row.cell(column.at)) for row in rows], table_mark, delimiter)
-    runs, left_out, meanings, section = list[Run](), [], set(), ""
-    has_short = any(row.cell(column.at).count(":") == 1 for row in rows)  # 35:20 beside 1:03:10 is in minutes
-    for row in body:
-        if not (workers := counted(row)):
-            if re.match(r"\d", row.cell(column.at)) and len(row.cells) >= len(header.cells) and delimiter != " ":
-                raise Unreadable(
-                    f"Line {row.line} has a timing but no clear worker count: “{printable(row.text, 60)}”."
-                )
-            section = " ".join(filter(None, row.cells)) if len(row.text) < 80 else section
+def _runs(table: Table, column: Column) -> tuple[list[Run], str]:
+    """The runs, and what was measured of them."""
+    rows = list(_rows(table, column))
+    sizes = {(table.workers(row), table.count(row, "nodes")) for row, _ in rows}
+    if len(dict(sizes)) < len(sizes) and table.counter != "total" and "per node" not in table.roles:
+        raise Unreadable("Its GPU count may be for each node or for all. Name it gpus_per_node or total_gpus.")
+    table_mark = decimal_mark([cell for row, _ in rows for cell in row.cells if PLAIN_NUMBER.fullmatch(cell)])
+    cells = [(row.line, row.cell(column.at)) for row, _ in rows]
+    mark = column_mark(cells, table_mark, table.delimiter)
+    has_short = any(cell.count(":") == 1 for _, cell in cells)  # 35:20 compares only with other such times
+    runs, meanings = [], set()
+    for row, section in rows:
+        cell = row.cell(column.at)
+        value = None if NOT_MEASURED.search(" ".join(row.cells)) else amount(cell, mark, row.line)
+        if value is None:
             continue
-        if any(row.cells[len(header.cells) :]) or (len(row.cells) < len(header.cells) and not delimiter.strip(" ")):
-            raise Unreadable(f"Line {row.line} has {len(row.cells)} cells, and the header {len(header.cells)}.")
-        if NOT_MEASURED.search(row.text) or (found := amount(row.cell(column.at), mark, row.line)) is None:
-            left_out.append(row)
-            continue
-        meaning = headers.measure(column.header, found[1].replace(":", "s"))
-        if not found[1] and not re.search(rf"\b{headers.TIME}\b", words(column.header)):  # it has the first cell's unit
-            meaning = column.meaning
-        if not meaning or not 1e-12 < found[0] < 1e15:
-            raise Unreadable(f"On line {row.line}, “{printable(row.cell(column.at), 40)}” is not a time or a rate.")
-        quantity, per_s = meaning.quantity, meaning.per_s(found[0])
-        if meaning.is_total and table.roles.keys() & {"steps", "epochs"}:
-            quantity = "epoch" if "epochs" in table.roles else "step"
-            per_s *= _whole(row, table, f"{quantity}s")
-        if "samples" in table.roles and quantity == "epoch":
-            quantity, per_s = "samples", per_s * _whole(row, table, "samples")
-        meanings.add((quantity, found[1] == ":" or (has_short and row.cell(column.at).count(":") == 2)))
-        numbers = _numbers(row, table, caption, workers, with_batch=quantity in ("step", "time"))
-        is_total = re.search(r"(?i)total|global|aggregate", table.header.cells[column.at])
-        per = meaning.per or caption.per * (quantity == "samples" and not is_total)
+        unit = unit_of(cell)
+        meaning = headers.measure(column.header, unit) if unit else column.meaning
+        if not meaning or not 1e-12 < value < 1e15:
+            raise Unreadable(f"On line {row.line}, “{printable(cell, 40)}” is not a time or a rate.")
+        quantity, per_s = _in_all(table, row, meaning, value)
+        meanings.add((quantity, has_short and ":" in cell))
+        numbers = _numbers(table, row, with_batch=quantity in ("step", "time"))
+        per = _whose(table, column) if quantity == "samples" else ""
         if per == "node" and "nodes" not in numbers:
-            raise Unreadable(f"“{_title(table, column)}” is for each node, but no column counts the nodes.")
-        per_s *= {"worker": workers, "node": numbers.get("nodes", 1), "": 1}[per]
-        labels = _labels(row, table, column) | {"section": section}
-        runs.append(Run(((row.line, printable(row.text)),), workers, per_s, numbers, labels))
+            raise Unreadable(f"“{column.title}” is for each node, but no column counts the nodes.")
+        per_s *= {"worker": table.workers(row), "node": numbers.get("nodes", 1), "": 1}[per]
+        labels = _labels(table, row, column) | {"section": section}
+        source = table.across[column.at - 1] if table.across else row
+        runs.append(Run(source.quote, table.workers(row), per_s, numbers, labels))
     if len(meanings) > 1:
-        raise Unreadable(f"The column “{_title(table, column)}” mixes units that cannot be compared.")
+        raise Unreadable(f"The column “{column.title}” mixes units that cannot be compared.")
     if len({run.workers for run in runs}) < 2:
-        raise Unreadable(f"The table on line {header.line} has timings for fewer than two worker counts.")
-    return runs, meanings.pop()[0], left_out
+        raise Unreadable(f"The table on line {table.header.line} has timings for fewer than two worker counts.")
+    return runs, meanings.pop()[0]
 
 
-def _whole(row: Row, table: Table, role: str) -> float:
-    """A batch size or the like. A blank batch is the one above it, and any other blank is 1."""
-    if (cell := row.cell(table.roles[role])) in "-–" and role not in BATCHES:
+def _whose(table: Table, column: Column) -> str:
+    """ "worker" or "node", if a rate is not the whole job's."""
+    if column.meaning.per or re.search("(?i)total|global|aggregate", column.title):
+        return column.meaning.per
+    return headers.whose(words(" ".join(said.measure for _, said in table.captions)))
+
+
+def _in_all(table: Table, row: Row, meaning: headers.Measure, value: float) -> tuple[str, float]:
+    """The quantity and its rate, where other columns give a run's length or an epoch's."""
+    quantity: str = meaning.quantity
+    per_s = meaning.per_s(value)
+    if meaning.is_total and table.roles.keys() & {"steps", "epochs"}:
+        quantity = "epoch" if "epochs" in table.roles else "step"
+        per_s *= _whole(table, row, f"{quantity}s")
+    if "samples" in table.roles and quantity == "epoch":
+        return "samples", per_s * _whole(table, row, "samples")
+    return quantity, per_s
+
+
+def _whole(table: Table, row: Row, role: str) -> float:
+    """A batch size or the like. A blank that is no batch is 1."""
+    cell = row.cell(table.roles[role])
+    if cell in "-–" and role not in BATCHES:
         return 1
-    if not cell and (at := table.body.index(row)):
-        return _whole(table.body[at - 1], table, role)
-    found = count(cell) if re.fullmatch(r"[\d ,.'’x×*]+", cell) else (amount(cell, ".", row.line) or (0, ""))[0]
+    found = count(cell) if re.fullmatch(r"[\d ,.'’x×*]+", cell) else amount(cell, ".", row.line)
     if not found or not 1 <= found < 1e15:
         raise Unreadable(f"On line {row.line}, the {role} “{printable(cell, 40)}” is not a whole number.")
     return found
 
 
-def _numbers(row: Row, table: Table, caption: Caption, workers: int, with_batch: bool) -> dict[str, float]:
-    roles, numbers = table.roles, dict[str, float]()
+def _numbers(table: Table, row: Row, with_batch: bool) -> dict[str, float]:
+    roles, workers = table.roles.keys(), table.workers(row)
+    numbers = dict(next((said.numbers for _, said in table.captions if said.numbers), {}))
+    if roles & BATCHES:
+        numbers = {role: numbers[role] for role in numbers.keys() - BATCHES}
     if with_batch:
-        own = [role for role in (*BATCHES, "accumulation") if role in roles]
-        numbers = {role: _whole(row, table, role) for role in own}
-        said = [role for role in BATCHES[:2] if role in caption.numbers]
-        if "batch" in numbers and len(said) == 1 and caption.numbers[said[0]] == 1:  # the caption says which it is
-            numbers[said[0]] = numbers["batch"]
-        elif not numbers.keys() & BATCHES:
-            numbers = caption.numbers | numbers
-    numbers |= {"weak": 1} if caption.weak else {}
-    for role in roles.keys() & SHARING:
-        numbers["sharing"] = numbers.get("sharing", 1) * _whole(row, table, role)
-    if not roles.keys() & SHARING and ((named := ALL_SHARE.search(row.text)) or caption.shares):
-        numbers["sharing"] = min(workers, int(named[1][:6]) or 1) if named and named[1] else workers
+        numbers |= {role: _whole(table, row, role) for role in roles & {*BATCHES, "accumulation"}}
+    if named := ALL_SHARE.search(row.text):
+        numbers["sharing"] = int(named[1] or workers)
+    if roles & SHARING:
+        numbers.pop("shared", None)
+        numbers["sharing"] = math.prod(_whole(table, row, role) for role in roles & SHARING)
     if with_batch and "pipeline parallel" in roles and not numbers.keys() & {"global batch", "accumulation"}:
         raise Unreadable("A pipeline's step holds several micro-batches. Add a column global_batch, or samples/s.")
-    if "nodes" in roles:
-        numbers["nodes"] = column_of(table, "nodes")(row) or 1
-    elif "per node" in roles:
-        numbers["nodes"] = workers / (column_of(table, "per node")(row) or workers)
-    if "speed-up" in roles and (stated := re.match(r"\d{1,6}(?:[.,]\d+)?", row.cell(roles["speed-up"]))):
+    if roles & {"nodes", "per node"}:
+        numbers["nodes"] = table.count(row, "nodes") or workers / (table.count(row, "per node") or workers)
+    if "speed-up" in roles and (stated := re.match(r"\d{1,6}(?:[.,]\d+)?", row.cell(table.roles["speed-up"]))):
         numbers["speed-up"] = float(stated[0].replace(",", "."))
+    if _counted(table) == "processes":  # each may train a model of its own
+        numbers["weak"] = 1
     return numbers
 
 
-def _labels(row: Row, table: Table, column: Column) -> dict[str, str]:
-    labels, cards, counter = {}, [], table.roles[table.counter]
+def _counted(table: Table) -> str:
+    return words(table.header.cells[table.roles[table.counter]])
+
+
+def _labels(table: Table, row: Row, column: Column) -> dict[str, str]:
+    labels, cards = {}, [""]
     for at, name in enumerate(table.header.cells):
         cell = row.cell(at)
         if at == column.at or headers.measure(name):
             continue
-        cards += [card(cell)] if headers.role(name) == "gpus" or re.search("[a-zA-Z]", cell) else []
-        if (at == table.roles.get("gpus") or card(cell)) and re.search(
-            "[a-zA-Z]", cell
-        ):  # what the cell says beside the count, as in "2 GPUs (DDP)"
-            counting = r"(?i)^(?:\d{1,3}|single|one)\b ?[x×]?|\b\d+ ?[x×] ?(?:\d{1,3}\b)?|\b\d* ?(?:gpu|node)s?\b|[(),]"
-            cell = " ".join(re.sub(counting, " ", cell).split())
-        labels[name] = "" if at == counter and count(cell) else cell
-    return labels | {"gpu type ": max(cards, default="")}
+        has_letters = re.search("[a-zA-Z]", cell)
+        if has_letters or headers.role(name) == "gpus":
+            cards.append(card(cell))
+        if has_letters and (at == table.roles.get("gpus") or card(cell)):  # what is left of "2 GPUs (DDP)"
+            cell = " ".join(COUNTING.sub(" ", cell).split())
+        labels[name] = "" if at == table.roles[table.counter] and count(cell) else cell
+    return labels | {"gpu type ": max(cards)}
 
 
-def _described(table: Table, column: Column, caption: Caption) -> tuple[list[tuple[list[Run], Any]], list[Line]]:
-    """Each series of a column with its runs, and the rows that are in none."""
-    runs, quantity, empty = _runs(table, column, caption)
-    groups, counted = series.group(runs), words(table.header.cells[table.roles[table.counter]])
-    counts = [run.workers for run in runs]
-    is_one = re.fullmatch("gpu|rank|device|card", counted)
-    if is_one and counts == list(range(1, max(3, len(counts)) + 1)) and runs[1].per_s < 1.3 * runs[0].per_s:
+def _series(table: Table, column: Column) -> dict[str, Found]:
+    runs, quantity = _runs(table, column)
+    counted, counts = _counted(table), [run.workers for run in runs]
+    may_number = re.fullmatch("gpu|rank|device|card", counted) and counts == list(range(1, max(3, len(counts)) + 1))
+    if may_number and runs[1].per_s < 1.3 * runs[0].per_s:
         raise Unreadable(f"Line {table.header.line} may number the GPUs, or count them. If it counts, name it gpus.")
-    more: dict[str, Any] = {"column": _title(table, column)}
-    if re.fullmatch("(?:num )?workers", counted):
-        if caption.of_loaders:
-            raise Unreadable(f"The table on line {table.header.line} counts a DataLoader's workers, and not GPUs.")
-        more["may_count_loaders"] = True
-    if column.meaning.quantity == "samples" and not (
-        column.meaning.per or caption.per or "total" in column.header.lower()
-    ):
-        more["may_be_per_gpu"] = True
-    used = {run.lines for each in groups.values() for run in each}
-    left_out = [(row.line, printable(row.text)) for row in empty] + [r.lines[0] for r in runs if r.lines not in used]
-    return [(own, series.describe(own, quantity) | {"name": name} | more) for name, own in groups.items()], left_out
+    may_count_loaders = counted in ("workers", "num workers")
+    if may_count_loaders and "loaders" in runs[0].numbers:
+        raise Unreadable(f"The table on line {table.header.line} counts a DataLoader's workers, and not GPUs.")
+    is_stated = _whose(table, column) or "total" in column.header.lower()
+    found = {name: Found(series.describe(name, own, quantity), own) for name, own in series.group(runs).items()}
+    for each, _ in found.values():
+        each.column = column.title
+        each.may_count_loaders = may_count_loaders
+        each.may_be_per_gpu = column.meaning.quantity == "samples" and not is_stated
+    return found
 
 
-def _check_agreement(table: Table, columns: list[Column], caption: Caption, found: list[Any]) -> None:
+def _agreed(table: Table, best: Column, *others: Column) -> list[Found]:
     """A rate that grows while the epoch stays as long is for one GPU, or of ranks that all read the same samples."""
-    for other in columns[1:]:
+    found = _series(table, best)
+    for other in others:
         try:
-            theirs = {each["name"]: each for _, each in _described(table, other, caption)[0]}
+            theirs = _series(table, other)
         except Unreadable:
             continue
-        for own in (each for each in found if each["speedup"] and each["name"] in theirs):
-            if (their := theirs[own["name"]])["workers"] != own["workers"] or not (speedup := their["speedup"]):
-                continue
-            if not 1 / DISAGREE < speedup / own["speedup"] < DISAGREE:
+        for name in found.keys() & theirs:
+            own, their = found[name].series, theirs[name].series
+            is_alike = own.workers == their.workers
+            if is_alike and own.speedup and their.speedup and not 1 / DISAGREE < their.speedup / own.speedup < DISAGREE:
                 raise Unreadable(
-                    f"Its columns disagree: “{own['column']}” gives a speed-up of {times(own['speedup'])}, and "
-                    f"“{their['column']}” of {times(speedup)}. Choose one with `column`."
+                    f"Its columns disagree: “{own.column}” gives a speed-up of {times(own.speedup)}, and "
+                    f"“{their.column}” of {times(their.speedup)}. Choose one with `column`."
                 )
+    return list(found.values())
+
+
+def _in_table(table: Table, wanted: str | None, title: str) -> list[Found]:
+    chosen = columns.chosen(table, wanted)
+    found = []
+    for alike in chosen:
+        for each in _agreed(table, *alike):
+            names = title, alike[0].name if len(chosen) > 1 else "", each.series.name
+            each.series.name = printable(", ".join(filter(None, names)))
+            found.append(each)
+    return found
 
 
 def read(tables: list[Table], wanted: str | None) -> Iterator[Evidence]:
     """One for all the tables that can be read, and one for each that cannot."""
-    described, left_out, failures, rows = [], list[Line](), list[str](), set[Line]()
+    timed = [table for table in tables if columns.candidates(table)]
+    titles = [next((said.name for _, said in table.captions if said.name), "") for table in timed]
+    described, failures = [], []
     quotes: dict[str, Line] = {}
-    timed = [(table, caption) for table in tables if any(_candidates(table, caption := _caption(table.caption)))]
-    for table, caption in timed:
-        found = []
+    rows: set[Line] = set()
+    used: set[Line] = set()
+    for table, title in zip(timed, titles, strict=True):
+        name = title if title and titles.count(title) == 1 else f"the table on line {table.header.line}"
         try:
-            if not (groups := _columns(table, caption, wanted)):
-                names = ", ".join(f"“{_title(table, each)}”" for each in _candidates(table, caption))
-                raise Unreadable(f"No column looks like measured training: {names}. Choose one with `column`.")
-            for columns in groups:
-                own, unused = _described(table, columns[0], caption)
-                _check_agreement(table, columns, caption, [each for _, each in own])
-                across = [(row.line, row.text) for row in table.across[columns[0].at - 1 :][:1]]
-                found += [(runs, each, columns[0].name * (len(groups) > 1), across) for runs, each in own]
-                left_out += [(line, printable(text)) for line, text in across] if across and unused else unused
+            found = _in_table(table, wanted, name if len(timed) > 1 else "")
         except Unreadable as reason:
             failures.append(str(reason))
             continue
-        taken = {columns[0].at for columns in groups}
-        left_out += [(row.line, printable(row.text)) for at, row in enumerate(table.across, 1) if at not in taken]
-        titled = table.title if [each.title for each, _ in timed].count(table.title) == 1 else ""
-        title = (printable(titled, 60) or f"the table on line {table.header.line}") * (len(timed) > 1)
-        for runs, each, name, across in found:
-            each["name"] = name = ", ".join(filter(None, [title, printable(name, 60), each["name"]]))
+        rows |= {row.quote for row in table.across or filter(table.workers, table.body)}
+        for each, runs in found:
             described.append(each)
-            rows |= {run.lines[0] for run in runs}
-            ends = 2 * across or [pick(runs, key=lambda run: run.workers).lines[0] for pick in (min, max)]
-            lines = caption.line, (table.header.line, table.header.text), *ends
-            for topic, line in zip(("caption", "header", "first", "last"), lines, strict=True):
-                quotes |= {f"{topic} {name}": (line[0], printable(line[1]))} if line else {}
+            used |= {run.source for run in runs}
+            lines = {"header": table.header.quote, "first": runs[0].source, "last": runs[-1].source}
+            if table.captions:
+                lines["caption"] = table.captions[0][0]
+            quotes |= {f"{topic} {each.name}": quoted(line) for topic, line in lines.items()}
+    if rows - used:
+        quotes["left out"] = quoted(min(rows - used))
     if described:
-        quotes |= {"left out": left_out[0]} if left_out else {}
-        facts = series.facts(described) | {"rows": len(rows | set(left_out)), "rows_left_out": len(set(left_out))}
+        facts = series.facts(described) | {"rows": len(rows), "rows_left_out": len(rows - used)}
         yield Evidence(kind="timings", facts=facts, quotes=quotes)
     yield from (Evidence(kind="unknown", error=error) for error in dict.fromkeys(failures))

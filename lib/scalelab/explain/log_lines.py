@@ -1,0 +1,191 @@
+"""Reads one line of a training log: a command, a progress bar, or fields that are each a label and a value.
+
+A line with a word that belongs to no field is a sentence, and is not read.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from scalelab.explain.cells import SENTENCE, words
+from scalelab.explain.units import EACH, PER, SPEED, TIME, VALUE, WORK, Speed
+
+# What loggers and launchers put before a message: dates, brackets, levels, and the names of modules and ranks.
+LEVEL = r"(?:INFO|WARN(?:ING)?|DEBUG)\b"
+PREFIX = re.compile(
+    r"(?:[\s|>:-]|\d{4}[/-]\d\d[/-]\d\d[ T]?|\d\d/\d\d(?:/\d+)? (?=\d\d:)|\d\d:\d\d:\d\d[.,\d]*Z?|[IW]\d{4} [\d:. ]+"
+    r"|\[(?![ \d]*/[ \d]*\]|(?i:epoch|step|iter))[^\[\]]{1,60}\]|\(\w+ pid=[^)]*\)|<stdout>|(?i:rank) ?\d+|\d+: "
+    rf"|(?:[\w.]+ [-|] )?{LEVEL}(?: +[-|] +[\w.:]+ +[-|]|:[\w.]+:)?|[a-z]\w*\.[a-z][\w.]*(?::\d+\]?| (?={LEVEL})))*+"
+)
+# Programs' own sentences, and the fields that they stand for.
+IDIOMS = {
+    r"^All distributed processes registered\. Starting with (\d+) processes$": r"world_size=\1",
+    r"(?i)^initializing \w+: GLOBAL_RANK: \d+, MEMBER: \d+/(\d+)$": r"world_size=\1",
+    r"^training on (\d+) devices \(GPUs/TPUs\)$": r"world_size=\1",
+    r"^GPU available: True.*": "lightning_gpus=1",  # it says so if it starts more
+    r"(?i)^\W*running training\W*(?:/.*)?$": "training_began=1",
+    r"^world_size \.{3,}": "replicas=",  # DeepSpeed's world holds only the replicas
+    r"^Process rank.*distributed training: True.*|^Process (?=rank)": "",  # the Trainer's n_gpu is then one rank's
+    r"^\w+\((?=\w+=)": "",  # argparse's Namespace
+    r"(?<=\bTime) +[\d.]+ \( *([\d.]+)\)": r" \1",  # the ImageNet example's last value and mean
+    r"^(\d+/\d+) (?:\[[=>.]+\]|━+)[ -]+\d+s (\d+m?s)/step": r"step \1 step_time: \2",  # Keras
+    r"\btps(?=: [\d,]+ +tflops)": "tokens/s/gpu",  # torchtitan
+    # Up to transformers 4.6, that name stood for steps.
+    r"(?<=train_)samples(?=_per_second': [\d.]+, 'epoch')": "steps",
+    r'^\{.*"log_history".*(\{[^{}]*"train_runtime"[^{}]*\}).*': r"\1",  # trainer_state.json on one line
+}
+COMMAND = re.compile(
+    r"(?:\S*[$#%!+] ?)?(?:export |env |[A-Z_0-9]+=\S+ +)*"
+    r"(?:(?P<launch>python[\d.]*|torchrun|deepspeed|accelerate|srun|mpirun|horovodrun) "
+    r".*?(?:(?:\.py|\.sh|-m \S+)(?: fit| train)?(?= *$| +\S*[^a-zA-Z\s]\S)|\\$)"
+    r"|docker run -|os\.environ\[.*['\"]$|(?:SBATCH |\S+\.py +)?(?:--[a-z][\w.-]*(?:[ =][^\s-]\S*)?(?: \d+)* *)+\\?$"
+    r"|[A-Z_0-9]+=\S*[^\s?]$)"
+)
+FLAG = re.compile(
+    r"""(?<![\w-])-*([A-Za-z][\w.-]*)(?:['"]\] ?= ?|=|(?<=[a-z]) +(?=\d))['"]?(?:gpu:(?:\w+:)?)?([^\s'"]+)"""
+)
+NO_WORDS = re.compile(r"""\B(['"])\S*\1|\S*='[^']*'|(?<!\S)\S*[=_]\S*| # .*""")  # values, names and comments
+LONGEST_LINE = 4000
+BAR = re.compile(
+    r"(?<![\w.])(?P<done>\d{1,9})(?:/(?:(?P<length>\d{1,9})|\?)|[a-z]{2,8}) \[?[\d:]{4,9}(?:\s*[<•]\s*[\d:?-]+)?,?\s+"
+    r"(?P<value>\d{1,9}\.\d+[kM]?|\?) ?(?P<unit>[a-zA-Z ]{1,12}/s|s/[a-zA-Z ]{1,12}?)\b"
+)
+OTHER_BAR = re.compile(
+    r"(?i)(?<![a-z])(?:val(?:id\w*)?(?![a-z])|eval|test|predict|sanity|infer|load|download|map\b|tokeni|cach|fetch"
+    r"|generat|sampling|shard|resolv|extract|filter|preprocess|scan|sav(?:e|ing)|finding|convert|encod|grouping|warm)"
+)
+EVALUATION = re.compile(
+    r"(?i)(?:(?!loss|train|log_history).)*(?<![a-z])(?:val|valid|validation|eval|evaluation|test)(?![a-z.-])"
+)
+COUNTED = re.compile(
+    r"(?i)\W*(?:train(?:ing)?\W*)?(?:(?:(?:global.)?steps?|iter|iteration|it|batch|update|epoch|loss)"
+    r"(?:\(train\))?\W*\d|\d+ ?/ ?\d|(?<=train: )\d)"
+)
+COUNTER = re.compile(
+    r"(?i)(?:(?<!/)(?<!per.)(?<![a-z])(?:(?P<epoch>epoch)(?:\(train\))?|steps?|iter(?:ation)?|it|batch(?= ?\[))\W{0,4}"
+    r"|(?<![\w.])(?=\d+ ?/ *\d))(?P<done>\d{1,12})(?: ?/ *(?P<length>\d{1,9}))?"
+)
+
+PLAIN = r"(?:(?:train(?:ing)?|perf|avg|average|mean|running|curr|total|global|overall)[ _/]?){0,3}"
+A_TIME = (
+    rf"(?:{WORK}[ _]?(?:time|avg|duration)|(?:elapsed )?time{PER}{WORK}|time|dt|took|finished in)(?:_m?s| ?\(m?s\))?"
+)
+MARK = r"""['"]?\s*(?:[:=]|\.{3,})\s*"""
+A_SPEED = (
+    rf"(?P<label>{PLAIN}(?P<whole>{SPEED})|(?P<time>{A_TIME})|{PLAIN}(?:throughput|speed){EACH}|)"
+    rf"""(?P<sure>{MARK})?['" ]*+(?<![\w.-])(?P<value>{VALUE})"""
+    # A label that holds the unit leaves none for the value. In "900 samples/s 5", the unit may be the label of the 5.
+    rf"(?(whole)(?! ?{SPEED}(?!\W{{0,3}}\d))|(?P<unit> ?(?(time)(?>{TIME}(?:{PER}{WORK})?\b)(?! ?\d+[sm]\b)"
+    rf"|{SPEED}(?!{MARK}\d| +(?>{VALUE})(?! ?{SPEED}))))?)"
+    r"(?![\w%]| ?/ ?\w|[-–]\d| (?:[kmgt]i?b|\w?flops?|us|per|each)\b)"
+)
+ANOTHER_FIELD = (
+    r"(?P<name>[^\W\d][\w./@-]*+(?: [^\W\d][\w./@-]*+){0,6}(?: ?\([^()]*\))?)?"
+    rf"""(?:(?(name)(?P<mark>{MARK})|(?!))(?P<setting>[\[(][^\])]*[\])]|'[^']*'|"[^"]*"|[^\s,;|)}}?!]+(?:,\d+)*)"""
+    r"|[\s(\[]*+(?P<number>[-+]?\d(?:[\w%+-]|[.,:]\d|\s?/\s*\d|/\w)*+|nan\b|inf\b))"
+    rf"(?: (?:{SPEED}|(?:{TIME}|days?|batches|[kmg]i?b)\b(?!/))(?! ?[:=]? ?\d))?"
+)
+FIELD = re.compile(rf"(?i)[^\w*?!]*+(?:{A_SPEED}|{ANOTHER_FIELD}|(?:train|training|done)\b|(?P<stray>[\w*?!]))")
+
+BATCH = r"(?:train(?:ing)? )?(?:(?:mini ?)?batch(?: ?size)?|bs|bsz)"
+OWN = r"per (?:gpu|device|rank|process)"
+# By the words of a setting's name. The first that matches names it.
+SETTINGS = {
+    "world": r"(?:using )?world ?size|num(?:ber of)? (?:processes|replicas)|np|ntasks|gpu number",
+    "per node": r"(?:nproc|gpus|ntasks) per node|gres|(?:num|number of|n) ?gpus?|(?:trainer )?(?:gpus|devices)",
+    "nodes": r"nnodes|(?:trainer )?num nodes|num machines|nodes",
+    "replicas": "replicas",
+    "alone": "lightning gpus",
+    "visible": "cuda visible devices",
+    "global batch": rf"(?:global|total|effective) {BATCH}(?: w(?:ith)? parallel .*)?|gbs|ims per batch",
+    "worker batch": rf"(?:{OWN}|micro|local|device) {BATCH}|(?:instantaneous |train )?(?:micro )?{BATCH} {OWN}"
+    "|samples per gpu",
+    "batch": rf"{BATCH}|b",
+    "accumulation": r"(?:grad(?:ient)? )?accum\w*(?: grad batches| steps?)?",
+    "sharing": r"tensor (?:model )?parallel size",
+    "began": "training began",
+    "size": r"num layers|hidden size|seq length",
+}
+
+
+@dataclass
+class Entry:
+    """What a line says."""
+
+    settings: dict[str, float] = field(default_factory=dict)
+    speeds: list[Speed] = field(default_factory=list)
+    shape: str = ""  # the same for all lines that one statement of the program prints
+    progress: tuple[int, ...] = ()  # such as the epoch and the step
+    length: int = 0  # the steps that it counts up to
+    is_sure: bool = True  # or else it is a program's line only if it recurs
+    is_bar: bool = False
+
+
+def _setting(name: str, value: str) -> dict[str, float]:
+    name = words(name)
+    role = next((role for role, pattern in SETTINGS.items() if re.fullmatch(pattern, name)), None)
+    value = value.strip("'\"")
+    if role == "visible" or (role == "per node" and re.search(r"[\[,]|^0$", value)):  # a list of GPUs
+        value = str(len(re.findall(r"\b\d+\b", value)))
+    if role and re.fullmatch(r"[1-9]\d{0,8}", value):
+        return {name if role == "size" else role: int(value)}
+    return {}
+
+
+def _command(command: re.Match[str]) -> Entry:
+    entry = Entry({"launch": 1} if command["launch"] else {}, shape="command")
+    for name, value in FLAG.findall(command.string):
+        entry.settings |= _setting(name, value)
+    return entry
+
+
+def _bar(bar: re.Match[str]) -> Entry:
+    name = re.split(r"\d+%|[|━╸]", bar.string[: bar.start()])[0]
+    if "B" in bar["unit"] or OTHER_BAR.search(name):
+        return Entry()
+    unit = re.sub(r"\bit\b", "epoch", bar["unit"]) if re.fullmatch(r"(?i)\W*epochs?\W*", name) else bar["unit"]
+    progress = *map(int, re.findall(r"\d{1,9}", name)[:1]), int(bar["done"])
+    speeds = [Speed("", bar["value"], unit)]
+    shape = "epoch" if re.search(r"(?i)epoch\W*\d", name) else "train" if re.search("(?i)step|train|iter", name) else ""
+    return Entry({}, speeds, shape, progress, int(bar["length"] or 0), is_bar=True)
+
+
+def _fields(text: str) -> Entry | None:
+    """A line that counts no steps must mark its labels with a colon or an equals sign, and begin with one."""
+    is_counted = COUNTED.match(text)
+    entry = Entry(is_sure=not is_counted or "loss" in text.lower())
+    counters = list(COUNTER.finditer(text))
+    entry.progress = tuple(int(counter["done"]) for counter in counters)
+    noun = "epoch" if counters else ""
+    for counter in counters:
+        if not counter["epoch"]:
+            noun = "step"
+            entry.length = int(counter["length"] or 0)
+    for found in FIELD.finditer(text):
+        setting = _setting(found["name"] or "", found["setting"] or found["number"] or "")
+        is_marked = found["sure"] or setting or (found["mark"] and (entry.shape or " " not in found["name"]))
+        if found["stray"] or not (is_counted or is_marked):
+            return None
+        entry.settings |= setting
+        entry.shape += found["name"] or found["label"] or ""
+        entry.is_sure |= bool(found["sure"])
+        if found["label"] or found["unit"]:
+            label = f"{found['label']} for {noun}" if found["time"] else found["label"]
+            entry.speeds.append(Speed(label, found["value"], found["unit"] or ""))
+    if entry.progress:  # a bare batch there is a counter, or varies
+        entry.settings.pop("batch", None)
+    return entry
+
+
+def read(line: str) -> Entry | None:
+    text = PREFIX.sub("", line.rstrip(), 1)
+    for pattern, fields in IDIOMS.items():
+        text = re.sub(pattern, fields, text)
+    text = text[-LONGEST_LINE:]
+    if SENTENCE.search(NO_WORDS.sub("", text)):
+        return None
+    if command := COMMAND.match(line[:LONGEST_LINE].strip()):
+        return _command(command)
+    if bar := BAR.search(text):
+        return _bar(bar)
+    entry = _fields(text)
+    return Entry() if entry and entry.speeds and EVALUATION.match(line) else entry

@@ -1,0 +1,76 @@
+"""The grammar of typed lines, which docs/explain.md gives in full. A line matches it whole, or is not read."""
+
+import re
+from typing import NamedTuple
+
+from scalelab.explain.cells import CARD, SENTENCE
+from scalelab.explain.units import PER, SPEED, TIME, VALUE, WORK, Speed
+
+MARKUP = re.compile(r"^\s*(?:[-*+•]|#+|\d\.)\s+|[*`]|[\s.:]+$")
+NAME = r"[\w.+-]+(?: [\w.+-]+){0,2}"
+TITLE = re.compile(rf"\s*(?:#+ {NAME}|\**{NAME}\**:\**)\s*")
+NO_NAME = re.compile(rf"(?i)\b(?:per|each|batch|bs|gpus?|nodes?|ideal|projected|estimated?)\b|{SPEED}")
+GPUS = rf"(?: ?x? ?gpus?|(?: ?x ?| )(?:nvidia |tesla |[rg]tx ?)*{CARD.pattern}(?:[ -]\d+ ?gb)?(?: gpus?)?)"
+COUNT = re.compile(
+    rf"(?i)(?:(?P<nodes>[1-9]\d{{0,3}})(?: nodes?)? ?x ?|(?P<each>[1-9]\d{{0,3}}) nodes? with )?"
+    rf"(?P<count>[1-9]\d{{0,4}}|one|single)(?:{GPUS}|(?P<machines> nodes?))(?(each) each)"
+)
+TIMING = re.compile(
+    rf"(?i): ?[~≈]?(?:(?P<time>(?:{VALUE} ?{TIME} ?){{1,3}}|\d+:\d\d:\d\d)(?P<of>{PER}{WORK})?"
+    rf"|(?P<rate>{VALUE}) ?(?P<unit>{SPEED}))(?=,| ?\(|$)"
+)
+BATCH = r"(?:batch(?: size)?|bs)"
+# What each item sets, with N for its number. One without a number sets it to 1, which says only that it did not change.
+ITEMS = {
+    "worker batch": rf"{BATCH} N per (?:gpu|device)|per.gpu {BATCH} N|{BATCH} per (?:gpu|device) N|weak scaling",
+    "global batch": rf"(?:global|total) {BATCH} N|strong scaling",
+    "batch": f"{BATCH} N",
+    "weak": "weak scaling",
+    "shared": r"(?:with )?(?:tensor|model) parallel(?:ism)?",
+    "loaders": r"(?:data ?)?loader workers",
+}
+MEASURE = (
+    rf"(?:throughput(?: below)?(?: is)?|{SPEED})?(?:(?:^| )per (?:gpu|device|node))?"
+    rf"|{WORK} time|time(?:{PER}| for \d+ ){WORK}"
+)
+
+
+class Typed(NamedTuple):
+    """With no count, it is a caption: it holds for the runs or the table below it."""
+
+    workers: int = 0
+    unit: str = ""  # "gpus" or "machines"
+    name: str = ""
+    numbers: dict[str, float] = {}  # noqa: RUF012
+    measure: str = ""  # as a table's header would say it
+    speed: Speed | None = None
+
+
+def is_name(text: str) -> bool:
+    return bool(re.fullmatch(NAME, text)) and not (SENTENCE.search(text) or NO_NAME.search(text))
+
+
+def read(line: str) -> Typed | None:
+    text = " ".join(MARKUP.sub("", line[:300]).replace("×", "x").split())
+    workers, unit, speed = 0, "gpus", None
+    if count := COUNT.match(text):
+        workers = int(count["count"]) if count["count"].isdigit() else 1
+        workers *= int(count["nodes"] or count["each"] or 1)
+        unit = "machines" if count["machines"] else "gpus"
+        text = text[count.end() :]
+        if timing := TIMING.search(text):
+            speed = Speed("", timing["time"] or timing["rate"], timing["of"] or timing["unit"] or "")
+            text = text.replace(timing[0], "", 1)
+    name, numbers, measure = "", dict[str, float](), ""
+    for item in filter(None, re.split(r", | ?[()]", text)):
+        form = re.sub(r"(?: ?[:=] ?| )[1-9]\d{0,6}", " N", item.lower())
+        sizes = {role: int(re.sub(r"\D", "", item) or 1) for role in ITEMS if re.fullmatch(ITEMS[role], form)}
+        if sizes:
+            numbers |= sizes
+        elif re.fullmatch(MEASURE, item, re.I):
+            measure += f" {item}"
+        elif is_name(item) and (f"({item})" in text if count else TITLE.fullmatch(line)):
+            name = item
+        else:
+            return None
+    return Typed(workers, unit, name, numbers, measure, speed) if count or text else None
