@@ -1,10 +1,12 @@
 """`explain_files`, and the explanation that it returns."""
 
 import os
-from collections import Counter
+import re
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
+from math import isclose
 from typing import Any
 
 from scalelab import __version__
@@ -26,7 +28,7 @@ from scalelab.explain.files import expanded, find
 from scalelab.explain.reading import read_file
 from scalelab.explain.record import Evidence, printable
 from scalelab.results.findings import Finding
-from scalelab.results.format import Stored
+from scalelab.results.format import Stored, six_digits
 from scalelab.results.paths import PathLike
 from scalelab.results.words import plural
 
@@ -64,7 +66,8 @@ def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = 
         name += f" ({len(named) + 1})" if name in named else ""
         named[name] = path
         for evidence in [Evidence(kind="unknown", error=error)] if error else read_file(path, column):
-            found.append(evidence.model_copy(update={"name": name}))
+            evidence.name = name
+            found.append(evidence)
     if all(evidence.error for evidence in found):
         reasons = [f"{printable(named[each.name])}: {each.error}" for each in found[:20]]
         raise BadInput("\n".join(reasons))
@@ -75,41 +78,51 @@ def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = 
 
 
 def _findings(files: list[Evidence]) -> list[Finding]:
-    def of(kind: str) -> list[Evidence]:
-        return [each for each in files if each.kind == kind]
-
-    nvlinked = nccl_findings.nvlinked(of("topology"))
-    found = list(nccl_findings.findings(of("nccl-log"), nvlinked))
-    found += [finding for each in of("nccl-tests") for finding in hardware_findings.nccl_tests(each, nvlinked)]
+    of = defaultdict(list)
+    for each in files:
+        of[each.kind].append(each)
+    topologies = of["topology"]
+    nvlinked = hardware_findings.nvlinked(topologies)
+    found = list(post.findings(of["prose"], has_series=any(each.series() for each in files)))
+    found += nccl_findings.findings(of["nccl-log"], nvlinked)
+    for each in of["nccl-tests"]:
+        found += hardware_findings.nccl_tests(each, nvlinked)
     quoted = {quote.file for finding in found for quote in finding.quotes if quote.text.startswith("GPU0")}
-    if len(of("topology")) > len(names := {each.name for each in of("topology")}):
-        message = f"{', '.join(sorted(names))}: there are {len(of('topology'))} topologies, read as different machines."
+    names = sorted({each.name for each in topologies})
+    if len(topologies) > len(names):
+        message = f"{', '.join(names)}: there are {len(topologies)} topologies, read as different machines."
         found.append(Finding("several-machines", "info", message, ""))
-    for each in of("topology"):  # one that strengthened another finding needs none of its own
-        found += hardware_findings.topology(each) if each.name not in quoted else []
-    found += [finding for job in trace_findings.trace_jobs(of("trace")) for finding in trace_findings.traces(job)]
-    found += [finding for kind, find in ALONE.items() for each in of(kind) for finding in find(each)]
-    if of("prose"):
-        found.insert(0, post.finding(of("prose"), has_series=any(each.series() for each in files)))
-    for each in of("unknown"):
+    for each in topologies:
+        if each.name not in quoted:  # one that strengthened another finding needs none of its own
+            found += hardware_findings.topology(each)
+    for job in trace_findings.trace_jobs(of["trace"]):
+        found += trace_findings.traces(job)
+    found += [finding for kind, find in ALONE.items() for each in of[kind] for finding in find(each)]
+    for each in of["unknown"]:
         found.append(
-            Finding("unreadable-file", "warning", f"{each.name}: {each.error}".replace("`column`", "--column"), "")
+            each.finding("unreadable-file", "warning", f"{each.name}: {each.error}".replace("`column`", "--column"))
         )
     return by_severity(found)
 
 
 def _facts(parts: list[Evidence]) -> dict[str, Any]:
     """Of a whole file. The first part's win, but a speed-up must be that of every part that has one."""
-    facts = {name: value for each in reversed(parts) for name, value in each.facts.items()}
-    if len(timed := [each.facts for each in parts if each.facts.get("series")]) > 1:
-        facts["series"] = [series for each in timed for series in each["series"]]
-        if any(each["speedup"] and abs(each["speedup"] / (facts["speedup"] or 1e-9) - 1) > 0.05 for each in timed):
+    facts = dict(ChainMap(*(each.facts for each in parts)))
+    if series := [one for each in parts for one in each.facts.get("series", [])]:
+        facts["series"] = series
+        if any(
+            each["speedup"] and not isclose(each["speedup"], facts["speedup"] or 0, rel_tol=0.05) for each in series
+        ):
             facts |= {"speedup": None, "efficiency": None}
     return facts
 
 
 def _where(evidence: Evidence) -> str:
     return evidence.kind + f" from line {evidence.line}" * bool(evidence.line)
+
+
+def _text(fact: object) -> str:
+    return "not stated" if fact is None else printable(re.sub(r"[][{}']", "", str(six_digits(fact))))
 
 
 class Explanation(Answer):
@@ -169,19 +182,8 @@ class Explanation(Answer):
         display.show_panels(figures(self.result.files), "These files hold nothing to plot.")
 
     def _show_files(self, display: Any) -> None:
-        def text(value: Any) -> str:
-            if isinstance(value, dict):
-                return ", ".join(f"{key} {text(each)}" for key, each in value.items())
-            if isinstance(value, list):
-                return ", ".join(map(text, value))
-            return f"{value:.4g}" if isinstance(value, float) else str(value)
-
         for each in self.result.files:
-            facts = [
-                (name, "not stated" if value is None else printable(text(value)))
-                for name, value in each.facts.items()
-                if name != "series"
-            ]
+            facts = [(name, _text(value)) for name, value in each.facts.items() if name != "series"]
             display.show_table(
                 facts or [("error", each.error)], ["fact", "value"], folded_under=f"{each.name}: {_where(each)}"
             )

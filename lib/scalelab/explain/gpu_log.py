@@ -14,16 +14,23 @@ from scalelab.explain.record import Evidence, Line, printable
 
 UTILIZATION = re.compile(r"utili[sz]ation[._ ]gpu", re.IGNORECASE)
 DMON = re.compile(r"#\s*((?:Date\s+)?(?:Time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)")
+NO_HEADER = re.compile(r"--query|(?:[^\s,;|]+ +){4}")  # a command, or a sentence
 WITHOUT_HEADER = re.compile(r"(?:^|, )\d{1,3} %(?:,|$)")
 # What srun, pdsh, mpirun and kubectl put before each line, and the line that `tail` puts before each file.
 LABEL = re.compile(r"\s*(?:([\w.-]+): |\[\d+,(\d+)\]<stdout>:|\[([\w./-]+)\] (?!%))")
 FILE_NAME = re.compile(r"==> (.{1,200}) <==|[#=\-\s]*((?:node|host|machine|server)[\w .:-]{0,40}?)[:=\-\s]*$", re.I)
-IDENTITIES = ("index", "gpu", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id", "serial", "gpu_serial")
-HOSTS = ("host", "hostname", "host_name", "node", "nodename", "node_name", "machine", "server", "pod", "instance")
+# The names of the columns that a Header places.
+COLUMNS = (
+    r"sm|.*utili[sz]ation[._ ]gpu.*",
+    r"index|gpu",
+    r"timestamp|time",
+    r"(?:host|node)(?:_?name)?|machine|server|pod|instance",
+    r"(?:gpu_|pci\.)?(?:uuid|bus_id|serial)",
+)
 SUMMARY = re.compile(r"(?i)(?:grand )?total|sum|mean|average|avg|median|max|min")  # a spreadsheet's last row
 CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
 SAME_POLL_S, MOST_IN_A_POLL, MOST_GPUS, PLOT_POINTS, BUSY_PCT = 0.05, 64, 4096, 300, 10
-JUMP_S, FEWEST_IN_A_PART, MOST_STRAY_LINES = 2, 3, 20
+JUMP_S, FEWEST_IN_A_PART = 2, 3
 Gpu = tuple[str, str]  # its machine, and its index there
 
 
@@ -58,26 +65,16 @@ class Header(NamedTuple):
 
 
 def _header(line: str) -> Header | None:
+    delimiter = None
     if dmon := DMON.search(line):
-        delimiter, names = None, [name.replace("sm", "utilization.gpu") for name in dmon[1].lower().split()]
-    elif (
-        UTILIZATION.search(line)
-        and "--query" not in line
-        and len(line.split()) < 3 * len(re.findall("[,;\t|]", line)) + 4
-    ):
+        line = dmon[1]
+    elif UTILIZATION.search(line) and not NO_HEADER.search(line):
         delimiter = max(",;\t|", key=line.count)
-        names = [name.strip(" *`").lower() for name in _cells(line, delimiter)]
     else:
         return None
-    if (column := next((at for at, name in enumerate(names) if UTILIZATION.search(name)), None)) is None:
-        return None
-
-    def first(*wanted: str) -> int | None:
-        return next((names.index(name) for name in wanted if name in names), None)
-
-    width = max(at for at, name in enumerate(names) if name) + 1
-    places = first(*IDENTITIES), first("timestamp", "time"), first(*HOSTS), first("uuid", "gpu_uuid")
-    return Header(delimiter, width, column, *places)
+    names = [name.strip(" *`") for name in _cells(line.lower().rstrip(",;| \t"), delimiter)]
+    places: Any = [next((at for at, name in enumerate(names) if re.fullmatch(each, name)), None) for each in COLUMNS]
+    return None if places[0] is None else Header(delimiter, len(names), *places)
 
 
 class GpuLog:
@@ -89,11 +86,11 @@ class GpuLog:
         self.headers: dict[str, Header] = {}  # by label
         self.first: Line | None = None
         self.bare: list[Line] = []  # the rows of a log without a header
-        self.rows_bare = self.skipped = self._stray = self._place = 0
+        self.rows_bare = self.skipped = self._place = 0
         self.told_apart, self.by_order, self.has_signs = True, False, False
         self._part, self._name, self._at_header = Counter[str](), "", Counter[Gpu]()
         self._stamps: dict[Gpu, str] = {}
-        self._uuids: dict[str, list[str]] = defaultdict(list)
+        self._uuids: dict[str, dict[str, int]] = defaultdict(dict)
         self._last_s, self._ended = -1.0, set[str]()
 
     def feed(self, first: int, text: str) -> None:
@@ -110,23 +107,21 @@ class GpuLog:
 
     def _other(self, label: str, number: int, line: str) -> None:
         if header := _header(line):
-            self.first, self._stray = self.first or (number, printable(line)), 0
-            own = [gpu for gpu in self.readings if gpu[0] == self._machine(label)]
-            rows = [len(self.readings[gpu]) - self._at_header[gpu] for gpu in own]
+            self.first = self.first or (number, printable(line))
+            rows = Counter({gpu: len(each) for gpu, each in self.readings.items() if gpu[0] == self._machine(label)})
+            is_long = max((rows - self._at_header).values(), default=0) >= FEWEST_IN_A_PART
             if self.headers.get(label) == header and header.delimiter:  # dmon repeats its header on every page
                 self.told_apart &= label not in self._ended  # two in a row: their rows will be mixed
-                if not any(map(CLOCK.search, self._stamps.values())) and max(rows, default=0) >= FEWEST_IN_A_PART:
+                if is_long and not any(map(CLOCK.search, self._stamps.values())):
                     self._part[label] += 1
             self.headers[label] = header
-            self._at_header = Counter({gpu: len(each) for gpu, each in self.readings.items()})
+            self._at_header |= rows
             self._ended.add(label)
         elif named := FILE_NAME.fullmatch(line):
             self._name, self._part = named[1] or named[2], Counter()
             self._ended.clear()
         elif not self.headers and WITHOUT_HEADER.search(line):
             self.rows_bare, self.bare = self.rows_bare + 1, self.bare or [(number, printable(line))]
-        elif self.headers and line.strip(" ,;\t|-:`") and not line.startswith("#"):
-            self._stray += 1
 
     def _machine(self, label: str) -> str:
         part = self._part[label]
@@ -135,14 +130,18 @@ class GpuLog:
     def _row(self, header: Header, label: str, number: int, line: str) -> bool:
         delimiter, width, column, identity, clock, host, uuid_at = header
         row = line.split(delimiter) if '"' not in line else _cells(line, delimiter)
-        if len(row) < width or (value := _percent(cell := row[column])) is None:
+        if len(row) < width or (len(row) > width and "".join(row[width:]).strip()):
             return False
-        if len(row) > width and any(map(str.strip, row[width:])):
-            return False
-        if row[0][:1].isalpha() and SUMMARY.fullmatch(row[0].strip()):
+        value = _percent(row[column])
+        if value is None or (row[0][:1].isalpha() and SUMMARY.fullmatch(row[0].strip())):
+            self.skipped += bool(
+                re.search(r"N/A|Error|Not Supported|^\s*-?\s*$", row[column]) and re.search(r"\d", line)
+            )
             return False
         if host is not None:
             label = row[host].strip()
+        if identity is None:
+            identity, uuid_at = uuid_at, None
         if identity is not None:
             index = row[identity].strip()
         elif clock is not None and (now_s := _clock_s(row[clock])) is not None:
@@ -150,10 +149,9 @@ class GpuLog:
             index, self._last_s, self.by_order = str(min(self._place, MOST_IN_A_POLL)), now_s, True
         else:
             index, self.told_apart = "0", False
-        if uuid_at not in (None, identity) and host is None and not label:
-            known, uuid = self._uuids[index], row[uuid_at]
-            known += [uuid] * (uuid not in known)
-            self._part[label] = known.index(uuid)
+        if uuid_at is not None and not label:
+            known = self._uuids[index]
+            self._part[label] = known.setdefault(row[uuid_at], len(known))
         gpu = self._machine(label) if self._part or self._name else label, index
         if clock is not None and uuid_at is None:
             if (stamp := row[clock]) <= (before := self._stamps.get(gpu, "")) and self._began_anew(before, stamp):
@@ -161,12 +159,10 @@ class GpuLog:
                 gpu = self._machine(label), index
             self._stamps[gpu] = stamp
         self.readings[gpu].append(value)
-        if self._stray or self._ended or not self.has_signs:
-            self.skipped += self._stray * (self._stray < MOST_STRAY_LINES)
-            self._stray, self.has_signs = 0, self.has_signs or "%" in cell or not delimiter
-            self._ended.clear()
+        self._ended.clear()
         if gpu not in self.lowest or value < self.lowest[gpu][0]:
             self.lowest[gpu] = value, number, line
+            self.has_signs |= "%" in row[column] or not delimiter
             if len(self.readings) > MOST_GPUS:
                 raise Unreadable(f"It names more than {MOST_GPUS} GPUs. Add “index” to the query.")
         return True
@@ -189,15 +185,14 @@ class GpuLog:
             raise Unreadable(f"It has nvidia-smi's header on line {self.first[0]}, but no row with a utilisation.")
         values = {gpu: np.asarray(each, dtype=float) for gpu, each in self.readings.items()}
         everything = np.concatenate(list(values.values()))
-        if self.has_signs and everything.max() <= 1 and (everything % 1).any():  # nvidia-smi prints whole numbers
-            raise Unreadable("Its utilisation is in fractions of 1%. If a spreadsheet made those, give the original.")
-        if not self.has_signs and everything.max() <= 1:
-            if (everything % 1).any():  # a spreadsheet has turned 98 % into 0.98
-                values = {gpu: np.round(100 * each, 3) for gpu, each in values.items()}
-            elif max(map(np.mean, values.values())) > 0.3:
+        if everything.max() <= 1 and (everything % 1).any():  # nvidia-smi prints whole numbers
+            if self.has_signs:
                 raise Unreadable(
-                    "Its utilisation is only ever 0 or 1. If a spreadsheet made 1 of 100%, give the original."
+                    "Its utilisation is in fractions of 1%. If a spreadsheet made those, give the original."
                 )
+            values = {gpu: np.round(100 * each, 3) for gpu, each in values.items()}  # a spreadsheet made 0.98 of 98 %
+        elif everything.max() <= 1 and not self.has_signs and max(map(np.mean, values.values())) > 0.3:
+            raise Unreadable("Its utilisation is only ever 0 or 1. If a spreadsheet made 1 of 100%, give the original.")
         if self.by_order:  # polls that follow each other quickly run together, and then differ in size
             for machine in {machine for machine, _ in values}:
                 sizes = [len(each) for (own, _), each in values.items() if own == machine]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from scalelab.explain.record import Evidence, Line, printable
+from scalelab.explain.record import Evidence, Quotes, printable
 from scalelab.results.nccl import TRANSPORTS
 
 # By topic: a piece of plain text that is quick to look for, and the pattern. Only the first such line is kept.
@@ -63,7 +63,7 @@ def _process(text: str, at: int) -> list[str]:
 
 class NcclLog:
     def __init__(self) -> None:
-        self.quotes: dict[str, Line] = {}
+        self.quotes: Quotes = {}
         self.versions: dict[str, None] = {}
         self.sizes: set[tuple[str, str]] = set()
         self.inits: set[tuple[str, ...]] = set()

@@ -4,7 +4,7 @@ import re
 import statistics
 from dataclasses import dataclass, field
 
-from scalelab.explain.record import Evidence, Line, printable
+from scalelab.explain.record import Evidence, Quotes, printable
 
 TYPES = r"float|half|double|bfloat16|u?int(?:8|32|64)?|f8e\dm\d"
 HEAD = re.compile(rf"(?<![\w.])(\d{{1,15}})\s+\d{{1,15}}\s+(?:{TYPES})")
@@ -21,7 +21,7 @@ LONGEST_LINE = 600
 @dataclass
 class _Table:
     rows: list[tuple[int, float, float, float]] = field(default_factory=list)  # bytes, µs, algbw and busbw
-    quotes: dict[str, Line] = field(default_factory=dict)
+    quotes: Quotes = field(default_factory=dict)
     devices: dict[int, str] = field(default_factory=dict)
     name: str | None = None
     average: float | None = None

@@ -3,9 +3,8 @@
 import re
 
 from scalelab.explain.cells import CARD
-from scalelab.explain.record import Evidence, Line, cite, quoted
+from scalelab.explain.record import Evidence, Findings, Line, Quotes, quoted
 from scalelab.explain.units import SPEED, TIME
-from scalelab.results.findings import Finding
 
 # These only choose what is quoted.
 A_TIME = rf"(?:\d ?{TIME}|\d:\d\d|\b(?:an|one|two|three|four|five|ten|half) (?:hour|minute|second)s?)\b"
@@ -16,12 +15,16 @@ TIMING = re.compile(
     r"|^\W*\d+ ?gpus?[:,;].*\d"
 )
 MOST_QUOTES = 8
-FORM = "Batch __ per GPU\n1 GPU: __ s per step\n__ GPUs: __ s per step"
+FORM = (
+    "Fill in these lines with what you measured, add them to the file, and explain it again. "
+    "“Global batch 128”, “900 samples/s” and “12 min per epoch” will do too.\n"
+    "Batch __ per GPU\n1 GPU: __ s per step\n__ GPUs: __ s per step"
+)
 
 
 class Post:
     def __init__(self) -> None:
-        self.quotes: dict[str, Line] = {}
+        self.quotes: Quotes = {}
 
     def add(self, line: Line) -> None:
         number, text = line
@@ -33,15 +36,12 @@ class Post:
         return [Evidence(kind="prose", facts={"speedup": None}, quotes=self.quotes)] if self.quotes else []
 
 
-def finding(posts: list[Evidence], has_series: bool) -> Finding:
-    quotes = tuple(quote for post in posts for quote in cite(post, *post.quotes))[:MOST_QUOTES]
-    if has_series:
-        message = "These lines were not read, because they are no program's output, table or typed line."
-        remedy = "If they matter, retype them, as in “4 GPUs: 0.8 s per step” or “Throughput per GPU”."
-        return Finding("rows-left-out", "warning", message, remedy, quotes=quotes)
-    message = "No speed-up can be given yet. These lines hold timings, but scalelab reads no number out of a sentence."
-    remedy = (
-        "Fill in these lines with what you measured, add them to the file, and explain it again. "
-        "“Global batch 128”, “900 samples/s” and “12 min per epoch” will do too."
-    )
-    return Finding("needs-numbers", "warning", message, f"{remedy}\n{FORM}", quotes=quotes)
+def findings(posts: list[Evidence], has_series: bool) -> Findings:
+    for post in posts:
+        if has_series:
+            message = "These lines were not read, because they are no program's output, table or typed line."
+            remedy = "If they matter, retype them, as in “4 GPUs: 0.8 s per step” or “Throughput per GPU”."
+            yield post.finding("rows-left-out", "warning", message, remedy, *post.quotes)
+        else:
+            message = "No speed-up can be given yet: these lines hold timings, but no number is read out of a sentence."
+            yield post.finding("needs-numbers", "warning", message, FORM, *post.quotes)

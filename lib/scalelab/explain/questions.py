@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from scalelab.explain.cells import SENTENCE
-from scalelab.explain.record import Evidence, cite, quoted
-from scalelab.results.findings import Finding
+from scalelab.explain.record import Evidence, Findings, quoted
 
 SEVERAL = r"(?:\d+|two|three|four|five|six|eight|ten|several|many|multiple|more)"
 ONE_GPU = r"(?:one|a single|a|the same|1|single) (?:\w+ )?(?:gpu|card|[ahv]\d00)"
@@ -87,7 +86,7 @@ def read(text: str) -> Iterator[Evidence]:
             return
 
 
-def findings(evidence: Evidence) -> Iterator[Finding]:
+def findings(evidence: Evidence) -> Findings:
     study = evidence.facts["study"]
     question = QUESTIONS[study]
     message = (
@@ -97,4 +96,4 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         f"“scalelab report {study}” shows it by experiment. To settle your own case, run “scalelab diagnose” on the "
         f"script, or add {question.wanted}."
     )
-    yield Finding("see-study", "info", message, remedy, quotes=cite(evidence, "cue"))
+    yield evidence.finding("see-study", "info", message, remedy, "cue")

@@ -1,10 +1,12 @@
 """What a reader takes from a file."""
+# ruff: noqa: RUF012  pydantic copies its defaults
 
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from scalelab.results.findings import Quote
+from scalelab.results.findings import Finding, Quote, Severity
 from scalelab.results.format import Record
 from scalelab.results.privacy import hide_named
 
@@ -13,6 +15,9 @@ Kind = Literal[
     "training-log", "prose", "question", "unknown",
 ]  # fmt: skip
 Line = tuple[int, str]  # its number and its text
+Quotes = dict[str, Line]  # by topic
+Cited = tuple[Quote, ...]
+Findings = Iterator[Finding]
 LONGEST_QUOTE = 200
 
 
@@ -67,10 +72,16 @@ class Series(BaseModel):
 class Evidence(Record):
     name: str = ""
     kind: Kind
-    facts: dict[str, Any] = Field(default_factory=dict)  # None where the file does not say
-    quotes: dict[str, Line] = Field(default_factory=dict)  # by topic
-    details: dict[str, Any] = Field(default_factory=dict)  # what findings and figures need beyond the facts
+    facts: dict[str, Any] = {}  # None where the file does not say
+    quotes: Quotes = {}
+    details: dict[str, Any] = {}  # what findings and figures need beyond the facts
     error: str = ""
+
+    def cite(self, *topics: str) -> Cited:
+        return tuple(Quote(self.name, *self.quotes[topic]) for topic in topics if topic in self.quotes)
+
+    def finding(self, name: str, severity: Severity, message: str, remedy: str = "", *topics: str) -> Finding:
+        return Finding(name, severity, message, remedy, quotes=self.cite(*topics))
 
     def runs(self, which: str = "runs") -> list[LoggedRun]:
         """A training log's own, or those that it was "compared" with."""
@@ -88,10 +99,6 @@ class Evidence(Record):
         return min(lines)[0] if lines else None
 
 
-def cite(evidence: Evidence, *topics: str) -> tuple[Quote, ...]:
-    return tuple(Quote(evidence.name, *evidence.quotes[topic]) for topic in topics if topic in evidence.quotes)
-
-
 def printable(text: str, most: int = LONGEST_QUOTE) -> str:
     """Safe for a terminal and for sharing, on one line, and not too long."""
     text = " ".join("".join(char if char.isprintable() else " " for char in text[: 20 * most]).split())
@@ -101,3 +108,7 @@ def printable(text: str, most: int = LONGEST_QUOTE) -> str:
 
 def quoted(line: Line) -> Line:
     return line[0], printable(line[1])
+
+
+def listed(items: Sequence[object], most: int) -> str:
+    return ", ".join(map(str, items[:most])) + (", …" if len(items) > most else "")

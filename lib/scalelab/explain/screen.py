@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from scalelab.explain import gpu_log
-from scalelab.explain.record import Evidence, Line, printable
+from scalelab.explain.record import Evidence, Line, Quotes, printable
 
 GPU = re.compile(r"\|\s*(\d{1,2})\s+([^|]{2,40}?)\s+(?:On|Off|WDDM|TCC|MCDM|N/A)?\s*\|\s*[\dA-Fa-f]{4,8}:\w\w:\w\w\.\d")
 USE = re.compile(
@@ -28,7 +28,7 @@ class _Screen:
     pct: dict[str, int | None] = field(default_factory=dict)
     used_mib: dict[str, int | None] = field(default_factory=dict)
     processes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # the GPUs of each
-    quotes: dict[str, Line] = field(default_factory=dict)
+    quotes: Quotes = field(default_factory=dict)
 
 
 class Screens:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from scalelab.answers.times import long_duration
 from scalelab.diagnose.causes import GOOD_EFFICIENCY
 from scalelab.explain.headers import PREFERENCE
-from scalelab.explain.record import Evidence, LoggedRun, Series, cite
+from scalelab.explain.record import Cited, Evidence, Findings, LoggedRun, Series
 from scalelab.results.findings import Finding, Quote
 from scalelab.results.words import number, plural, sentence
 
@@ -69,7 +69,7 @@ def _cautions(series: Series, speedup: float) -> Iterator[str]:
         yield "It is not plain scaling: the GPUs split the model, and share one batch."
 
 
-def _plateau(series: Series, subject: str) -> Iterator[Finding]:
+def _plateau(series: Series, subject: str) -> Findings:
     points = zip(series.workers, series.readings[0].speedups, series.nodes, strict=False)
     for (few, before, nodes), (many, after, more_nodes) in pairwise(points):
         if many >= 1.5 * few and after < NO_GAIN * before:
@@ -84,7 +84,7 @@ def _plateau(series: Series, subject: str) -> Iterator[Finding]:
             return
 
 
-def _series(series: Series) -> Iterator[Finding]:
+def _series(series: Series) -> Findings:
     speedup, ratio, stated = series.speedup, series.steps_per_s_ratio, series.stated_speedup
     subject = f"for {series.name}, " if series.name else ""
     if not speedup or not series.efficiency:
@@ -118,20 +118,20 @@ def _series(series: Series) -> Iterator[Finding]:
         yield from _plateau(series, subject)
 
 
-def _left_out(evidence: Evidence) -> Iterator[Finding]:
+def _left_out(evidence: Evidence) -> Findings:
     more = len(evidence.series()) - MOST_SERIES
     if more > 0:
         yield Finding("rows-left-out", "info", f"{more} more series of {evidence.name} are only in the JSON.", "")
 
 
-def table(evidence: Evidence) -> Iterator[Finding]:
+def table(evidence: Evidence) -> Findings:
     for series in evidence.series()[:MOST_SERIES]:
-        quotes = cite(evidence, *(f"{line} {series.name}" for line in ("caption", "header", "first", "last")))
+        quotes = evidence.cite(*(f"{line} {series.name}" for line in ("caption", "header", "first", "last")))
         yield from (replace(finding, quotes=tuple(dict.fromkeys(quotes))) for finding in _series(series))
     yield from _left_out(evidence)
     if count := evidence.facts["rows_left_out"]:
         message = f"{plural(count, 'row')} had no timing, or no other row to compare with."
-        yield Finding("rows-left-out", "info", message, "", quotes=cite(evidence, "left out"))
+        yield evidence.finding("rows-left-out", "info", message, "", "left out")
 
 
 def _best(run: LoggedRun) -> str:
@@ -156,7 +156,7 @@ def _as_read(run: LoggedRun, quantity: str) -> str:
     return ", ".join(parts)
 
 
-def _listed(runs: list[LoggedRun], quantity: str = "") -> tuple[str, tuple[Quote, ...]]:
+def _listed(runs: list[LoggedRun], quantity: str = "") -> tuple[str, Cited]:
     """What the runs were taken to be, and the lines that say so."""
     shown = [(run, quantity or _best(run)) for run in runs[:MOST_RUNS]]
     quotes = [Quote(run.file, *line) for run, own in shown for line in sorted([*run.lines, run.timings[own].line])]
@@ -178,7 +178,7 @@ def _not_compared(runs: list[LoggedRun], reason: str, alone: bool) -> Finding:
     return Finding("cannot-tell", "info", f"{said} Read: {read}.", remedy, quotes=quotes)
 
 
-def _compared(evidence: Evidence) -> Iterator[Finding]:
+def _compared(evidence: Evidence) -> Findings:
     runs = {run.id: run for run in evidence.runs("compared")}
     found = evidence.series()
     for series in found[:MOST_SERIES]:
@@ -192,14 +192,14 @@ def _compared(evidence: Evidence) -> Iterator[Finding]:
         yield _not_compared(rest, evidence.details["reason"], alone=not found)
 
 
-def logs(evidence: Evidence) -> Iterator[Finding]:
+def logs(evidence: Evidence) -> Findings:
     """The first of the logs that were compared speaks for them all."""
     if "compared" in evidence.details:
         yield from _compared(evidence)
-    if unclear := cite(evidence, "unclear"):
+    if unclear := evidence.cite("unclear"):
         message = "We cannot tell what the timing here is, so this line was left out."
         remedy = "Write it without doubt, as in “4 GPUs: 1.25 s per step”. A comma may mark a fraction or thousands."
         yield Finding("cannot-tell", "warning", message, remedy, quotes=unclear)
     for name, (finding, message) in SWITCHES.items():
-        if quotes := cite(evidence, name):
+        if quotes := evidence.cite(name):
             yield Finding(finding, "warning", message, f"Unset {name}, unless the job fails without it.", quotes=quotes)

@@ -10,7 +10,7 @@ from scalelab.explain.cells import Row, amount, card, column_mark, count, decima
 from scalelab.explain.columns import Column
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import BATCHES, SHARING
-from scalelab.explain.record import Evidence, Line, Series, printable, quoted
+from scalelab.explain.record import Evidence, Line, Quotes, Series, printable, quoted
 from scalelab.explain.series import Run
 from scalelab.explain.tables import PLAIN_NUMBER, Table
 from scalelab.explain.typed import is_name
@@ -212,7 +212,7 @@ def read(tables: list[Table], wanted: str | None) -> Iterator[Evidence]:
     timed = [table for table in tables if columns.candidates(table)]
     titles = [next((said.name for _, said in table.captions if said.name), "") for table in timed]
     described, failures = [], []
-    quotes: dict[str, Line] = {}
+    quotes: Quotes = {}
     rows: set[Line] = set()
     used: set[Line] = set()
     for table, title in zip(timed, titles, strict=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, Line, printable
+from scalelab.explain.record import Evidence, Quotes, printable
 
 LINK = r"NV\d{1,3}|PIX|PXB|PHB|NODE|SYS|SOC|C2C"
 P2P_STATUS = r"OK|CNS|GNS|TNS|NS|U|DR"
@@ -22,7 +22,7 @@ MOST_DIFFERENT = 16
 class _Matrix:
     columns: int = 0
     rows: dict[int, list[str]] = field(default_factory=dict)
-    quotes: dict[str, Line] = field(default_factory=dict)
+    quotes: Quotes = field(default_factory=dict)
 
 
 class Topologies:

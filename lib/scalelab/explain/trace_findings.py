@@ -2,18 +2,17 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from scalelab.answers.times import duration
 from scalelab.diagnose.advice import REMEDIES
-from scalelab.explain.record import Evidence
+from scalelab.explain.record import Evidence, Findings
 from scalelab.results.findings import Finding
 from scalelab.results.points import INPUT_BOUND_PCT
 from scalelab.results.words import plural
 
-LARGE_PCT, IDLE_PCT = INPUT_BOUND_PCT, 35
+IDLE_PCT = 35
+WAITS = {"loader": "data loading", "communication": "communication", "other": "idle or unrecorded time"}
 LOAD_FASTER = "Give the DataLoader more workers, with persistent_workers=True, or make samples cheaper to load."
 LATE_SHARE, LATE_RATIO = 0.1, 0.6  # the others wait this much of a step longer, and it at most this share of their time
 
@@ -30,8 +29,8 @@ def trace_jobs(traces: list[Evidence]) -> list[list[Evidence]]:
     return [[job[rank] for rank in sorted(job)] for alike in jobs.values() for job in alike]
 
 
-def traces(job: list[Evidence]) -> Iterator[Finding]:
-    facts, on_gpu = job[0].facts, job[0].facts["device"] == "gpu"
+def traces(job: list[Evidence]) -> Findings:
+    facts = job[0].facts
     pct = {name: statistics.fmean(each.details["shares"][name] for each in job) for name in job[0].details["shares"]}
     where = f"In {job[0].name}" + (f" and {plural(len(job) - 1, 'more rank')}" if len(job) > 1 else "")
     summary = f"{where}, computing takes {pct['compute']:.0f}% of the time."
@@ -39,43 +38,39 @@ def traces(job: list[Evidence]) -> Iterator[Finding]:
         message = f"We cannot tell where the time goes. {where}, the job uses NCCL, but no GPU activity was recorded."
         yield Finding("cannot-tell", "info", message, "Add ProfilerActivity.CUDA to the profiler's activities.")
         return
-    waits = {"loader": pct["loader"] > LARGE_PCT, "communication": pct["communication"] > LARGE_PCT}
-    waits["other"] = pct["other"] > IDLE_PCT
-    found: list[Finding] = []
-    for name in sorted(filter(waits.get, waits), key=pct.__getitem__, reverse=True):
-        finding = _wait(name, f"{pct[name]:.0f}% of the time", on_gpu, whole_job=len(job) == facts["world_size"])
-        found.append(replace(finding, message=f"{finding.message} {summary}"))
     yield from _late_rank(job)
     if count := sum(each.facts["events_left_out"] for each in job):
         yield Finding("rows-left-out", "info", f"{where}, {plural(count, 'event')} had no usable time.", "")
-    parts = {"loader": "data loading", "communication": "communication", "other": "idle or unrecorded time"}
-    rest = ", ".join(f"{what} {pct[name]:.0f}%" for name, what in parts.items() if round(pct[name]))
-    summary += f" The rest: {rest}." if rest else ""
-    if not found and pct["compute"] > 50:
+    waits = [name for name in WAITS if pct[name] > (IDLE_PCT if name == "other" else INPUT_BOUND_PCT)]
+    for name in sorted(waits, key=pct.__getitem__, reverse=True):
+        yield _wait(name, f"{pct[name]:.0f}% of the time", summary, job)
+    rest = ", ".join(f"{what} {pct[name]:.0f}%" for name, what in WAITS.items() if round(pct[name]))
+    summary += rest and f" The rest: {rest}."
+    if not waits and pct["compute"] > 50:
         yield Finding("compute-bound", "info", f"Most of the time goes to computing. {summary}", "")
-    elif not found:
+    elif not waits:
         yield Finding("several-costs", "info", f"No one cost stands out. {summary}", "")
-    yield from found
 
 
-def _wait(name: str, share: str, on_gpu: bool, whole_job: bool) -> Finding:
+def _wait(name: str, share: str, summary: str, job: list[Evidence]) -> Finding:
     if name == "loader":
-        return Finding("input-bound", "problem", f"Training waits for data loading {share}.", LOAD_FASTER)
+        return Finding("input-bound", "problem", f"Training waits for data loading {share}. {summary}", LOAD_FASTER)
     if name == "communication":
-        message = f"Training waits for communication {share}. That includes any wait for a straggler."
-        first = "" if whole_job else "Explain all ranks' traces together to see whether one is a straggler. "
+        message = f"Training waits for communication {share}. That includes any wait for a straggler. {summary}"
+        is_whole = len(job) == job[0].facts["world_size"]
+        first = "" if is_whole else "Explain all ranks' traces together to see whether one is a straggler. "
         return Finding("exposed-communication", "warning", message, first + REMEDIES["communication"])
-    if on_gpu:
+    if job[0].facts["device"] == "gpu":
         remedy = (
             "The CPU does not keep it busy: look for small kernels, .item() calls and loading that the trace does not "
             "mark. The profiler itself slows the host, so confirm with “scalelab diagnose”."
         )
-        return Finding("gpu-idle", "warning", f"The GPU is idle or copying {share}.", remedy)
-    message = f"We cannot tell where {share} goes, because no recorded operation covers it."
+        return Finding("gpu-idle", "warning", f"The GPU is idle or copying {share}. {summary}", remedy)
+    message = f"We cannot tell where {share} goes, because no recorded operation covers it. {summary}"
     return Finding("cannot-tell", "info", message, "If the job uses a GPU, profile its CUDA activities too.")
 
 
-def _late_rank(job: list[Evidence]) -> Iterator[Finding]:
+def _late_rank(job: list[Evidence]) -> Findings:
     """A collective ends for all ranks at once, so the one that spends least time in it came last."""
     if len(job) < 2:
         return

@@ -15,34 +15,27 @@ from scalelab.explain.files import Unreadable
 from scalelab.explain.record import Evidence, printable
 from scalelab.explain.trace import Event, Job, Trace
 
-ON_GPU = {"kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset", "cuda_sync"}
-LAUNCHES = {"cuda_runtime", "cuda_driver", "runtime"}
+ON_GPU = "(?:kernel|(?:gpu_)?mem(?:cpy|set)|cuda_sync):"
+# An event's category, by its "cat:name". The first that matches counts.
+CATEGORIES = {
+    f"{ON_GPU}[nr]ccl.*Kernel": "gpu communication",
+    "kernel:(?!Memset|dma|.*(?:Memcpy|Sync))": "gpu compute",
+    ON_GPU: "gpu other",
+    "gpu_|python_function:": "",
+    "(?:cuda_runtime|cuda_driver|runtime):": "launch",
+    r"[^:]*:ProfilerStep#\d": "step",
+    r"[^:]*:enumerate\(DataLoader\)": "loader",
+    "[^:]*:nccl:": "nccl call",
+    "[^:]*:(?:gloo|mpi):": "cpu communication",
+    "(?:cpu_op|operator|):(?!c10d::|record_param)": "cpu compute",
+}
 STEP = re.compile(r"ProfilerStep#(\d{1,12})")
 Spans = np.ndarray  # rows of (start, end), in order and apart
 
 
 def _category(cat: str | None, name: str | None) -> str:
-    cat, name = (cat or "").lower(), name or ""
-    if cat in ON_GPU:
-        if name.startswith(("nccl", "rccl")) and "Kernel" in name:
-            return "gpu communication"
-        moves = "Memcpy" in name or "Sync" in name or name.startswith(("Memset", "dma"))
-        return "gpu other" if moves or cat != "kernel" else "gpu compute"
-    if cat.startswith("gpu_") or cat == "python_function":
-        return ""
-    if cat in LAUNCHES:
-        return "launch"
-    if STEP.match(name):
-        return "step"
-    if name.startswith("enumerate(DataLoader)"):
-        return "loader"
-    if name.startswith("nccl:"):
-        return "nccl call"
-    if name.startswith(("gloo:", "mpi:")):
-        return "cpu communication"
-    return (
-        "cpu compute" if cat in ("cpu_op", "operator", "") and not name.startswith(("c10d::", "record_param")) else ""
-    )
+    text = f"{(cat or '').lower()}:{name or ''}"
+    return next((category for pattern, category in CATEGORIES.items() if re.match(pattern, text, re.DOTALL)), "")
 
 
 def _spans(events: list[Event], window: tuple[float, float] = (-np.inf, np.inf)) -> Spans:

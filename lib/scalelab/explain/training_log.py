@@ -12,7 +12,7 @@ from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import Measure
 from scalelab.explain.log_lines import Entry
 from scalelab.explain.post import Post
-from scalelab.explain.record import Line, quoted
+from scalelab.explain.record import Line, Quotes, quoted
 from scalelab.explain.units import Speed
 
 SWITCH = re.compile(r"\b(NCCL_P2P_DISABLE|NCCL_IB_DISABLE|CUDA_LAUNCH_BLOCKING)(?:=|['\"]\] ?= ?)['\"]?1\b")
@@ -73,7 +73,7 @@ class TrainingLog:
         self.sections: list[Section] = []
         self.next = Section()
         self.batches: list[dict[str, Setting]] = []  # of the typed lines that have no count
-        self.quotes: dict[str, Line] = {}
+        self.quotes: Quotes = {}
         self._title = ""
         self._measure = ""
         self._alike = Counter[str]()
