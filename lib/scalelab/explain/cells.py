@@ -1,6 +1,7 @@
 """Splits a table as people type, paste or export it, and reads the numbers in its cells."""
 
 import csv
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +13,10 @@ DELIMITERS = ("\t", "|", ";", ",", "  ", " ")
 NUMBER = re.compile(
     r"(?:\d{1,3}(?:[ '’_]\d{3})+(?!\d)(?:[.,]\d+)?|\d(?:[\d.,]*\d)?|[.,]\d+)(?:[eE][+-]?\d{1,2}(?!\d))?"
 )
+PRODUCT = r"(\d{1,5}) ?(?:nodes? ?)?[x×*] ?(\d{1,3})(?= ?gpu| |$)"
+WHOLE = r"(\d{1,3}(?:[ ,.'’]\d{3}){1,2}|\d{1,7})(?:[.,]0{1,2})?(?: ?[x×(].*| ?[a-z]{2}.*| [a-z]\d.*)?$"
+COUNT = rf"{PRODUCT}|(?!.*(?:each|per\b))(?:(?:|.*?\(|\D+ )(\d{{1,7}}) ?[x×]? ?gpus?\b|(?!\d+ ?node){WHOLE})"
+COUNT_OF_NODES = f"{PRODUCT}|{WHOLE}"
 DECORATION = re.compile(r"""[*`]|^\s*=?["']|["']\s*$""")
 REMARK = re.compile(r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*|^#.*")  # "#DIV/0!" is a spreadsheet's way to say none
 CLOCK = re.compile(r"\d+:\d\d(?::\d\d?)?(?:[.,]\d+)?")
@@ -24,6 +29,8 @@ SPELLINGS = {
     r"min(?:ute)?s?": "m",
     r"hours?|hrs?": "h",
     r"days?": "d",
+    r"[fs]ps": "samples per s",
+    r"[tw]ps": "tokens per s",
 }
 # The part of a GPU's name that tells it from others.
 CARD = re.compile(
@@ -91,25 +98,15 @@ def card(text: str) -> str:
     return next((name.upper().replace(" ", "") for name in CARD.findall(text)), "")
 
 
-def count(cell: str, of_nodes: bool = False) -> int | None:
-    """The workers in a cell such as "8", "1,024", "4.0", "2 x 8", "2× V100" or "2 nodes (16 GPUs)"."""
+def count(cell: str, of_nodes: bool = False) -> int:
+    """The workers in a cell such as "8", "1,024", "4.0", "2 x 8", "2× V100" or "2 nodes (16 GPUs)", or 0."""
     cell = re.sub(r"^(?:single|one)\b", "1", cell[:100].lower())
     if CARD.match(cell) or SENTENCE.search(cell.partition("(")[0]):
-        return None
+        return 0
     if re.fullmatch(r"\d(?:\.\d+)?e\+?0?\d", cell):
-        cell = f"{float(cell):g}"
-    if found := re.match(r"(\d{1,5}) ?(?:nodes? ?)?[x×*] ?(\d{1,3})(?= ?gpu| |$)", cell):
-        return int(found[1]) * int(found[2]) or None
-    if not of_nodes and re.search(r"each|per\b", cell):
-        return None
-    if not of_nodes and (found := re.search(r"(?:^|\(|^[^\d]+ )(\d{1,7}) ?[x×]? ?gpus?\b", cell)):
-        return int(found[1]) or None
-    found = re.fullmatch(
-        r"(\d{1,3}(?:[ ,.'’]\d{3}){1,2}|\d{1,7})(?:[.,]0{1,2})?( ?[x×(].*| ?[a-z]{2}.*| [a-z]\d.*)?", cell
-    )
-    if not found or (not of_nodes and (found[2] or "").strip().startswith("node")):
-        return None
-    return int(re.sub(r"\D", "", found[1])) or None
+        return int(float(cell))
+    found = re.match(COUNT_OF_NODES if of_nodes else COUNT, cell)
+    return math.prod(int(re.sub(r"\D", "", part)) for part in found.groups() if part) if found else 0
 
 
 def decimal_mark(cells: list[str]) -> str:
@@ -126,13 +123,16 @@ def column_mark(cells: list[tuple[int, str]], table_mark: str, delimiter: str) -
     """The decimal mark for a column of (line, cell). Refuses to guess where the guess would change a ratio."""
     if mark := decimal_mark([cell for _, cell in cells]) or table_mark:
         return mark
-    numbers = [(line, found[0]) for line, cell in cells if (found := NUMBER.search(cell))]
-    plain = [float(re.sub(r"[ '’_]", "", number)) for _, number in numbers if not re.search("[.,]", number)]
+    numbers = [(line, number) for line, cell in cells for number in NUMBER.findall(cell)[:1]]
+    plain = [to_float(number, ".", line) for line, number in numbers if not re.search("[.,]", number)]
+    if not plain:
+        return "," if delimiter == ";" and any("," in number for _, number in numbers) else "."
+    # Beside 950, nobody means 1,800 as 1.8; beside 2, nobody means 1.250 as 1250.
+    in_doubt = "." if max(plain) >= 100 else ","
     for line, number in numbers:
-        # Beside 950, nobody means 1,800 as 1.8; beside 2, nobody means 1.250 as 1250.
-        if plain and (("." in number and max(plain) >= 100) or ("," in number and max(plain) < 100)):
+        if in_doubt in number:
             raise Unreadable(f"On line {line}, “{number}” may be a fraction or thousands. Write it without doubt.")
-    return "," if delimiter == ";" and not plain and any("," in number for _, number in numbers) else "."
+    return "."
 
 
 def to_float(number: str, mark: str, line: int) -> float:

@@ -20,14 +20,13 @@ class Column(NamedTuple):
     title: str
     header: str  # with what the caption adds
     name: str  # of its series
+    unit: str  # of a cell that has none
     meaning: Measure
 
 
 def candidates(table: Table) -> list[Column]:
     """A caption gives the measure if no header does, as above columns that are named after models."""
-    caption = " ".join(said.measure for _, said in table.captions if headers.measure(said.measure))
-    if "counter" in table.roles:
-        caption = f"for {table.header.cells[table.roles['counter']]}"
+    caption = f"for {table.header.cells[table.roles['counter']]}" if "counter" in table.roles else table.measure
     by_header, by_caption = [], []
     for at, name in enumerate(table.header.cells):
         cell = next((row.cell(at) for row in table.body if re.match(r"[~≈+-]? ?[.,]?\d", row.cell(at))), "")
@@ -37,10 +36,10 @@ def candidates(table: Table) -> list[Column]:
         own = headers.measure(name, unit)
         header = name if own and own.quantity != "time" and not own.is_total else f"{name} {caption}"
         meaning = headers.measure(header, unit)
-        if own and meaning:
-            by_header.append(Column(at, printable(name, 40), header, headers.series_name(name), meaning))
-        elif meaning and not NO_TIMING.search(name + cell):
-            by_caption.append(Column(at, printable(name, 40), header, name, meaning))
+        if meaning and (own or not NO_TIMING.search(name + cell)):
+            usual = "" if re.search(rf"\b{headers.TIME}\b", words(header)) else unit
+            column = Column(at, printable(name, 40), header, headers.series_name(name), usual, meaning)
+            (by_header if own else by_caption).append(column)
     return by_header or by_caption
 
 

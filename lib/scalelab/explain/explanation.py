@@ -26,7 +26,7 @@ from scalelab.explain import (
 )
 from scalelab.explain.files import expanded, find
 from scalelab.explain.reading import read_file
-from scalelab.explain.record import Evidence, printable
+from scalelab.explain.record import Evidence, Facts, printable
 from scalelab.results.findings import Finding
 from scalelab.results.format import Stored, six_digits
 from scalelab.results.paths import PathLike
@@ -105,7 +105,7 @@ def _findings(files: list[Evidence]) -> list[Finding]:
     return by_severity(found)
 
 
-def _facts(parts: list[Evidence]) -> dict[str, Any]:
+def _facts(parts: list[Evidence]) -> Facts:
     """Of a whole file. The first part's win, but a speed-up must be that of every part that has one."""
     facts = dict(ChainMap(*(each.facts for each in parts)))
     if series := [one for each in parts for one in each.facts.get("series", [])]:
@@ -136,7 +136,7 @@ class Explanation(Answer):
     def _files(self) -> list[list[Evidence]]:
         return [list(parts) for _, parts in groupby(self.result.files, lambda each: each.name)]
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> Facts:
         files = [
             {
                 "path": self._paths.get(main.name, main.name),

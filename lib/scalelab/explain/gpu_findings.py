@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from scalelab.explain.gpu_log import BUSY_PCT
-from scalelab.explain.record import Evidence, Findings, listed
+from scalelab.explain.record import Evidence, Facts, Findings, listed
 from scalelab.results.findings import Finding, Severity
 from scalelab.results.words import plural
 
@@ -32,7 +31,7 @@ def _span(pct: dict[str, float]) -> str:
     return " to ".join(dict.fromkeys(f"{end(pct.values()):.0f}%" for end in (min, max)))
 
 
-def _moment(pct: dict[str, float], used_mib: dict[str, Any], evidence: Evidence, topic: str) -> Findings:
+def _moment(pct: dict[str, float], used_mib: Facts, evidence: Evidence, topic: str) -> Findings:
     def about(gpus: Iterable[str], name: str, severity: Severity, message: str, remedy: str) -> Finding:
         message = f"{_named(gpus)}: {message} One reading is a moment, and shows no speed."
         return evidence.finding(name, severity, message, remedy, *[topic + gpu for gpu in gpus][:4])
@@ -72,7 +71,7 @@ def screen(evidence: Evidence) -> Findings:
 
 
 def _over_time(evidence: Evidence) -> Findings:
-    def about(gpus: dict[str, Any], name: str, severity: Severity, message: str, remedy: str) -> Finding:
+    def about(gpus: Facts, name: str, severity: Severity, message: str, remedy: str) -> Finding:
         return evidence.finding(
             name, severity, f"{_named(gpus)}: {message}", remedy, "first", f"lowest {next(iter(gpus))}"
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, Line, printable
+from scalelab.explain.record import Evidence, Facts, Line, printable
 
 UTILIZATION = re.compile(r"utili[sz]ation[._ ]gpu", re.IGNORECASE)
 DMON = re.compile(r"#\s*((?:Date\s+)?(?:Time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)")
@@ -210,7 +210,7 @@ def summed_up(
         gpu: f"{printable(gpu[0], 40) or 'part 1'}/" * (len(machines) > 1) + printable(gpu[1], 48) for gpu in readings
     }
     values = {names[gpu]: each for gpu, each in readings.items()}
-    facts: dict[str, Any] = {
+    facts: Facts = {
         "rows": sum(map(len, values.values())),
         "header": True,
         "gpus": len(values) if told_apart else None,

@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from scalelab.explain.cells import SECONDS, words
 
@@ -13,6 +13,9 @@ SAMPLE = (
     r"(?:samples?|images?|imgs?|im|examples?|tokens?|toks?|seqs?|sequences?|sentences?|frames?|words?|items?|clips?)"
 )
 TIME = rf"(?:{'|'.join(SECONDS)})"
+WORK = rf"(?:{SAMPLE}|{STEP}|epochs?)"
+A_TIME = r"time\b|duration|elapsed|latency"
+CARD_LETTER = r"\b[A-Za-z]\d+\b"  # the H of H100 is no hour
 NUM = r"(?:(?:n|num|no|nr|number|total|of) )*"
 EACH = rf"\b(?:per|each) (?:single )?({WORKER}|{NODE})\b"
 
@@ -29,22 +32,21 @@ ASIDE = re.compile(
 )
 # The words of a header that say what was measured. The others name a series.
 PLAIN = re.compile(
-    rf"{WORKER}s?|{NODE}|{STEP}|{SAMPLE}|{TIME}|epochs?|\w*time|duration|elapsed|latency|throughput|speed|rate|[fstw]ps"
+    rf"{WORKER}s?|{NODE}|{WORK}|{TIME}|\w*time|duration|elapsed|latency|throughput|speed|rate"
     r"|per|each|for|in|of|an?|one|the|total|global|overall|aggregate|wall|clock|avg|average|mean|median|measured|actual"
     r"|observed|real|achieved|train|training|steady|state|[hms]{2}|k"
 )
 
-Quantity = Literal["samples", "epoch", "step", "time"]  # "time" does not say of what
-PREFERENCE: tuple[Quantity, ...] = ("samples", "epoch", "step", "time")
+PREFERENCE = ("samples", "epoch", "step", "time")  # of the quantities. "time" does not say of what
 
 
 class Measure(NamedTuple):
     """A column's values, times `unit_s` if they are times or over it if they are rates, are per second."""
 
-    quantity: Quantity
+    quantity: str
     is_rate: bool
     unit_s: float
-    per: str = ""  # "worker" or "node", if it is not the whole job's
+    per: str = ""  # "worker" or "node", if a rate of samples is not the whole job's
     is_total: bool = False  # of a whole run, whose length another column may give
 
     def per_s(self, value: float) -> float:
@@ -75,7 +77,8 @@ ROLES = {
     "repeat": r"(?:run|seed|trial|repeat|rep|try|id|num|date|timestamp|notes?|comments?|remarks?)(?: (?:id|num|no))?",
     # Rows that differ in one of these did other work, or on other hardware.
     "identity": r"(?:gpu|device|card|accelerator) (?:type|model|name|kind)|hardware|hw|model(?: name| size)?|arch\w*"
-    r"|precision|dtype|amp|data ?set|framework|resolution|(?:image|input) size|seq(?:uence)? ?len\w*",
+    r"|precision|dtype|amp|data ?set|framework|resolution|(?:image|input|hidden) size|num layers"
+    r"|seq(?:uence)? ?len\w*",
     "setting": r".*\b(?:threads?|loader|dataloader|seq|length|resolution|lr)\b.*",
 }
 BATCHES = ("global batch", "worker batch", "batch")
@@ -87,13 +90,10 @@ SHARING = ("tensor parallel", "context parallel", "pipeline parallel")  # so man
 def role(header: str) -> str:
     """A remark in brackets is tried too without: "GPUs (A100)" counts GPUs, and "Batch (global)" says more."""
     header = re.sub(r"(?i)^(?:(?:config|summary|h?params|trainer)[./])+", "", header)  # as trackers export them
-    texts = words(header[:200]), words(header[:200].partition("(")[0])
-    plain = (
-        texts[:1]
-        if re.search(EACH + "|node|global|total|local", texts[0]) or measure(re.sub(r"(?i)gpu\(s\)", "", header))
-        else texts
-    )
-    return next((name for text in plain for name, pattern in ROLES.items() if re.fullmatch(pattern, text)), "")
+    text = words(header[:200])
+    says_more = re.search(EACH + "|node|global|total|local", text) or measure(re.sub(r"(?i)gpu\(s\)", "", header))
+    texts = [text] if says_more else [text, words(header[:200].partition("(")[0])]
+    return next((name for text in texts for name in ROLES if re.fullmatch(ROLES[name], text)), "")
 
 
 def series_name(header: str) -> str:
@@ -101,10 +101,6 @@ def series_name(header: str) -> str:
     parts = re.split(r"[\s_/()\[\],:]+", re.sub(r"(?<=[a-z]{2})(?=Time|Per|Sec)", " ", header[:200]))
     own = [part for part in parts if re.search(r"\d|^A$", part) or not all(map(PLAIN.fullmatch, words(part).split()))]
     return header if len(own) == 1 and re.fullmatch(r"\d", own[0]) else " ".join(own)
-
-
-def _quantity(noun: str) -> Quantity:
-    return "step" if re.fullmatch(STEP, noun) else "epoch" if noun.startswith("epoch") else "samples"
 
 
 def whose(text: str) -> str:
@@ -116,32 +112,29 @@ def whose(text: str) -> str:
 @lru_cache(4096)
 def measure(header: str, unit: str = "") -> Measure | None:
     """From a header and a cell's own unit, which wins."""
-    text = words(re.sub(r"\b[A-Za-z]\d+\b", "", header[:200]))  # the H of H100 is no hour
-    if re.search(r"\bgpu [sh]\b", text) and not re.search(r"per gpu [sh]\b", text):  # GPU-hours are no time
+    text = f"{unit}; {words(re.sub(CARD_LETTER, '', header[:200]))}"
+    if re.search(r"(?<!per )\bgpu [sh]\b", text):  # GPU-hours are no time
         return None
-    per = whose(f"{text} {unit}")
-    text, unit = (" ".join(re.sub(EACH, "", each).split()) for each in (text, unit))
-    names_a_time = re.search(r"time\b|\b(?:duration|elapsed|latency)\b", text)
-    for source in (unit, text):
-        if found := re.search(rf"\b({TIME}) (?:per |an? )?({SAMPLE}|{STEP}|epochs?)\b(?! time)", source):
-            quantity = _quantity(found[2])
-            return Measure(quantity, False, SECONDS.get(unit) or SECONDS[found[1]], per * (quantity == "samples"))
-        found = re.search(rf"(\w+) per ({TIME})\b", source)
-        if found := found or (None if names_a_time or " per " in source else re.search(rf"\b({SAMPLE}) (s)\b", source)):
-            fits, quantity = source is unit or not unit or re.fullmatch(SAMPLE, unit), _quantity(found[1])
-            return Measure(quantity, True, SECONDS[found[2]], per * (quantity == "samples")) if fits else None
-    own = [word for word in text.split() if word in SECONDS and (names_a_time or word != "m" or "epoch" in text)]
-    if unit and unit not in SECONDS:
+    per = whose(text)
+    text = re.sub(f" ?{EACH}", "", text)
+    unit = text.partition(";")[0]
+    if found := re.search(rf"\b({TIME}) (?:per |an? )?({WORK})\b(?! time)", text):
+        return Measure(_quantity(found[2]), False, SECONDS.get(unit) or SECONDS[found[1]], per)
+    if found := re.search(rf"(\w+) per ({TIME})\b|^(?!.*(?:{A_TIME}| per )).*\b({SAMPLE}) s\b", text):
+        fits = " per " in unit or re.fullmatch(f"{SAMPLE}|", unit)
+        return Measure(_quantity(found[1] or found[3]), True, SECONDS[found[2] or "s"], per) if fits else None
+    units = re.findall(rf"\b{TIME}\b", text if re.search(f"{A_TIME}|epoch", text) else re.sub(r" m\b", "", text))
+    if unit not in ("", *SECONDS) or not (units or re.search(f"{A_TIME}|throughput", text)):
         return None
-    if re.search(r"\b(?:throughput|fps|sps|wps|tps)\b", text) and not unit and not own:
+    if "throughput" in text and not units:
         return Measure("samples", True, 1, per)
-    if not (unit or own or names_a_time):
-        return None
-    unit_s = SECONDS[unit or (own[-1] if own else "s")]
-    if found := re.search(rf"\b(?:per|for) ({SAMPLE})\b", text) or re.search(rf"\b({STEP}|epoch)s?(?:time)?\b", text):
-        return Measure(_quantity(found[1]), False, unit_s)
-    if "latency" in text:
-        return Measure("step", False, unit_s)
+    unit_s = SECONDS[unit or ["s", *units][-1]]
+    if found := re.search(rf"\b(?:per|for) ({SAMPLE})\b|\b({STEP}|epoch)s?(?:time)?\b|latency(?!.*epoch)", text):
+        return Measure(_quantity(found[1] or found[2] or "step"), False, unit_s)
     # A total in milliseconds is more likely the sum of a step's parts than a whole run.
-    whole = re.search(r"\b(?:total|train|training)\b", text) and SECONDS[own[-1] if own else "s"] >= 1
-    return Measure("epoch" if whole else "time", False, unit_s, is_total=bool(whole))
+    is_total = bool(re.search(r"^(?!.*;.*\b[mun]s\b).*\b(?:total|train|training)\b", text))
+    return Measure("epoch" if is_total else "time", False, unit_s, is_total=is_total)
+
+
+def _quantity(noun: str) -> str:
+    return "step" if re.fullmatch(STEP, noun) else "epoch" if noun.startswith("epoch") else "samples"

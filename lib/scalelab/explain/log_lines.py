@@ -4,10 +4,13 @@ A line with a word that belongs to no field is a sentence, and is not read.
 """
 
 import re
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from scalelab.explain.cells import SENTENCE, words
-from scalelab.explain.units import EACH, PER, SPEED, TIME, VALUE, WORK, Speed
+from scalelab.explain.headers import WORK
+from scalelab.explain.record import Numbers
+from scalelab.explain.units import EACH, PER, SPEED, TIME, VALUE, Speed
 
 # What loggers and launchers put before a message: dates, brackets, levels, and the names of modules and ranks.
 LEVEL = r"(?:INFO|WARN(?:ING)?|DEBUG)\b"
@@ -107,12 +110,11 @@ SETTINGS = {
 }
 
 
-@dataclass
-class Entry:
+class Entry(Struct):
     """What a line says."""
 
-    settings: dict[str, float] = field(default_factory=dict)
-    speeds: list[Speed] = field(default_factory=list)
+    settings: Numbers = {}
+    speeds: list[Speed] = []
     shape: str = ""  # the same for all lines that one statement of the program prints
     progress: tuple[int, ...] = ()  # such as the epoch and the step
     length: int = 0  # the steps that it counts up to
@@ -120,7 +122,7 @@ class Entry:
     is_bar: bool = False
 
 
-def _setting(name: str, value: str) -> dict[str, float]:
+def _setting(name: str, value: str) -> Numbers:
     name = words(name)
     role = next((role for role, pattern in SETTINGS.items() if re.fullmatch(pattern, name)), None)
     value = value.strip("'\"")

@@ -2,7 +2,8 @@
 
 import re
 import statistics
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from scalelab.explain.record import Evidence, Quotes, printable
 
@@ -18,11 +19,10 @@ SMALL_BYTES = 8192  # up to here an all-reduce's time is its latency
 LONGEST_LINE = 600
 
 
-@dataclass
-class _Table:
-    rows: list[tuple[int, float, float, float]] = field(default_factory=list)  # bytes, µs, algbw and busbw
-    quotes: Quotes = field(default_factory=dict)
-    devices: dict[int, str] = field(default_factory=dict)
+class _Table(Struct):
+    rows: list[tuple[int, float, float, float]] = []  # bytes, µs, algbw and busbw
+    quotes: Quotes = {}
+    devices: dict[int, str] = {}
     name: str | None = None
     average: float | None = None
 

@@ -16,6 +16,9 @@ Kind = Literal[
 ]  # fmt: skip
 Line = tuple[int, str]  # its number and its text
 Quotes = dict[str, Line]  # by topic
+Numbers = dict[str, float]  # batch sizes and the like, by role
+Labels = dict[str, str]  # what may tell a run from another
+Facts = dict[str, Any]
 Cited = tuple[Quote, ...]
 Findings = Iterator[Finding]
 LONGEST_QUOTE = 200
@@ -34,10 +37,10 @@ class Timing(BaseModel):
 class LoggedRun(BaseModel):
     workers: int | None
     unit: str
-    batches: dict[str, float]
+    batches: Numbers
     timings: dict[str, Timing]  # by quantity
     steps_seen: float | None
-    labels: dict[str, str]
+    labels: Labels
     lines: list[Line]  # that give its workers and its batch
     id: str = ""
     file: str = ""
@@ -66,15 +69,15 @@ class Series(BaseModel):
     batch_from_bars: bool = False
     unit: str = "gpus"
     column: str = ""  # of a table
-    runs: list[str] = []  # of logs, by their ids
+    runs: list[int | str] = []  # a table's by their lines, and those of logs by their ids
 
 
 class Evidence(Record):
     name: str = ""
     kind: Kind
-    facts: dict[str, Any] = {}  # None where the file does not say
+    facts: Facts = {}  # None where the file does not say
     quotes: Quotes = {}
-    details: dict[str, Any] = {}  # what findings and figures need beyond the facts
+    details: Facts = {}  # what findings and figures need beyond the facts
     error: str = ""
 
     def cite(self, *topics: str) -> Cited:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from scalelab.explain.cells import CARD, column_mark, words
 from scalelab.explain.headers import BATCHES
-from scalelab.explain.record import Evidence, LoggedRun, Timing, printable, quoted
-from scalelab.explain.training_log import Reading, Section, Setting, TrainingLog
+from scalelab.explain.record import Evidence, LoggedRun, Numbers, Timing, printable, quoted
+from scalelab.explain.training_log import Reading, Section, TrainingLog
 
 NUMBERS = (*BATCHES, "accumulation", "sharing", "shared")
 SIZES = ("num layers", "hidden size", "seq length")
 SUREST_FIRST = ("world", "gpus", "machines", "per node", "replicas", "total batch", "alone", "visible")
+MOST_LINES = 6  # that are quoted for a run's settings
 IN_NAME = re.compile(rf"(?i)(?!.*node).*?(?<![a-z\d])(\d{{1,4}}|single|one)[_ -]?(?:x?gpus?(?!\d)|x{CARD.pattern})")
 
 
@@ -56,47 +57,38 @@ def _medians(section: Section) -> dict[str, Reading]:
 
 
 def _timing(median: Reading) -> Timing:
-    is_a_ranks = median.meaning.quantity == "samples" and re.search(r"(?i)rank ?\d", median.line[1])
+    is_a_ranks = re.search(r"(?i)rank ?\d", median.line[1]) and not _is_trainers(median)
+    per = median.meaning.per or ("unsure" if is_a_ranks else "")
     return Timing(
         per_s=median.per_s,
-        per=median.meaning.per or ("unsure" if is_a_ranks and not _is_trainers(median) else ""),
+        per=per if median.meaning.quantity == "samples" else "",
         line=quoted(median.line),
-        is_tokens=bool(re.search("tok|[tw]ps|word", words(" ".join(median.speed)))),
+        is_tokens=bool(re.search("tok|word", words(" ".join(median.speed)))),
         length=median.entry.length,
         of_epoch=median.entry.shape == "epoch",
         is_whole=_is_trainers(median),
     )
 
 
-def _count(settings: dict[str, Setting]) -> tuple[str, Setting | None]:
-    """The workers, and the source that states them."""
-    counts = dict(settings)
-    if "per node" in settings and "nodes" in settings:
-        counts["per node"] = Setting(settings["per node"].value * settings["nodes"].value, settings["per node"].line)
+def _workers(settings: Numbers) -> int | None:
+    counts = settings | {"per node": settings.get("per node", 0) * settings.get("nodes", 1)}
     if settings.keys() >= {"global batch", "worker batch", "accumulation"}:
-        total = settings["global batch"]
-        implied = total.value / settings["worker batch"].value / settings["accumulation"].value
-        if implied.is_integer():
-            counts["total batch"] = Setting(implied, total.line)
-    source = next((name for name in SUREST_FIRST if name in counts), "")
-    return source, counts.get(source)
+        counts["total batch"] = settings["global batch"] / settings["worker batch"] / settings["accumulation"]
+    return next((int(count) for count in map(counts.get, SUREST_FIRST) if count and not count % 1), None)
 
 
-def _run(section: Section, medians: dict[str, Reading], general: dict[str, Setting]) -> LoggedRun:
-    settings = section.settings if section.settings.keys() & BATCHES else general | section.settings
-    source, count = _count(settings)
-    numbers = {name: settings[name] for name in NUMBERS if name in settings}
-    sizes = ", ".join(f"{name} {settings[name].value}" for name in SIZES if name in settings)
-    labels = section.labels | ({"model": sizes} if sizes else {})
+def _run(section: Section, medians: dict[str, Reading]) -> LoggedRun:
+    settings = section.settings
+    labels = section.labels | {name: f"{name} {settings[name]}" for name in SIZES if name in settings}
     steps = [each.entry.progress[-1] for track in section.tracks.values() for each in track if each.entry.is_bar]
     return LoggedRun(
-        workers=round(count.value) if count else None,
-        unit="machines" if source == "machines" else "gpus",
-        batches={name: each.value for name, each in numbers.items()},
+        workers=_workers(settings),
+        unit="machines" if "machines" in settings and "world" not in settings else "gpus",
+        batches={name: settings[name] for name in NUMBERS if name in settings},
         timings={quantity: _timing(median) for quantity, median in medians.items()},
         steps_seen=max(steps, default=None),
         labels={name: printable(label, 60) for name, label in labels.items() if label},
-        lines=sorted({quoted(each.line) for each in (count, *numbers.values()) if each}),
+        lines=list(map(quoted, section.lines[-MOST_LINES:])),
     )
 
 
@@ -109,12 +101,16 @@ def _count_in_name(path: str) -> int | None:
 
 def evidence(log: TrainingLog, path: str) -> list[Evidence]:
     """A name such as train_2gpu.log, or its folder's, gives the count if the file holds one run and does not."""
-    medians = [_medians(section) for section in log.sections]
-    rates = [each["samples"] for each in medians if "samples" in each]
-    column_mark([(each.line[0], each.speed.value) for each in rates], "", "")  # refuses 1.800 beside 950
-    general = log.batches[0] if len(log.batches) == 1 else {}
-    runs = [_run(*each, general) for each in zip(log.sections, medians, strict=True)]
-    runs = [run for run in runs if run.timings.keys() - {"time"} or (run.timings and run.workers)]
+    runs, rates = [], []
+    for section in log.sections:
+        if len(log.batches) == 1 and not section.settings.keys() & BATCHES:
+            section.add(*log.batches[0])
+        medians = _medians(section)
+        rates += [(each.line[0], each.speed.value) for quantity, each in medians.items() if quantity == "samples"]
+        run = _run(section, medians)
+        if medians.keys() - {"time"} or (medians and run.workers):
+            runs.append(run)
+    column_mark(rates, "", "")  # refuses 1.800 beside 950
     if len(runs) == 1:
         runs[0].workers = runs[0].workers or _count_in_name(path)
     if not runs and "unclear" not in log.quotes:

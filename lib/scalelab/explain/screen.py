@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct
 
 from scalelab.explain import gpu_log
 from scalelab.explain.record import Evidence, Line, Quotes, printable
@@ -20,15 +20,14 @@ MOST_APART = 4  # more screens, each at its own time, are a log of one machine
 MOST_SCREENS = 64
 
 
-@dataclass
-class _Screen:
+class _Screen(Struct):
     date: str
     driver: str | None
-    cards: dict[str, str] = field(default_factory=dict)
-    pct: dict[str, int | None] = field(default_factory=dict)
-    used_mib: dict[str, int | None] = field(default_factory=dict)
-    processes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # the GPUs of each
-    quotes: Quotes = field(default_factory=dict)
+    cards: dict[str, str] = {}
+    pct: dict[str, int | None] = {}
+    used_mib: dict[str, int | None] = {}
+    processes: dict[str, list[str]] = {}  # the GPUs of each
+    quotes: Quotes = {}
 
 
 class Screens:
@@ -52,7 +51,7 @@ class Screens:
                 screen.pct[index], screen.used_mib[index] = (int(each) if each else None for each in use.group(3, 1))
                 screen.quotes[index] = number, printable(line)
             elif self.screens and (process := PROCESS.search(line)):
-                self.screens[-1].processes[process[2]].append(process[1])
+                self.screens[-1].processes.setdefault(process[2], []).append(process[1])
 
     def result(self) -> list[Evidence]:
         screens = [each for each in self.screens if each.pct]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from scalelab.explain import headers
 from scalelab.explain.cells import card
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Curve, Series, printable
+from scalelab.explain.record import Curve, Facts, Labels, Numbers, Series, printable
 
 RESULT = re.compile(r"(?i)speed.?up|scaling|efficien|loss|\bacc(?!um)|\bmem|util|score|cost|price")
 GOES_ALONG = re.compile(r"(?i)link|network|connect|instance|node|note|comment")  # these may change with the workers
@@ -21,8 +21,8 @@ class Run(NamedTuple):
     source: Any  # its line, or its id
     workers: int
     per_s: float  # of whatever was measured
-    numbers: dict[str, float]  # batch sizes and the like, by role
-    labels: dict[str, str]  # what may tell it from another run, by header
+    numbers: Numbers
+    labels: Labels
 
     @property
     def replicas(self) -> float:
@@ -89,8 +89,8 @@ def _baseline(kin: list[Run], keys: list[str]) -> list[Run]:
     return fewest if len(names) == 1 and (stands_alone or names == {""}) else []
 
 
-def group(runs: list[Run]) -> dict[str, list[Run]]:
-    """By name, each from the fewest workers to the most. Runs of different models or cards are never in one series."""
+def find(runs: list[Run], quantity: str, **more: Any) -> list[Series]:
+    """Runs of different models or cards are never in one series. `more` gives further fields of each."""
     identities = [header for header in runs[0].labels if _is_identity(header, runs)]
     keys = [header for header in runs[0].labels if header in identities or _tells_apart(header, runs)]
     named, kin = defaultdict(list), defaultdict(list)
@@ -106,27 +106,27 @@ def group(runs: list[Run]) -> dict[str, list[Run]]:
     if not found:
         differ = " and ".join(f"“{name}”" for name in list(filter(None, named))[:4])
         raise Unreadable(f"It shows no scaling, because its runs differ in more than the worker count: {differ}.")
-    return found
+    return [_describe(own, quantity, more | {"name": name}) for name, own in found.items()]
 
 
 def common_roles(runs: list[Run]) -> set[str]:
     """Those of the numbers that all runs have. An accumulation that never changes does not matter."""
     roles = set.intersection(*(set(run.numbers) for run in runs))
-    if len({run.numbers.get("accumulation") for run in runs}) == 1:
-        roles.discard("accumulation")
+    if len({run.numbers["accumulation"] for run in runs}) == 1:
+        roles.remove("accumulation")
     return roles
 
 
-def _samples(run: Run, quantity: str, roles: set[str], is_unsure: bool) -> dict[str, float]:
+def _samples(run: Run, quantity: str, roles: set[str]) -> Numbers:
     """For each thing that the timing may mean, the samples in one unit of what was measured."""
-    if quantity == "samples" and is_unsure:
+    if quantity == "samples" and "unsure" in roles:
         return {"the rate is the whole job's": 1, "the rate is one GPU's": run.workers}
     if quantity == "epoch" and "weak" in roles:
         return {"the data set is fixed": 1, "the data set grows with the workers": run.workers}
     if quantity in ("samples", "epoch"):
         return {"": 1}
     if quantity == "time":
-        per_step = _samples(run, "step", roles, is_unsure)
+        per_step = _samples(run, "step", roles)
         return {"the time is for an epoch": 1} | {_both("the time is per step", way): per_step[way] for way in per_step}
     if "global batch" in roles:
         return {"": run.numbers["global batch"]}
@@ -149,14 +149,13 @@ def _both(first: str, second: str) -> str:
     return " and ".join(filter(None, [first, second]))
 
 
-def describe(name: str, runs: list[Run], quantity: str, is_unsure: bool = False) -> Series:
-    """`is_unsure` says that a rate may be one GPU's."""
+def _describe(runs: list[Run], quantity: str, more: Facts) -> Series:
     by_count, roles = _by_count(runs), common_roles(runs)
     first, last = runs[0], runs[-1]
     curves: dict[tuple[float, ...], str] = {}
-    for meaning in _samples(first, quantity, roles, is_unsure):
+    for meaning in _samples(first, quantity, roles):
         rates = [
-            statistics.harmonic_mean([run.per_s * _samples(run, quantity, roles, is_unsure)[meaning] for run in each])
+            statistics.harmonic_mean([run.per_s * _samples(run, quantity, roles)[meaning] for run in each])
             for each in by_count
         ]
         curves.setdefault(tuple(float(f"{rate / rates[0]:.9g}") for rate in rates), meaning)
@@ -164,12 +163,13 @@ def describe(name: str, runs: list[Run], quantity: str, is_unsure: bool = False)
     speedup = ends.pop() if len(ends) == 1 else None
 
     def ratio(role: str) -> float | None:
-        return last.numbers[role] / first.numbers[role] if role in roles and first.numbers[role] else None
+        return last.numbers[role] / first.numbers[role] if role in roles else None
 
     return Series(
-        name=name,
+        **more,
+        runs=[run.source for run in runs],
         workers=sorted(_counts(runs)),
-        nodes=[each[0].numbers.get("nodes") for each in by_count],
+        nodes=[each[0].numbers.get("nodes") or None for each in by_count],
         speedup=speedup,
         efficiency=speedup and speedup * first.workers / last.workers,
         measure=quantity,
@@ -180,7 +180,7 @@ def describe(name: str, runs: list[Run], quantity: str, is_unsure: bool = False)
     )
 
 
-def facts(described: list[Series]) -> dict[str, Any]:
+def facts(described: list[Series]) -> Facts:
     series = [each.model_dump(by_alias=True) for each in described]
     only = series[0] if len(series) == 1 else {}
     return {"speedup": only.get("speedup"), "efficiency": only.get("efficiency"), "series": series}

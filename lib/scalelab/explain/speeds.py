@@ -7,23 +7,23 @@ from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import PREFERENCE
 from scalelab.explain.record import Evidence, LoggedRun, Series, Timing
 
-LABELS = ("variant", "precision", "model", "gpu type", "section")
 
-
-def _timed(run: LoggedRun, quantity: str, needs_global: bool) -> series.Run:
+def _timed(run: LoggedRun, quantity: str, others: list[LoggedRun]) -> series.Run:
     """With its batch in terms that the other runs may have too."""
     timing, workers = run.timings[quantity], run.workers or 1
-    labels = {name: run.labels.get(name, "") for name in LABELS}
+    labels = {name: run.labels.get(name, "") for other in others for name in other.labels}
     labels["batch"] = f"{min(run.batches.values(), default=0):.0f}".lstrip("0")
     numbers = {"accumulation": 1.0} | run.batches
     per_s = timing.per_s * (workers if timing.per == "worker" else 1)
     timed = series.Run(run.id, workers, per_s, numbers, labels)
     if workers == 1 and "batch" in numbers:
         numbers.setdefault("worker batch", numbers["batch"])
-    if needs_global and "worker batch" in numbers:
+    if "worker batch" in numbers and any("global batch" in other.batches for other in others):
         numbers.setdefault("global batch", numbers["worker batch"] * timed.replicas * numbers["accumulation"])
     if "step" in run.timings:
         numbers["steps_per_s"] = run.timings["step"].per_s
+    if any(other.timings[quantity].per == "unsure" for other in others):
+        numbers["unsure"] = 1
     return timed
 
 
@@ -37,22 +37,14 @@ def _bars_give_batch(timings: list[Timing], timed: list[series.Run]) -> bool:
 
 
 def _compared(runs: list[LoggedRun], quantity: str) -> list[Series]:
-    needs_global = any("global batch" in run.batches for run in runs)
-    timed = [_timed(run, quantity, needs_global) for run in runs]
+    timed = [_timed(run, quantity, runs) for run in runs]
     timings = [run.timings[quantity] for run in runs]
     by_bars = quantity == "step" and _bars_give_batch(timings, timed)
     if by_bars:
         for bar, run in zip(timings, timed, strict=True):
             run.numbers["global batch"] = 1 / bar.length
-    found = []
-    for name, own in series.group(timed).items():
-        each = series.describe(name, own, quantity, is_unsure=any(timing.per == "unsure" for timing in timings))
-        each.runs = [run.source for run in own]
-        each.unit = runs[0].unit
-        each.batch_from_bars = by_bars
-        each.may_be_per_gpu = quantity == "samples" and not any(timing.per or timing.is_whole for timing in timings)
-        found.append(each)
-    return found
+    may_be_per_gpu = quantity == "samples" and not any(timing.per or timing.is_whole for timing in timings)
+    return series.find(timed, quantity, unit=runs[0].unit, batch_from_bars=by_bars, may_be_per_gpu=may_be_per_gpu)
 
 
 def _compare(logs: list[Evidence]) -> None:
@@ -79,14 +71,11 @@ def _compare(logs: list[Evidence]) -> None:
 
 def compare(logs: list[Evidence]) -> None:
     """Files that hold only one count of workers are compared with each other."""
-    alone = []
+    together = defaultdict(list)
     for at, log in enumerate(logs):
         for number, run in enumerate(log.runs()):
             run.id = f"{at}.{number}"
             run.file = log.name
-        if len(set(log.facts["workers"]) - {None}) > 1:
-            _compare([log])
-        else:
-            alone.append(log)
-    if alone:
-        _compare(alone)
+        together[log.name if len(set(log.facts["workers"]) - {None}) > 1 else ""].append(log)
+    for each in together.values():
+        _compare(each)

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import islice, pairwise, product, takewhile
 
+from msgspec import Struct
+
 from scalelab.explain import headers, typed
-from scalelab.explain.cells import FOREIGN, SENTENCE, Row, card, count, splits
+from scalelab.explain.cells import FOREIGN, SENTENCE, Row, card, count, splits, words
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import COUNTS
 from scalelab.explain.record import Line
@@ -23,36 +24,43 @@ WORDY = re.compile(
 PLAIN_NUMBER = re.compile(r"[\d.,:]+")
 
 
-@dataclass
-class Table:
+class Table(Struct):
     header: Row
     body: list[Row]  # a row without a count may be the title of those below it
     roles: dict[str, int]
     delimiter: str
-    across: list[Row] = field(default_factory=list)  # if it lies on its side, the real row of each column but the first
-    captions: list[tuple[Line, typed.Typed]] = field(default_factory=list)  # the nearest first
+    across: list[Row] = []  # if it lies on its side, the real row of each column but the first
+    captions: list[tuple[Line, typed.Typed]] = []  # the nearest first
 
     @property
-    def counter(self) -> str:
-        """The role of the column that counts the workers."""
-        return next(role for role in COUNTS if role in self.roles)
+    def counter(self) -> int:
+        """The column that counts the workers."""
+        return next(self.roles[role] for role in COUNTS if role in self.roles)
+
+    @property
+    def counted(self) -> str:
+        return words(self.header.cells[self.counter])
+
+    @property
+    def measure(self) -> str:
+        """What the captions add to the headers."""
+        return " ".join(said.measure for _, said in self.captions)
 
     @property
     def last(self) -> int:
         return (self.across or self.body)[-1].line
 
-    def count(self, row: Row, role: str) -> int | None:
-        return count(row.cell(self.roles[role]), role == "nodes") if role in self.roles else None
+    def count(self, row: Row, role: str) -> int:
+        return count(row.cell(self.roles[role]), role == "nodes") if role in self.roles else 0
 
     def workers(self, row: Row) -> int:
-        """Or 0."""
-        if self.counter != "total" and self.roles.keys() >= {"nodes", "per node"}:
-            return (self.count(row, "nodes") or 0) * (self.count(row, "per node") or 0)
-        return self.count(row, self.counter) or 0
+        if self.roles.keys() & {"total", "nodes", "per node"} == {"nodes", "per node"}:
+            return self.count(row, "nodes") * self.count(row, "per node")
+        return next(self.count(row, role) for role in COUNTS if role in self.roles)
 
 
 def find(text: str) -> tuple[list[Table], str]:
-    """The tables in their order, and the text with their rows and captions left empty."""
+    """The tables in their order, and the text with their rows left empty."""
     lines = re.sub(r"(?m)^\|\|\w.*\|\|$", lambda header: header[0].replace("||", "|"), text).split("\n")  # Jira's
     cuts = [at for at, line in enumerate(lines) if _is_foreign(line)]
     blocks = pairwise([-1, *cuts, len(lines)])
@@ -121,13 +129,17 @@ def _upright(rows: list[Row], delimiter: str) -> Table | None:
             continue
         if delimiter == " " and (SENTENCE.search(header.text) or NO_HEADER.search(header.text)):
             continue
-        roles = _roles(header, _unindexed(header, list(islice(_below(header, rows, delimiter), 20))))
+        first = list(islice(_below(header, rows, delimiter), 20))
+        if first and first[0].cells[0] == "0" and len(first[0].cells) == len(header.cells) + 1:
+            header.cells.insert(0, "")  # over the index of a printed DataFrame
+        roles = _roles(header, first)
         if roles and (body := _body(header, _below(header, rows, delimiter), roles)):
-            return Table(header, _unindexed(header, body), roles, delimiter)
+            return Table(header, body, roles, delimiter)
     return None
 
 
 def _body(header: Row, below: Iterator[Row], roles: dict[str, int]) -> list[Row]:
+    merged = [at for at, name in enumerate(header.cells) if headers.role(name) in ("identity", *headers.BATCHES)]
     body: list[Row] = []
     titles: list[Row] = []  # the rows without data since the last with
     for row in below:
@@ -139,15 +151,10 @@ def _body(header: Row, below: Iterator[Row], roles: dict[str, int]) -> list[Row]
         titles.append(row)
         has_number = len(row.cells) == len(header.cells) and re.search(r"\d", row.text)
         if has_number or any(count(row.cell(roles[role]), True) for role in roles.keys() & COUNTS):
+            for at in merged if body else []:  # a blank is the cell above, as where cells were merged
+                row.cells[at : at + 1] = [row.cell(at) or body[-1].cell(at)]
             body += titles
             titles = []
-    return body
-
-
-def _unindexed(header: Row, body: list[Row]) -> list[Row]:
-    """Without the index of a printed DataFrame."""
-    if all(len(row.cells) == len(header.cells) + 1 and row.cells[0] == str(at) for at, row in enumerate(body[:2])):
-        return [row._replace(cells=row.cells[1:]) for row in body]
     return body
 
 
@@ -168,7 +175,7 @@ def _roles(header: Row, body: list[Row]) -> dict[str, int]:
 
 
 def _counts_gpus(cell: str) -> bool:
-    return bool(count(cell) and ":" not in cell and ("gpu" in cell.lower() or card(cell)))
+    return bool(count(cell) and ("gpu" in cell.lower() or card(cell)))
 
 
 def _on_its_side(rows: list[Row], delimiter: str) -> Table | None:

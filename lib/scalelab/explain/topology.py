@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import combinations
+
+from msgspec import Struct
 
 from scalelab.explain.files import Unreadable
 from scalelab.explain.record import Evidence, Quotes, printable
@@ -18,11 +19,10 @@ LABEL = re.compile(r"\s*(?:(?!\d{4}-)[\w.-]+: |\[\d+,\d+\]<stdout>:)")  # srun's
 MOST_DIFFERENT = 16
 
 
-@dataclass
-class _Matrix:
+class _Matrix(Struct):
     columns: int = 0
-    rows: dict[int, list[str]] = field(default_factory=dict)
-    quotes: Quotes = field(default_factory=dict)
+    rows: dict[int, list[str]] = {}
+    quotes: Quotes = {}
 
 
 class Topologies:

@@ -7,12 +7,11 @@ activity to the last, and leave out the last profiler step, which is often cut, 
 import re
 from collections import defaultdict
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, printable
+from scalelab.explain.record import Evidence, Facts, printable
 from scalelab.explain.trace import Event, Job, Trace
 
 ON_GPU = "(?:kernel|(?:gpu_)?mem(?:cpy|set)|cuda_sync):"
@@ -86,7 +85,7 @@ def summarise(trace: Trace) -> Evidence:
     window = extent[0, 0], extent[-1, 1]
 
     info, loader = trace.distributed_info or Job(), _spans(events["loader"], window)
-    facts: dict[str, Any] = {
+    facts: Facts = {
         "rank": info.rank,
         "world_size": info.world_size,
         "backend": info.backend and printable(info.backend, 40),

@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from scalelab.explain import log_lines, typed
 from scalelab.explain.cells import CARD, FOREIGN
@@ -12,7 +13,7 @@ from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import Measure
 from scalelab.explain.log_lines import Entry
 from scalelab.explain.post import Post
-from scalelab.explain.record import Line, Quotes, quoted
+from scalelab.explain.record import Labels, Line, Numbers, Quotes, quoted
 from scalelab.explain.units import Speed
 
 SWITCH = re.compile(r"\b(NCCL_P2P_DISABLE|NCCL_IB_DISABLE|CUDA_LAUNCH_BLOCKING)(?:=|['\"]\] ?= ?)['\"]?1\b")
@@ -30,11 +31,6 @@ MOST_STEPS_PER_S = 2000  # a faster bar counts bytes or files
 DIGITS_AND_SIGNS = re.compile(r"[\d\W]+")
 
 
-class Setting(NamedTuple):
-    value: float
-    line: Line
-
-
 class Reading(NamedTuple):
     per_s: float
     line: Line
@@ -43,26 +39,27 @@ class Reading(NamedTuple):
     entry: Entry
 
 
-@dataclass
-class Section:
+class Section(Struct):
     """The part of a file that is one run's. A track holds the readings that one statement of the program printed."""
 
-    settings: dict[str, Setting] = field(default_factory=dict)
-    labels: dict[str, str] = field(default_factory=dict)
-    tracks: dict[tuple[str, int, str, str], list[Reading]] = field(default_factory=dict)
+    settings: Numbers = {}
+    lines: list[Line] = []  # that give them
+    labels: Labels = {}
+    tracks: dict[Any, list[Reading]] = {}
+
+    def add(self, settings: Numbers, line: Line) -> None:
+        self.settings |= settings
+        if settings.keys() - {"launch", "began"}:
+            self.lines.append(line)
 
     def only_prepared(self) -> bool:
         """Whether it has only bars without a name, before a “Running training”."""
         return "began" not in self.settings and not any(shape for shape, *_ in self.tracks)
 
 
-def _labels(text: str) -> dict[str, str]:
+def _labels(text: str) -> Labels:
     found = {name: re.findall(pattern, text.replace("_", " "), re.I) for name, pattern in LABELS.items()}
     return {name: " ".join(dict.fromkeys(each)) for name, each in found.items() if each}
-
-
-def _settings(numbers: dict[str, float], line: Line) -> dict[str, Setting]:
-    return {name: Setting(value, line) for name, value in numbers.items()}
 
 
 class TrainingLog:
@@ -72,7 +69,7 @@ class TrainingLog:
         self.post = post  # gets the lines that are not read
         self.sections: list[Section] = []
         self.next = Section()
-        self.batches: list[dict[str, Setting]] = []  # of the typed lines that have no count
+        self.batches: list[tuple[Numbers, Line]] = []  # of the captions
         self.quotes: Quotes = {}
         self._title = ""
         self._measure = ""
@@ -110,19 +107,20 @@ class TrainingLog:
         self._logged(entry, line)
 
     def _typed(self, said: typed.Typed, line: Line) -> None:
-        settings = _settings(said.numbers, line)
         if said.workers:
-            inherited = settings or (self.batches[-1] if self.batches else {})
-            self.next.settings |= inherited | {said.unit: Setting(said.workers, line)}
+            if self.batches and not said.numbers:
+                self.next.add(*self.batches[-1])
+            self.next.add(said.numbers | {said.unit: said.workers}, line)
             self.next.labels = _labels(line[1].partition(":")[0]) | {"variant": said.name}
         else:
-            self.next.settings |= settings
-            self.batches += [settings] if settings else []
+            if said.numbers:
+                self.next.add(said.numbers, line)
+                self.batches.append((said.numbers, line))
             self._title = said.name or self._title
             self._measure = said.measure or self._measure
         if said.speed:
             self._logged(Entry(speeds=[said.speed._replace(label=said.measure or self._measure)], shape="typed"), line)
-            self.next.settings["launch"] = Setting(1, line)  # no log belongs to this run
+            self.next.settings["launch"] = 1  # no log belongs to this run
 
     def _logged(self, entry: Entry, line: Line) -> None:
         if entry.shape == "command":
@@ -130,9 +128,10 @@ class TrainingLog:
             self.quotes = dict.fromkeys(SWITCH.findall(line[1]), quoted(line)) | self.quotes
         elif "batch" in self.next.settings:  # a later one is for validation
             entry.settings.pop("batch", None)
-        if "began" in entry.settings and self.sections and self.sections[-1].only_prepared():
-            self.next.settings = self.sections.pop().settings | self.next.settings
-        self.next.settings |= _settings(entry.settings, line)
+        if "began" in entry.settings and self.sections and self.sections[-1].only_prepared() and not self.next.settings:
+            self.next = self.sections.pop()
+            self.next.tracks.clear()
+        self.next.add(entry.settings, line)
         for speed in entry.speeds:
             if speed.is_in_doubt:
                 self.quotes.setdefault("unclear", quoted(line))
@@ -144,10 +143,8 @@ class TrainingLog:
 
     def _current(self) -> Section:
         """The one that a timing belongs to."""
-        known = self.sections[-1].settings if self.sections else {}
         waiting = self.next.settings
-        differs = any(name not in known or known[name].value != each.value for name, each in waiting.items())
-        if differs or waiting.keys() & BEGINNINGS or not self.sections:
+        if not self.sections or waiting.keys() & BEGINNINGS or waiting.items() - self.sections[-1].settings.items():
             self.next.labels["section"] = self._title
             self.sections.append(self.next)
             self._alike = Counter(self._alike.keys())

@@ -4,7 +4,9 @@ import re
 from typing import NamedTuple
 
 from scalelab.explain.cells import CARD, SENTENCE
-from scalelab.explain.units import PER, SPEED, TIME, VALUE, WORK, Speed
+from scalelab.explain.headers import WORK
+from scalelab.explain.record import Numbers
+from scalelab.explain.units import PER, SPEED, TIME, VALUE, Speed
 
 MARKUP = re.compile(r"^\s*(?:[-*+•]|#+|\d\.)\s+|[*`]|[\s.:]+$")
 NAME = r"[\w.+-]+(?: [\w.+-]+){0,2}"
@@ -41,7 +43,7 @@ class Typed(NamedTuple):
     workers: int = 0
     unit: str = ""  # "gpus" or "machines"
     name: str = ""
-    numbers: dict[str, float] = {}  # noqa: RUF012
+    numbers: Numbers = {}  # noqa: RUF012
     measure: str = ""  # as a table's header would say it
     speed: Speed | None = None
 
@@ -61,7 +63,7 @@ def read(line: str) -> Typed | None:
         if timing := TIMING.search(text):
             speed = Speed("", timing["time"] or timing["rate"], timing["of"] or timing["unit"] or "")
             text = text.replace(timing[0], "", 1)
-    name, numbers, measure = "", dict[str, float](), ""
+    name, numbers, measure = "", Numbers(), ""
     for item in filter(None, re.split(r", | ?[()]", text)):
         form = re.sub(r"(?: ?[:=] ?| )[1-9]\d{0,6}", " N", item.lower())
         sizes = {role: int(re.sub(r"\D", "", item) or 1) for role in ITEMS if re.fullmatch(ITEMS[role], form)}

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from scalelab.explain import headers
 from scalelab.explain.cells import amount, decimal_mark, unit_of, words
-from scalelab.explain.headers import SAMPLE, STEP
+from scalelab.explain.headers import SAMPLE, WORK
 
 VALUE = r"(?:\d{1,3}(?:[ ,.'’]\d{3}){1,3}|\d{1,7})(?:[.,]\d+)?(?:e[+-]?\d\d?)?(?![.,:]?\d)(?: ?(?-i:[kKM])\b)?"
 TIME = r"(?:milliseconds?|msecs?|ms|seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h)"
 PER = r"(?: ?/ ?|[ _]?per[ _]?)"
 EACH = rf"(?:{PER}(?:gpu|device|card|rank|process|worker))?"
-WORK = rf"(?:{SAMPLE}|{STEP}|epochs?)"
 SPEED = rf"(?>(?:{WORK}{EACH}{PER}{TIME}{EACH}|{TIME}{PER}{WORK}|[ftw]ps)\b)"
 IN_DOUBT = re.compile(r"[1-9]\d?,\d{3}(?: ?s[a-z]*)? ?")  # 1,250 may be 1.25
 
@@ -32,5 +31,5 @@ class Speed(NamedTuple):
     @property
     def is_in_doubt(self) -> bool:
         """Thousands are likely of samples or milliseconds, and not of steps or seconds."""
-        is_large = re.search(rf"\b(?:{SAMPLE}|ms|[ftw]ps|throughput)\b", words(" ".join(self)))
+        is_large = re.search(rf"\b(?:{SAMPLE}|ms|throughput)\b", words(" ".join(self)))
         return bool(IN_DOUBT.fullmatch(self.value) and not is_large)
