@@ -66,7 +66,7 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def split(line: str, delimiter: str) -> list[str]:
     if delimiter in ("  ", " "):
         cells = re.split(f"{delimiter}+", line.strip())
     else:
@@ -81,7 +81,7 @@ def splits(lines: list[str], first: int) -> Iterator[tuple[str, list[Row]]]:
     ]
     for delimiter in DELIMITERS:
         if any(delimiter in line for _, line in kept):
-            yield delimiter, [Row(number, line, _cells(line, delimiter)) for number, line in kept]
+            yield delimiter, [Row(number, line, split(line, delimiter)) for number, line in kept]
 
 
 def words(text: str) -> str:

@@ -131,10 +131,8 @@ class Explanation(Answer):
     def __init__(self, result: Readings, paths: dict[str, str] | None = None) -> None:
         super().__init__(result)
         self._paths = paths or {}  # they are not stored, so that a page can be shared
+        self._files = [list(parts) for _, parts in groupby(result.files, lambda each: each.name)]
         self.findings = _findings(result.files)
-
-    def _files(self) -> list[list[Evidence]]:
-        return [list(parts) for _, parts in groupby(self.result.files, lambda each: each.name)]
 
     def as_dict(self) -> Facts:
         files = [
@@ -146,12 +144,12 @@ class Explanation(Answer):
                 "parts": [{"kind": each.kind, "line": each.line, "facts": each.facts} for each in (main, *more)],
                 "error": main.error or None,
             }
-            for main, *more in self._files()
+            for main, *more in self._files
         ]
         return {"files": files, "findings": [finding.as_dict() for finding in self.findings]}
 
     def _heading(self) -> tuple[str, str, str]:
-        files, counts = self._files(), Counter(each.severity for each in self.findings if each.severity != "info")
+        files, counts = self._files, Counter(each.severity for each in self.findings if each.severity != "info")
         tally = " and ".join(plural(count, level) for level, count in counts.items()) or "no problem"
         title = f"What does {files[0][0].name} say?" if len(files) == 1 else f"What do these {len(files)} files say?"
         return f"A scalelab explanation: {tally}", title, "".join(finding.message for finding in self.findings[:1])
@@ -163,10 +161,11 @@ class Explanation(Answer):
             lines += [f"    {quote}" for quote in finding.quotes]
             if finding.remedy:
                 remedy, *form = finding.remedy.split("\n")
-                lines += [paragraph(f"  Remedy: {remedy}", "  "), *(f"    {line}" for line in form)]
+                lines.append("\n    ".join([paragraph(f"  Remedy: {remedy}", "  "), *form]))
             lines.append("")
-        read = [f"  {parts[0].name}: {', '.join(map(_where, parts))}" for parts in self._files()]
-        read = read if len(read) <= 12 else [*read[:10], f"  and {len(read) - 10} more files"]
+        read = [f"  {parts[0].name}: {', '.join(map(_where, parts))}" for parts in self._files]
+        if len(read) > 12:
+            read[10:] = [f"  and {len(read) - 10} more files"]
         return "\n".join([*lines, "Read:", *read])
 
     def _show_findings(self, display: Any) -> None:

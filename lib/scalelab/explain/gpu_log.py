@@ -1,6 +1,6 @@
 """Reads the logs of `nvidia-smi --query-gpu=... --format=csv -l` and of `nvidia-smi dmon`, and keeps machines apart."""
 
-import csv
+import math
 import re
 from array import array
 from collections import Counter, defaultdict
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scalelab.explain import cells
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, Facts, Line, printable
+from scalelab.explain.record import Evidence, Facts, Line, Quotes, printable, quoted
 
 UTILIZATION = re.compile(r"utili[sz]ation[._ ]gpu", re.IGNORECASE)
 DMON = re.compile(r"#\s*((?:Date\s+)?(?:Time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)")
@@ -30,6 +31,7 @@ COLUMNS = (
 SUMMARY = re.compile(r"(?i)(?:grand )?total|sum|mean|average|avg|median|max|min")  # a spreadsheet's last row
 CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
 SAME_POLL_S, MOST_IN_A_POLL, MOST_GPUS, PLOT_POINTS, BUSY_PCT = 0.05, 64, 4096, 300, 10
+LONGEST_QUOTED = 4000  # of a line with quotation marks
 JUMP_S, FEWEST_IN_A_PART = 2, 3
 Gpu = tuple[str, str]  # its machine, and its index there
 
@@ -40,18 +42,9 @@ def _percent(cell: str) -> float | None:
     return value if found and (value := float(found[1].replace(",", "."))) <= 100 else None
 
 
-def _clock_s(stamp: str) -> float | None:
+def _clock_s(stamp: str) -> float:
     found = CLOCK.search(stamp)
-    return 3600 * int(found[1]) + 60 * int(found[2]) + float(found[3].replace(",", ".")) if found else None
-
-
-def _cells(line: str, delimiter: str | None) -> list[str]:
-    if '"' not in line or not delimiter:
-        return line.split(delimiter)
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return []
+    return 3600 * int(found[1]) + 60 * int(found[2]) + float(found[3].replace(",", ".")) if found else math.nan
 
 
 class Header(NamedTuple):
@@ -62,6 +55,10 @@ class Header(NamedTuple):
     clock: int | None
     host: int | None
     uuid: int | None
+
+
+def _cells(line: str, delimiter: str | None) -> list[str]:
+    return cells.split(line[:LONGEST_QUOTED], delimiter) if delimiter and '"' in line else line.split(delimiter)
 
 
 def _header(line: str) -> Header | None:
@@ -85,7 +82,7 @@ class GpuLog:
         self.lowest: dict[Gpu, tuple[float, int, str]] = {}
         self.headers: dict[str, Header] = {}  # by label
         self.first: Line | None = None
-        self.bare: list[Line] = []  # the rows of a log without a header
+        self.bare: Quotes = {}  # the first row of a log without a header
         self.rows_bare = self.skipped = self._place = 0
         self.told_apart, self.by_order, self.has_signs = True, False, False
         self._part, self._name, self._at_header = Counter[str](), "", Counter[Gpu]()
@@ -121,7 +118,8 @@ class GpuLog:
             self._name, self._part = named[1] or named[2], Counter()
             self._ended.clear()
         elif not self.headers and WITHOUT_HEADER.search(line):
-            self.rows_bare, self.bare = self.rows_bare + 1, self.bare or [(number, printable(line))]
+            self.rows_bare += 1
+            self.bare = self.bare or {"first": (number, printable(line))}
 
     def _machine(self, label: str) -> str:
         part = self._part[label]
@@ -129,7 +127,7 @@ class GpuLog:
 
     def _row(self, header: Header, label: str, number: int, line: str) -> bool:
         delimiter, width, column, identity, clock, host, uuid_at = header
-        row = line.split(delimiter) if '"' not in line else _cells(line, delimiter)
+        row = _cells(line, delimiter)
         if len(row) < width or (len(row) > width and "".join(row[width:]).strip()):
             return False
         value = _percent(row[column])
@@ -144,7 +142,7 @@ class GpuLog:
             identity, uuid_at = uuid_at, None
         if identity is not None:
             index = row[identity].strip()
-        elif clock is not None and (now_s := _clock_s(row[clock])) is not None:
+        elif clock is not None and not math.isnan(now_s := _clock_s(row[clock])):
             self._place = self._place + 1 if abs(now_s - self._last_s) < SAME_POLL_S else 0
             index, self._last_s, self.by_order = str(min(self._place, MOST_IN_A_POLL)), now_s, True
         else:
@@ -169,18 +167,16 @@ class GpuLog:
 
     def _began_anew(self, before: str, now: str) -> bool:
         """A clock that stands still, or goes back a little, is that of several machines whose rows are mixed."""
-        before_s, now_s = _clock_s(before), _clock_s(now)
-        if before_s is None or now_s is None or before_s - now_s > 23 * 3600:
-            return False
-        if 0 <= before_s - now_s < JUMP_S and re.search(r"[.,]\d{3}", now) and not self.by_order:
+        back_s = _clock_s(before) - _clock_s(now)
+        if 0 <= back_s < JUMP_S and re.search(r"[.,]\d{3}", now) and not self.by_order:
             self.told_apart = False
-        is_iso = re.match(r"\s*\d{4}[/-]\d\d[/-]\d\d", now)
-        return before_s - now_s >= JUMP_S or bool(is_iso and now.split()[0] < before.split()[0])
+        is_earlier_day = re.match(r"\s*\d{4}[/-]\d\d[/-]\d\d", now) and now.split()[:1] < before.split()[:1]
+        return JUMP_S <= back_s <= 23 * 3600 or bool(is_earlier_day)
 
     def result(self) -> list[Evidence]:
         if not self.first:  # a per cent may be utilisation, memory traffic or a fan's speed, so nothing is made of it
             facts = {"rows": self.rows_bare, "header": False, "gpus": None, "mean_utilization_pct": None}
-            return [Evidence(kind="gpu-log", facts=facts, quotes={"first": self.bare[0]})] if self.rows_bare > 1 else []
+            return [Evidence(kind="gpu-log", facts=facts, quotes=self.bare)] if self.rows_bare > 1 else []
         if not self.readings:
             raise Unreadable(f"It has nvidia-smi's header on line {self.first[0]}, but no row with a utilisation.")
         values = {gpu: np.asarray(each, dtype=float) for gpu, each in self.readings.items()}
@@ -197,7 +193,7 @@ class GpuLog:
             for machine in {machine for machine, _ in values}:
                 sizes = [len(each) for (own, _), each in values.items() if own == machine]
                 self.told_apart &= max(sizes) - min(sizes) <= 1 and (min(sizes) > 1 or len(sizes) == 1)
-        lowest = {gpu: (at, printable(line)) for gpu, (_, at, line) in self.lowest.items()}
+        lowest = {gpu: each[1:] for gpu, each in self.lowest.items()}
         return [summed_up(values, lowest, self.first, self.told_apart, self.skipped)]
 
 
@@ -205,30 +201,30 @@ def summed_up(
     readings: dict[Gpu, np.ndarray], lowest: dict[Gpu, Line], first: Line, told_apart: bool = True, skipped: int = 0
 ) -> Evidence:
     """With several machines, a GPU is named MACHINE/INDEX."""
-    machines = {machine for machine, _ in readings}
-    names = {
-        gpu: f"{printable(gpu[0], 40) or 'part 1'}/" * (len(machines) > 1) + printable(gpu[1], 48) for gpu in readings
-    }
-    values = {names[gpu]: each for gpu, each in readings.items()}
-    facts: Facts = {
-        "rows": sum(map(len, values.values())),
+    machines = len(dict(readings.keys()))
+    quotes, details, means = {"first": first}, {}, {}
+    for gpu, values in readings.items():
+        name = printable(f"{gpu[0] or 'part 1'}/{gpu[1]}" if machines > 1 else gpu[1], 90)
+        quotes[f"lowest {name}"] = quoted(lowest[gpu])
+        details[name] = _course(values)
+        means[name] = float(values.mean())
+    everything = np.concatenate(list(readings.values()))
+    apart = {"gpus": len(means), "machines": machines, "mean_utilization_pct": means}
+    facts = {
+        "rows": len(everything),
         "header": True,
-        "gpus": len(values) if told_apart else None,
-        "machines": len(machines) if told_apart else None,
-        "mean_utilization_pct": {gpu: float(each.mean()) for gpu, each in values.items()} if told_apart else None,
-        "overall_utilization_pct": float(np.concatenate(list(values.values())).mean()),
+        **(apart if told_apart else dict.fromkeys(apart)),
+        "overall_utilization_pct": float(everything.mean()),
         "skipped_rows": skipped,
     }
-    quotes = {f"lowest {names[gpu]}": line for gpu, line in lowest.items()} | {"first": first}
-    details = {gpu: _course(each) for gpu, each in values.items()} if told_apart else {}
-    return Evidence(kind="gpu-log", facts=facts, quotes=quotes, details=details)
+    return Evidence(kind="gpu-log", facts=facts, quotes=quotes, details=details if told_apart else {})
 
 
-def _course(values: np.ndarray) -> dict[str, object]:
+def _course(values: np.ndarray) -> Facts:
     """How utilisation went from the first busy reading to the last, so that start-up does not count as a dip."""
     busy = np.flatnonzero(values >= BUSY_PCT)
     active = values[busy[0] : busy[-1] + 1] if len(busy) else values
-    high = float(np.percentile(active[active >= BUSY_PCT], 75)) if len(busy) else 0.0
+    high = float(np.percentile(values[busy], 75)) if len(busy) else 0.0
     low = active < high / 2
     parts = np.array_split(values, min(len(values), PLOT_POINTS))
     return {
@@ -238,6 +234,6 @@ def _course(values: np.ndarray) -> dict[str, object]:
         "high_pct": high,
         "low_pct": float(np.median(active[low])) if low.any() else high,
         "low_share": float(low.mean()),
-        "dips": int(np.count_nonzero(np.diff(low.astype(int)) == 1)),
-        "plot": [[round(float(f(part)), 1) for f in (np.min, np.mean, np.max)] for part in parts],
+        "dips": int(np.sum(low[1:] > low[:-1])),
+        "plot": np.round([(part.min(), part.mean(), part.max()) for part in parts], 1).tolist(),
     }

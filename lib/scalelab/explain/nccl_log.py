@@ -1,7 +1,9 @@
 """Reads an NCCL log of any size, a chunk at a time. Lines may have any prefix, and be cut or run into each other."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from itertools import islice
+from typing import Any
 
 from scalelab.explain.record import Evidence, Quotes, printable
 from scalelab.results.nccl import TRANSPORTS
@@ -28,37 +30,36 @@ SIGNS = {
     "any": ("NCCL ", r"NCCL (?:INFO|WARN|version \d)"),
 }
 FAILURES = {"shm-full", "shm-not-extended", "shm-error", "duplicate-gpu", "same-gpu", "warning", "timeout"}
+VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)(?=[+\s,-]|$)")
+SIZE = re.compile(r"anks[ =](?<=n[rR]anks.)(\d{1,7})(?= cudaDev| total|\]| nNodes (\d{1,7}) localRanks)")
 SETTING = re.compile(
     r"NCCL_(?:(?:P2P|SHM|IB)_DISABLE(?= set by environment to 1)|(?:P2P|NET_GDR)_LEVEL(?= set by environment to [L0])"
     r"|NET(?= set by environment to Socket)|HOSTID(?= set))"
 )
-VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)(?=[+\s,-]|$)")
-SIZE = re.compile(r"anks[ =](?<=n[rR]anks.)(\d{1,7})(?= cudaDev| total|\]| nNodes (\d{1,7}) localRanks)")
-INIT = re.compile(
-    r" rank (\d{1,7}) nranks (\d{1,7}) cudaDev \d+(?: nvmlDev (\d+))?(?: busId (\w+))?(?: commId (\w+))? - Init"
+# Likewise, the lines of which many are kept.
+ROWS = {
+    "init": (
+        " - Init",
+        r" rank (\d{1,7}) nranks (\d{1,7}) cudaDev \d+(?: nvmlDev (\d+))?(?: busId (\w+))?(?: commId (\w+))? - Init",
+    ),
+    "address": ("Bootstrap", r"Bootstrap ?: Using (?:\[0\])?[\w.@-]{1,40}:([\w.:]{3,45})[<%]"),
+    "NET/Socket": ("via NET/Socket", r" \[(send|receive)\] via NET/Socket"),
+    "timeout": (
+        "Watchdog caught",
+        r"(?:\[rank(\d{1,7})\][^\n]{0,200}?)?(?:Rank (\d{1,7})\]\s+)?Watchdog caught collective operation timeout:?\s*"
+        r"(?:WorkNCCL\((?:SeqNum=(\d{1,18}),?\s*)?(?:OpType=(\w{1,40}))?(?:,\s*NumelIn=(\d{1,18}))?"
+        r"(?:[^(]{0,200}\(ms\)=(\d{1,12}))?)?",
+    ),
+}
+# What stands before those: the host, process and device that wrote the line, and a connection's two ends.
+BEFORE = re.compile(
+    r"(?:.*(?<![\w.-])([\w.-]++):(\d+):\d+ \[(\d+)\] (?=NCCL (?!.*NCCL )))?(?:.*?(\d+(?:\[\w+\])? -> \d+(?:\[\w+\])?)$)?"
 )
-ADDRESS = re.compile(r"Bootstrap ?: Using (?:\[0\])?[\w.@-]{1,40}:([\w.:]{3,45})[<%]")
-SOCKET = re.compile(r" \[(send|receive)\] via NET/Socket")
-PAIR = re.compile(r"\d+(?:\[\w+\])? -> \d+(?:\[\w+\])?$")
-PROCESS = re.compile(r"(?<![\w.-])([\w.-]+):(\d+):\d+ \[(\d+)\] $")
-TIMEOUT = re.compile(
-    r"(?:\[rank(\d{1,7})\][^\n]{0,200}?)?(?:Rank (\d{1,7})\]\s+)?Watchdog caught collective operation timeout:?\s*"
-    r"(?:WorkNCCL\((?:SeqNum=(\d{1,18}),?\s*)?(?:OpType=(\w{1,40}))?(?:,\s*NumelIn=(\d{1,18}))?(?:[^(]{0,200}\(ms\)=(\d{1,12}))?)?"
-)
-MOST_MATCHES = 60_000  # of each pattern that is looked at line by line; enough for thousands of ranks
+MOST_ROWS = 60_000  # of each kind; enough for thousands of ranks
 
 
-def _start(text: str, at: int) -> tuple[int, int]:
-    """Where the line at `at` starts, or 400 characters back, and where NCCL's own message in it does."""
-    start = max(text.rfind("\n", max(0, at - 400), at) + 1, at - 400, 0)
-    return start, max(text.rfind("NCCL ", start, at + 5), start)
-
-
-def _process(text: str, at: int) -> list[str]:
-    """The host, process and device that wrote the message at `at`. They are empty if the prefix was removed."""
-    start, own = _start(text, at)
-    found = PROCESS.search(text[max(start, own - 120) : own])
-    return list(found.groups()) if found else ["", "", ""]
+def _before(text: str, at: int) -> str:
+    return text[max(0, at - 200) : at].rpartition("\n")[2]
 
 
 class NcclLog:
@@ -66,23 +67,13 @@ class NcclLog:
         self.quotes: Quotes = {}
         self.versions: dict[str, None] = {}
         self.sizes: set[tuple[str, str]] = set()
-        self.inits: set[tuple[str, ...]] = set()
-        self.addresses: list[list[str]] = []
-        self.sockets: set[tuple[str, ...]] = set()
-        self.timeouts: dict[str, list[str]] = {}  # each rank's first: its number, kind, size and limit
-        self._left = dict.fromkeys((INIT, ADDRESS, SOCKET, SETTING, TIMEOUT), MOST_MATCHES)
+        self.rows: dict[str, list[Any]] = defaultdict(list)
 
     def _quote(self, topic: str, line: int, text: str, at: int) -> None:
+        """From where NCCL's own message starts."""
         if topic not in self.quotes:
-            message = text[at if topic == "timeout" else _start(text, at)[1] : at + 400].partition("\n")[0]
-            self.quotes[topic] = line + text.count("\n", 0, at), printable(message)
-
-    def _matches(self, pattern: re.Pattern[str], plain: str, text: str) -> Iterator[re.Match[str]]:
-        for found in pattern.finditer(text) if self._left[pattern] > 0 and plain in text else []:
-            yield found
-            self._left[pattern] -= 1
-            if not self._left[pattern]:
-                return
+            own = "" if topic == "timeout" else re.sub(r"^.*(?=NCCL )", "", _before(text, at + 5))[:-5]
+            self.quotes[topic] = line + text.count("\n", 0, at), printable(own + text[at : at + 400].partition("\n")[0])
 
     def feed(self, line: int, text: str) -> None:
         if not any(sign in text for sign in ("NCCL", "nccl", " via ", "Watchdog")):
@@ -93,20 +84,14 @@ class NcclLog:
         if "NCCL version" in text:
             self.versions |= dict.fromkeys(VERSION.findall(text))
         self.sizes.update(SIZE.findall(text))
-        for found in self._matches(SETTING, " set by environment", text):
-            self._quote(found[0], line, text, text.rfind("NCCL_", 0, found.end()))
-        for found in self._matches(INIT, " - Init", text):
-            rank, size, nvml, bus, communicator = found.groups("")
-            self.inits.add((*_process(text, found.start())[:2], rank, size, bus or nvml, communicator))
-            self._quote("init", line, text, found.start())
-        for found in self._matches(ADDRESS, "Bootstrap", text):
-            self.addresses.append([_process(text, found.start())[0], found[1]])
-            self._quote("address", line, text, found.start())
-        for found in self._matches(TIMEOUT, "Watchdog caught", text):
-            self.timeouts.setdefault(found[1] or found[2] or "", list(found.groups("")[2:]))
-        for found in self._matches(SOCKET, "via NET/Socket", text):
-            if pair := PAIR.search(text[max(0, found.start() - 50) : found.start()]):
-                self.sockets.add((*_process(text, found.start()), pair[0], found[1]))
+        for found in SETTING.finditer(text) if " set by environment" in text else []:
+            self._quote(found[0], line, text, found.start())
+        for topic, (plain, pattern) in ROWS.items():
+            rows = self.rows[topic]
+            for found in islice(re.finditer(pattern, text) if plain in text else [], MOST_ROWS - len(rows)):
+                before: Any = BEFORE.match(_before(text, found.start()))
+                rows.append(before.groups("") + found.groups(""))
+                self._quote(topic, line, text, found.start())
 
     def result(self) -> list[Evidence]:
         used = sorted(TRANSPORTS.keys() & self.quotes.keys())
@@ -120,11 +105,16 @@ class NcclLog:
             "nvls": True if "nvls" in self.quotes else None,
             "gpudirect": "gpudirect" in self.quotes if {"NET/IB", "NET/plugin"} & set(used) else None,
         }
+        inits = {
+            (host, process, rank, size, bus or nvml, communicator)
+            for host, process, _, _, rank, size, nvml, bus, communicator in self.rows["init"]
+        }
+        timeouts = {row[4] or row[5]: row[6:] for row in reversed(self.rows["timeout"])}  # each rank's first
         details = {
             "versions": list(self.versions),
-            "inits": sorted(self.inits),
-            "addresses": self.addresses,
-            "sockets": sorted(self.sockets),
-            "timeouts": [[rank, *work] for rank, work in self.timeouts.items()],
+            "inits": sorted(inits),
+            "addresses": [(host, address) for host, *_, address in self.rows["address"]],
+            "sockets": sorted({row for row in self.rows["NET/Socket"] if row[3]}),
+            "timeouts": [(rank, *work) for rank, work in reversed(timeouts.items())],
         }
         return [Evidence(kind="nccl-log", facts=facts, quotes=self.quotes, details=details)]

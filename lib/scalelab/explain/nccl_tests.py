@@ -2,13 +2,13 @@
 
 import re
 import statistics
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from scalelab.explain.record import Evidence, Quotes, printable
 
-TYPES = r"float|half|double|bfloat16|u?int(?:8|32|64)?|f8e\dm\d"
-HEAD = re.compile(rf"(?<![\w.])(\d{{1,15}})\s+\d{{1,15}}\s+(?:{TYPES})")
+HEAD = re.compile(r"(?<![\w.])(\d{1,15})\s+\d{1,15}\s+(?:float|half|double|bfloat16|u?int(?:8|32|64)?|f8e\dm\d)")
 NUMBER = re.compile(r"(?<!\S)-?\d{1,15}(?:\.\d+)?(?:e[+-]\d\d?)?(?![\d.:])")
 INTERRUPTION = re.compile(r":\d+:\d+ \[\d+\].*")  # the host name before it stays, stuck to the row's last cell
 DEVICE = re.compile(r"Rank +(\d{1,7}) .{0,40}? on +(\S+) device")
@@ -19,20 +19,27 @@ SMALL_BYTES = 8192  # up to here an all-reduce's time is its latency
 LONGEST_LINE = 600
 
 
+class _Row(NamedTuple):
+    bytes: int
+    time_us: float
+    algbw: float
+    busbw: float
+
+
 class _Table(Struct):
-    rows: list[tuple[int, float, float, float]] = []  # bytes, µs, algbw and busbw
+    rows: list[_Row] = []
     quotes: Quotes = {}
     devices: dict[int, str] = {}
     name: str | None = None
     average: float | None = None
 
 
-def _out_of_place(size: int, text: str) -> tuple[float, float, float] | None:
+def _out_of_place(size: int, text: str) -> _Row | None:
     """Layouts differ in the columns before the time. The right three are those in which size / time is the algbw."""
-    numbers = [float(each) for each in NUMBER.findall(text)]
+    numbers = list(map(float, NUMBER.findall(text)))
     for time_us, algbw, busbw in zip(numbers[:2], numbers[1:], numbers[2:], strict=False):
         if time_us > 0 and 0.45 * size / time_us / 1000 - 0.01 <= algbw <= 1.05 * size / time_us / 1000 + 0.01:
-            return time_us, algbw, busbw
+            return _Row(size, time_us, algbw, busbw)
     return None
 
 
@@ -53,9 +60,9 @@ class NcclTests:
         if head := HEAD.search(line):
             self._open, line = int(head[1]), line[head.end() :]
         if self._open is not None and (figures := _out_of_place(self._open, line)):
-            if table.rows and (table.average is not None or self._open < table.rows[-1][0]):
+            if table.rows and (table.average is not None or self._open < table.rows[-1].bytes):
                 self.tables.append(table := _Table(devices=table.devices))
-            table.rows.append((self._open, *figures))
+            table.rows.append(figures)
             table.quotes["largest"] = number, printable(f"{head[0] if head else f'{self._open} …'} {line}")
             self._open = None
         elif found := AVERAGE.search(line):
@@ -71,20 +78,18 @@ class NcclTests:
                 table.devices[int(found[1])] = found[2]
 
     def result(self) -> list[Evidence]:
-        if not (tables := [table for table in self.tables if table.rows]):
+        tables = [table for table in self.tables if table.rows]
+        if not tables:
             return []
-        table = next((each for each in tables if each.name == "all_reduce"), tables[0])
-        smallest, largest = (
-            dict(zip(("bytes", "time_us", "algbw", "busbw"), table.rows[at], strict=True)) for at in (0, -1)
-        )
-        small_us = [time_us for size, time_us, *_ in table.rows if 0 < size <= SMALL_BYTES]
+        table = max(tables, key=lambda each: each.name == "all_reduce")
+        small_us = [row.time_us for row in table.rows if 0 < row.bytes <= SMALL_BYTES]
         facts = {
             "rows": len(table.rows),
-            "busbw_gb_s": largest["busbw"],
+            "busbw_gb_s": table.rows[-1].busbw,
             "avg_busbw_gb_s": table.average,
             "latency_us": statistics.median(small_us) if small_us else None,
-            "smallest_row": smallest,
-            "largest_row": largest,
+            "smallest_row": table.rows[0]._asdict(),
+            "largest_row": table.rows[-1]._asdict(),
             "ranks": max(table.devices) + 1 if table.devices else None,
             "hosts": len(set(table.devices.values())) or None,
             "collective": table.name,

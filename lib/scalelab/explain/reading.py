@@ -3,7 +3,6 @@
 import io
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
@@ -13,31 +12,32 @@ from scalelab.explain.gpu_log import GpuLog
 from scalelab.explain.nccl_log import FAILURES, NcclLog
 from scalelab.explain.nccl_tests import NcclTests
 from scalelab.explain.post import Post
-from scalelab.explain.record import Evidence
+from scalelab.explain.record import Evidence, attempt
 from scalelab.explain.screen import Screens
 from scalelab.explain.topology import Topologies
 from scalelab.explain.training_log import TrainingLog
 
-KINDS = "an NCCL log, a training log with a speed, output of nvidia-smi, nccl-tests or the profiler"
+# Why nothing was read, by what the file holds.
+NEAR_MISSES = {
+    r"algbw\s+busbw": "It has nccl-tests' header, but no whole row.",
+    '"log_history"': "It is a checkpoint's trainer_state.json, which holds no speed. Give the one from the end of "
+    "training.",
+    r'^\s*(?:(?:\[\s*){100}|(?:\{\s*"\w*"\s*:\s*){100})': "It is deeply nested JSON, and no trace.",
+    "": "It is not an NCCL log, a training log with a speed, output of nvidia-smi, nccl-tests or the profiler, or a "
+    "timing table of at most 1 MiB with a column of GPU counts. For a start, two lines such as "
+    "“1 GPU: 0.6 s per step, batch 128” will do.",
+}
 MOST_TABLE_BYTES = 2**20
 
 
 def read_file(path: str, column: str | None = None) -> list[Evidence]:
     """What a file holds, its main content first: a job's log may hold a topology and an nccl-tests table too."""
-    return _attempt(_open_and_read, path, column)
+    return attempt(_open_and_read, path, column)
 
 
 def _open_and_read(path: str, column: str | None) -> list[Evidence]:
     with files.opened(path) as stream:
         return _read(stream, path, column)
-
-
-def _attempt(read: Callable[..., Iterable[Evidence]], *arguments: object) -> list[Evidence]:
-    """One damaged part does not cost the others."""
-    try:
-        return list(read(*arguments))
-    except Unreadable as reason:
-        return [Evidence(kind="unknown", error=str(reason))]
 
 
 def _read(stream: io.BufferedReader, name: str, column: str | None) -> list[Evidence]:
@@ -58,7 +58,7 @@ def _read(stream: io.BufferedReader, name: str, column: str | None) -> list[Evid
     if is_whole:  # a post may quote its evidence
         text = re.sub(r"(?m)^(?:> ?)+", "", unicodedata.normalize("NFKC", text))
     found_tables, rest = tables.find(text) if is_whole else ([], text)
-    timed = _attempt(timings.read, found_tables, column)
+    timed = attempt(timings.read, found_tables, column)
 
     readers: list[Any] = [NcclLog(), NcclTests(), Topologies(), GpuLog(), Screens()]
     post = Post()
@@ -67,13 +67,13 @@ def _read(stream: io.BufferedReader, name: str, column: str | None) -> list[Evid
         for reader in readers:
             reader.feed(line, chunk)
         training.feed(line, rest if timed and line == 1 else chunk)
-    found = [each for reader in readers for each in _attempt(reader.result)]
-    found += [*p2p_test.read(text), *profile_table.read(text), *timed, *_attempt(runs.evidence, training, name)]
+    found = [each for reader in readers for each in attempt(reader.result)]
+    found += [*p2p_test.read(text), *profile_table.read(text), *timed, *attempt(runs.evidence, training, name)]
     found = [*_without_passing_mentions(found), *questions.read(text)]
     found.sort(key=lambda each: each.kind == "unknown")
     found += post.result()
     if not found:
-        raise Unreadable(_why_nothing(start, found_tables, is_whole))
+        raise Unreadable(_why_nothing(start, found_tables))
     return found
 
 
@@ -86,20 +86,13 @@ def _without_passing_mentions(found: list[Evidence]) -> list[Evidence]:
     return [*others, log] if log.quotes.keys() & FAILURES or says_more else others
 
 
-def _why_nothing(start: str, found: list[tables.Table], is_whole: bool) -> str:
+def _why_nothing(start: str, found: list[tables.Table]) -> str:
     if found:
         return (
             f"It looks like a timing table. Line {found[0].header.line} names no step time, it/s, samples/s or epoch "
             "time. Use a header such as seconds_per_step."
         )
-    if re.search(r"algbw\s+busbw", start):
-        return "It has nccl-tests' header, but no whole row."
-    if '"log_history"' in start:
-        return "It is a checkpoint's trainer_state.json, which holds no speed. Give the one from the end of training."
-    if re.match(r"\s*(?:\[\s*){100}|\s*(?:\{\s*\"\w*\"\s*:\s*){100}", start):
-        return "It is deeply nested JSON, and no trace."
-    table = f"a timing table with a column of GPU counts{'' if is_whole else ' of at most 1 MiB'}"
-    return f"It is not {KINDS}, or {table}. For a start, two lines such as “1 GPU: 0.6 s per step, batch 128” will do."
+    return next(reason for sign, reason in NEAR_MISSES.items() if re.search(sign, start))
 
 
 def _whole(stream: io.BufferedReader, encoding: str) -> bytes | bytearray:

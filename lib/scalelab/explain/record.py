@@ -1,11 +1,12 @@
 """What a reader takes from a file."""
 # ruff: noqa: RUF012  pydantic copies its defaults
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from scalelab.explain.files import Unreadable
 from scalelab.results.findings import Finding, Quote, Severity
 from scalelab.results.format import Record
 from scalelab.results.privacy import hide_named
@@ -100,6 +101,14 @@ class Evidence(Record):
         for run in self.runs():
             lines += [*run.lines, *(timing.line for timing in run.timings.values())]
         return min(lines)[0] if lines else None
+
+
+def attempt(read: Callable[..., Iterable[Evidence]], *arguments: object) -> list[Evidence]:
+    """One damaged part does not cost the others."""
+    try:
+        return list(read(*arguments))
+    except Unreadable as reason:
+        return [Evidence(kind="unknown", error=str(reason))]
 
 
 def printable(text: str, most: int = LONGEST_QUOTE) -> str:

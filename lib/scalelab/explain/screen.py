@@ -1,13 +1,12 @@
 """Reads the screen that a plain `nvidia-smi` prints."""
 
 import re
-from collections import defaultdict
 
 import numpy as np
 from msgspec import Struct
 
 from scalelab.explain import gpu_log
-from scalelab.explain.record import Evidence, Line, Quotes, printable
+from scalelab.explain.record import Evidence, Facts, Quotes, printable
 
 GPU = re.compile(r"\|\s*(\d{1,2})\s+([^|]{2,40}?)\s+(?:On|Off|WDDM|TCC|MCDM|N/A)?\s*\|\s*[\dA-Fa-f]{4,8}:\w\w:\w\w\.\d")
 USE = re.compile(
@@ -24,60 +23,61 @@ class _Screen(Struct):
     date: str
     driver: str | None
     cards: dict[str, str] = {}
-    pct: dict[str, int | None] = {}
-    used_mib: dict[str, int | None] = {}
-    processes: dict[str, list[str]] = {}  # the GPUs of each
+    pct: Facts = {}
+    used_mib: Facts = {}
+    processes: Facts = {}  # the GPUs of each
     quotes: Quotes = {}
 
 
 class Screens:
     def __init__(self) -> None:
         self.screens: list[_Screen] = []
-        self._date, self._open = "", ""
-        self._driver: str | None = None
+        self._date = ""
+        self._open = ""  # the GPU whose second line has not come yet
 
     def feed(self, first: int, text: str) -> None:
-        for number, line in enumerate(text.split("\n") if "MiB |" in text or "GPU-Util" in text else [], first):
-            if "|" not in line:
-                self._date = date[0] if (date := DATE.search(line[:100])) else self._date
-            elif driver := DRIVER.search(line := line[:300]):
-                self._driver = driver[1]
+        for number, whole in enumerate(text.split("\n") if "MiB |" in text or "GPU-Util" in text else [], first):
+            line = whole[:300]
+            if date := DATE.search(line):
+                self._date = date[0]
+            elif driver := DRIVER.search(line):
+                self.screens.append(_Screen(self._date, driver[1]))
             elif gpu := GPU.search(line):
-                if not self.screens or self._driver or int(gpu[1]) <= max(map(int, self.screens[-1].cards)):
-                    self.screens.append(_Screen(self._date, self._driver))
-                self.screens[-1].cards[gpu[1]], self._open, self._driver = printable(gpu[2]), gpu[1], None
+                if not self.screens or gpu[1] in self.screens[-1].cards:
+                    self.screens.append(_Screen(self._date, None))
+                self.screens[-1].cards[gpu[1]] = printable(gpu[2])
+                self._open = gpu[1]
             elif self._open and (use := USE.search(line)):
-                screen, index, self._open = self.screens[-1], self._open, ""
-                screen.pct[index], screen.used_mib[index] = (int(each) if each else None for each in use.group(3, 1))
-                screen.quotes[index] = number, printable(line)
+                screen = self.screens[-1]
+                screen.pct[self._open] = use[3] and int(use[3])
+                screen.used_mib[self._open] = use[1] and int(use[1])
+                screen.quotes[self._open] = number, printable(line)
+                self._open = ""
             elif self.screens and (process := PROCESS.search(line)):
                 self.screens[-1].processes.setdefault(process[2], []).append(process[1])
 
     def result(self) -> list[Evidence]:
         screens = [each for each in self.screens if each.pct]
         is_log = len({each.date for each in screens}) == len(screens) > MOST_APART
-        if is_log and len({str(each.cards) for each in screens}) == 1 and (log := _as_log(screens)):
-            return [log]
-        return [
-            Evidence(
-                kind="gpu-screen",
-                facts={"gpus": len(each.pct), "driver": each.driver, "cards": each.cards}
-                | {"utilization_pct": each.pct, "memory_used_mib": each.used_mib},
-                quotes=each.quotes,
-                details={"processes": list(each.processes.values())},
-            )
-            for each in screens[:MOST_SCREENS]
-        ]
+        alike = (each.cards == screens[0].cards and each.pct.keys() == each.cards.keys() for each in screens)
+        if is_log and all(alike) and not any(None in each.pct.values() for each in screens):
+            return [_as_log(screens)]
+        return list(map(_evidence, screens[:MOST_SCREENS]))
 
 
-def _as_log(screens: list[_Screen]) -> Evidence | None:
-    found: dict[gpu_log.Gpu, list[tuple[int, Line]]] = defaultdict(list)
-    for screen in screens:
-        for index, pct in screen.pct.items():
-            found["", index] += [(pct, screen.quotes[index])] if pct is not None else []
-    if not all(found.values()):
-        return None
-    values = {gpu: np.array([pct for pct, _ in each], float) for gpu, each in found.items()}
-    return gpu_log.summed_up(
-        values, {gpu: min(each)[1] for gpu, each in found.items()}, min(screens[0].quotes.values())
-    )
+def _evidence(screen: _Screen) -> Evidence:
+    facts = {
+        "gpus": len(screen.pct),
+        "driver": screen.driver,
+        "cards": screen.cards,
+        "utilization_pct": screen.pct,
+        "memory_used_mib": screen.used_mib,
+    }
+    details = {"processes": list(screen.processes.values())}
+    return Evidence(kind="gpu-screen", facts=facts, quotes=screen.quotes, details=details)
+
+
+def _as_log(screens: list[_Screen]) -> Evidence:
+    values = {("", gpu): np.array([each.pct[gpu] for each in screens], float) for gpu in screens[0].pct}
+    lowest = {gpu: screens[each.argmin()].quotes[gpu[1]] for gpu, each in values.items()}
+    return gpu_log.summed_up(values, lowest, min(screens[0].quotes.values()))

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, Facts, printable
+from scalelab.explain.record import Evidence, printable
 from scalelab.explain.trace import Event, Job, Trace
 
 ON_GPU = "(?:kernel|(?:gpu_)?mem(?:cpy|set)|cuda_sync):"
@@ -38,22 +38,18 @@ def _category(cat: str | None, name: str | None) -> str:
 
 
 def _spans(events: list[Event], window: tuple[float, float] = (-np.inf, np.inf)) -> Spans:
-    spans = np.array([(event.ts, event.dur) for event in events], dtype=float).reshape(-1, 2)
-    spans[:, 1] += spans[:, 0]
-    return _union(spans.clip(*window))
+    starts_and_lengths = np.array([(event.ts, event.dur) for event in events], dtype=float).reshape(-1, 2)
+    return _union(starts_and_lengths.cumsum(axis=1).clip(*window))
 
 
 def _union(*parts: Spans) -> Spans:
-    if not len(spans := np.concatenate(parts)):
-        return spans
-    spans = spans[spans[:, 0].argsort()]
-    reached = np.maximum.accumulate(spans[:, 1])
-    opens = np.r_[True, spans[1:, 0] > reached[:-1]]
-    return np.stack([spans[opens, 0], reached[np.r_[opens[1:], True]]], axis=1)
+    starts, ends = np.sort(np.concatenate(parts).T)  # sorted apart, they cover the same time
+    joins = np.flatnonzero(starts[1:] <= ends[:-1])
+    return np.c_[np.delete(starts, joins + 1), np.delete(ends, joins)]
 
 
 def _length(spans: Spans) -> float:
-    return float((spans[:, 1] - spans[:, 0]).sum())
+    return float(np.diff(spans).sum())
 
 
 def _beyond(spans: Spans, cover: Spans) -> float:
@@ -80,46 +76,50 @@ def summarise(trace: Trace) -> Evidence:
     compute, communication, other = (_spans(events[kind]) for kind in gpu_kinds)
     on_gpu = len(compute) + len(communication) > 0
     extent = _spans(steps or [event for kind, each in events.items() if kind not in ("", "damaged") for event in each])
-    if not len(extent) or not (whole_us := extent[-1, 1] - extent[0, 0]):
+    whole_us = float(np.ptp(extent)) if len(extent) else 0
+    if not whole_us:
         raise Unreadable("It is a trace, but holds no timed operation of torch.profiler.")
-    window = extent[0, 0], extent[-1, 1]
+    window = extent.min(), extent.max()
+    step_s = whole_us / len(steps) / 1e6 if steps else None
 
-    info, loader = trace.distributed_info or Job(), _spans(events["loader"], window)
-    facts: Facts = {
+    loader = _spans(events["loader"], window)
+    idle_pct, compute_pct, overlap_pct = None, None, None
+    if on_gpu:
+        busy = _union(compute, communication, other)
+        span_us = np.ptp(busy) or 1
+        compute_us, waiting_us = _length(compute), _beyond(loader, busy)
+        idle_pct = float(100 * max(0, 1 - _length(busy) / span_us))
+        compute_pct = float(100 * compute_us / span_us)
+        if _length(communication):
+            overlap_pct = 100 * max(0.0, 1 - _beyond(communication, compute) / _length(communication))
+        whole_us = float(np.ptp(_union(extent, busy)))
+    else:  # operations inside the loader are part of loading
+        compute, communication = _spans(events["cpu compute"], window), _spans(events["cpu communication"], window)
+        compute_us, waiting_us = _beyond(compute, loader), _length(loader)
+        compute = _union(compute, loader)
+    shares = {"compute": compute_us, "communication": _beyond(communication, compute), "loader": waiting_us}
+    shares = {name: 100 * each / whole_us for name, each in shares.items()}
+    info = trace.distributed_info or Job()
+    # The host's view of a GPU job, whose waits look like computing.
+    blind = not on_gpu and (info.backend == "nccl" or events["nccl call"])
+    facts = {
         "rank": info.rank,
         "world_size": info.world_size,
         "backend": info.backend and printable(info.backend, 40),
         "events_left_out": len(events["damaged"]),
         "device": "gpu" if on_gpu else "cpu",
-        "steps": [int(found[1]) for step in steps if (found := STEP.match(step.name or ""))],
-        "step_s": float(whole_us) / len(steps) / 1e6 if steps else None,
-        "idle_pct": None,
-        "compute_pct": None,
-        "overlap_pct": None,
+        "steps": [int(number) for step in steps for number in STEP.findall(step.name or "")],
+        "step_s": step_s,
+        "idle_pct": idle_pct,
+        "compute_pct": compute_pct,
+        "overlap_pct": overlap_pct,
+        "exposed_communication_pct": None if blind else shares["communication"],
+        "loader_wait_pct": shares["loader"] if len(loader) else None,
     }
-    if on_gpu:
-        busy = _union(compute, communication, other)
-        span_us, waiting_us = busy[-1, 1] - busy[0, 0] or 1, _beyond(loader, busy)
-        facts["idle_pct"] = float(100 * max(0, 1 - _length(busy) / span_us))
-        facts["compute_pct"] = float(100 * _length(compute) / span_us)
-        if _length(communication):
-            facts["overlap_pct"] = 100 * max(0.0, 1 - _beyond(communication, compute) / _length(communication))
-        whole_us = max(window[1], busy[-1, 1]) - min(window[0], busy[0, 0])
-        compute_us = _length(compute)
-    else:  # operations inside the loader are part of loading
-        compute, communication = _spans(events["cpu compute"], window), _spans(events["cpu communication"], window)
-        waiting_us, compute_us = _length(loader), _beyond(compute, loader)
-        compute = _union(compute, loader)
-    shares = {"compute": compute_us, "communication": _beyond(communication, compute), "loader": waiting_us}
-    shares = {name: float(100 * each / whole_us) for name, each in shares.items()}
-    # The host's view of a GPU job, whose waits look like computing.
-    blind = not on_gpu and (info.backend == "nccl" or bool(events["nccl call"]))
-    facts["exposed_communication_pct"] = None if blind else shares["communication"]
-    facts["loader_wait_pct"] = shares["loader"] if len(loader) else None
     details = {
         "shares": shares | {"other": max(0.0, 100 - sum(shares.values()))},
         "communication_s": _length(communication) / 1e6 / max(1, len(steps)),
-        "whole_s": float(whole_us) / 1e6 / max(1, len(steps)),
+        "whole_s": whole_us / 1e6 / max(1, len(steps)),
     }
     return Evidence(kind="trace", facts=facts, details=details)
 
