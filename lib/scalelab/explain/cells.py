@@ -17,10 +17,10 @@ PRODUCT = r"(\d{1,5}) ?(?:nodes? ?)?[x×*] ?(\d{1,3})(?= ?gpu| |$)"
 WHOLE = r"(\d{1,3}(?:[ ,.'’]\d{3}){1,2}|\d{1,7})(?:[.,]0{1,2})?(?: ?[x×(].*| ?[a-z]{2}.*| [a-z]\d.*)?$"
 COUNT = rf"{PRODUCT}|(?!.*(?:each|per\b))(?:(?:|.*?\(|\D+ )(\d{{1,7}}) ?[x×]? ?gpus?\b|(?!\d+ ?node){WHOLE})"
 COUNT_OF_NODES = f"{PRODUCT}|{WHOLE}"
-DECORATION = re.compile(r"""[*`]|^\s*=?["']|["']\s*$""")
-REMARK = re.compile(r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*|^#.*")  # "#DIV/0!" is a spreadsheet's way to say none
+DECORATION = r"""[*`]|^\s*=?["']|["']\s*$"""
+REMARK = r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*|^#.*"  # "#DIV/0!" is a spreadsheet's way to say none
 CLOCK = re.compile(r"\d+:\d\d(?::\d\d?)?(?:[.,]\d+)?")
-SCALE = re.compile(r"(?<=\d) ?([kKMB])(?![A-Za-z])")  # a lower-case m is minutes
+SCALE = r"(?<=\d) ?([kKMB])(?![A-Za-z])"  # a lower-case m is minutes
 SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 SPELLINGS = {
     r"micro ?sec(?:ond)?s?|usecs?": "us",
@@ -33,7 +33,7 @@ SPELLINGS = {
     r"[tw]ps": "tokens per s",
 }
 # The part of a GPU's name that tells it from others.
-CARD = re.compile(
+CARD = (
     r"(?i:(?<![a-z\d.])|(?<=\dx)|(?<=[rg]tx))"
     r"((?i:[ahvp][1-9]00|g?[bh]200|a[2-6]000|a[134]0g?|l40?s?|t4|[kp][48]0|mi\d{3}x?|titan ?(?:xp?|v|rtx)?)"
     r"|[1-5]0[6-9]0(?i: ?ti)?)s?(?![A-Za-z\d]|[.,]\d)"
@@ -46,7 +46,7 @@ SENTENCE = re.compile(
     r"|\w[?!](?:\s|$)"
 )
 # Lines of nvidia-smi, NCCL and the like, which are full of numbers that are no timings.
-FOREIGN = re.compile(
+FOREIGN = (
     r"NCCL (?:INFO|WARN)|Pwr:Usage|Bus-Id|W */ *\d+W|[0-9A-F]{4}:[0-9A-F]{2}:[0-9A-F]{2}\.\d|Process name|D\\D"
     r"|pciBusID|GPU\d+\s+(?:X|GPU\d|NV\d|P[IXH][XB]|SYS|NODE)\b|utilization\.gpu|#.* sm |busbw|Self CPU"
     r"|^\s*[GC]PU\s+0\s|\btime\.time\(|=\w+\):$"
@@ -71,13 +71,15 @@ def split(line: str, delimiter: str) -> list[str]:
         cells = re.split(f"{delimiter}+", line.strip())
     else:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    return [" ".join(DECORATION.sub("", cell).split()) for cell in cells]
+    return [" ".join(re.sub(DECORATION, "", cell).split()) for cell in cells]
 
 
 def splits(lines: list[str], first: int) -> Iterator[tuple[str, list[Row]]]:
     """The rows, without rules and empty ones, under each delimiter that they could have. `first` is a line's number."""
     kept = [
-        (number, re.sub("[│┃║]", "|", line)) for number, line in enumerate(lines, first) if re.search(r"[^\W_]", line)
+        (number, re.sub(r"[│┃║]|\|\|(?=(?:[^|]+\|\|)*$)", "|", line))
+        for number, line in enumerate(lines, first)
+        if re.search(r"[^\W_]", line)
     ]
     for delimiter in DELIMITERS:
         if any(delimiter in line for _, line in kept):
@@ -95,13 +97,13 @@ def words(text: str) -> str:
 
 def card(text: str) -> str:
     """Such as "A100" or "1080TI", if the text names one."""
-    return next((name.upper().replace(" ", "") for name in CARD.findall(text)), "")
+    return next((name.upper().replace(" ", "") for name in re.findall(CARD, text)), "")
 
 
 def count(cell: str, of_nodes: bool = False) -> int:
     """The workers in a cell such as "8", "1,024", "4.0", "2 x 8", "2× V100" or "2 nodes (16 GPUs)", or 0."""
     cell = re.sub(r"^(?:single|one)\b", "1", cell[:100].lower())
-    if CARD.match(cell) or SENTENCE.search(cell.partition("(")[0]):
+    if re.match(CARD, cell) or SENTENCE.search(cell.partition("(")[0]):
         return 0
     if re.fullmatch(r"\d(?:\.\d+)?e\+?0?\d", cell):
         return int(float(cell))
@@ -144,13 +146,13 @@ def to_float(number: str, mark: str, line: int) -> float:
 
 def unit_of(cell: str) -> str:
     """A cell's own, which for a time such as 1:02:03 or 1h 30m is "s"."""
-    _, *units = NUMBER.split(SCALE.sub("", REMARK.sub("", cell)))
+    _, *units = NUMBER.split(re.sub(SCALE, "", re.sub(REMARK, "", cell)))
     return "s" if len(units) > 1 else words("".join(units))
 
 
 def amount(cell: str, mark: str, line: int) -> float | None:
     """A cell's value, in its own unit. None if it has no number."""
-    cell = REMARK.sub("", cell.replace("−", "-"))
+    cell = re.sub(REMARK, "", cell.replace("−", "-"))
     values = [to_float(number, mark, line) for number in NUMBER.findall(cell)]
     lead, *units = map(words, NUMBER.split(cell))
     if not values:
@@ -161,5 +163,5 @@ def amount(cell: str, mark: str, line: int) -> float | None:
         return sum(value * SECONDS[unit] for value, unit in zip(values, units, strict=True))
     if len(values) > 1 or lead or re.search("[-<>%]", NUMBER.sub("", cell)):
         raise Unreadable(f"On line {line}, “{printable(cell, 40)}” is not one positive number.")
-    scale = SCALE.search(cell)
+    scale = re.search(SCALE, cell)
     return values[0] * ({"K": 1e3, "M": 1e6, "B": 1e9}[scale[1].upper()] if scale else 1)

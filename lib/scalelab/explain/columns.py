@@ -11,8 +11,7 @@ from scalelab.explain.headers import PREFERENCE, Measure
 from scalelab.explain.record import printable
 from scalelab.explain.tables import Table
 
-NO_TIMING = re.compile(r"(?i)loss|acc|mem|util|score|power|price|\$|%")
-RANGE_END = re.compile(r"^m\b(?! per)")
+NO_TIMING = r"(?i)loss|acc|mem|util|score|power|price|\$|%"
 
 
 class Column(NamedTuple):
@@ -26,7 +25,6 @@ class Column(NamedTuple):
 
 def candidates(table: Table) -> list[Column]:
     """A caption gives the measure if no header does, as above columns that are named after models."""
-    caption = f"for {table.header.cells[table.roles['counter']]}" if "counter" in table.roles else table.measure
     by_header, by_caption = [], []
     for at, name in enumerate(table.header.cells):
         cell = next((row.cell(at) for row in table.body if re.match(r"[~≈+-]? ?[.,]?\d", row.cell(at))), "")
@@ -34,17 +32,17 @@ def candidates(table: Table) -> list[Column]:
             continue
         unit = unit_of(cell)
         own = headers.measure(name, unit)
-        header = name if own and own.quantity != "time" and not own.is_total else f"{name} {caption}"
+        header = name if own and own.quantity != "time" and not own.is_total else f"{name} {table.measure}"
         meaning = headers.measure(header, unit)
-        if meaning and (own or not NO_TIMING.search(name + cell)):
+        if meaning and (own or not re.search(NO_TIMING, name + cell)):
             usual = "" if re.search(rf"\b{headers.TIME}\b", words(header)) else unit
             column = Column(at, printable(name, 40), header, headers.series_name(name), usual, meaning)
             (by_header if own else by_caption).append(column)
     return by_header or by_caption
 
 
-def _without(pattern: re.Pattern[str], columns: list[Column]) -> list[Column]:
-    return [each for each in columns if not pattern.search(words(each.title))]
+def _without(pattern: str, columns: list[Column]) -> list[Column]:
+    return [each for each in columns if not re.search(pattern, words(each.title))]
 
 
 def chosen(table: Table, wanted: str | None) -> list[list[Column]]:
@@ -60,12 +58,9 @@ def chosen(table: Table, wanted: str | None) -> list[list[Column]]:
     found = _without(headers.NOT_THE_WHOLE, found)
     if not found:
         raise Unreadable(f"No column looks like measured training: {titles}. Choose one with `column`.")
-    for pattern in (headers.ASIDE, RANGE_END):
-        found = _without(pattern, found) or found
+    found = _without(headers.ASIDE, found) or found
     found.sort(key=lambda each: (PREFERENCE.index(each.meaning.quantity), bool(each.meaning.per)))
     named = defaultdict(list)
     for each in found:
         named[each.name.lower()].append(each)
-    if len(named) == 2 and "" in named and len({each[0].meaning.quantity for each in named.values()}) == 2:
-        return [found]  # as in "img/s (PyTorch)" and "epoch time"
     return sorted(named.values())

@@ -26,7 +26,7 @@ DEFLATE_RATIO = 1032  # the most that the format allows
 MOST_RATIO, RATIO_FROM_BYTES = 600, 256 * 2**20  # real logs and traces shrink 10 to 50 times
 MOST_FILES, MOST_FOLDER_DEPTH = 10_000, 20
 STDIN = "-"
-INVISIBLE = re.compile(r"[\x1b\u200b\ufeff](?:(?<=\x1b)\[[0-9;?]{0,20}[A-Za-z])?")  # a terminal's codes too
+INVISIBLE = r"[\x1b\u200b\ufeff](?:(?<=\x1b)\[[0-9;?]{0,20}[A-Za-z])?"  # a terminal's codes too
 FOREIGN = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save the sheet as CSV",
@@ -160,6 +160,6 @@ def text_chunks(stream: io.BufferedReader, encoding: str) -> Iterator[tuple[int,
     line = 1
     while text := file.read(CHUNK_BYTES) + file.readline(CHUNK_BYTES):
         if not text.isascii() or "\x1b" in text:
-            text = re.sub("[\u00a0\u2009\u202f]", " ", INVISIBLE.sub("", text))
+            text = re.sub("[\u00a0\u2009\u202f]", " ", re.sub(INVISIBLE, "", text))
         yield line, text
         line += text.count("\n")

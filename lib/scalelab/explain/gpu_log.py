@@ -11,12 +11,12 @@ import numpy as np
 
 from scalelab.explain import cells
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, Facts, Line, Quotes, printable, quoted
+from scalelab.explain.record import Evidence, Facts, Line, printable, quoted
 
 UTILIZATION = re.compile(r"utili[sz]ation[._ ]gpu", re.IGNORECASE)
-DMON = re.compile(r"#\s*((?:Date\s+)?(?:Time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)")
-NO_HEADER = re.compile(r"--query|(?:[^\s,;|]+ +){4}")  # a command, or a sentence
-WITHOUT_HEADER = re.compile(r"(?:^|, )\d{1,3} %(?:,|$)")
+DMON = r"#\s*((?:Date\s+)?(?:Time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)"
+NO_HEADER = r"--query|(?:[^\s,;|]+ +){4}"  # a command, or a sentence
+WITHOUT_HEADER = r"(?:^|, )\d{1,3} %(?:,|$)"
 # What srun, pdsh, mpirun and kubectl put before each line, and the line that `tail` puts before each file.
 LABEL = re.compile(r"\s*(?:([\w.-]+): |\[\d+,(\d+)\]<stdout>:|\[([\w./-]+)\] (?!%))")
 FILE_NAME = re.compile(r"==> (.{1,200}) <==|[#=\-\s]*((?:node|host|machine|server)[\w .:-]{0,40}?)[:=\-\s]*$", re.I)
@@ -28,7 +28,7 @@ COLUMNS = (
     r"(?:host|node)(?:_?name)?|machine|server|pod|instance",
     r"(?:gpu_|pci\.)?(?:uuid|bus_id|serial)",
 )
-SUMMARY = re.compile(r"(?i)(?:grand )?total|sum|mean|average|avg|median|max|min")  # a spreadsheet's last row
+SUMMARY = {"total", "grand total", "sum", "mean", "average", "avg", "median", "max", "min"}  # a spreadsheet's last row
 CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
 SAME_POLL_S, MOST_IN_A_POLL, MOST_GPUS, PLOT_POINTS, BUSY_PCT = 0.05, 64, 4096, 300, 10
 LONGEST_QUOTED = 4000  # of a line with quotation marks
@@ -63,9 +63,9 @@ def _cells(line: str, delimiter: str | None) -> list[str]:
 
 def _header(line: str) -> Header | None:
     delimiter = None
-    if dmon := DMON.search(line):
+    if dmon := re.search(DMON, line):
         line = dmon[1]
-    elif UTILIZATION.search(line) and not NO_HEADER.search(line):
+    elif UTILIZATION.search(line) and not re.search(NO_HEADER, line):
         delimiter = max(",;\t|", key=line.count)
     else:
         return None
@@ -81,8 +81,7 @@ class GpuLog:
         self.readings: dict[Gpu, array[float]] = defaultdict(lambda: array("f"))
         self.lowest: dict[Gpu, tuple[float, int, str]] = {}
         self.headers: dict[str, Header] = {}  # by label
-        self.first: Line | None = None
-        self.bare: Quotes = {}  # the first row of a log without a header
+        self.first: Line = 0, ""  # the first header, or without one the first row
         self.rows_bare = self.skipped = self._place = 0
         self.told_apart, self.by_order, self.has_signs = True, False, False
         self._part, self._name, self._at_header = Counter[str](), "", Counter[Gpu]()
@@ -96,15 +95,15 @@ class GpuLog:
         for number, line in enumerate(text.split("\n"), first):
             label = ""
             if (": " in line or "[" in line) and (found := LABEL.match(line)):
-                label, line = found[1] or found[2] or found[3], line[found.end() :]
-            if not (
-                (header := self.headers.get(label) or self.headers.get("")) and self._row(header, label, number, line)
-            ):
+                label, line = "".join(found.groups("")), line[found.end() :]
+            header = self.headers.get(label) or self.headers.get("")
+            if not (header and self._row(header, label, number, line)):
                 self._other(label, number, line)
 
     def _other(self, label: str, number: int, line: str) -> None:
         if header := _header(line):
-            self.first = self.first or (number, printable(line))
+            if not self.headers:
+                self.first = number, printable(line)
             rows = Counter({gpu: len(each) for gpu, each in self.readings.items() if gpu[0] == self._machine(label)})
             is_long = max((rows - self._at_header).values(), default=0) >= FEWEST_IN_A_PART
             if self.headers.get(label) == header and header.delimiter:  # dmon repeats its header on every page
@@ -117,24 +116,23 @@ class GpuLog:
         elif named := FILE_NAME.fullmatch(line):
             self._name, self._part = named[1] or named[2], Counter()
             self._ended.clear()
-        elif not self.headers and WITHOUT_HEADER.search(line):
+        elif not self.headers and re.search(WITHOUT_HEADER, line):
             self.rows_bare += 1
-            self.bare = self.bare or {"first": (number, printable(line))}
+            if self.rows_bare == 1:
+                self.first = number, printable(line)
 
     def _machine(self, label: str) -> str:
         part = self._part[label]
-        return " ".join(filter(None, [self._name, label, f"part {part + 1}" * bool(part)]))
+        return f"{self._name} {label} {f'part {part + 1}' if part else ''}".strip()
 
     def _row(self, header: Header, label: str, number: int, line: str) -> bool:
         delimiter, width, column, identity, clock, host, uuid_at = header
         row = _cells(line, delimiter)
-        if len(row) < width or (len(row) > width and "".join(row[width:]).strip()):
+        if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
             return False
         value = _percent(row[column])
-        if value is None or (row[0][:1].isalpha() and SUMMARY.fullmatch(row[0].strip())):
-            self.skipped += bool(
-                re.search(r"N/A|Error|Not Supported|^\s*-?\s*$", row[column]) and re.search(r"\d", line)
-            )
+        if value is None or row[0].lower() in SUMMARY:
+            self.skipped += value is None and bool(re.search(r"\d", line)) and not _header(line)
             return False
         if host is not None:
             label = row[host].strip()
@@ -174,23 +172,24 @@ class GpuLog:
         return JUMP_S <= back_s <= 23 * 3600 or bool(is_earlier_day)
 
     def result(self) -> list[Evidence]:
-        if not self.first:  # a per cent may be utilisation, memory traffic or a fan's speed, so nothing is made of it
+        if not self.headers:  # a per cent may be utilisation, memory traffic or a fan's speed, so nothing is made of it
             facts = {"rows": self.rows_bare, "header": False, "gpus": None, "mean_utilization_pct": None}
-            return [Evidence(kind="gpu-log", facts=facts, quotes=self.bare)] if self.rows_bare > 1 else []
+            return [Evidence(kind="gpu-log", facts=facts, quotes={"first": self.first})] if self.rows_bare > 1 else []
         if not self.readings:
             raise Unreadable(f"It has nvidia-smi's header on line {self.first[0]}, but no row with a utilisation.")
-        values = {gpu: np.asarray(each, dtype=float) for gpu, each in self.readings.items()}
-        everything = np.concatenate(list(values.values()))
+        everything = np.concatenate(list(self.readings.values()))
+        scale = 1
         if everything.max() <= 1 and (everything % 1).any():  # nvidia-smi prints whole numbers
             if self.has_signs:
                 raise Unreadable(
                     "Its utilisation is in fractions of 1%. If a spreadsheet made those, give the original."
                 )
-            values = {gpu: np.round(100 * each, 3) for gpu, each in values.items()}  # a spreadsheet made 0.98 of 98 %
-        elif everything.max() <= 1 and not self.has_signs and max(map(np.mean, values.values())) > 0.3:
+            scale = 100  # a spreadsheet made 0.98 of 98 %
+        elif everything.max() <= 1 and not self.has_signs and max(map(np.mean, self.readings.values())) > 0.3:
             raise Unreadable("Its utilisation is only ever 0 or 1. If a spreadsheet made 1 of 100%, give the original.")
+        values = {gpu: np.round(scale * np.array(each, float), 3) for gpu, each in self.readings.items()}
         if self.by_order:  # polls that follow each other quickly run together, and then differ in size
-            for machine in {machine for machine, _ in values}:
+            for machine in dict(values.keys()):
                 sizes = [len(each) for (own, _), each in values.items() if own == machine]
                 self.told_apart &= max(sizes) - min(sizes) <= 1 and (min(sizes) > 1 or len(sizes) == 1)
         lowest = {gpu: each[1:] for gpu, each in self.lowest.items()}

@@ -19,7 +19,7 @@ CARD_LETTER = r"\b[A-Za-z]\d+\b"  # the H of H100 is no hour
 NUM = r"(?:(?:n|num|no|nr|number|total|of) )*"
 EACH = rf"\b(?:per|each) (?:single )?({WORKER}|{NODE})\b"
 
-NOT_THE_WHOLE = re.compile(
+NOT_THE_WHOLE = (
     r"\b(?:std|stdev|stddev|dev|err|error|data|load\w*|comm\w*|forward|backward|fwd|bwd|wait\w*|cost|params?|parameters"
     r"|optimi[sz]er|optim|all ?reduce|(?<!no )sync|[kmg]i?b|bandwidth|overhead|idle|queue\w*|eta|remaining"
     r"|left|ideal\w*|linear|perfect|expected|theor\w*|target|projected|predicted|warm ?ups?|first|start ?up"
@@ -27,8 +27,9 @@ NOT_THE_WHOLE = re.compile(
     r"|efficiency)\b"
 )
 # What counts only if the table has nothing else.
-ASIDE = re.compile(
+ASIDE = (
     r"\b(?:val|valid\w*|eval\w*|test\w*|infer\w*|peak|max\w*|best|worst|p(?![a-z])|compute|cpu|\w*flops?)\b"
+    r"|^m\b(?! per)"  # "min", as a range's end
 )
 # The words of a header that say what was measured. The others name a series.
 PLAIN = re.compile(
@@ -53,13 +54,13 @@ class Measure(NamedTuple):
         return value / self.unit_s if self.is_rate else 1 / (value * self.unit_s)
 
 
-# The first that matches names a column.
+# The first that matches names a column. Words such as "number of" may stand before it.
 ROLES = {
-    "per node": rf"{NUM}n?{WORKER}(?:e?s)? {NUM}per {NODE}",
+    "per node": rf"n?{WORKER}(?:e?s)? {NUM}per {NODE}",
     "total": rf"total {NUM}{WORKER}(?:e?s)?|{WORKER}(?:e?s)? (?:in )?total|world ?size|world|nodes x gpus",
-    "gpus": rf"{NUM}n?(?:gpu|device|card|tpu|accelerator)s?(?: (?:count|num|used|n|number))?",
-    "workers": rf"{NUM}n?{WORKER}(?:e?s)?(?: count| num)?|n|count|qty|quantity",
-    "nodes": rf"{NUM}n?{NODE}s?(?: count| num| number)?",
+    "gpus": r"n?(?:gpu|device|card|tpu|accelerator)s?(?: (?:count|num|used|n|number))?",
+    "workers": rf"n?{WORKER}(?:e?s)?(?: count| num)?|n|count|qty|quantity",
+    "nodes": rf"n?{NODE}s?(?: count| num| number)?",
     "accumulation": r".*\b(?:accum\w*|grad acc|gas)\b.*",
     "global batch": r"(?:global|total|effective|overall) (?:train )?(?:(?:mini ?)?batch ?(?:size)?|bs|bsz)|gbs"
     r"|(?:batch ?(?:size)?|bs) (?:global|total|effective)|samples per step",
@@ -69,10 +70,10 @@ ROLES = {
     "tensor parallel": r"(?:tp|mp|tensor(?: model)?(?: parallel\w*)?|model parallel\w*)(?: size| degree)?",
     "context parallel": r"(?:cp|sp|(?:context|sequence) parallel\w*)(?: size| degree)?",
     "pipeline parallel": r"(?:pp|pipeline(?: model)?(?: parallel\w*| stages)?)(?: size| degree)?",
-    "steps": rf"{NUM}(?:max )?(?:steps|iters|iterations|batches)",
-    "epochs": rf"{NUM}epochs",
+    "steps": r"(?:max )?(?:steps|iters|iterations|batches)",
+    "epochs": r"epochs",
     "counter": r"epoch|step|iter|iteration",
-    "samples": rf"(?:data ?set|data|problem) size|{NUM}(?:train(?:ing)? )?(?:samples|images|examples)(?: per epoch)?",
+    "samples": r"(?:data ?set|data|problem) size|(?:train(?:ing)? )?(?:samples|images|examples)(?: per epoch)?",
     "speed-up": r"speed ?up(?: x)?",
     "repeat": r"(?:run|seed|trial|repeat|rep|try|id|num|date|timestamp|notes?|comments?|remarks?)(?: (?:id|num|no))?",
     # Rows that differ in one of these did other work, or on other hardware.
@@ -93,7 +94,7 @@ def role(header: str) -> str:
     text = words(header[:200])
     says_more = re.search(EACH + "|node|global|total|local", text) or measure(re.sub(r"(?i)gpu\(s\)", "", header))
     texts = [text] if says_more else [text, words(header[:200].partition("(")[0])]
-    return next((name for text in texts for name in ROLES if re.fullmatch(ROLES[name], text)), "")
+    return next((name for text in texts for name in ROLES if re.fullmatch(f"{NUM}(?:{ROLES[name]})", text)), "")
 
 
 def series_name(header: str) -> str:

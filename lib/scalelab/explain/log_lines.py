@@ -14,7 +14,7 @@ from scalelab.explain.units import EACH, PER, SPEED, TIME, VALUE, Speed
 
 # What loggers and launchers put before a message: dates, brackets, levels, and the names of modules and ranks.
 LEVEL = r"(?:INFO|WARN(?:ING)?|DEBUG)\b"
-PREFIX = re.compile(
+PREFIX = (
     r"(?:[\s|>:-]|\d{4}[/-]\d\d[/-]\d\d[ T]?|\d\d/\d\d(?:/\d+)? (?=\d\d:)|\d\d:\d\d:\d\d[.,\d]*Z?|[IW]\d{4} [\d:. ]+"
     r"|\[(?![ \d]*/[ \d]*\]|(?i:epoch|step|iter))[^\[\]]{1,60}\]|\(\w+ pid=[^)]*\)|<stdout>|(?i:rank) ?\d+|\d+: "
     rf"|(?:[\w.]+ [-|] )?{LEVEL}(?: +[-|] +[\w.:]+ +[-|]|:[\w.]+:)?|[a-z]\w*\.[a-z][\w.]*(?::\d+\]?| (?={LEVEL})))*+"
@@ -36,34 +36,30 @@ IDIOMS = {
     r"(?<=train_)samples(?=_per_second': [\d.]+, 'epoch')": "steps",
     r'^\{.*"log_history".*(\{[^{}]*"train_runtime"[^{}]*\}).*': r"\1",  # trainer_state.json on one line
 }
-COMMAND = re.compile(
+COMMAND = (
     r"(?:\S*[$#%!+] ?)?(?:export |env |[A-Z_0-9]+=\S+ +)*"
     r"(?:(?P<launch>python[\d.]*|torchrun|deepspeed|accelerate|srun|mpirun|horovodrun) "
     r".*?(?:(?:\.py|\.sh|-m \S+)(?: fit| train)?(?= *$| +\S*[^a-zA-Z\s]\S)|\\$)"
     r"|docker run -|os\.environ\[.*['\"]$|(?:SBATCH |\S+\.py +)?(?:--[a-z][\w.-]*(?:[ =][^\s-]\S*)?(?: \d+)* *)+\\?$"
     r"|[A-Z_0-9]+=\S*[^\s?]$)"
 )
-FLAG = re.compile(
-    r"""(?<![\w-])-*([A-Za-z][\w.-]*)(?:['"]\] ?= ?|=|(?<=[a-z]) +(?=\d))['"]?(?:gpu:(?:\w+:)?)?([^\s'"]+)"""
-)
-NO_WORDS = re.compile(r"""\B(['"])\S*\1|\S*='[^']*'|(?<!\S)\S*[=_]\S*| # .*""")  # values, names and comments
+FLAG = r"""(?<![\w-])-*([A-Za-z][\w.-]*)(?:['"]\] ?= ?|=|(?<=[a-z]) +(?=\d))['"]?(?:gpu:(?:\w+:)?)?([^\s'"]+)"""
+NO_WORDS = r"""\B(['"])\S*\1|\S*='[^']*'|(?<!\S)\S*[=_]\S*| # .*"""  # values, names and comments
 LONGEST_LINE = 4000
-BAR = re.compile(
+BAR = (
     r"(?<![\w.])(?P<done>\d{1,9})(?:/(?:(?P<length>\d{1,9})|\?)|[a-z]{2,8}) \[?[\d:]{4,9}(?:\s*[<•]\s*[\d:?-]+)?,?\s+"
     r"(?P<value>\d{1,9}\.\d+[kM]?|\?) ?(?P<unit>[a-zA-Z ]{1,12}/s|s/[a-zA-Z ]{1,12}?)\b"
 )
-OTHER_BAR = re.compile(
+OTHER_BAR = (
     r"(?i)(?<![a-z])(?:val(?:id\w*)?(?![a-z])|eval|test|predict|sanity|infer|load|download|map\b|tokeni|cach|fetch"
     r"|generat|sampling|shard|resolv|extract|filter|preprocess|scan|sav(?:e|ing)|finding|convert|encod|grouping|warm)"
 )
-EVALUATION = re.compile(
-    r"(?i)(?:(?!loss|train|log_history).)*(?<![a-z])(?:val|valid|validation|eval|evaluation|test)(?![a-z.-])"
-)
-COUNTED = re.compile(
+EVALUATION = r"(?i)(?:(?!loss|train|log_history).)*(?<![a-z])(?:val|valid|validation|eval|evaluation|test)(?![a-z.-])"
+COUNTED = (
     r"(?i)\W*(?:train(?:ing)?\W*)?(?:(?:(?:global.)?steps?|iter|iteration|it|batch|update|epoch|loss)"
     r"(?:\(train\))?\W*\d|\d+ ?/ ?\d|(?<=train: )\d)"
 )
-COUNTER = re.compile(
+COUNTER = (
     r"(?i)(?:(?<!/)(?<!per.)(?<![a-z])(?:(?P<epoch>epoch)(?:\(train\))?|steps?|iter(?:ation)?|it|batch(?= ?\[))\W{0,4}"
     r"|(?<![\w.])(?=\d+ ?/ *\d))(?P<done>\d{1,12})(?: ?/ *(?P<length>\d{1,9}))?"
 )
@@ -135,14 +131,14 @@ def _setting(name: str, value: str) -> Numbers:
 
 def _command(command: re.Match[str]) -> Entry:
     entry = Entry({"launch": 1} if command["launch"] else {}, shape="command")
-    for name, value in FLAG.findall(command.string):
+    for name, value in re.findall(FLAG, command.string):
         entry.settings |= _setting(name, value)
     return entry
 
 
 def _bar(bar: re.Match[str]) -> Entry:
     name = re.split(r"\d+%|[|━╸]", bar.string[: bar.start()])[0]
-    if "B" in bar["unit"] or OTHER_BAR.search(name):
+    if "B" in bar["unit"] or re.search(OTHER_BAR, name):
         return Entry()
     unit = re.sub(r"\bit\b", "epoch", bar["unit"]) if re.fullmatch(r"(?i)\W*epochs?\W*", name) else bar["unit"]
     progress = *map(int, re.findall(r"\d{1,9}", name)[:1]), int(bar["done"])
@@ -153,9 +149,9 @@ def _bar(bar: re.Match[str]) -> Entry:
 
 def _fields(text: str) -> Entry | None:
     """A line that counts no steps must mark its labels with a colon or an equals sign, and begin with one."""
-    is_counted = COUNTED.match(text)
+    is_counted = re.match(COUNTED, text)
     entry = Entry(is_sure=not is_counted or "loss" in text.lower())
-    counters = list(COUNTER.finditer(text))
+    counters = list(re.finditer(COUNTER, text))
     entry.progress = tuple(int(counter["done"]) for counter in counters)
     noun = "epoch" if counters else ""
     for counter in counters:
@@ -179,15 +175,15 @@ def _fields(text: str) -> Entry | None:
 
 
 def read(line: str) -> Entry | None:
-    text = PREFIX.sub("", line.rstrip(), 1)
+    text = re.sub(PREFIX, "", line.rstrip(), count=1)
     for pattern, fields in IDIOMS.items():
         text = re.sub(pattern, fields, text)
     text = text[-LONGEST_LINE:]
-    if SENTENCE.search(NO_WORDS.sub("", text)):
+    if SENTENCE.search(re.sub(NO_WORDS, "", text)):
         return None
-    if command := COMMAND.match(line[:LONGEST_LINE].strip()):
+    if command := re.match(COMMAND, line[:LONGEST_LINE].strip()):
         return _command(command)
-    if bar := BAR.search(text):
+    if bar := re.search(BAR, text):
         return _bar(bar)
     entry = _fields(text)
-    return Entry() if entry and entry.speeds and EVALUATION.match(line) else entry
+    return Entry() if entry and entry.speeds and re.match(EVALUATION, line) else entry

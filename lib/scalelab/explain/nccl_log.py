@@ -30,9 +30,9 @@ SIGNS = {
     "any": ("NCCL ", r"NCCL (?:INFO|WARN|version \d)"),
 }
 FAILURES = {"shm-full", "shm-not-extended", "shm-error", "duplicate-gpu", "same-gpu", "warning", "timeout"}
-VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)(?=[+\s,-]|$)")
-SIZE = re.compile(r"anks[ =](?<=n[rR]anks.)(\d{1,7})(?= cudaDev| total|\]| nNodes (\d{1,7}) localRanks)")
-SETTING = re.compile(
+VERSION = r"NCCL version (\d+\.\d+\.\d+)(?=[+\s,-]|$)"
+SIZE = r"anks[ =](?<=n[rR]anks.)(\d{1,7})(?= cudaDev| total|\]| nNodes (\d{1,7}) localRanks)"
+SETTING = (
     r"NCCL_(?:(?:P2P|SHM|IB)_DISABLE(?= set by environment to 1)|(?:P2P|NET_GDR)_LEVEL(?= set by environment to [L0])"
     r"|NET(?= set by environment to Socket)|HOSTID(?= set))"
 )
@@ -53,7 +53,8 @@ ROWS = {
 }
 # What stands before those: the host, process and device that wrote the line, and a connection's two ends.
 BEFORE = re.compile(
-    r"(?:.*(?<![\w.-])([\w.-]++):(\d+):\d+ \[(\d+)\] (?=NCCL (?!.*NCCL )))?(?:.*?(\d+(?:\[\w+\])? -> \d+(?:\[\w+\])?)$)?"
+    r"(?:.*(?<![\w.-])([\w.-]++):(\d+):\d+ \[(\d+)\] (?=NCCL (?!.*NCCL )))?"
+    r"(?:.*?(\d+(?:\[\w+\])? -> \d+(?:\[\w+\])?)$)?"
 )
 MOST_ROWS = 60_000  # of each kind; enough for thousands of ranks
 
@@ -82,9 +83,9 @@ class NcclLog:
             if topic not in self.quotes and plain in text and (sign := re.search(pattern, text)):
                 self._quote(topic, line, text, sign.start())
         if "NCCL version" in text:
-            self.versions |= dict.fromkeys(VERSION.findall(text))
-        self.sizes.update(SIZE.findall(text))
-        for found in SETTING.finditer(text) if " set by environment" in text else []:
+            self.versions |= dict.fromkeys(re.findall(VERSION, text))
+        self.sizes.update(re.findall(SIZE, text))
+        for found in re.finditer(SETTING, text) if " set by environment" in text else []:
             self._quote(found[0], line, text, found.start())
         for topic, (plain, pattern) in ROWS.items():
             rows = self.rows[topic]

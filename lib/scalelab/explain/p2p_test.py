@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from scalelab.explain.record import Evidence, Findings, printable
 from scalelab.results.words import number
 
-MATRIX = re.compile(
+MATRIX = (
     r"((?:Uni|Bi)directional P2P=(?:Dis|En))abled Bandwidth[^\n]*\s+D\\+D([ \t\d]+)\n"
     r"((?:\s*\d+(?:[ \t]+\d+\.\d+)+[ \t]*(?:\n|$))+)"
 )
@@ -19,7 +19,7 @@ def read(text: str) -> Iterator[Evidence]:
     """A run is its matrices up to the first that comes again."""
     run: Matrices = {}
     since = 0
-    for each in MATRIX.finditer(text) if "P2P=" in text else []:
+    for each in re.finditer(MATRIX, text) if "P2P=" in text else []:
         if each[1] in run:
             yield from _run(run, since)
             since = max(matrix.end() for matrix in run.values())

@@ -3,13 +3,13 @@
 import re
 
 from scalelab.explain.cells import CARD
-from scalelab.explain.record import Evidence, Findings, Line, Quotes, quoted
+from scalelab.explain.record import Evidence, Findings, printable
 from scalelab.explain.units import SPEED, TIME
 
 # These only choose what is quoted.
 A_TIME = rf"(?:\d ?{TIME}|\d:\d\d|\b(?:an|one|two|three|four|five|ten|half) (?:hour|minute|second)s?)\b"
-A_RUN = rf"gpu|\bcards?\b|\bnodes?\b|\bepochs?\b|\bsteps?\b|\biter|\bbatch|\bprocess(?:es)?\b|{CARD.pattern}"
-TIMING = re.compile(
+A_RUN = rf"gpu|\bcards?\b|\bnodes?\b|\bepochs?\b|\bsteps?\b|\biter|\bbatch|\bprocess(?:es)?\b|{CARD}"
+TIMING = (
     rf"(?i)\d ?k? ?{SPEED}|{SPEED}\W{{0,3}}\d|^(?=.*{A_TIME})(?=.*(?:{A_RUN}))(?!.*(?:nccl|error|\d\d:\d\d:\d\d))"
     r"|^(?=.*(?:throughput|rates?|numbers|figures|/s\b).*\b(?:per|each) (?:gpu|device|card|node))"
     r"|^\W*\d+ ?gpus?[:,;].*\d"
@@ -22,18 +22,11 @@ FORM = (
 )
 
 
-class Post:
-    def __init__(self) -> None:
-        self.quotes: Quotes = {}
-
-    def add(self, line: Line) -> None:
-        number, text = line
-        if len(self.quotes) < MOST_QUOTES and (found := TIMING.search(text[:2000])):
-            start = max(0, found.start() - 100)
-            self.quotes[str(number)] = quoted((number, "…" * bool(start) + text[start:]))
-
-    def result(self) -> list[Evidence]:
-        return [Evidence(kind="prose", facts={"speedup": None}, quotes=self.quotes)] if self.quotes else []
+def note(post: Evidence, number: int, text: str) -> None:
+    """Of a line that was not read."""
+    if len(post.quotes) < MOST_QUOTES and (found := re.search(TIMING, text[:2000])):
+        start = found.start() - 100
+        post.quotes[str(number)] = number, printable(f"…{text[start:]}" if start > 0 else text)
 
 
 def findings(posts: list[Evidence], has_series: bool) -> Findings:

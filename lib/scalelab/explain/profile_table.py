@@ -9,9 +9,9 @@ from scalelab.explain.record import Evidence, Findings, printable
 from scalelab.explain.trace_findings import LOAD_FASTER
 from scalelab.results.points import INPUT_BOUND_PCT
 
-HEADER = re.compile(r"Name[ \t|]+Self CPU (?:total )?%.*")
-SHARE_COLUMN = re.compile(r"((?:Self )?(?:CPU|CUDA))(?: total)? %")
-ROW = re.compile(r"[ \t|]*(\S.*?)[ \t|]+(\d+\.\d+%[ \t|]+[\d.]+[mu]?s\b.*)")
+HEADER = r"Name[ \t|]+Self CPU (?:total )?%.*"
+SHARE_COLUMN = r"((?:Self )?(?:CPU|CUDA))(?: total)? %"
+ROW = r"[ \t|]*(\S.*?)[ \t|]+(\d+\.\d+%[ \t|]+[\d.]+[mu]?s\b.*)"
 # By topic, the rows' names.
 TOPICS = {
     "loader": r"enumerate\(DataLoader\)|train_dataloader_next",
@@ -28,14 +28,14 @@ SUBJECTS = {
 
 
 def read(text: str) -> Iterator[Evidence]:
-    for header in HEADER.finditer(text) if "Self CPU" in text else []:
-        columns = SHARE_COLUMN.findall(re.sub("XPU|Device", "CUDA", header[0]))
+    for header in re.finditer(HEADER, text) if "Self CPU" in text else []:
+        columns = re.findall(SHARE_COLUMN, re.sub("XPU|Device", "CUDA", header[0]))
         first = text.count("\n", 0, header.start()) + 1
         quotes = {"header": (first, printable(header[0]))}
         shares: dict[str, Counter[str]] = defaultdict(Counter)
         rows = 0
         for number, line in enumerate(text[header.end() :].split("\n", 2000)[1:2000], first + 1):
-            row = ROW.match(line[:1000])
+            row = re.match(ROW, line[:1000])
             if not row:
                 if re.search(r"\w", line):
                     break

@@ -9,14 +9,12 @@ from scalelab.explain.record import Evidence, Findings, quoted
 
 SEVERAL = r"(?:\d+|two|three|four|five|six|eight|ten|several|many|multiple|more)"
 ONE_GPU = r"(?:one|a single|a|the same|1|single) (?:\w+ )?(?:gpu|card|[ahv]\d00)"
-OF_SPEED = re.compile(
-    r"slow|fast|help|speed|longer|quick|\btakes?\b|\btook\b|the time|throughput|scal(?:e|ing)|utili[sz]"
-)
+OF_SPEED = r"slow|fast|help|speed|longer|quick|\btakes?\b|\btook\b|the time|throughput|scal(?:e|ing)|utili[sz]"
 OPENING_LINES, MOST_LINES = 10, 40  # of prose
-OF_GPUS = re.compile(r"(?i)gpu|\bcards?\b|\bmps\b|\bddp\b|[ahv]\d00|\d0[6-9]0")
-OF_PROSE = re.compile(rf"{SENTENCE.pattern}|\b(?:it|took|each)\b(?! ?/)")
-OF_A_PROGRAM = re.compile(r"^\W*\d\d\S|[|{]|\bINFO\b|Warning|WARN|Error|^\s*[\[#]\S|^\s*#[^?]*$|^\s*[A-Z#]{3,4} += ")
-PLAIN_WORD = re.compile(r"(?<!\S)[A-Za-z]+(?![^\s.,?!])")
+OF_GPUS = r"(?i)gpu|\bcards?\b|\bmps\b|\bddp\b|[ahv]\d00|\d0[6-9]0"
+OF_PROSE = rf"{SENTENCE.pattern}|\b(?:it|took|each)\b(?! ?/)"
+OF_A_PROGRAM = r"^\W*\d\d\S|[|{]|\bINFO\b|Warning|WARN|Error|^\s*[\[#]\S|^\s*#[^?]*$|^\s*[A-Z#]{3,4} += "
+PLAIN_WORD = r"(?<!\S)[A-Za-z]+(?![^\s.,?!])"
 COMPLAINT = r"\?|slow|longer|\bwhy\b|\bhelp|\b(?:no|not|hardly|barely|only)\b|utili[sz]"
 
 
@@ -67,7 +65,9 @@ QUESTIONS = {
 
 
 def _is_prose(line: str) -> bool:
-    return len(PLAIN_WORD.findall(line)) > 4 and bool(OF_PROSE.search(line)) and not OF_A_PROGRAM.search(line)
+    return (
+        len(re.findall(PLAIN_WORD, line)) > 4 and bool(re.search(OF_PROSE, line)) and not re.search(OF_A_PROGRAM, line)
+    )
 
 
 def read(text: str) -> Iterator[Evidence]:
@@ -76,7 +76,7 @@ def read(text: str) -> Iterator[Evidence]:
     lines = [(number, line[:2000]) for number, line in numbered if _is_prose(line[:2000])]
     prose = " ".join(line for _, line in lines[:OPENING_LINES]).lower().replace("*", "")
     is_document = len(lines) > MOST_LINES or (len(lines) > 3 and not re.search(r"\?|\b(?:i|my)\b", prose))
-    if is_document or not OF_SPEED.search(prose) or not OF_GPUS.search(text):
+    if is_document or not re.search(OF_SPEED, prose) or not re.search(OF_GPUS, text):
         return
     for study, question in QUESTIONS.items():
         cue = re.search(question.cue, prose)

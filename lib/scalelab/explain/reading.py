@@ -11,7 +11,6 @@ from scalelab.explain.files import Unreadable
 from scalelab.explain.gpu_log import GpuLog
 from scalelab.explain.nccl_log import FAILURES, NcclLog
 from scalelab.explain.nccl_tests import NcclTests
-from scalelab.explain.post import Post
 from scalelab.explain.record import Evidence, attempt
 from scalelab.explain.screen import Screens
 from scalelab.explain.topology import Topologies
@@ -32,12 +31,11 @@ MOST_TABLE_BYTES = 2**20
 
 def read_file(path: str, column: str | None = None) -> list[Evidence]:
     """What a file holds, its main content first: a job's log may hold a topology and an nccl-tests table too."""
-    return attempt(_open_and_read, path, column)
-
-
-def _open_and_read(path: str, column: str | None) -> list[Evidence]:
-    with files.opened(path) as stream:
-        return _read(stream, path, column)
+    try:
+        with files.opened(path) as stream:
+            return _read(stream, path, column)
+    except Unreadable as reason:
+        return [Evidence(kind="unknown", error=str(reason))]
 
 
 def _read(stream: io.BufferedReader, name: str, column: str | None) -> list[Evidence]:
@@ -49,7 +47,7 @@ def _read(stream: io.BufferedReader, name: str, column: str | None) -> list[Evid
     if re.match(r'\s*\{\s*"format":\s*\d+,\s*"scalelab"', start):
         raise Unreadable("It is one of scalelab's own results. “scalelab report --from” shows those.")
     if not start.strip():
-        raise Unreadable("It is empty." if len(head) < files.CHUNK_BYTES else "It begins with megabytes of blanks.")
+        raise Unreadable("It is empty, or begins with megabytes of blanks.")
     if start[:4096].count("\0") > 8 and "NCCL" not in start:  # ranks that share a log file leave runs of zeros in it
         raise Unreadable("It is a binary file, and not text.")
     chunks = files.text_chunks(stream, encoding)
@@ -61,8 +59,7 @@ def _read(stream: io.BufferedReader, name: str, column: str | None) -> list[Evid
     timed = attempt(timings.read, found_tables, column)
 
     readers: list[Any] = [NcclLog(), NcclTests(), Topologies(), GpuLog(), Screens()]
-    post = Post()
-    training = TrainingLog(post)
+    training = TrainingLog()
     for line, chunk in chain([(1, text)], chunks):
         for reader in readers:
             reader.feed(line, chunk)
@@ -71,7 +68,8 @@ def _read(stream: io.BufferedReader, name: str, column: str | None) -> list[Evid
     found += [*p2p_test.read(text), *profile_table.read(text), *timed, *attempt(runs.evidence, training, name)]
     found = [*_without_passing_mentions(found), *questions.read(text)]
     found.sort(key=lambda each: each.kind == "unknown")
-    found += post.result()
+    if training.post.quotes:
+        found.append(training.post)
     if not found:
         raise Unreadable(_why_nothing(start, found_tables))
     return found

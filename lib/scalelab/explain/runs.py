@@ -13,7 +13,7 @@ NUMBERS = (*BATCHES, "accumulation", "sharing", "shared")
 SIZES = ("num layers", "hidden size", "seq length")
 SUREST_FIRST = ("world", "gpus", "machines", "per node", "replicas", "total batch", "alone", "visible")
 MOST_LINES = 6  # that are quoted for a run's settings
-IN_NAME = re.compile(rf"(?i)(?!.*node).*?(?<![a-z\d])(\d{{1,4}}|single|one)[_ -]?(?:x?gpus?(?!\d)|x{CARD.pattern})")
+IN_NAME = rf"(?i)(?!.*node).*?(?<![a-z\d])(\d{{1,4}}|single|one)[_ -]?(?:x?gpus?(?!\d)|x{CARD})"
 
 
 def _is_trainers(reading: Reading) -> bool:
@@ -94,7 +94,7 @@ def _run(section: Section, medians: dict[str, Reading]) -> LoggedRun:
 
 def _count_in_name(path: str) -> int | None:
     for part in reversed(Path(path).parts[-2:]):
-        if found := IN_NAME.match(part):
+        if found := re.match(IN_NAME, part):
             return int(found[1]) if found[1].isdigit() else 1
     return None
 

@@ -11,8 +11,8 @@ from scalelab.explain.cells import card
 from scalelab.explain.files import Unreadable
 from scalelab.explain.record import Curve, Facts, Labels, Numbers, Series, printable
 
-RESULT = re.compile(r"(?i)speed.?up|scaling|efficien|loss|\bacc(?!um)|\bmem|util|score|cost|price")
-GOES_ALONG = re.compile(r"(?i)link|network|connect|instance|node|note|comment")  # these may change with the workers
+RESULT = r"(?i)speed.?up|scaling|efficien|loss|\bacc(?!um)|\bmem|util|score|cost|price"
+GOES_ALONG = r"(?i)link|network|connect|instance|node|note|comment"  # these may change with the workers
 A_WORD = re.compile(r"\D{3,}")
 NOISE = 1.3  # repeats of one run differ less
 
@@ -50,21 +50,26 @@ def _tells_apart(header: str, runs: list[Run]) -> bool:
     role = headers.role(header)
     in_words = any(re.search(r"[^\W\d]", cell) and cell != "N/A" for cell in counts)
     recurs = [len(each) > 1 for each in counts.values()]
-    if role == "counter" or RESULT.search(header) or (role == "repeat" and not all(map(A_WORD.fullmatch, counts))):
+    if role == "counter" or re.search(RESULT, header) or (role == "repeat" and not all(map(A_WORD.fullmatch, counts))):
         return False
     if sum(map(len, counts.values())) > len(_counts(runs)):  # some runs on the same workers differ in it
         return bool(role) or in_words or any(recurs)
-    return in_words and all(recurs) and len(recurs) > 1 and not GOES_ALONG.search(header)  # one for few, one for many
+    return (
+        in_words and all(recurs) and len(recurs) > 1 and not re.search(GOES_ALONG, header)
+    )  # one for few, one for many
 
 
-def _name(run: Run, keys: list[str]) -> str:
-    name = ""
-    for key in keys:
-        cell = run.labels[key]
-        part = f"{key} {cell}" if re.fullmatch(r"[\d.,]+", cell) and not card(cell) else cell
-        if part.lower() not in name.lower():
-            name += f", {part}"
-    return printable(name[2:], 80)
+def _by_name(runs: list[Run], keys: list[str]) -> dict[str, list[Run]]:
+    named = defaultdict(list)
+    for run in runs:
+        name = ""
+        for key in keys:
+            cell = run.labels[key]
+            part = f"{key} {cell}" if re.fullmatch(r"[\d.,]+", cell) and not card(cell) else cell
+            if part.lower() not in name.lower():
+                name += f", {part}"
+        named[printable(name[2:], 80)].append(run)
+    return named
 
 
 def _by_turn(name: str, runs: list[Run]) -> dict[str, list[Run]]:
@@ -81,30 +86,23 @@ def _by_turn(name: str, runs: list[Run]) -> dict[str, list[Run]]:
     return {f"{name}, run {at}".lstrip(", "): list(turn) for at, turn in enumerate(zip(*by_count, strict=True), 1)}
 
 
-def _baseline(kin: list[Run], keys: list[str]) -> list[Run]:
-    """The runs on the fewest workers, if they stand alone or have no name. They then serve every series."""
-    fewest = _by_count(kin)[0]
-    names = {_name(run, keys) for run in fewest}
-    stands_alone = sum(_name(run, keys) in names for run in kin) == len(fewest)
-    return fewest if len(names) == 1 and (stands_alone or names == {""}) else []
-
-
 def find(runs: list[Run], quantity: str, **more: Any) -> list[Series]:
     """Runs of different models or cards are never in one series. `more` gives further fields of each."""
     identities = [header for header in runs[0].labels if _is_identity(header, runs)]
     keys = [header for header in runs[0].labels if header in identities or _tells_apart(header, runs)]
-    named, kin = defaultdict(list), defaultdict(list)
-    for run in runs:
-        named[_name(run, keys)].append(run)
-        kin[_name(run, identities)].append(run)
-    baselines = {name: _baseline(each, keys) for name, each in kin.items()}
     found: dict[str, list[Run]] = {}
-    for name, own in named.items():
-        whole = [run for run in baselines[_name(own[0], identities)] if run not in own] + own
-        if len(_counts(whole)) > 1:
-            found |= _by_turn(name, whole)
+    for alike in _by_name(runs, identities).values():
+        named = _by_name(alike, keys)
+        fewest = _by_count(alike)[0]
+        first, *others = _by_name(fewest, keys)
+        # A baseline that stands alone, or has no name, serves every series.
+        baseline = fewest if not others and (not first or named[first] == fewest) else []
+        for name, own in named.items():
+            whole = own if name == first else baseline + own
+            if len(_counts(whole)) > 1:
+                found |= _by_turn(name, whole)
     if not found:
-        differ = " and ".join(f"“{name}”" for name in list(filter(None, named))[:4])
+        differ = " and ".join(f"“{name}”" for name in list(filter(None, _by_name(runs, keys)))[:4])
         raise Unreadable(f"It shows no scaling, because its runs differ in more than the worker count: {differ}.")
     return [_describe(own, quantity, more | {"name": name}) for name, own in found.items()]
 
@@ -162,9 +160,7 @@ def _describe(runs: list[Run], quantity: str, more: Facts) -> Series:
     ends = {curve[-1] for curve in curves}
     speedup = ends.pop() if len(ends) == 1 else None
 
-    def ratio(role: str) -> float | None:
-        return last.numbers[role] / first.numbers[role] if role in roles else None
-
+    ratios = {role: last.numbers[role] / first.numbers[role] for role in roles & {"steps_per_s", "speed-up"}}
     return Series(
         **more,
         runs=[run.source for run in runs],
@@ -174,8 +170,8 @@ def _describe(runs: list[Run], quantity: str, more: Facts) -> Series:
         efficiency=speedup and speedup * first.workers / last.workers,
         measure=quantity,
         readings=[Curve.model_validate({"if": meaning, "speedups": curve}) for curve, meaning in curves.items()],
-        steps_per_s_ratio=last.per_s / first.per_s if quantity == "step" else ratio("steps_per_s"),
-        stated_speedup=ratio("speed-up"),
+        steps_per_s_ratio=last.per_s / first.per_s if quantity == "step" else ratios.get("steps_per_s"),
+        stated_speedup=ratios.get("speed-up"),
         model_parallel=any(run.replicas < run.workers for run in runs),
     )
 

@@ -184,7 +184,7 @@ def _compared(evidence: Evidence) -> Findings:
     for series in found[:MOST_SERIES]:
         own = [runs[each] for each in series.runs]
         ends = tuple(Quote(run.file, *run.timings[series.measure].line) for run in (own[0], own[-1]))
-        yield from (replace(finding, quotes=tuple(dict.fromkeys(ends))) for finding in _series(series))
+        yield from (replace(finding, quotes=ends) for finding in _series(series))
         read, quotes = _listed(own, series.measure)
         yield Finding("as-read", "info", f"The runs are: {read}.", "", quotes=quotes)
     yield from _left_out(evidence)

@@ -13,14 +13,16 @@ from scalelab.explain.headers import COUNTS
 from scalelab.explain.record import Line
 
 HEADER_WITHIN_ROWS, MOST_COLUMNS, MOST_GAP_ROWS, MOST_TABLES = 400, 200, 3, 100
-BAR_OR_FENCE = re.compile(r":\d\d\s*[<•]\s*[\d?]|^```|^~~~")
-NO_HEADER = re.compile(r"[a-zA-Z)]:(?: |$)|\||(?<!\S)[\d.,:]+(?!\S)")  # of words with single spaces between them
-COUNTS_ACROSS = re.compile(rf"(?i)^\W*{headers.NUM}n?(?:{headers.WORKER}(?:e?s)?|world.size)\W*$|\\ ?gpus")
+BAR_OR_FENCE = r":\d\d\s*[<•]\s*[\d?]|^```|^~~~"
+NO_HEADER = r"[a-zA-Z)]:(?: |$)|\||(?<!\S)[\d.,:]+(?!\S)"  # of words with single spaces between them
+COUNTS_ACROSS = rf"(?i)^\W*{headers.NUM}n?(?:{headers.WORKER}(?:e?s)?|world.size)\W*$|\\ ?gpus"
 # Several words before a number or after its unit, or a sentence's punctuation. Brackets may hold anything.
-WORDY = re.compile(
-    r"^[^(]*?(?:[a-zA-Z]{2} [a-z]+ [a-z\d]|\d \S+ (?!x |per |with |w/|each)[a-z]|\S: |[:?]$|\D\.$"
-    r"|\d (?!hours?|nodes?|days?)[a-z]{4,} \d|DEVICES=)"
+WORDY = SENTENCE.pattern + (
+    r"|(?-i:^[^(]*?(?:[a-zA-Z]{2} [a-z]+ [a-z\d]|\d \S+ (?!x |per |with |w/|each)[a-z]|\S: |[:?]$|\D\.$"
+    r"|\d (?!hours?|nodes?|days?)[a-z]{4,} \d|DEVICES=))"
 )
+CLAUSE = r'[^"]*[a-zA-Z] [^"]*, |[^"]* [^"]*[a-zA-Z], '  # several words before a comma and a space
+SUMMARY = r"(?i)\W*(?:total|sum|mean|average|avg|median|note|source)\b(?!.?gpus)|#(?! ?gpus)"
 PLAIN_NUMBER = re.compile(r"[\d.,:]+")
 
 
@@ -61,7 +63,7 @@ class Table(Struct):
 
 def find(text: str) -> tuple[list[Table], str]:
     """The tables in their order, and the text with their rows left empty."""
-    lines = re.sub(r"(?m)^\|\|\w.*\|\|$", lambda header: header[0].replace("||", "|"), text).split("\n")  # Jira's
+    lines = text.split("\n")
     cuts = [at for at, line in enumerate(lines) if _is_foreign(line)]
     blocks = pairwise([-1, *cuts, len(lines)])
     found = (table for above, below in blocks for table in _in_block(lines[above + 1 : below], above + 2))
@@ -82,7 +84,9 @@ def find(text: str) -> tuple[list[Table], str]:
 
 
 def _is_foreign(line: str) -> bool:
-    return len(line) > 4000 or bool(FOREIGN.search(line) or (BAR_OR_FENCE.search(line) and not SENTENCE.search(line)))
+    return len(line) > 4000 or bool(
+        re.search(FOREIGN, line) or (re.search(BAR_OR_FENCE, line) and not SENTENCE.search(line))
+    )
 
 
 def _in_block(lines: list[str], first: int) -> Iterator[Table]:
@@ -107,16 +111,12 @@ def _is_prose(row: Row, header: Row, delimiter: str) -> bool:
     has_number = delimiter != " " and any(map(PLAIN_NUMBER.fullmatch, row.cells))
     if not fits and not has_number and re.search(r"[a-z].*\d|\d.*[a-z]", row.text):
         return True
-    if (
-        delimiter == ","
-        and ", " not in header.text
-        and re.match(r'[^"]*[a-zA-Z] [^"]*, |[^"]* [^"]*[a-zA-Z], ', row.text)
-    ):
+    if delimiter == "," and ", " not in header.text and re.match(CLAUSE, row.text):
         return True
     parts = row.cells if fits and delimiter != " " else [row.text]
-    if fits and has_number:
-        parts = [cell for cell in parts if re.search(r"^\d|\d$", cell)]
-    return any(SENTENCE.search(part) or WORDY.search(part) for part in parts)
+    if fits and has_number:  # unless the comma of "gave 1,800" made that cell
+        parts = re.findall(r"^[^,;|\t]*\d(?=,\d)", row.text) if delimiter == "," else []
+    return any(re.search(WORDY, part) for part in parts)
 
 
 def _below(header: Row, rows: list[Row], delimiter: str) -> Iterator[Row]:
@@ -125,9 +125,10 @@ def _below(header: Row, rows: list[Row], delimiter: str) -> Iterator[Row]:
 
 def _upright(rows: list[Row], delimiter: str) -> Table | None:
     for header in rows[:HEADER_WITHIN_ROWS]:
-        if not 2 <= len(header.cells) <= MOST_COLUMNS or len(SENTENCE.findall(header.text)) > 1:
+        signs = len(SENTENCE.findall(header.text))
+        if not 2 <= len(header.cells) <= MOST_COLUMNS or signs > 1:
             continue
-        if delimiter == " " and (SENTENCE.search(header.text) or NO_HEADER.search(header.text)):
+        if delimiter == " " and (signs or re.search(NO_HEADER, header.text)):
             continue
         first = list(islice(_below(header, rows, delimiter), 20))
         if first and first[0].cells[0] == "0" and len(first[0].cells) == len(header.cells) + 1:
@@ -143,9 +144,10 @@ def _body(header: Row, below: Iterator[Row], roles: dict[str, int]) -> list[Row]
     body: list[Row] = []
     titles: list[Row] = []  # the rows without data since the last with
     for row in below:
-        if row.cells == header.cells and body and row.line == body[-1].line + 1:  # as at a page break
+        is_page_break = row.cells == header.cells and body and row.line == body[-1].line + 1
+        if is_page_break or re.match(SUMMARY, row.text):
             continue
-        is_header = any(headers.role(cell) in COUNTS for cell in row.cells) and not any(map(count, row.cells))
+        is_header = set(map(headers.role, row.cells)) & set(COUNTS) and not any(map(count, row.cells))
         if (is_header and len(row.cells) > 1) or row.cells == header.cells or len(titles) > MOST_GAP_ROWS:
             break
         titles.append(row)
@@ -186,7 +188,7 @@ def _on_its_side(rows: list[Row], delimiter: str) -> Table | None:
             continue
         start = columns[0]
         corner = " ".join(top.cells[:start])
-        if not COUNTS_ACROSS.search(corner) and not all(_counts_gpus(top.cells[column]) for column in columns):
+        if not re.search(COUNTS_ACROSS, corner) and not all(_counts_gpus(top.cells[column]) for column in columns):
             continue
         alike = takewhile(lambda row: len(row.cells) == len(top.cells), _below(top, rows, delimiter))  # noqa: B023
         below = list(islice(alike, MOST_COLUMNS))

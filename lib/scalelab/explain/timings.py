@@ -20,18 +20,15 @@ from scalelab.results.words import times
 DISAGREE = 1.3  # two measures of one run, such as its rate and its epochs with their evaluations, differ less
 SIZES = (*BATCHES, *SHARING, "accumulation", "steps", "epochs", "samples", "speed-up")
 WHOLE_STEP = ("global batch", "accumulation")
-SUMMARY = re.compile(r"(?i)\W*(?:total|sum|mean|average|avg|median|note|source)\b|#")
-NOT_MEASURED = re.compile(r"(?i)\b(?:crashed|failed|killed|projected|estimated?|est\.|expected|extrapolated|ideal)\b")
-ALL_SHARE = re.compile(r"(?i)\b(?:tp|(?:tensor|model|sequence)[ _-]?parallel\w*)\b[ =]{0,3}([1-9]\d{0,5})?")
-COUNTING = re.compile(r"(?i)^(?:\d{1,3}|single|one)\b ?[x×]?|\b\d+ ?[x×] ?(?:\d{1,3}\b)?|\b\d* ?(?:gpu|node)s?\b|[(),]")
+NOT_MEASURED = r"(?i)\b(?:crashed|failed|killed|projected|estimated?|est\.|expected|extrapolated|ideal)\b"
+ALL_SHARE = r"(?i)\b(?:tp|(?:tensor|model|sequence)[ _-]?parallel\w*)\b[ =]{0,3}([1-9]\d{0,5})?"
+COUNTING = r"(?i)^(?:\d{1,3}|single|one)\b ?[x×]?|\b\d+ ?[x×] ?(?:\d{1,3}\b)?|\b\d* ?(?:gpu|node)s?\b|[(),]"
 
 
 def _rows(table: Table) -> Iterator[tuple[Row, str]]:
     """Those with a count, each with the title above it."""
     width, section = len(table.header.cells), ""
     for row in table.body:
-        if SUMMARY.match(row.text):
-            continue
         if table.workers(row):
             if any(row.cells[width:]) or (len(row.cells) < width and not table.delimiter.strip(" ")):
                 raise Unreadable(f"Line {row.line} has {len(row.cells)} cells, and the header {width}.")
@@ -51,7 +48,7 @@ def _runs(table: Table, column: Column, per: str) -> tuple[list[Run], str]:
     runs, meanings = [], set()
     for row, section in _rows(table):
         cell, workers = row.cell(column.at), table.workers(row)
-        value = None if NOT_MEASURED.search(" ".join(row.cells)) else amount(cell, mark, row.line)
+        value = None if re.search(NOT_MEASURED, " ".join(row.cells)) else amount(cell, mark, row.line)
         if value is None:
             continue
         meaning = headers.measure(column.header, unit_of(cell) or column.unit)
@@ -102,7 +99,7 @@ def _numbers(table: Table, row: Row) -> Numbers:
             size = count(cell) if "x" in cell[:-1] else amount(cell, decimal_mark([cell]) or ".", row.line)
             if size and size < 1e15 and role in SIZES:
                 numbers[role] = size
-    named = ALL_SHARE.search(row.text)
+    named = re.search(ALL_SHARE, row.text)
     numbers["sharing"] = math.prod(numbers.get(role, 1) for role in SHARING)
     if named and not table.roles.keys() & SHARING:
         numbers["sharing"] = int(named[1] or workers)
@@ -122,7 +119,7 @@ def _labels(table: Table, row: Row, column: Column) -> Labels:
         if has_letters or headers.role(name) == "gpus":
             cards.append(card(cell))
         if has_letters and (at == table.roles.get("gpus") or card(cell)):  # what is left of "2 GPUs (DDP)"
-            labels[name] = " ".join(COUNTING.sub(" ", cell).split())
+            labels[name] = " ".join(re.sub(COUNTING, " ", cell).split())
         else:
             labels[name] = "" if at == table.counter else cell
     return labels | {"gpu type ": max(cards)}

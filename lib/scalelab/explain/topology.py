@@ -14,7 +14,7 @@ LINK = r"NV\d{1,3}|PIX|PXB|PHB|NODE|SYS|SOC|C2C"
 P2P_STATUS = r"OK|CNS|GNS|TNS|NS|U|DR"
 GAP = r"""[ \t|,;"']{1,40}"""
 ROW = rf"GPU(\d{{1,3}})\**((?:{GAP}(?:X|{LINK}|{P2P_STATUS})\b){{1,300}})"
-HEADER_OR_ROW = re.compile(rf"{ROW}|GPU0(?:\**{GAP}\**GPU\d{{1,3}}){{1,300}}")
+HEADER_OR_ROW = rf"{ROW}|GPU0(?:\**{GAP}\**GPU\d{{1,3}}){{1,300}}"
 LABEL = re.compile(r"^\s*((?!\d{4}-)[\w.-]+: |\[\d+,\d+\]<stdout>:)")  # srun's or mpirun's, whose lines may alternate
 MOST_DIFFERENT = 16
 
@@ -32,7 +32,7 @@ class Topologies:
 
     def feed(self, first: int, text: str) -> None:
         for number, line in enumerate(text.split("\n") if "GPU0" in text or self.matrices else [], first):
-            for found in HEADER_OR_ROW.finditer(line) if "GPU" in line else []:
+            for found in re.finditer(HEADER_OR_ROW, line) if "GPU" in line else []:
                 label = "".join(LABEL.findall(line))
                 if not found[1] or label not in self._open or found[1] in self._open[label].rows:
                     self._open[label] = _Matrix(found[0].count("GPU"))

@@ -1,8 +1,7 @@
 """What traces say about a run."""
 
 import statistics
-from collections import defaultdict
-from typing import Any
+from collections import Counter, defaultdict
 
 from scalelab.answers.times import duration
 from scalelab.diagnose.advice import REMEDIES
@@ -18,15 +17,15 @@ LATE_SHARE, LATE_RATIO = 0.1, 0.6  # the others wait this much of a step longer,
 
 
 def trace_jobs(traces: list[Evidence]) -> list[list[Evidence]]:
-    """Traces belong together if they are different ranks' views of the same steps."""
-    jobs: dict[Any, list[dict[Any, Evidence]]] = defaultdict(list)
-    for trace in traces:
-        facts = trace.facts
-        alike = jobs[facts["world_size"], facts["backend"], facts["device"], tuple(facts["steps"])]
-        if facts["rank"] is None or not alike or facts["rank"] in alike[-1] or None in alike[-1]:
-            alike.append({})
-        alike[-1][facts["rank"]] = trace
-    return [[job[rank] for rank in sorted(job)] for alike in jobs.values() for job in alike]
+    """Traces belong together if they are different ranks' views of the same steps. A rank's second is another job's."""
+    jobs = defaultdict(list)
+    seen = Counter[str]()
+    for trace in sorted(traces, key=lambda each: each.facts["rank"] or 0):
+        job = str([trace.facts[name] for name in ("world_size", "backend", "device", "steps")])
+        rank = trace.facts["rank"]
+        seen[f"{job} {rank}"] += 1
+        jobs[job, rank is None, seen[f"{job} {rank}"]].append(trace)
+    return list(jobs.values())
 
 
 def traces(job: list[Evidence]) -> Findings:

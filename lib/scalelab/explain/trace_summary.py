@@ -28,7 +28,7 @@ CATEGORIES = {
     "[^:]*:(?:gloo|mpi):": "cpu communication",
     "(?:cpu_op|operator|):(?!c10d::|record_param)": "cpu compute",
 }
-STEP = re.compile(r"ProfilerStep#(\d{1,12})")
+STEP = r"ProfilerStep#(\d{1,12})"
 Spans = np.ndarray  # rows of (start, end), in order and apart
 
 
@@ -108,7 +108,7 @@ def summarise(trace: Trace) -> Evidence:
         "backend": info.backend and printable(info.backend, 40),
         "events_left_out": len(events["damaged"]),
         "device": "gpu" if on_gpu else "cpu",
-        "steps": [int(number) for step in steps for number in STEP.findall(step.name or "")],
+        "steps": [int(number) for step in steps for number in re.findall(STEP, step.name or "")],
         "step_s": step_s,
         "idle_pct": idle_pct,
         "compute_pct": compute_pct,

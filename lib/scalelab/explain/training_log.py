@@ -7,22 +7,21 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from scalelab.explain import log_lines, typed
+from scalelab.explain import log_lines, post, typed
 from scalelab.explain.cells import CARD, FOREIGN
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import Measure
 from scalelab.explain.log_lines import Entry
-from scalelab.explain.post import Post
-from scalelab.explain.record import Labels, Line, Numbers, Quotes, quoted
+from scalelab.explain.record import Evidence, Labels, Line, Numbers, Quotes, quoted
 from scalelab.explain.units import Speed
 
-SWITCH = re.compile(r"\b(NCCL_P2P_DISABLE|NCCL_IB_DISABLE|CUDA_LAUNCH_BLOCKING)(?:=|['\"]\] ?= ?)['\"]?1\b")
+SWITCH = r"\b(NCCL_P2P_DISABLE|NCCL_IB_DISABLE|CUDA_LAUNCH_BLOCKING)(?:=|['\"]\] ?= ?)['\"]?1\b"
 # What a command or a typed name says of a run.
 LABELS = {
     "variant": r"\b(?:d?dp|fsdp|deepspeed|zero ?\d|horovod|gloo|docker|compiled?)\b",
     "precision": r"\b(?:[bf]f?p?(?:16|32)|tf32|amp)\b(?!\W*false)",
     "model": r"\b(?:res(?:net|next)|bert|gpt|vit|llama|yolo|u ?net|vgg|efficientnet|mobilenet|t5)[\w.-]*",
-    "gpu type": CARD.pattern,
+    "gpu type": CARD,
 }
 BEGINNINGS = {"launch", "began", "alone", "gpus", "machines"}  # settings that begin a run, even if nothing differs
 SIGNS, LONG_BYTES = ("it/s", "s/it", "per_second", "loss", "Loss", "samples/s"), 2**21  # a long log must show one
@@ -65,8 +64,8 @@ def _labels(text: str) -> Labels:
 class TrainingLog:
     """What a log says of a run comes before its timings, so settings wait in `next` until a timing follows."""
 
-    def __init__(self, post: Post) -> None:
-        self.post = post  # gets the lines that are not read
+    def __init__(self) -> None:
+        self.post = Evidence(kind="prose", facts={"speedup": None})  # quotes timings that are not read
         self.sections: list[Section] = []
         self.next = Section()
         self.batches: list[tuple[Numbers, Line]] = []  # of the captions
@@ -93,18 +92,16 @@ class TrainingLog:
 
     def _line(self, line: Line, recurs: bool) -> None:
         text = line[1]
-        if FOREIGN.search(text[:300]):
+        if re.search(FOREIGN, text[:300]):
             return
         if said := typed.read(text):
             self._typed(said, line)
             return
         entry = log_lines.read(text)
-        if not entry or not (entry.is_sure or recurs):
-            self.post.add(line)
-            return
-        if entry.is_bar and (said := typed.read(text.partition(": ")[0])):
-            self._typed(said, line)
-        self._logged(entry, line)
+        if entry and (entry.is_sure or recurs):
+            self._logged(entry, line)
+        else:
+            post.note(self.post, *line)
 
     def _typed(self, said: typed.Typed, line: Line) -> None:
         if said.workers:
@@ -123,9 +120,11 @@ class TrainingLog:
             self.next.settings["launch"] = 1  # no log belongs to this run
 
     def _logged(self, entry: Entry, line: Line) -> None:
+        if entry.is_bar and (said := typed.read(line[1].partition(": ")[0])):  # a bar that is named "4 GPUs"
+            self._typed(said, line)
         if entry.shape == "command":
             self.next.labels = _labels(line[1]) | self.next.labels
-            self.quotes = dict.fromkeys(SWITCH.findall(line[1]), quoted(line)) | self.quotes
+            self.quotes = dict.fromkeys(re.findall(SWITCH, line[1]), quoted(line)) | self.quotes
         elif "batch" in self.next.settings:  # a later one is for validation
             entry.settings.pop("batch", None)
         if "began" in entry.settings and self.sections and self.sections[-1].only_prepared() and not self.next.settings:

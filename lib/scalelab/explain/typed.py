@@ -8,16 +8,16 @@ from scalelab.explain.headers import WORK
 from scalelab.explain.record import Numbers
 from scalelab.explain.units import PER, SPEED, TIME, VALUE, Speed
 
-MARKUP = re.compile(r"^\s*(?:[-*+•]|#+|\d\.)\s+|[*`]|[\s.:]+$")
+MARKUP = r"^\s*(?:[-*+•]|#+|\d\.)\s+|[*`]|[\s.:]+$"
 NAME = r"[\w.+-]+(?: [\w.+-]+){0,2}"
-TITLE = re.compile(rf"\s*(?:#+ {NAME}|\**{NAME}\**:\**)\s*")
-NO_NAME = re.compile(rf"(?i)\b(?:per|each|batch|bs|gpus?|nodes?|ideal|projected|estimated?)\b|{SPEED}")
-GPUS = rf"(?: ?x? ?gpus?|(?: ?x ?| )(?:nvidia |tesla |[rg]tx ?)*{CARD.pattern}(?:[ -]\d+ ?gb)?(?: gpus?)?)"
-COUNT = re.compile(
+TITLE = rf"\s*(?:#+ {NAME}|\**{NAME}\**:\**)\s*"
+NO_NAME = rf"(?i)\b(?:per|each|batch|bs|gpus?|nodes?|ideal|projected|estimated?)\b|{SPEED}"
+GPUS = rf"(?: ?x? ?gpus?|(?: ?x ?| )(?:nvidia |tesla |[rg]tx ?)*{CARD}(?:[ -]\d+ ?gb)?(?: gpus?)?)"
+COUNT = (
     rf"(?i)(?:(?P<nodes>[1-9]\d{{0,3}})(?: nodes?)? ?x ?|(?P<each>[1-9]\d{{0,3}}) nodes? with )?"
     rf"(?P<count>[1-9]\d{{0,4}}|one|single)(?:{GPUS}|(?P<machines> nodes?))(?(each) each)"
 )
-TIMING = re.compile(
+TIMING = (
     rf"(?i): ?[~≈]?(?:(?P<time>(?:{VALUE} ?{TIME} ?){{1,3}}|\d+:\d\d:\d\d)(?P<of>{PER}{WORK})?"
     rf"|(?P<rate>{VALUE}) ?(?P<unit>{SPEED}))(?=,| ?\(|$)"
 )
@@ -49,18 +49,18 @@ class Typed(NamedTuple):
 
 
 def is_name(text: str) -> bool:
-    return bool(re.fullmatch(NAME, text)) and not (SENTENCE.search(text) or NO_NAME.search(text))
+    return bool(re.fullmatch(NAME, text)) and not (SENTENCE.search(text) or re.search(NO_NAME, text))
 
 
 def read(line: str) -> Typed | None:
-    text = " ".join(MARKUP.sub("", line[:300]).replace("×", "x").split())
+    text = " ".join(re.sub(MARKUP, "", line[:300]).replace("×", "x").split())
     workers, unit, speed = 0, "gpus", None
-    if count := COUNT.match(text):
+    if count := re.match(COUNT, text):
         workers = int(count["count"]) if count["count"].isdigit() else 1
         workers *= int(count["nodes"] or count["each"] or 1)
         unit = "machines" if count["machines"] else "gpus"
         text = text[count.end() :]
-        if timing := TIMING.search(text):
+        if timing := re.search(TIMING, text):
             speed = Speed("", timing["time"] or timing["rate"], timing["of"] or timing["unit"] or "")
             text = text.replace(timing[0], "", 1)
     name, numbers, measure = "", Numbers(), ""
@@ -71,7 +71,7 @@ def read(line: str) -> Typed | None:
             numbers |= sizes
         elif re.fullmatch(MEASURE, item, re.I):
             measure += f" {item}"
-        elif is_name(item) and (f"({item})" in text if count else TITLE.fullmatch(line)):
+        elif is_name(item) and (f"({item})" in text if count else re.fullmatch(TITLE, line)):
             name = item
         else:
             return None

@@ -12,7 +12,7 @@ TIME = r"(?:milliseconds?|msecs?|ms|seconds?|secs?|s|minutes?|mins?|m|hours?|hrs
 PER = r"(?: ?/ ?|[ _]?per[ _]?)"
 EACH = rf"(?:{PER}(?:gpu|device|card|rank|process|worker))?"
 SPEED = rf"(?>(?:{WORK}{EACH}{PER}{TIME}{EACH}|{TIME}{PER}{WORK}|[ftw]ps)\b)"
-IN_DOUBT = re.compile(r"[1-9]\d?,\d{3}(?: ?s[a-z]*)? ?")  # 1,250 may be 1.25
+IN_DOUBT = r"[1-9]\d?,\d{3}(?: ?s[a-z]*)? ?"  # 1,250 may be 1.25
 
 
 class Speed(NamedTuple):
@@ -32,4 +32,4 @@ class Speed(NamedTuple):
     def is_in_doubt(self) -> bool:
         """Thousands are likely of samples or milliseconds, and not of steps or seconds."""
         is_large = re.search(rf"\b(?:{SAMPLE}|ms|throughput)\b", words(" ".join(self)))
-        return bool(IN_DOUBT.fullmatch(self.value) and not is_large)
+        return bool(re.fullmatch(IN_DOUBT, self.value) and not is_large)
