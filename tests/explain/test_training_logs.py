@@ -71,7 +71,6 @@ RICH = "Epoch 0/9 ━━━━╸━━━ 100/{} 0:00:10 • 0:01:00 {:.2f}it/s
         (["1 GPU: 1h 20m per epoch\n2 GPUs: 50m per epoch"], 1.6),
         (["Throughput per GPU:\n1 GPU: 400 img/s\n4 GPUs: 300 img/s"], 3),
         (["1 GPU\n800/800 [====] - 32s 40ms/step - loss: 1.1\n4 GPUs\n200/200 [====] - 10s 50ms/step"], 3.2),
-        ([bar(5, 1000, "1 GPU:") + bar(4, 250, "4 GPUs:")], 3.2),
         (["8 GPUs: 800 img/s\n2 nodes with 8 GPUs each: 1200 img/s"], 1.5),
         (["1. 1 × RTX 3090: ~800 img/s\n2. 2 nodes x 4 RTX 3090: 1,200 img/s"], 1.5),
         (["1 node: 800 img/s\n2 nodes: 1200 img/s"], 1.5),

@@ -19,7 +19,7 @@ COUNT = rf"{PRODUCT}|(?!.*(?:each|per\b))(?:(?:|.*?\(|\D+ )(\d{{1,7}}) ?[x×]? ?
 COUNT_OF_NODES = f"{PRODUCT}|{WHOLE}"
 DECORATION = r"""[*`]|^\s*=?["']|["']\s*$"""
 REMARK = r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*|^#.*"  # "#DIV/0!" is a spreadsheet's way to say none
-CLOCK = re.compile(r"\d+:\d\d(?::\d\d?)?(?:[.,]\d+)?")
+CLOCK = r"^(?:(\d+):(?=\d\d:))?(\d+):(\d\d?(?:[.,]\d+)?)$"
 SCALE = r"(?<=\d) ?([kKMB])(?![A-Za-z])"  # a lower-case m is minutes
 SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 SPELLINGS = {
@@ -66,6 +66,9 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
+Rows = list[Row]
+
+
 def split(line: str, delimiter: str) -> list[str]:
     if delimiter in ("  ", " "):
         cells = re.split(f"{delimiter}+", line.strip())
@@ -74,7 +77,7 @@ def split(line: str, delimiter: str) -> list[str]:
     return [" ".join(re.sub(DECORATION, "", cell).split()) for cell in cells]
 
 
-def splits(lines: list[str], first: int) -> Iterator[tuple[str, list[Row]]]:
+def splits(lines: list[str], first: int) -> Iterator[tuple[str, Rows]]:
     """The rows, without rules and empty ones, under each delimiter that they could have. `first` is a line's number."""
     kept = [
         (number, re.sub(r"[│┃║]|\|\|(?=(?:[^|]+\|\|)*$)", "|", line))
@@ -121,18 +124,15 @@ def decimal_mark(cells: list[str]) -> str:
     return ""
 
 
-def column_mark(cells: list[tuple[int, str]], table_mark: str, delimiter: str) -> str:
+def column_mark(cells: list[tuple[int, str]], table_mark: str = "") -> str:
     """The decimal mark for a column of (line, cell). Refuses to guess where the guess would change a ratio."""
     if mark := decimal_mark([cell for _, cell in cells]) or table_mark:
         return mark
     numbers = [(line, number) for line, cell in cells for number in NUMBER.findall(cell)[:1]]
     plain = [to_float(number, ".", line) for line, number in numbers if not re.search("[.,]", number)]
-    if not plain:
-        return "," if delimiter == ";" and any("," in number for _, number in numbers) else "."
     # Beside 950, nobody means 1,800 as 1.8; beside 2, nobody means 1.250 as 1250.
-    in_doubt = "." if max(plain) >= 100 else ","
     for line, number in numbers:
-        if in_doubt in number:
+        if plain and ("." if max(plain) >= 100 else ",") in number:
             raise Unreadable(f"On line {line}, “{number}” may be a fraction or thousands. Write it without doubt.")
     return "."
 
@@ -153,12 +153,11 @@ def unit_of(cell: str) -> str:
 def amount(cell: str, mark: str, line: int) -> float | None:
     """A cell's value, in its own unit. None if it has no number."""
     cell = re.sub(REMARK, "", cell.replace("−", "-"))
+    cell = re.sub(CLOCK, r"0\1h \2m \3s", cell)
     values = [to_float(number, mark, line) for number in NUMBER.findall(cell)]
     lead, *units = map(words, NUMBER.split(cell))
     if not values:
         return None
-    if CLOCK.fullmatch(cell):
-        return sum(value * 60**power for power, value in enumerate(reversed(values)))
     if len(values) > 1 and SECONDS.keys() >= set(units) and not lead:
         return sum(value * SECONDS[unit] for value, unit in zip(values, units, strict=True))
     if len(values) > 1 or lead or re.search("[-<>%]", NUMBER.sub("", cell)):

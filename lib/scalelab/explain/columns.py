@@ -25,7 +25,8 @@ class Column(NamedTuple):
 
 def candidates(table: Table) -> list[Column]:
     """A caption gives the measure if no header does, as above columns that are named after models."""
-    by_header, by_caption = [], []
+    by_header = []
+    by_caption = []
     for at, name in enumerate(table.header.cells):
         cell = next((row.cell(at) for row in table.body if re.match(r"[~≈+-]? ?[.,]?\d", row.cell(at))), "")
         if not cell or headers.role(name) not in ("", "setting") or at == table.roles.get("gpus"):
@@ -36,8 +37,10 @@ def candidates(table: Table) -> list[Column]:
         meaning = headers.measure(header, unit)
         if meaning and (own or not re.search(NO_TIMING, name + cell)):
             usual = "" if re.search(rf"\b{headers.TIME}\b", words(header)) else unit
-            column = Column(at, printable(name, 40), header, headers.series_name(name), usual, meaning)
-            (by_header if own else by_caption).append(column)
+            column = Column(at, printable(name), header, headers.series_name(name), usual, meaning)
+            by_caption.append(column)
+            if own:
+                by_header.append(column)
     return by_header or by_caption
 
 
@@ -50,8 +53,8 @@ def chosen(table: Table, wanted: str | None) -> list[list[Column]]:
     found = candidates(table)
     titles = ", ".join(f"“{each.title}”" for each in found)
     if wanted:
-        same = [each for each in found if wanted.lower() == table.header.cells[each.at].lower()]
-        alike = same or [each for each in found if wanted.lower() in table.header.cells[each.at].lower()]
+        alike = [each for each in found if wanted.lower() in each.title.lower()]
+        alike = [each for each in alike if len(each.title) == len(wanted)] or alike
         if len(alike) != 1:
             raise Unreadable(f"`column` must name one of the timings of line {table.header.line}: {titles}.")
         return [alike]

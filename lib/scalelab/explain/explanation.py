@@ -6,7 +6,6 @@ from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from math import isclose
 from typing import Any
 
 from scalelab import __version__
@@ -20,13 +19,14 @@ from scalelab.explain import (
     post,
     profile_table,
     questions,
+    series,
     speed_findings,
     speeds,
     trace_findings,
 )
 from scalelab.explain.files import expanded, find
 from scalelab.explain.reading import read_file
-from scalelab.explain.record import Evidence, Facts, printable
+from scalelab.explain.record import Evidence, Facts, Parts, printable
 from scalelab.results.findings import Finding
 from scalelab.results.format import Stored, six_digits
 from scalelab.results.paths import PathLike
@@ -45,7 +45,7 @@ ALONE = {
 
 
 class Readings(Stored):
-    files: list[Evidence]  # a file that holds several kinds has several in a row, under one name
+    files: Parts  # a file that holds several kinds has several in a row, under one name
 
 
 def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = None) -> "Explanation":
@@ -55,15 +55,16 @@ def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = 
     """
     if not isinstance(column, str | None):
         raise BadInput(f"`column` is a header's text, and not {column!r}.")
-    given: list[Any] = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    given: Any = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):
         raise BadInput(f"Give a file, a folder or a list of them to explain, and not {paths!r}.")
     files = {path: (name, error) for each in given for match in expanded(each) for path, name, error in find(match)}
-    found: list[Evidence] = []
+    found: Parts = []
     named: dict[str, str] = {}
     for path, (name, error) in files.items():
         name = printable(name) or "."
-        name += f" ({len(named) + 1})" if name in named else ""
+        if name in named:
+            name += f" ({len(named) + 1})"
         named[name] = path
         for evidence in [Evidence(kind="unknown", error=error)] if error else read_file(path, column):
             evidence.name = name
@@ -77,13 +78,14 @@ def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = 
     return Explanation(Readings(scalelab=__version__, study="explanation", files=found), named)
 
 
-def _findings(files: list[Evidence]) -> list[Finding]:
+def _findings(files: Parts) -> list[Finding]:
     of = defaultdict(list)
     for each in files:
-        of[each.kind].append(each)
+        of[str(each.kind)].append(each)
     topologies = of["topology"]
     nvlinked = hardware_findings.nvlinked(topologies)
-    found = list(post.findings(of["prose"], has_series=any(each.series() for each in files)))
+    has_series = any(each.series() for each in files)
+    found = [post.finding(each, has_series) for each in of["prose"]]
     found += nccl_findings.findings(of["nccl-log"], nvlinked)
     for each in of["nccl-tests"]:
         found += hardware_findings.nccl_tests(each, nvlinked)
@@ -105,16 +107,11 @@ def _findings(files: list[Evidence]) -> list[Finding]:
     return by_severity(found)
 
 
-def _facts(parts: list[Evidence]) -> Facts:
-    """Of a whole file. The first part's win, but a speed-up must be that of every part that has one."""
+def _facts(parts: Parts) -> Facts:
+    """Of a whole file. The first part's win, but the series are those of all parts."""
     facts = dict(ChainMap(*(each.facts for each in parts)))
-    if series := [one for each in parts for one in each.facts.get("series", [])]:
-        facts["series"] = series
-        if any(
-            each["speedup"] and not isclose(each["speedup"], facts["speedup"] or 0, rel_tol=0.05) for each in series
-        ):
-            facts |= {"speedup": None, "efficiency": None}
-    return facts
+    found = [one for each in parts for one in each.series()]
+    return facts | series.facts(found) if found else facts
 
 
 def _where(evidence: Evidence) -> str:
@@ -149,10 +146,11 @@ class Explanation(Answer):
         return {"files": files, "findings": [finding.as_dict() for finding in self.findings]}
 
     def _heading(self) -> tuple[str, str, str]:
-        files, counts = self._files, Counter(each.severity for each in self.findings if each.severity != "info")
+        counts = Counter(each.severity for each in self.findings if each.severity != "info")
         tally = " and ".join(plural(count, level) for level, count in counts.items()) or "no problem"
-        title = f"What does {files[0][0].name} say?" if len(files) == 1 else f"What do these {len(files)} files say?"
-        return f"A scalelab explanation: {tally}", title, "".join(finding.message for finding in self.findings[:1])
+        files = len(self._files)
+        title = f"What does {self.result.files[0].name} say?" if files == 1 else f"What do these {files} files say?"
+        return f"A scalelab explanation: {tally}", title, self.findings[0].message if self.findings else ""
 
     def __str__(self) -> str:
         lines = []

@@ -6,13 +6,15 @@ from itertools import chain, islice
 import numpy as np
 from matplotlib.colors import to_rgb
 
-from scalelab.explain.record import Evidence, printable
+from scalelab.explain.record import Evidence, Parts, printable
 from scalelab.explain.trace_findings import trace_jobs
 from scalelab.report import plot
 from scalelab.report.plot import COLOURS, GREY, MARKERS, PHASE_COLOURS, Panel, panel
 from scalelab.results.words import size
 
-MOST_PANELS, MOST_LINES, MOST_ROWS = 24, 8, 16
+MOST_PANELS = 24
+MOST_LINES = 8
+MOST_ROWS = 16
 SHADES = {"NV": COLOURS[5], "SY": "#f3b488", "SO": "#f3b488", "X": "white"}  # by how a link's name begins
 SHARES = {
     "compute": ("computing", PHASE_COLOURS["backward"]),
@@ -75,11 +77,10 @@ def _gpu_log(evidence: Evidence) -> Panel | None:
 
 def _timings(evidence: Evidence) -> Panel | None:
     curves = [(series, curve) for series in evidence.series() for curve in series.readings]
-    compared = evidence.runs("compared")
-    if not curves or (evidence.kind == "training-log" and not compared):
+    if not curves or (evidence.kind == "training-log" and "compared" not in evidence.details):
         return None
     note = "Single timings have no intervals." + _first(MOST_LINES, curves, "series")
-    source = _source(evidence) + " and the other logs" * (len({run.file for run in compared}) > 1)
+    source = _source(evidence) + (" and the other logs" if evidence.runs("compared")[len(evidence.runs()) :] else "")
     shown = [series.workers for series, _ in curves[:MOST_LINES]]
     counts = sorted(set().union(*shown))
     with panel("Speed-up in samples per second", source, note) as drawn:
@@ -94,7 +95,7 @@ def _timings(evidence: Evidence) -> Panel | None:
     return drawn
 
 
-def _traces(job: list[Evidence]) -> Panel:
+def _traces(job: Parts) -> Panel:
     shown = job[:MOST_ROWS]
     note = f"Shares of the profiled steps, on the {job[0].facts['device'].upper()}." + _first(MOST_ROWS, job, "ranks")
     source = _source(job[0]) + (" and its other ranks" if len(job) > 1 else "")
@@ -113,7 +114,7 @@ def _traces(job: list[Evidence]) -> Panel:
 DRAWERS = {"topology": _topology, "nccl-tests": _nccl_tests, "gpu-log": _gpu_log}
 
 
-def figures(files: list[Evidence]) -> list[Panel]:
+def figures(files: Parts) -> list[Panel]:
     jobs = trace_jobs([each for each in files if each.facts.get("exposed_communication_pct") is not None])
     others = (DRAWERS.get(each.kind, _timings)(each) for each in files)
     return list(islice(chain(map(_traces, jobs), filter(None, others)), MOST_PANELS))

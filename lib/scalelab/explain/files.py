@@ -22,9 +22,9 @@ CHUNK_BYTES = 4 * 2**20
 MOST_BYTES = 8 * 2**30  # on disk, and again once decompressed
 LIMIT = f"the limit of {MOST_BYTES >> 30} GiB"
 MOST_GZIP_LAYERS = 2
-DEFLATE_RATIO = 1032  # the most that the format allows
 MOST_RATIO, RATIO_FROM_BYTES = 600, 256 * 2**20  # real logs and traces shrink 10 to 50 times
-MOST_FILES, MOST_FOLDER_DEPTH = 10_000, 20
+MOST_FILES = 10_000
+MOST_FOLDER_DEPTH = 20
 STDIN = "-"
 INVISIBLE = r"[\x1b\u200b\ufeff](?:(?<=\x1b)\[[0-9;?]{0,20}[A-Za-z])?"  # a terminal's codes too
 FOREIGN = {
@@ -62,7 +62,8 @@ def find(given: str) -> Iterator[tuple[str, str, str]]:
     if given == STDIN or not (root := Path(given)).is_dir():
         yield given, "standard input" if given == STDIN else Path(given).name, ""
         return
-    count, closed = 0, list[OSError]()
+    count = 0
+    closed = list[OSError]()
     for folder, folders, names in os.walk(root, onerror=closed.append):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         if len((below := Path(folder).relative_to(root)).parts) > MOST_FOLDER_DEPTH:
@@ -102,31 +103,30 @@ class _Limited(io.RawIOBase):
         return count
 
 
-def _unpacked(file: BinaryIO) -> tuple[io.BufferedReader, int]:
-    """With its layers of gzip."""
+def _unpacked(file: BinaryIO) -> io.BufferedReader:
     packed = _Limited(file)
     stream = io.BufferedReader(packed)
-    for layers in range(MOST_GZIP_LAYERS + 1):
+    for _ in range(MOST_GZIP_LAYERS + 1):
         if not stream.peek().startswith(b"\x1f\x8b"):
-            return io.BufferedReader(stream, CHUNK_BYTES), layers
+            return io.BufferedReader(stream, CHUNK_BYTES)
         stream = io.BufferedReader(_Limited(gzip.GzipFile(fileobj=stream), packed))
     raise Unreadable(f"It has more than {MOST_GZIP_LAYERS} nested layers of gzip.")
 
 
-def _check_size(file: BinaryIO) -> None:
+def _check_size(file: BinaryIO, size: int) -> None:
     """Gzip's own count wraps at 4 GiB, and to unpack all takes a minute. So the start's ratio stands for the rest."""
-    size = os.fstat(file.fileno()).st_size
     if size > MOST_BYTES:
         raise Unreadable(f"It is larger than {LIMIT}.")
-    stream, layers = _unpacked(file)
-    whole: float = size * DEFLATE_RATIO**layers if layers else 0
+    stream = _unpacked(file)
     unpacked = 0
-    while whole > MOST_BYTES / 2 and stream.read(CHUNK_BYTES):
-        unpacked += CHUNK_BYTES
-        if unpacked > RATIO_FROM_BYTES:
-            whole = unpacked * size / file.tell()
-            if whole > MOST_BYTES:
-                raise Unreadable(f"By the ratio of its start, it unpacks to more than {LIMIT}. Unpack it, or a part.")
+    while chunk := stream.read(CHUNK_BYTES):
+        unpacked += len(chunk)
+        whole = unpacked * size / file.tell()
+        is_settled = unpacked > RATIO_FROM_BYTES
+        if is_settled and whole > MOST_BYTES:
+            raise Unreadable(f"By the ratio of its start, it unpacks to more than {LIMIT}. Unpack it, or a part.")
+        if whole <= size or (is_settled and whole < MOST_BYTES / 2):  # not packed, or far from the limit
+            break
     file.seek(0)
 
 
@@ -136,8 +136,8 @@ def opened(path: str) -> Iterator[io.BufferedReader]:
     try:
         with nullcontext(sys.stdin.buffer) if path == STDIN else Path(path).open("rb") as file:
             if path != STDIN and file.seekable():
-                _check_size(file)
-            stream, _ = _unpacked(file)
+                _check_size(file, Path(path).stat().st_size)
+            stream = _unpacked(file)
             for sign, what in FOREIGN.items():
                 if re.match(sign, stream.peek(), re.DOTALL):
                     raise Unreadable(f"It is {what}.")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from scalelab.explain.gpu_log import BUSY_PCT
-from scalelab.explain.record import Evidence, Facts, Findings, listed
+from scalelab.explain.record import Evidence, Facts, Findings, Numbers, listed
 from scalelab.results.findings import Finding, Severity
 from scalelab.results.words import plural
 
@@ -27,16 +27,19 @@ def _named(gpus: Iterable[str]) -> str:
     return " and ".join(parts[:4]) + (" and more" if len(parts) > 4 else "")
 
 
-def _span(pct: dict[str, float]) -> str:
+def _span(pct: Numbers) -> str:
     return " to ".join(dict.fromkeys(f"{end(pct.values()):.0f}%" for end in (min, max)))
 
 
-def _moment(pct: dict[str, float], used_mib: Facts, evidence: Evidence, topic: str) -> Findings:
+def _moment(pct: Numbers, used_mib: Facts, evidence: Evidence, topic: str) -> Findings:
     def about(gpus: Iterable[str], name: str, severity: Severity, message: str, remedy: str) -> Finding:
         message = f"{_named(gpus)}: {message} One reading is a moment, and shows no speed."
         return evidence.finding(name, severity, message, remedy, *[topic + gpu for gpu in gpus][:4])
 
-    held, unused, low, busy = {}, {}, {}, {}
+    held: Numbers = {}
+    unused: Numbers = {}
+    low: Numbers = {}
+    busy: Numbers = {}
     for gpu, value in pct.items():
         if value >= BUSY_PCT:
             (busy if value >= LOW_PCT else low)[gpu] = value
@@ -59,10 +62,12 @@ def _moment(pct: dict[str, float], used_mib: Facts, evidence: Evidence, topic: s
 
 
 def screen(evidence: Evidence) -> Findings:
-    pct, processes = evidence.facts["utilization_pct"], evidence.details["processes"]
+    pct = evidence.facts["utilization_pct"]
+    processes = evidence.details["processes"]
     known = {gpu: value for gpu, value in pct.items() if value is not None}
     yield from _moment(known, evidence.facts["memory_used_mib"], evidence, "")
-    if unknown := [gpu for gpu in pct if gpu not in known]:
+    unknown = [gpu for gpu in pct if gpu not in known]
+    if unknown:
         message = f"{_named(unknown)}: the screen gives no utilisation, as under MIG."
         yield evidence.finding("cannot-tell", "info", message, "", unknown[0])
     if len(processes) == 1 and len(set(processes[0])) > 1:
@@ -76,7 +81,10 @@ def _over_time(evidence: Evidence) -> Findings:
             name, severity, f"{_named(gpus)}: {message}", remedy, "first", f"lowest {next(iter(gpus))}"
         )
 
-    idle, swinging, low, steady = {}, {}, {}, {}
+    idle = {}
+    swinging = {}
+    low: Numbers = {}
+    steady: Numbers = {}
     for gpu, course in evidence.details.items():
         # A short job in a long log is busy for a small share of it, but then without a break.
         is_short_job = course["active_pct"] >= LOW_PCT and course["busy_share"] * course["readings"] >= FEWEST_BUSY

@@ -11,7 +11,7 @@ import numpy as np
 
 from scalelab.explain import cells
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, Facts, Line, printable, quoted
+from scalelab.explain.record import Evidence, Facts, Line, Parts, printable, quoted
 
 UTILIZATION = re.compile(r"utili[sz]ation[._ ]gpu", re.IGNORECASE)
 DMON = r"#\s*((?:Date\s+)?(?:Time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)"
@@ -32,7 +32,8 @@ SUMMARY = {"total", "grand total", "sum", "mean", "average", "avg", "median", "m
 CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
 SAME_POLL_S, MOST_IN_A_POLL, MOST_GPUS, PLOT_POINTS, BUSY_PCT = 0.05, 64, 4096, 300, 10
 LONGEST_QUOTED = 4000  # of a line with quotation marks
-JUMP_S, FEWEST_IN_A_PART = 2, 3
+JUMP_S = 2
+FEWEST_IN_A_PART = 3
 Gpu = tuple[str, str]  # its machine, and its index there
 
 
@@ -83,11 +84,16 @@ class GpuLog:
         self.headers: dict[str, Header] = {}  # by label
         self.first: Line = 0, ""  # the first header, or without one the first row
         self.rows_bare = self.skipped = self._place = 0
-        self.told_apart, self.by_order, self.has_signs = True, False, False
-        self._part, self._name, self._at_header = Counter[str](), "", Counter[Gpu]()
+        self.told_apart = True
+        self.by_order = False
+        self.has_signs = False
+        self._part = Counter[str]()
+        self._name = ""
+        self._at_header = Counter[Gpu]()
         self._stamps: dict[Gpu, str] = {}
         self._uuids: dict[str, dict[str, int]] = defaultdict(dict)
-        self._last_s, self._ended = -1.0, set[str]()
+        self._last_s = -1.0
+        self._ended = set[str]()
 
     def feed(self, first: int, text: str) -> None:
         if not self.headers and not (UTILIZATION.search(text[: 2**20]) or " sm " in text or " %" in text[: 2**12]):
@@ -95,7 +101,8 @@ class GpuLog:
         for number, line in enumerate(text.split("\n"), first):
             label = ""
             if (": " in line or "[" in line) and (found := LABEL.match(line)):
-                label, line = "".join(found.groups("")), line[found.end() :]
+                label = "".join(found.groups(""))
+                line = line[found.end() :]
             header = self.headers.get(label) or self.headers.get("")
             if not (header and self._row(header, label, number, line)):
                 self._other(label, number, line)
@@ -114,7 +121,8 @@ class GpuLog:
             self._at_header |= rows
             self._ended.add(label)
         elif named := FILE_NAME.fullmatch(line):
-            self._name, self._part = named[1] or named[2], Counter()
+            self._name = named[1] or named[2]
+            self._part = Counter()
             self._ended.clear()
         elif not self.headers and re.search(WITHOUT_HEADER, line):
             self.rows_bare += 1
@@ -137,14 +145,18 @@ class GpuLog:
         if host is not None:
             label = row[host].strip()
         if identity is None:
-            identity, uuid_at = uuid_at, None
+            identity = uuid_at
+            uuid_at = None
         if identity is not None:
             index = row[identity].strip()
         elif clock is not None and not math.isnan(now_s := _clock_s(row[clock])):
             self._place = self._place + 1 if abs(now_s - self._last_s) < SAME_POLL_S else 0
-            index, self._last_s, self.by_order = str(min(self._place, MOST_IN_A_POLL)), now_s, True
+            index = str(min(self._place, MOST_IN_A_POLL))
+            self._last_s = now_s
+            self.by_order = True
         else:
-            index, self.told_apart = "0", False
+            index = "0"
+            self.told_apart = False
         if uuid_at is not None and not label:
             known = self._uuids[index]
             self._part[label] = known.setdefault(row[uuid_at], len(known))
@@ -171,7 +183,7 @@ class GpuLog:
         is_earlier_day = re.match(r"\s*\d{4}[/-]\d\d[/-]\d\d", now) and now.split()[:1] < before.split()[:1]
         return JUMP_S <= back_s <= 23 * 3600 or bool(is_earlier_day)
 
-    def result(self) -> list[Evidence]:
+    def result(self) -> Parts:
         if not self.headers:  # a per cent may be utilisation, memory traffic or a fan's speed, so nothing is made of it
             facts = {"rows": self.rows_bare, "header": False, "gpus": None, "mean_utilization_pct": None}
             return [Evidence(kind="gpu-log", facts=facts, quotes={"first": self.first})] if self.rows_bare > 1 else []
@@ -201,7 +213,9 @@ def summed_up(
 ) -> Evidence:
     """With several machines, a GPU is named MACHINE/INDEX."""
     machines = len(dict(readings.keys()))
-    quotes, details, means = {"first": first}, {}, {}
+    quotes = {"first": first}
+    details = {}
+    means = {}
     for gpu, values in readings.items():
         name = printable(f"{gpu[0] or 'part 1'}/{gpu[1]}" if machines > 1 else gpu[1], 90)
         quotes[f"lowest {name}"] = quoted(lowest[gpu])

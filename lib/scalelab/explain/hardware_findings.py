@@ -5,7 +5,7 @@ from functools import cache
 from itertools import combinations
 
 from scalelab.answers.times import duration
-from scalelab.explain.record import Evidence, Findings, listed
+from scalelab.explain.record import Evidence, Findings, Parts, listed
 from scalelab.results.findings import Finding, Severity
 from scalelab.results.link import PRESETS
 from scalelab.results.words import number, size
@@ -45,7 +45,7 @@ def is_all_nvlink(topology: Evidence) -> bool:
     return all("NV" in link for link in topology.facts["links"])
 
 
-def nvlinked(topologies: list[Evidence]) -> Evidence | None:
+def nvlinked(topologies: Parts) -> Evidence | None:
     """The topology, if there is just one and it has NVLink. Of several, we cannot tell which is the job's."""
     alike = len({str(each.details) for each in topologies}) == 1
     return topologies[0] if alike and nvlinks(topologies[0]) else None
@@ -76,7 +76,8 @@ def _no_nvlink(evidence: Evidence, slowest: str) -> Finding:
 
 
 def topology(evidence: Evidence) -> Findings:
-    matrix, links = evidence.details["matrix"], evidence.facts["links"]
+    matrix = evidence.details["matrix"]
+    links = evidence.facts["links"]
     gpus = len(matrix)
     if not links:
         yield evidence.finding(
@@ -107,7 +108,8 @@ def topology(evidence: Evidence) -> Findings:
 
 def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Findings:
     facts = evidence.facts
-    largest_bytes, busbw = facts["largest_row"]["bytes"], facts["busbw_gb_s"]
+    largest_bytes = facts["largest_row"]["bytes"]
+    busbw = facts["busbw_gb_s"]
     message = f"The bus bandwidth is {number(busbw)} GB/s for a message of {size(largest_bytes)}."
     remedy = "Run it with NCCL_DEBUG=INFO, and explain that log, to see the transport."
     quotes = evidence.cite("largest")

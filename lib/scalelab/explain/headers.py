@@ -101,7 +101,7 @@ def series_name(header: str) -> str:
     """What is left of "ResNet-50 (img/s)" without the measure."""
     parts = re.split(r"[\s_/()\[\],:]+", re.sub(r"(?<=[a-z]{2})(?=Time|Per|Sec)", " ", header[:200]))
     own = [part for part in parts if re.search(r"\d|^A$", part) or not all(map(PLAIN.fullmatch, words(part).split()))]
-    return header if len(own) == 1 and re.fullmatch(r"\d", own[0]) else " ".join(own)
+    return " ".join(own)
 
 
 def whose(text: str) -> str:

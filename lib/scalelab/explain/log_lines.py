@@ -17,6 +17,7 @@ LEVEL = r"(?:INFO|WARN(?:ING)?|DEBUG)\b"
 PREFIX = (
     r"(?:[\s|>:-]|\d{4}[/-]\d\d[/-]\d\d[ T]?|\d\d/\d\d(?:/\d+)? (?=\d\d:)|\d\d:\d\d:\d\d[.,\d]*Z?|[IW]\d{4} [\d:. ]+"
     r"|\[(?![ \d]*/[ \d]*\]|(?i:epoch|step|iter))[^\[\]]{1,60}\]|\(\w+ pid=[^)]*\)|<stdout>|(?i:rank) ?\d+|\d+: "
+    r"|(?!(?i:epoch|step|iter))(?:[a-z][\w-]*\d|GPU \d+): (?=\W*(?i:epoch|step|iter))"
     rf"|(?:[\w.]+ [-|] )?{LEVEL}(?: +[-|] +[\w.:]+ +[-|]|:[\w.]+:)?|[a-z]\w*\.[a-z][\w.]*(?::\d+\]?| (?={LEVEL})))*+"
 )
 # Programs' own sentences, and the fields that they stand for.
@@ -37,7 +38,7 @@ IDIOMS = {
     r'^\{.*"log_history".*(\{[^{}]*"train_runtime"[^{}]*\}).*': r"\1",  # trainer_state.json on one line
 }
 COMMAND = (
-    r"(?:\S*[$#%!+] ?)?(?:export |env |[A-Z_0-9]+=\S+ +)*"
+    r"(?:\(\S+\) )?(?:\S*[$#%!+] ?)?(?:export |env |[A-Z_0-9]+=\S+ +)*"
     r"(?:(?P<launch>python[\d.]*|torchrun|deepspeed|accelerate|srun|mpirun|horovodrun) "
     r".*?(?:(?:\.py|\.sh|-m \S+)(?: fit| train)?(?= *$| +\S*[^a-zA-Z\s]\S)|\\$)"
     r"|docker run -|os\.environ\[.*['\"]$|(?:SBATCH |\S+\.py +)?(?:--[a-z][\w.-]*(?:[ =][^\s-]\S*)?(?: \d+)* *)+\\?$"
@@ -60,13 +61,14 @@ COUNTED = (
     r"(?:\(train\))?\W*\d|\d+ ?/ ?\d|(?<=train: )\d)"
 )
 COUNTER = (
-    r"(?i)(?:(?<!/)(?<!per.)(?<![a-z])(?:(?P<epoch>epoch)(?:\(train\))?|steps?|iter(?:ation)?|it|batch(?= ?\[))\W{0,4}"
-    r"|(?<![\w.])(?=\d+ ?/ *\d))(?P<done>\d{1,12})(?: ?/ *(?P<length>\d{1,9}))?"
+    r"(?i)(?:(?<!/)(?<!per.)(?<![a-z])(?:(?P<epoch>epoch)(?:\(train\))?|steps?|iter(?:ation)?|it|batch)\W{0,4}"
+    r"|(?<![\w.])(?=\d+ ?/ *\d))(?P<done>\d{1,12})(?!\.?\d)(?: ?/ *(?P<length>\d{1,9}))?"
 )
 
 PLAIN = r"(?:(?:train(?:ing)?|perf|avg|average|mean|running|curr|total|global|overall)[ _/]?){0,3}"
 A_TIME = (
-    rf"(?:{WORK}[ _]?(?:time|avg|duration)|(?:elapsed )?time{PER}{WORK}|time|dt|took|finished in)(?:_m?s| ?\(m?s\))?"
+    rf"(?:{WORK}[ _]?(?:time|avg|duration)|(?:elapsed )?time{PER}{WORK}|time|dt|took|(?:finished|completed|done) in)"
+    r"(?:_m?s| ?\(m?s\))?"
 )
 MARK = r"""['"]?\s*(?:[:=]|\.{3,})\s*"""
 A_SPEED = (
@@ -75,12 +77,13 @@ A_SPEED = (
     # A label that holds the unit leaves none for the value. In "900 samples/s 5", the unit may be the label of the 5.
     rf"(?(whole)(?! ?{SPEED}(?!\W{{0,3}}\d))|(?P<unit> ?(?(time)(?>{TIME}(?:{PER}{WORK})?\b)(?! ?\d+[sm]\b)"
     rf"|{SPEED}(?!{MARK}\d| +(?>{VALUE})(?! ?{SPEED}))))?)"
-    r"(?![\w%]| ?/ ?\w|[-–]\d| (?:[kmgt]i?b|\w?flops?|us|per|each)\b)"
+    r"(?![\w%]| ?/ ?\w|[-–]\d| (?:[kmgt]i?b|\w?flops?|per|each)\b"
+    r"| (?:[mu]?s|sec\w*|min\w*)\b(?![/_]| \w*loss))"
 )
 ANOTHER_FIELD = (
     r"(?P<name>[^\W\d][\w./@-]*+(?: [^\W\d][\w./@-]*+){0,6}(?: ?\([^()]*\))?)?"
     rf"""(?:(?(name)(?P<mark>{MARK})|(?!))(?P<setting>[\[(][^\])]*[\])]|'[^']*'|"[^"]*"|[^\s,;|)}}?!]+(?:,\d+)*)"""
-    r"|[\s(\[]*+(?P<number>[-+]?\d(?:[\w%+-]|[.,:]\d|\s?/\s*\d|/\w)*+|nan\b|inf\b))"
+    r"|[\s(\[#]*+(?P<number>[-+]?\d(?:[\w%+-]|[.,:]\d|\s?/\s*\d|/\w)*+|nan\b|inf\b))"
     rf"(?: (?:{SPEED}|(?:{TIME}|days?|batches|[kmg]i?b)\b(?!/))(?! ?[:=]? ?\d))?"
 )
 FIELD = re.compile(rf"(?i)[^\w*?!]*+(?:{A_SPEED}|{ANOTHER_FIELD}|(?:train|training|done)\b|(?P<stray>[\w*?!]))")
@@ -151,13 +154,14 @@ def _fields(text: str) -> Entry | None:
     """A line that counts no steps must mark its labels with a colon or an equals sign, and begin with one."""
     is_counted = re.match(COUNTED, text)
     entry = Entry(is_sure=not is_counted or "loss" in text.lower())
-    counters = list(re.finditer(COUNTER, text))
-    entry.progress = tuple(int(counter["done"]) for counter in counters)
-    noun = "epoch" if counters else ""
-    for counter in counters:
-        if not counter["epoch"]:
+    noun = ""
+    for epoch, done, length in re.findall(COUNTER, text):
+        entry.progress += (int(done),)
+        if epoch:
+            noun = noun or "epoch"
+        else:
             noun = "step"
-            entry.length = int(counter["length"] or 0)
+            entry.length = int(length or 0)
     for found in FIELD.finditer(text):
         setting = _setting(found["name"] or "", found["setting"] or found["number"] or "")
         is_marked = found["sure"] or setting or (found["mark"] and (entry.shape or " " not in found["name"]))
@@ -181,9 +185,11 @@ def read(line: str) -> Entry | None:
     text = text[-LONGEST_LINE:]
     if SENTENCE.search(re.sub(NO_WORDS, "", text)):
         return None
-    if command := re.match(COMMAND, line[:LONGEST_LINE].strip()):
+    command = re.match(COMMAND, line[:LONGEST_LINE].strip())
+    if command:
         return _command(command)
-    if bar := re.search(BAR, text):
+    bar = re.search(BAR, text)
+    if bar:
         return _bar(bar)
     entry = _fields(text)
     return Entry() if entry and entry.speeds and re.match(EVALUATION, line) else entry

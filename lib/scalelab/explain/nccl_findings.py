@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from scalelab.explain.hardware_findings import is_all_nvlink, nvlinks
 from scalelab.explain.nccl_job import Job, jobs, shares_a_card, why_one_machine
-from scalelab.explain.record import Cited, Evidence, Findings, listed
+from scalelab.explain.record import Evidence, Findings, Parts, listed
 from scalelab.results.words import plural
 
 SHOW_IT = (
@@ -16,7 +16,7 @@ ONE_CONTAINER = "Run all of a machine's ranks in one container or pod that holds
 
 
 def _container_fix(job: Job) -> str:
-    version = job.fact("version")
+    version = min(job.detail("versions"), default="")
     if version and tuple(map(int, version.split("."))) < (2, 5, 6):
         return (
             f"{ONE_CONTAINER} In NCCL 2.4, separate containers always count as separate hosts, whatever they share: "
@@ -28,41 +28,45 @@ def _container_fix(job: Job) -> str:
     ) + ("" if version else " That needs NCCL 2.5.6 or later.")
 
 
-def _beside(topology: Evidence) -> tuple[str, Cited]:
-    fast, pairs = nvlinks(topology), sum(topology.facts["links"].values())
+def _beside(topology: Evidence) -> str:
+    fast = nvlinks(topology)
+    pairs = sum(topology.facts["links"].values())
     share = "its GPUs" if fast == pairs else f"{fast} of its {pairs} pairs of GPUs"
-    return f" The topology shows NVLink between {share}, which is many times faster", topology.cite("0")
+    return f" The topology shows NVLink between {share}, which is many times faster"
 
 
 def _sockets(job: Job, topology: Evidence | None) -> Findings:
-    nvlink, shown = _beside(topology) if topology else ("", ())
     remedy = _container_fix(job)
-    if why := why_one_machine(job):
+    why = why_one_machine(job)
+    if why:
         switches = job.has("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_P2P_LEVEL")
         if "NCCL_SHM_DISABLE" in switches:
             remedy = f"Unset {' and '.join(switches)}."
         elif job.has("NCCL_HOSTID"):
             remedy = f"Give all of a machine's ranks the same NCCL_HOSTID, or unset it. {ONE_CONTAINER}"
         message = f"NCCL sends data through slow TCP sockets, although the ranks are on one machine ({why})."
-        message += nvlink and f"{nvlink} and goes unused."
+        if topology:
+            message += f"{_beside(topology)} and goes unused."
         proof = "NET/Socket", "address" if "address" in why else "init", "NCCL_HOSTID", *switches
-        yield job.finding("socket-on-one-host", "problem", message, remedy, *proof, also=shown)
+        yield job.finding("socket-on-one-host", "problem", message, remedy, *proof, topology=topology)
         return
     message = (
         "NCCL sends data through TCP sockets, because it takes the ranks for separate machines. The log cannot show "
         "whether they are: containers and pods on one machine look the same."
     )
     if topology and 0 < job.ranks <= topology.facts["gpus"]:
-        message += f"{nvlink}, and that one machine has room for all {job.ranks} ranks."
+        message += f"{_beside(topology)}, and that one machine has room for all {job.ranks} ranks."
     else:
-        shown = ()
+        topology = None
     if job.has("no-ib"):
         message += " NCCL found no InfiniBand device."
     switches = job.has("NCCL_IB_DISABLE", "NCCL_NET")
     network = f"unset {' and '.join(switches)}" if switches else "give the job its devices and libraries"
     remedy = f"If they are separate and have InfiniBand, RoCE or EFA, {network}. If they are one: {remedy}"
     proof = "NET/Socket", "no-verbs", "no-ib", *switches
-    yield job.finding("socket-between-hosts", "problem" if shown else "warning", message, remedy, *proof, also=shown)
+    yield job.finding(
+        "socket-between-hosts", "problem" if topology else "warning", message, remedy, *proof, topology=topology
+    )
 
 
 def _peer_to_peer(job: Job, topology: Evidence | None) -> Findings:
@@ -70,10 +74,15 @@ def _peer_to_peer(job: Job, topology: Evidence | None) -> Findings:
     message = f"{'Some' if job.has('P2P') else 'The'} GPUs of a machine exchange data through host memory, without P2P."
     unset = f"Unset {' and '.join(switches)}, unless P2P hangs on this machine."
     if topology and is_all_nvlink(topology):
-        nvlink, shown = _beside(topology)
         remedy = unset if switches else "Let every rank see all of the machine's GPUs, in one container."
         yield job.finding(
-            "no-p2p", "problem", f"{message}{nvlink} and goes unused.", remedy, "SHM", *switches, also=shown
+            "no-p2p",
+            "problem",
+            f"{message}{_beside(topology)} and goes unused.",
+            remedy,
+            "SHM",
+            *switches,
+            topology=topology,
         )
     elif switches:
         yield job.finding("no-p2p", "warning", message, unset, "SHM", *switches)
@@ -94,7 +103,7 @@ def _gpudirect(job: Job) -> Findings:
     if network:
         message = "Data between machines passes through host memory, without GPUDirect RDMA."
         yield job.finding("no-gpudirect", "problem" if off else "info", message, remedy, *off, *network)
-    elif off and not job.has("P2P", "SHM", "NET/Socket") and job.fact("nodes") != 1:
+    elif off and not job.has("P2P", "SHM", "NET/Socket") and not job.is_one_node:
         message = "GPUDirect RDMA is off for a network card. The log does not show whether the job uses that card."
         yield job.finding("no-gpudirect", "warning", message, remedy, *off)
 
@@ -102,7 +111,7 @@ def _gpudirect(job: Job) -> Findings:
 def _no_infiniband(job: Job) -> Findings:
     """Every machine without it says so, which matters only if it was asked for or the log shows nothing else."""
     asked = job.has("ib-asked")
-    if job.has("NET/IB", "NET/plugin") or job.fact("nodes") == 1:
+    if job.has("NET/IB", "NET/plugin") or job.is_one_node:
         return
     if job.has("P2P", "SHM", "NET/Socket") and not (asked and job.has("NET/Socket")):
         return
@@ -185,26 +194,22 @@ def _failures(job: Job) -> Findings:
         yield job.finding("mixed-versions", "warning", message, "If it is one job, give all ranks the same version.")
 
 
-def _shown(job: Job, topology: Evidence | None) -> Findings:
-    if job.detail("timeouts"):
-        yield from _timeout(job)
-    if job.has("NET/Socket"):
-        yield from _sockets(job, topology)
-    yield from _failures(job)
-    if job.has("SHM"):
-        yield from _peer_to_peer(job, topology)
-    if not job.has("gpudirect"):
-        yield from _gpudirect(job)
-    if job.has("no-ib"):
-        yield from _no_infiniband(job)
-
-
-def findings(logs: list[Evidence], topology: Evidence | None) -> Findings:
+def findings(logs: Parts, topology: Evidence | None) -> Findings:
     for job in jobs(logs):
-        found = list(_shown(job, topology))
+        found = list(_timeout(job)) if job.detail("timeouts") else []
+        if job.has("NET/Socket"):
+            found += _sockets(job, topology)
+        found += _failures(job)
+        if job.has("SHM"):
+            found += _peer_to_peer(job, topology)
+        if not job.has("gpudirect"):
+            found += _gpudirect(job)
+        if job.has("no-ib"):
+            found += _no_infiniband(job)
         yield from found
         severities = {finding.severity for finding in found}
-        if fast := job.has("P2P", "NET/IB", "NET/plugin"):
+        fast = job.has("P2P", "NET/IB", "NET/plugin")
+        if fast:
             if severities <= {"info"}:
                 message = f"NCCL uses fast links ({' and '.join(fast)}). No connection in the log is a TCP socket."
                 yield job.finding("fast-transport", "info", message, "", *fast, "nvls")

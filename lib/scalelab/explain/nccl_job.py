@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from scalelab.explain.record import Cited, Evidence
+from scalelab.explain.record import Evidence, Parts
 from scalelab.results.findings import Finding, Severity
 
 
@@ -17,15 +17,13 @@ class Member(NamedTuple):
 
 
 class Job:
-    def __init__(self, logs: list[Evidence]) -> None:
+    def __init__(self, logs: Parts) -> None:
         self.logs = logs
         self.ranks = max(log.facts["ranks"] or 0 for log in logs)
+        self.is_one_node = {log.facts["nodes"] for log in logs} - {None} == {1}  # as NCCL counts
         self.quotes = {topic: log.cite(topic)[0] for log in reversed(logs) for topic in log.quotes}
         # The ranks of the largest communicator.
         self.members = [Member(*init) for init in self.detail("inits") if int(init[3]) == self.ranks]
-
-    def fact(self, name: str) -> Any:
-        return next(filter(None, (log.facts[name] for log in self.logs)), None)
 
     def detail(self, name: str) -> list[Any]:
         return [each for log in self.logs for each in log.details.get(name, [])]
@@ -34,24 +32,24 @@ class Job:
         return [topic for topic in topics if topic in self.quotes]
 
     def finding(
-        self, name: str, severity: Severity, message: str, remedy: str, *topics: str, also: Cited = ()
+        self, name: str, severity: Severity, message: str, remedy: str, *topics: str, topology: Evidence | None = None
     ) -> Finding:
-        return Finding(
-            name, severity, message, remedy, quotes=(*(self.quotes[each] for each in self.has(*topics)), *also)
-        )
+        quotes = tuple(self.quotes[topic] for topic in self.has(*topics))
+        return Finding(name, severity, message, remedy, quotes=quotes + (topology.cite("0") if topology else ()))
 
 
-def jobs(logs: list[Evidence]) -> list[Job]:
+def jobs(logs: Parts) -> list[Job]:
     """Files belong together if they hold different ranks of a communicator, by its id or, before 2.16, by its size."""
     found = []
-    latest: dict[str, tuple[list[Evidence], set[str]]] = {}  # by communicator, a job's logs and their ranks
+    latest: dict[str, tuple[Parts, set[str]]] = {}  # by communicator, a job's logs and their ranks
     for log in logs:
         own = Job([log])
         keys = {each.communicator or each.size for each in own.members} or own.has("timeout")
         mine = {each.rank for each in own.members} or {each[0] for each in own.detail("timeouts")}
         together, ranks = next((latest[key] for key in keys if key in latest), ([], set()))
         if not together or ranks & mine:
-            together, ranks = [], set()
+            together = []
+            ranks = set()
             found.append(together)
         together.append(log)
         ranks |= mine
@@ -78,15 +76,17 @@ def why_one_machine(job: Job) -> str:
         return "the ranks meet at the loopback address"
     if everyone and len(addresses) >= job.ranks and len(set(addresses)) == 1:
         return "all ranks have the same address"
-    if all(log.facts["nodes"] == 1 for log in job.logs):
+    if job.is_one_node:
         return "NCCL itself counts one node"
     if everyone and len(places) == 1 and None not in places:
         return "all ranks have the same host name"
-    senders, receivers = defaultdict(set), defaultdict(set)
-    for host, process, device, pair, direction in job.detail("sockets"):
-        if host in machines:
-            (senders if direction == "send" else receivers)[machines[host], pair].add((host, process, device))
-    return "both ends of a connection are on one host" if any(receivers[end] - senders[end] for end in senders) else ""
+    ends = defaultdict(set)
+    for host, *process, pair, direction in job.detail("sockets"):
+        ends[machines.get(host), pair, direction].add((host, *process))
+    for machine, pair, direction in list(ends):
+        if machine and direction == "send" and ends[machine, pair, "receive"] - ends[machine, pair, "send"]:
+            return "both ends of a connection are on one host"
+    return ""
 
 
 def shares_a_card(job: Job) -> bool:

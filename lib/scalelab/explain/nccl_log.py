@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import islice
 from typing import Any
 
-from scalelab.explain.record import Evidence, Quotes, printable
+from scalelab.explain.record import Evidence, Parts, Quotes, printable
 from scalelab.results.nccl import TRANSPORTS
 
 # By topic: a piece of plain text that is quick to look for, and the pattern. Only the first such line is kept.
@@ -82,8 +82,7 @@ class NcclLog:
         for topic, (plain, pattern) in SIGNS.items():
             if topic not in self.quotes and plain in text and (sign := re.search(pattern, text)):
                 self._quote(topic, line, text, sign.start())
-        if "NCCL version" in text:
-            self.versions |= dict.fromkeys(re.findall(VERSION, text))
+        self.versions |= dict.fromkeys(re.findall(VERSION, text))
         self.sizes.update(re.findall(SIZE, text))
         for found in re.finditer(SETTING, text) if " set by environment" in text else []:
             self._quote(found[0], line, text, found.start())
@@ -94,7 +93,7 @@ class NcclLog:
                 rows.append(before.groups("") + found.groups(""))
                 self._quote(topic, line, text, found.start())
 
-    def result(self) -> list[Evidence]:
+    def result(self) -> Parts:
         used = sorted(TRANSPORTS.keys() & self.quotes.keys())
         if not used and not self.quotes.keys() & {"any", "no-ib", *FAILURES}:
             return []

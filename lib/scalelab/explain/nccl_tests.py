@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from scalelab.explain.record import Evidence, Quotes, printable
+from scalelab.explain.record import Evidence, Parts, Quotes, printable
 
 HEAD = re.compile(r"(?<![\w.])(\d{1,15})\s+\d{1,15}\s+(?:float|half|double|bfloat16|u?int(?:8|32|64)?|f8e\dm\d)")
-NUMBER = re.compile(r"(?<!\S)-?\d{1,15}(?:\.\d+)?(?:e[+-]\d\d?)?(?![\d.:])")
+NUMBER = r"(?<!\S)-?\d{1,15}(?:\.\d+)?(?:e[+-]\d\d?)?(?![\d.:])"
 INTERRUPTION = re.compile(r":\d+:\d+ \[\d+\].*")  # the host name before it stays, stuck to the row's last cell
 DEVICE = re.compile(r"Rank +(\d{1,7}) .{0,40}? on +(\S+) device")
-AVERAGE = re.compile(r"Avg bus bandwidth *: *(\d{1,9}(?:\.\d+)?)")
-WRONG = re.compile(r"Out of bounds values *: *[1-9]")
+AVERAGE = r"Avg bus bandwidth *: *(\d{1,9}(?:\.\d+)?)"
+WRONG = r"Out of bounds values *: *[1-9]"
 NAME = re.compile(r"(all_reduce|all_gather|broadcast|reduce_scatter|alltoall|reduce|sendrecv|scatter|gather)_perf")
 SMALL_BYTES = 8192  # up to here an all-reduce's time is its latency
 LONGEST_LINE = 600
@@ -36,7 +36,7 @@ class _Table(Struct):
 
 def _out_of_place(size: int, text: str) -> _Row | None:
     """Layouts differ in the columns before the time. The right three are those in which size / time is the algbw."""
-    numbers = list(map(float, NUMBER.findall(text)))
+    numbers = list(map(float, re.findall(NUMBER, text)))
     for time_us, algbw, busbw in zip(numbers[:2], numbers[1:], numbers[2:], strict=False):
         if time_us > 0 and 0.45 * size / time_us / 1000 - 0.01 <= algbw <= 1.05 * size / time_us / 1000 + 0.01:
             return _Row(size, time_us, algbw, busbw)
@@ -45,7 +45,8 @@ def _out_of_place(size: int, text: str) -> _Row | None:
 
 class NcclTests:
     def __init__(self) -> None:
-        self.tables, self.seen = [_Table()], False
+        self.tables = [_Table()]
+        self.seen = False
         self._open: int | None = None  # the size of a row whose figures have not come yet
 
     def feed(self, first: int, text: str) -> None:
@@ -58,16 +59,17 @@ class NcclTests:
     def _read(self, number: int, line: str) -> None:
         table = self.tables[-1]
         if head := HEAD.search(line):
-            self._open, line = int(head[1]), line[head.end() :]
+            self._open = int(head[1])
+            line = line[head.end() :]
         if self._open is not None and (figures := _out_of_place(self._open, line)):
             if table.rows and (table.average is not None or self._open < table.rows[-1].bytes):
                 self.tables.append(table := _Table(devices=table.devices))
             table.rows.append(figures)
             table.quotes["largest"] = number, printable(f"{head[0] if head else f'{self._open} …'} {line}")
             self._open = None
-        elif found := AVERAGE.search(line):
+        elif found := re.search(AVERAGE, line):
             table.average = float(found[1])
-        elif WRONG.search(line):
+        elif re.search(WRONG, line):
             table.quotes["wrong"] = number, printable(line)
         elif "concluded" not in line and (found := DEVICE.search(line) or NAME.search(line)):
             if table.rows:
@@ -77,7 +79,7 @@ class NcclTests:
             else:
                 table.devices[int(found[1])] = found[2]
 
-    def result(self) -> list[Evidence]:
+    def result(self) -> Parts:
         tables = [table for table in self.tables if table.rows]
         if not tables:
             return []

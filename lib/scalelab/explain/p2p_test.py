@@ -11,35 +11,34 @@ MATRIX = (
     r"((?:Uni|Bi)directional P2P=(?:Dis|En))abled Bandwidth[^\n]*\s+D\\+D([ \t\d]+)\n"
     r"((?:\s*\d+(?:[ \t]+\d+\.\d+)+[ \t]*(?:\n|$))+)"
 )
-SLOWER, FASTER = 0.8, 1.15
+SLOWER = 0.8
+FASTER = 1.15
 Matrices = dict[str, re.Match[str]]  # by their titles
 
 
 def read(text: str) -> Iterator[Evidence]:
     """A run is its matrices up to the first that comes again."""
-    run: Matrices = {}
-    since = 0
-    for each in re.finditer(MATRIX, text) if "P2P=" in text else []:
-        if each[1] in run:
-            yield from _run(run, since)
-            since = max(matrix.end() for matrix in run.values())
-            run = {}
-        run[each[1]] = each
-    if run:
-        yield from _run(run, since)
+    runs: list[Matrices] = [{}]
+    for each in re.finditer(MATRIX, text):
+        if each[1] in runs[-1]:
+            runs.append({})
+        runs[-1][each[1]] = each
+    for run in filter(None, runs):
+        yield from _run(run)
 
 
-def _run(run: Matrices, since: int) -> Iterator[Evidence]:
+def _run(run: Matrices) -> Iterator[Evidence]:
     names = "".join(run)
     way = "Bi" if names.count("Bi") > names.count("Uni") else "Uni"
     first = next(iter(run.values()))
-    above = first.string[since : first.start()]
+    above = first.string[: first.start()].rpartition("directional P2P=")[2]
     zeros = len(re.findall(r"\d[ \t]+(?=0\b)", above.partition("Connectivity Matrix")[2]))
     refused = max(above.count("CANNOT Access Peer"), zeros) // 2
     facts = {"p2p_gb_s": None, "no_p2p_gb_s": None, "both_ways": way == "Bi", "pairs_without_p2p": refused}
     evidence = Evidence(kind="p2p-test", facts=facts)
     for switch, name in (("En", "p2p_gb_s"), ("Dis", "no_p2p_gb_s")):
-        if found := run.get(f"{way}directional P2P={switch}"):
+        found = run.get(f"{way}directional P2P={switch}")
+        if found:
             line = found.string.count("\n", 0, found.start()) + 1
             gpus = len(found[2].split())
             cells = re.findall(r"\d+\.\d+", found[3])
@@ -61,10 +60,12 @@ def _span(rates: Sequence[float]) -> str:
 
 
 def findings(evidence: Evidence) -> Findings:
-    direct, staged = evidence.details.get("p2p_gb_s", []), evidence.details.get("no_p2p_gb_s", [])
+    direct = evidence.details.get("p2p_gb_s", [])
+    staged = evidence.details.get("no_p2p_gb_s", [])
     pairs = list(zip(direct, staged, strict=False))
     slow = [(with_it, without) for with_it, without in pairs if with_it < SLOWER * without]
-    name, remedy = "link-speed", ""
+    name = "link-speed"
+    remedy = ""
     if not direct + staged:
         message = "The test found one GPU, so it timed no link."
     elif not pairs:
@@ -72,7 +73,8 @@ def findings(evidence: Evidence) -> Findings:
     elif slow:
         own, usual = map(_span, zip(*slow, strict=True))
         some = f", for {len(slow)} of {len(pairs)} ways between GPUs" if slow != pairs else ""
-        name, message = "slow-p2p", f"Copies are slower with P2P ({own}) than without ({usual}){some}."
+        name = "slow-p2p"
+        message = f"Copies are slower with P2P ({own}) than without ({usual}){some}."
         remedy = "Time the job with NCCL_P2P_DISABLE=1. PCIe ACS and the IOMMU are the usual causes, so check those."
     elif refused := evidence.facts["pairs_without_p2p"]:
         name = "no-p2p"

@@ -3,15 +3,17 @@
 import re
 
 from scalelab.explain.cells import CARD
-from scalelab.explain.record import Evidence, Findings, printable
+from scalelab.explain.record import Evidence, printable
 from scalelab.explain.units import SPEED, TIME
+from scalelab.results.findings import Finding
 
 # These only choose what is quoted.
 A_TIME = rf"(?:\d ?{TIME}|\d:\d\d|\b(?:an|one|two|three|four|five|ten|half) (?:hour|minute|second)s?)\b"
 A_RUN = rf"gpu|\bcards?\b|\bnodes?\b|\bepochs?\b|\bsteps?\b|\biter|\bbatch|\bprocess(?:es)?\b|{CARD}"
 TIMING = (
-    rf"(?i)\d ?k? ?{SPEED}|{SPEED}\W{{0,3}}\d|^(?=.*{A_TIME})(?=.*(?:{A_RUN}))(?!.*(?:nccl|error|\d\d:\d\d:\d\d))"
+    rf"(?i)\d ?k? ?{SPEED}|{SPEED}\W{{0,3}}\d|^(?=.*{A_TIME})(?=.*(?:{A_RUN}))(?!.*(?:nccl|error|%.*%|\d\d:\d\d:\d\d))"
     r"|^(?=.*(?:throughput|rates?|numbers|figures|/s\b).*\b(?:per|each) (?:gpu|device|card|node))"
+    r"|^(?=.*\b(?:is|are|we|i)\b).*(?:batch.{0,16} per (?:gpu|device)|tensor parallel|weak scaling)"
     r"|^\W*\d+ ?gpus?[:,;].*\d"
 )
 MOST_QUOTES = 8
@@ -29,12 +31,10 @@ def note(post: Evidence, number: int, text: str) -> None:
         post.quotes[str(number)] = number, printable(f"…{text[start:]}" if start > 0 else text)
 
 
-def findings(posts: list[Evidence], has_series: bool) -> Findings:
-    for post in posts:
-        if has_series:
-            message = "These lines were not read, because they are no program's output, table or typed line."
-            remedy = "If they matter, retype them, as in “4 GPUs: 0.8 s per step” or “Throughput per GPU”."
-            yield post.finding("rows-left-out", "warning", message, remedy, *post.quotes)
-        else:
-            message = "No speed-up can be given yet: these lines hold timings, but no number is read out of a sentence."
-            yield post.finding("needs-numbers", "warning", message, FORM, *post.quotes)
+def finding(post: Evidence, has_series: bool) -> Finding:
+    if has_series:
+        message = "These lines were not read, because they are no program's output, table or typed line."
+        remedy = "If they matter, retype them, as in “4 GPUs: 0.8 s per step” or “Throughput per GPU”."
+        return post.finding("rows-left-out", "warning", message, remedy, *post.quotes)
+    message = "No speed-up can be given yet: the timings here stand in sentences, and those are not read."
+    return post.finding("needs-numbers", "warning", message, FORM, *post.quotes)

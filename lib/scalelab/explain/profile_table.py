@@ -28,7 +28,7 @@ SUBJECTS = {
 
 
 def read(text: str) -> Iterator[Evidence]:
-    for header in re.finditer(HEADER, text) if "Self CPU" in text else []:
+    for header in re.finditer(HEADER, text):
         columns = re.findall(SHARE_COLUMN, re.sub("XPU|Device", "CUDA", header[0]))
         first = text.count("\n", 0, header.start()) + 1
         quotes = {"header": (first, printable(header[0]))}

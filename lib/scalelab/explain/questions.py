@@ -4,17 +4,20 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from scalelab.explain.cells import SENTENCE
 from scalelab.explain.record import Evidence, Findings, quoted
+from scalelab.results.words import times
 
 SEVERAL = r"(?:\d+|two|three|four|five|six|eight|ten|several|many|multiple|more)"
 ONE_GPU = r"(?:one|a single|a|the same|1|single) (?:\w+ )?(?:gpu|card|[ahv]\d00)"
 OF_SPEED = r"slow|fast|help|speed|longer|quick|\btakes?\b|\btook\b|the time|throughput|scal(?:e|ing)|utili[sz]"
 OPENING_LINES, MOST_LINES = 10, 40  # of prose
 OF_GPUS = r"(?i)gpu|\bcards?\b|\bmps\b|\bddp\b|[ahv]\d00|\d0[6-9]0"
-OF_PROSE = rf"{SENTENCE.pattern}|\b(?:it|took|each)\b(?! ?/)"
-OF_A_PROGRAM = r"^\W*\d\d\S|[|{]|\bINFO\b|Warning|WARN|Error|^\s*[\[#]\S|^\s*#[^?]*$|^\s*[A-Z#]{3,4} += "
-PLAIN_WORD = r"(?<!\S)[A-Za-z]+(?![^\s.,?!])"
+# No sign of a program's output, five plain words, and one that sentences have.
+PROSE = (
+    r"(?!\W*\d\d\S|\s*[\[#]\S|\s*#[^?]*$|\s*[A-Z#]{3,4} += |.*(?:[|{]|\bINFO\b|Warning|WARN|Error))"
+    r"(?=(?>.*?(?<!\S)[A-Za-z]+(?![^\s.,?!])){5})"
+    r".*(?:\?|\b(?i:the|is|are|was|were|i|my|we|but|why|than|that|this|takes?|took|it(?! ?/)(?<!/it))\b)"
+)
 COMPLAINT = r"\?|slow|longer|\bwhy\b|\bhelp|\b(?:no|not|hardly|barely|only)\b|utili[sz]"
 
 
@@ -64,16 +67,10 @@ QUESTIONS = {
 }
 
 
-def _is_prose(line: str) -> bool:
-    return (
-        len(re.findall(PLAIN_WORD, line)) > 4 and bool(re.search(OF_PROSE, line)) and not re.search(OF_A_PROGRAM, line)
-    )
-
-
 def read(text: str) -> Iterator[Evidence]:
     """A post that names no GPU and no speed asks nothing of ours."""
     numbered = enumerate(text.split("\n", 2000)[:2000], 1)
-    lines = [(number, line[:2000]) for number, line in numbered if _is_prose(line[:2000])]
+    lines = [(number, line[:2000]) for number, line in numbered if re.match(PROSE, line[:2000])]
     prose = " ".join(line for _, line in lines[:OPENING_LINES]).lower().replace("*", "")
     is_document = len(lines) > MOST_LINES or (len(lines) > 3 and not re.search(r"\?|\b(?:i|my)\b", prose))
     if is_document or not re.search(OF_SPEED, prose) or not re.search(OF_GPUS, text):
@@ -92,6 +89,11 @@ def findings(evidence: Evidence) -> Findings:
     message = (
         f"This reads like the question of the {study} study, whose usual answer may not be yours. {question.answer}"
     )
+    ratio = evidence.facts.get("time_ratio")
+    if ratio:  # in stored explanations
+        count = evidence.facts["processes"]
+        gain = f"so the GPU trained {times(count / ratio)} as fast"
+        message = f"{count} processes took {times(ratio)} as long as one, {gain}. {message}"
     remedy = (
         f"“scalelab report {study}” shows it by experiment. To settle your own case, run “scalelab diagnose” on the "
         f"script, or add {question.wanted}."

@@ -11,7 +11,7 @@ from scalelab.explain.files import Unreadable
 from scalelab.explain.gpu_log import GpuLog
 from scalelab.explain.nccl_log import FAILURES, NcclLog
 from scalelab.explain.nccl_tests import NcclTests
-from scalelab.explain.record import Evidence, attempt
+from scalelab.explain.record import Evidence, Parts, attempt
 from scalelab.explain.screen import Screens
 from scalelab.explain.topology import Topologies
 from scalelab.explain.training_log import TrainingLog
@@ -29,7 +29,7 @@ NEAR_MISSES = {
 MOST_TABLE_BYTES = 2**20
 
 
-def read_file(path: str, column: str | None = None) -> list[Evidence]:
+def read_file(path: str, column: str | None = None) -> Parts:
     """What a file holds, its main content first: a job's log may hold a topology and an nccl-tests table too."""
     try:
         with files.opened(path) as stream:
@@ -38,7 +38,7 @@ def read_file(path: str, column: str | None = None) -> list[Evidence]:
         return [Evidence(kind="unknown", error=str(reason))]
 
 
-def _read(stream: io.BufferedReader, name: str, column: str | None) -> list[Evidence]:
+def _read(stream: io.BufferedReader, name: str, column: str | None) -> Parts:
     head = stream.peek()
     encoding = files.encoding_of(head)
     start = head.decode(encoding, "replace").removeprefix("\ufeff")
@@ -75,7 +75,7 @@ def _read(stream: io.BufferedReader, name: str, column: str | None) -> list[Evid
     return found
 
 
-def _without_passing_mentions(found: list[Evidence]) -> list[Evidence]:
+def _without_passing_mentions(found: Parts) -> Parts:
     """A line or two of NCCL's come with every run of nccl-tests, and a table's caption may name its version."""
     if len(found) < 2 or found[0].kind != "nccl-log" or found[0].facts["transports"]:
         return found

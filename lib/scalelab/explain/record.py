@@ -103,7 +103,10 @@ class Evidence(Record):
         return min(lines)[0] if lines else None
 
 
-def attempt(read: Callable[..., Iterable[Evidence]], *arguments: object) -> list[Evidence]:
+Parts = list[Evidence]  # of one file or several
+
+
+def attempt(read: Callable[..., Iterable[Evidence]], *arguments: object) -> Parts:
     """One damaged part does not cost the others."""
     try:
         return list(read(*arguments))

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from scalelab.explain.cells import CARD, column_mark, words
 from scalelab.explain.headers import BATCHES
-from scalelab.explain.record import Evidence, LoggedRun, Numbers, Timing, printable, quoted
-from scalelab.explain.training_log import Reading, Section, TrainingLog
+from scalelab.explain.record import Evidence, LoggedRun, Numbers, Parts, Timing, printable, quoted
+from scalelab.explain.training_log import Reading, Section, Track, TrainingLog
 
 NUMBERS = (*BATCHES, "accumulation", "sharing", "shared")
 SIZES = ("num layers", "hidden size", "seq length")
 SUREST_FIRST = ("world", "gpus", "machines", "per node", "replicas", "total batch", "alone", "visible")
 MOST_LINES = 6  # that are quoted for a run's settings
-IN_NAME = rf"(?i)(?!.*node).*?(?<![a-z\d])(\d{{1,4}}|single|one)[_ -]?(?:x?gpus?(?!\d)|x{CARD})"
+IN_NAME = rf"(?im)^(?!.*node).*?(?<![a-z\d])(?:(\d{{1,4}})|single|one)[_ -]?(?:x?gpus?(?!\d)|x{CARD})"
 
 
 def _is_trainers(reading: Reading) -> bool:
@@ -21,7 +21,7 @@ def _is_trainers(reading: Reading) -> bool:
     return bool(re.fullmatch("train_(?:samples|steps)_per_second", reading.speed.label))
 
 
-def _first_pass(track: list[Reading]) -> list[Reading]:
+def _first_pass(track: Track) -> Track:
     """Where the steps are counted anew, another run may begin, of which the settings above say nothing."""
     for at, reading in enumerate(track):
         if reading.entry.progress < track[at // 2].entry.progress:
@@ -29,9 +29,10 @@ def _first_pass(track: list[Reading]) -> list[Reading]:
     return track
 
 
-def _is_speed(track: list[Reading]) -> bool:
+def _is_speed(track: Track) -> bool:
     """Not if its times only grow, as those since the start do."""
-    first, last = track[0], track[-1]
+    first = track[0]
+    last = track[-1]
     gaps = [1 / after.per_s - 1 / before.per_s for before, after in pairwise(track)]
     grows = min(gaps, default=0) > 0 and (
         first.per_s > 1.4 * last.per_s or (len(gaps) > 2 and max(gaps) < 2 * min(gaps))
@@ -39,7 +40,7 @@ def _is_speed(track: list[Reading]) -> bool:
     return first.meaning.is_rate or first.entry.is_bar or not grows
 
 
-def _worth(track: list[Reading]) -> tuple[float, ...]:
+def _worth(track: Track) -> tuple[float, ...]:
     """The Trainer's own figure is best, then the bar that ran longest, and then the commonest line."""
     last = track[-1]
     spent_s = last.entry.progress[-1] / last.per_s if last.entry.is_bar else 0
@@ -57,7 +58,7 @@ def _medians(section: Section) -> dict[str, Reading]:
 
 
 def _timing(median: Reading) -> Timing:
-    is_a_ranks = re.search(r"(?i)rank ?\d", median.line[1]) and not _is_trainers(median)
+    is_a_ranks = re.search(r"(?i)rank ?\d|gpu \d+: ", median.line[1]) and not _is_trainers(median)
     per = median.meaning.per or ("unsure" if is_a_ranks else "")
     return Timing(
         per_s=median.per_s,
@@ -93,15 +94,14 @@ def _run(section: Section, medians: dict[str, Reading]) -> LoggedRun:
 
 
 def _count_in_name(path: str) -> int | None:
-    for part in reversed(Path(path).parts[-2:]):
-        if found := re.match(IN_NAME, part):
-            return int(found[1]) if found[1].isdigit() else 1
-    return None
+    found = re.search(IN_NAME, f"{Path(path).name}\n{Path(path).parent.name}")
+    return int(found[1] or 1) if found else None
 
 
-def evidence(log: TrainingLog, path: str) -> list[Evidence]:
+def evidence(log: TrainingLog, path: str) -> Parts:
     """A name such as train_2gpu.log, or its folder's, gives the count if the file holds one run and does not."""
-    runs, rates = [], []
+    runs = []
+    rates = []
     for section in log.sections:
         if len(log.batches) == 1 and not section.settings.keys() & BATCHES:
             section.add(*log.batches[0])
@@ -110,7 +110,7 @@ def evidence(log: TrainingLog, path: str) -> list[Evidence]:
         run = _run(section, medians)
         if medians.keys() - {"time"} or (medians and run.workers):
             runs.append(run)
-    column_mark(rates, "", "")  # refuses 1.800 beside 950
+    column_mark(rates)  # refuses 1.800 beside 950
     if len(runs) == 1:
         runs[0].workers = runs[0].workers or _count_in_name(path)
     if not runs and "unclear" not in log.quotes:

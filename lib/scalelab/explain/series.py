@@ -29,21 +29,24 @@ class Run(NamedTuple):
         return 1 if "shared" in self.numbers else max(1, self.workers / self.numbers.get("sharing", 1))
 
 
-def _counts(runs: list[Run]) -> set[int]:
+Runs = list[Run]
+
+
+def _counts(runs: Runs) -> set[int]:
     return {run.workers for run in runs}
 
 
-def _by_count(runs: list[Run]) -> list[list[Run]]:
+def _by_count(runs: Runs) -> list[Runs]:
     return [[run for run in runs if run.workers == count] for count in sorted(_counts(runs))]
 
 
-def _is_identity(header: str, runs: list[Run]) -> bool:
+def _is_identity(header: str, runs: Runs) -> bool:
     cells = {run.labels[header].lower() for run in runs} - {""}
     is_score = any(re.fullmatch(r"\d*[.,]\d+ ?%?", cell) for cell in cells)  # as under "precision"
     return headers.role(header) == "identity" and len(cells) > 1 and not is_score
 
 
-def _tells_apart(header: str, runs: list[Run]) -> bool:
+def _tells_apart(header: str, runs: Runs) -> bool:
     counts = defaultdict(set)
     for run in runs:
         counts[run.labels[header]].add(run.workers)
@@ -59,7 +62,7 @@ def _tells_apart(header: str, runs: list[Run]) -> bool:
     )  # one for few, one for many
 
 
-def _by_name(runs: list[Run], keys: list[str]) -> dict[str, list[Run]]:
+def _by_name(runs: Runs, keys: list[str]) -> dict[str, Runs]:
     named = defaultdict(list)
     for run in runs:
         name = ""
@@ -72,7 +75,7 @@ def _by_name(runs: list[Run], keys: list[str]) -> dict[str, list[Run]]:
     return named
 
 
-def _by_turn(name: str, runs: list[Run]) -> dict[str, list[Run]]:
+def _by_turn(name: str, runs: Runs) -> dict[str, Runs]:
     """Runs that nothing tells apart but their speed are several series, if the counts come round in the same order."""
     by_count = _by_count(runs)
     rates = [[run.per_s for run in each] for each in by_count]
@@ -86,11 +89,11 @@ def _by_turn(name: str, runs: list[Run]) -> dict[str, list[Run]]:
     return {f"{name}, run {at}".lstrip(", "): list(turn) for at, turn in enumerate(zip(*by_count, strict=True), 1)}
 
 
-def find(runs: list[Run], quantity: str, **more: Any) -> list[Series]:
+def find(runs: Runs, quantity: str, **more: Any) -> list[Series]:
     """Runs of different models or cards are never in one series. `more` gives further fields of each."""
     identities = [header for header in runs[0].labels if _is_identity(header, runs)]
     keys = [header for header in runs[0].labels if header in identities or _tells_apart(header, runs)]
-    found: dict[str, list[Run]] = {}
+    found: dict[str, Runs] = {}
     for alike in _by_name(runs, identities).values():
         named = _by_name(alike, keys)
         fewest = _by_count(alike)[0]
@@ -107,7 +110,7 @@ def find(runs: list[Run], quantity: str, **more: Any) -> list[Series]:
     return [_describe(own, quantity, more | {"name": name}) for name, own in found.items()]
 
 
-def common_roles(runs: list[Run]) -> set[str]:
+def common_roles(runs: Runs) -> set[str]:
     """Those of the numbers that all runs have. An accumulation that never changes does not matter."""
     roles = set.intersection(*(set(run.numbers) for run in runs))
     if len({run.numbers["accumulation"] for run in runs}) == 1:
@@ -147,9 +150,11 @@ def _both(first: str, second: str) -> str:
     return " and ".join(filter(None, [first, second]))
 
 
-def _describe(runs: list[Run], quantity: str, more: Facts) -> Series:
-    by_count, roles = _by_count(runs), common_roles(runs)
-    first, last = runs[0], runs[-1]
+def _describe(runs: Runs, quantity: str, more: Facts) -> Series:
+    by_count = _by_count(runs)
+    roles = common_roles(runs)
+    first = runs[0]
+    last = runs[-1]
     curves: dict[tuple[float, ...], str] = {}
     for meaning in _samples(first, quantity, roles):
         rates = [

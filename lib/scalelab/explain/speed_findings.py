@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from scalelab.answers.times import long_duration
 from scalelab.diagnose.causes import GOOD_EFFICIENCY
@@ -12,12 +13,25 @@ from scalelab.explain.record import Cited, Evidence, Findings, LoggedRun, Series
 from scalelab.results.findings import Finding, Quote
 from scalelab.results.words import number, plural, sentence
 
-MOST_SERIES, MOST_RUNS, FAR_OVER_LINEAR = 12, 8, 1.3
+MOST_SERIES = 12
+MOST_RUNS = 8
+FAR_OVER_LINEAR = 1.3
 NO_GAIN, FLAT = 1.1, (0.5, 1.15)  # speed-ups: from one count to the next, and that which a rate per GPU would show
-SWITCHES = {
-    "NCCL_P2P_DISABLE": ("no-p2p", "P2P is switched off, so GPUs exchange data through host memory."),
-    "NCCL_IB_DISABLE": ("no-infiniband", "InfiniBand is switched off, so machines exchange data over TCP sockets."),
-    "CUDA_LAUNCH_BLOCKING": ("debug-variable", "CUDA_LAUNCH_BLOCKING makes the host wait for every kernel."),
+UNSET = "Unset {}, unless the job fails without it."
+# By the topic of a log's quote.
+WARNINGS = {
+    "unclear": (
+        "cannot-tell",
+        "We cannot tell what the timing here is, so this line was left out.",
+        "Write it without doubt, as in “4 GPUs: 1.25 s per step”. A comma may mark a fraction or thousands.",
+    ),
+    "NCCL_P2P_DISABLE": ("no-p2p", "P2P is switched off, so GPUs exchange data through host memory.", UNSET),
+    "NCCL_IB_DISABLE": (
+        "no-infiniband",
+        "InfiniBand is switched off, so machines exchange data over TCP sockets.",
+        UNSET,
+    ),
+    "CUDA_LAUNCH_BLOCKING": ("debug-variable", "CUDA_LAUNCH_BLOCKING makes the host wait for every kernel.", UNSET),
 }
 # By the words of a doubt, what settles it in a log and in a table.
 ASKS = {
@@ -73,11 +87,9 @@ def _plateau(series: Series, subject: str) -> Findings:
     points = zip(series.workers, series.readings[0].speedups, series.nodes, strict=False)
     for (few, before, nodes), (many, after, more_nodes) in pairwise(points):
         if many >= 1.5 * few and after < NO_GAIN * before:
-            where, remedy = "", ""
-            if nodes == more_nodes == 1:
-                where = " on one node"
-                remedy = "Suspect what a node's GPUs share: its cores, its disks and the data loading."
-            elif nodes != more_nodes:
+            where = " on one node" if more_nodes == 1 else ""
+            remedy = where and "Suspect what a node's GPUs share: its cores, its disks and the data loading."
+            if nodes != more_nodes:
                 remedy = "Suspect the link between the nodes."
             gain = f"there is no gain from {few} to {many} workers{where}: {number(after / before)}× the speed"
             yield Finding("plateau", "warning", sentence(subject + gain), remedy)
@@ -85,7 +97,9 @@ def _plateau(series: Series, subject: str) -> Findings:
 
 
 def _series(series: Series) -> Findings:
-    speedup, ratio, stated = series.speedup, series.steps_per_s_ratio, series.stated_speedup
+    speedup = series.speedup
+    ratio = series.steps_per_s_ratio
+    stated = series.stated_speedup
     subject = f"for {series.name}, " if series.name else ""
     if not speedup or not series.efficiency:
         yield _ambiguous(series, subject)
@@ -118,18 +132,29 @@ def _series(series: Series) -> Findings:
         yield from _plateau(series, subject)
 
 
-def _left_out(evidence: Evidence) -> Findings:
-    more = len(evidence.series()) - MOST_SERIES
-    if more > 0:
-        yield Finding("rows-left-out", "info", f"{more} more series of {evidence.name} are only in the JSON.", "")
+def _verdicts(evidence: Evidence, runs: dict[Any, LoggedRun]) -> Findings:
+    """Of a table, or of the runs of logs."""
+    found = evidence.series()
+    for series in found[:MOST_SERIES]:
+        own = [runs[each] for each in series.runs if runs]
+        quotes = evidence.cite(*(f"{line} {series.name}" for line in ("caption", "header", "first", "last")))
+        quotes += tuple(Quote(run.file, *run.timings[series.measure].line) for run in own[:1] + own[-1:])
+        yield from (replace(finding, quotes=tuple(dict.fromkeys(quotes))) for finding in _series(series))
+        if own:
+            read, quotes = _listed(own, series.measure)
+            yield Finding("as-read", "info", f"The runs are: {read}.", "", quotes=quotes)
+    more = found[MOST_SERIES:]
+    if more:
+        yield Finding("rows-left-out", "info", f"{len(more)} more series of {evidence.name} are only in the JSON.", "")
+    rest = [run for name, run in runs.items() if not any(name in series.runs for series in found)]
+    if rest:
+        yield _not_compared(rest, evidence.details["reason"], alone=not found)
 
 
 def table(evidence: Evidence) -> Findings:
-    for series in evidence.series()[:MOST_SERIES]:
-        quotes = evidence.cite(*(f"{line} {series.name}" for line in ("caption", "header", "first", "last")))
-        yield from (replace(finding, quotes=tuple(dict.fromkeys(quotes))) for finding in _series(series))
-    yield from _left_out(evidence)
-    if count := evidence.facts["rows_left_out"]:
+    yield from _verdicts(evidence, {})
+    count = evidence.facts["rows_left_out"]
+    if count:
         message = f"{plural(count, 'row')} had no timing, or no other row to compare with."
         yield evidence.finding("rows-left-out", "info", message, "", "left out")
 
@@ -144,8 +169,9 @@ def _as_read(run: LoggedRun, quantity: str) -> str:
     if run.unit == "guessed":
         parts[0] += " (by its batch, if it does not accumulate gradients)"
     parts += [label for name, label in run.labels.items() if name != "section"]
-    sizes = {name: size for name, size in run.batches.items() if "batch" in name or size > 1}
-    parts += [f"{name.replace('worker ', 'per-GPU ')} {size:.0f}" for name, size in sizes.items()]
+    for name, size in run.batches.items():
+        if "batch" in name or size > 1:
+            parts.append(f"{name.replace('worker ', 'per-GPU ')} {size:.0f}")
     if quantity == "samples":
         whose = f" per {timing.per}" if timing.per in ("worker", "node") else ""
         parts.append(f"{number(timing.per_s, 4)} {'tokens' if timing.is_tokens else 'samples'}/s{whose}")
@@ -178,28 +204,11 @@ def _not_compared(runs: list[LoggedRun], reason: str, alone: bool) -> Finding:
     return Finding("cannot-tell", "info", f"{said} Read: {read}.", remedy, quotes=quotes)
 
 
-def _compared(evidence: Evidence) -> Findings:
-    runs = {run.id: run for run in evidence.runs("compared")}
-    found = evidence.series()
-    for series in found[:MOST_SERIES]:
-        own = [runs[each] for each in series.runs]
-        ends = tuple(Quote(run.file, *run.timings[series.measure].line) for run in (own[0], own[-1]))
-        yield from (replace(finding, quotes=ends) for finding in _series(series))
-        read, quotes = _listed(own, series.measure)
-        yield Finding("as-read", "info", f"The runs are: {read}.", "", quotes=quotes)
-    yield from _left_out(evidence)
-    if rest := [run for name, run in runs.items() if not any(name in series.runs for series in found)]:
-        yield _not_compared(rest, evidence.details["reason"], alone=not found)
-
-
 def logs(evidence: Evidence) -> Findings:
     """The first of the logs that were compared speaks for them all."""
-    if "compared" in evidence.details:
-        yield from _compared(evidence)
-    if unclear := evidence.cite("unclear"):
-        message = "We cannot tell what the timing here is, so this line was left out."
-        remedy = "Write it without doubt, as in “4 GPUs: 1.25 s per step”. A comma may mark a fraction or thousands."
-        yield Finding("cannot-tell", "warning", message, remedy, quotes=unclear)
-    for name, (finding, message) in SWITCHES.items():
-        if quotes := evidence.cite(name):
-            yield Finding(finding, "warning", message, f"Unset {name}, unless the job fails without it.", quotes=quotes)
+    runs = evidence.runs("compared")
+    if runs:
+        yield from _verdicts(evidence, {run.id: run for run in runs})
+    for topic in evidence.quotes:
+        name, message, remedy = WARNINGS[topic]
+        yield evidence.finding(name, "warning", message, remedy.format(topic), topic)

@@ -5,12 +5,13 @@ from collections import defaultdict
 from scalelab.explain import series
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import PREFERENCE
-from scalelab.explain.record import Evidence, LoggedRun, Series, Timing
+from scalelab.explain.record import LoggedRun, Parts, Series, Timing
 
 
 def _timed(run: LoggedRun, quantity: str, others: list[LoggedRun]) -> series.Run:
     """With its batch in terms that the other runs may have too."""
-    timing, workers = run.timings[quantity], run.workers or 1
+    timing = run.timings[quantity]
+    workers = run.workers or 1
     labels = {name: run.labels.get(name, "") for other in others for name in other.labels}
     labels["batch"] = f"{min(run.batches.values(), default=0):.0f}".lstrip("0")
     numbers = {"accumulation": 1.0} | run.batches
@@ -47,7 +48,7 @@ def _compared(runs: list[LoggedRun], quantity: str) -> list[Series]:
     return series.find(timed, quantity, unit=runs[0].unit, batch_from_bars=by_bars, may_be_per_gpu=may_be_per_gpu)
 
 
-def _compare(logs: list[Evidence]) -> None:
+def _compare(logs: Parts) -> None:
     """Each log gets the joint facts, and the first one the runs."""
     runs = [run for log in logs for run in log.runs()]
     alike = defaultdict(list)
@@ -69,7 +70,7 @@ def _compare(logs: list[Evidence]) -> None:
     logs[0].details |= {"compared": runs, "reason": reason}
 
 
-def compare(logs: list[Evidence]) -> None:
+def compare(logs: Parts) -> None:
     """Files that hold only one count of workers are compared with each other."""
     together = defaultdict(list)
     for at, log in enumerate(logs):

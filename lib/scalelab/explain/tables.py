@@ -7,7 +7,7 @@ from itertools import islice, pairwise, product, takewhile
 from msgspec import Struct
 
 from scalelab.explain import headers, typed
-from scalelab.explain.cells import FOREIGN, SENTENCE, Row, card, count, splits, words
+from scalelab.explain.cells import FOREIGN, SENTENCE, Row, Rows, card, count, splits, words
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import COUNTS
 from scalelab.explain.record import Line
@@ -26,12 +26,15 @@ SUMMARY = r"(?i)\W*(?:total|sum|mean|average|avg|median|note|source)\b(?!.?gpus)
 PLAIN_NUMBER = re.compile(r"[\d.,:]+")
 
 
+Roles = dict[str, int]  # the column of each
+
+
 class Table(Struct):
     header: Row
-    body: list[Row]  # a row without a count may be the title of those below it
-    roles: dict[str, int]
+    body: Rows  # a row without a count may be the title of those below it
+    roles: Roles
     delimiter: str
-    across: list[Row] = []  # if it lies on its side, the real row of each column but the first
+    across: Rows = []  # if it lies on its side, the real row of each column but the first
     captions: list[tuple[Line, typed.Typed]] = []  # the nearest first
 
     @property
@@ -115,15 +118,15 @@ def _is_prose(row: Row, header: Row, delimiter: str) -> bool:
         return True
     parts = row.cells if fits and delimiter != " " else [row.text]
     if fits and has_number:  # unless the comma of "gave 1,800" made that cell
-        parts = re.findall(r"^[^,;|\t]*\d(?=,\d)", row.text) if delimiter == "," else []
+        parts = re.findall(r"^[^,;|\t]*\d(?=,\d)|(?<=\d,)\d+ \S*/\S* .*", row.text) if delimiter == "," else []
     return any(re.search(WORDY, part) for part in parts)
 
 
-def _below(header: Row, rows: list[Row], delimiter: str) -> Iterator[Row]:
+def _below(header: Row, rows: Rows, delimiter: str) -> Iterator[Row]:
     return (row for row in rows if row.line > header.line and not _is_prose(row, header, delimiter))
 
 
-def _upright(rows: list[Row], delimiter: str) -> Table | None:
+def _upright(rows: Rows, delimiter: str) -> Table | None:
     for header in rows[:HEADER_WITHIN_ROWS]:
         signs = len(SENTENCE.findall(header.text))
         if not 2 <= len(header.cells) <= MOST_COLUMNS or signs > 1:
@@ -139,10 +142,9 @@ def _upright(rows: list[Row], delimiter: str) -> Table | None:
     return None
 
 
-def _body(header: Row, below: Iterator[Row], roles: dict[str, int]) -> list[Row]:
-    merged = [at for at, name in enumerate(header.cells) if headers.role(name) in ("identity", *headers.BATCHES)]
-    body: list[Row] = []
-    titles: list[Row] = []  # the rows without data since the last with
+def _body(header: Row, below: Iterator[Row], roles: Roles) -> Rows:
+    body: Rows = []
+    titles: Rows = []  # the rows without data since the last with
     for row in below:
         is_page_break = row.cells == header.cells and body and row.line == body[-1].line + 1
         if is_page_break or re.match(SUMMARY, row.text):
@@ -153,16 +155,14 @@ def _body(header: Row, below: Iterator[Row], roles: dict[str, int]) -> list[Row]
         titles.append(row)
         has_number = len(row.cells) == len(header.cells) and re.search(r"\d", row.text)
         if has_number or any(count(row.cell(roles[role]), True) for role in roles.keys() & COUNTS):
-            for at in merged if body else []:  # a blank is the cell above, as where cells were merged
-                row.cells[at : at + 1] = [row.cell(at) or body[-1].cell(at)]
             body += titles
             titles = []
     return body
 
 
-def _roles(header: Row, body: list[Row]) -> dict[str, int]:
+def _roles(header: Row, body: Rows) -> Roles:
     """Nothing, if no column counts workers."""
-    roles: dict[str, int] = {}
+    roles: Roles = {}
     for column, name in enumerate(header.cells):
         role = "" if re.search(r"^\W*\d|[:= ]\d+\W*$", name) else headers.role(name)
         if role not in COUNTS or any(count(row.cell(column), role == "nodes") for row in body):  # or a GPU's name
@@ -180,7 +180,7 @@ def _counts_gpus(cell: str) -> bool:
     return bool(count(cell) and ("gpu" in cell.lower() or card(cell)))
 
 
-def _on_its_side(rows: list[Row], delimiter: str) -> Table | None:
+def _on_its_side(rows: Rows, delimiter: str) -> Table | None:
     """For a table with a column for each worker count. The cells before those name a row."""
     for top in rows[:HEADER_WITHIN_ROWS]:
         columns = [column for column, cell in enumerate(top.cells[:MOST_COLUMNS]) if count(cell)]

@@ -12,8 +12,8 @@ from scalelab.explain.columns import Column
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import BATCHES, SHARING
 from scalelab.explain.record import Evidence, Labels, Line, Numbers, Series, printable, quoted
-from scalelab.explain.series import Run
-from scalelab.explain.tables import PLAIN_NUMBER, Table
+from scalelab.explain.series import Run, Runs
+from scalelab.explain.tables import PLAIN_NUMBER, WORDY, Table
 from scalelab.explain.typed import is_name
 from scalelab.results.words import times
 
@@ -27,27 +27,35 @@ COUNTING = r"(?i)^(?:\d{1,3}|single|one)\b ?[x×]?|\b\d+ ?[x×] ?(?:\d{1,3}\b)?|
 
 def _rows(table: Table) -> Iterator[tuple[Row, str]]:
     """Those with a count, each with the title above it."""
-    width, section = len(table.header.cells), ""
+    width = len(table.header.cells)
+    section = ""
     for row in table.body:
         if table.workers(row):
             if any(row.cells[width:]) or (len(row.cells) < width and not table.delimiter.strip(" ")):
                 raise Unreadable(f"Line {row.line} has {len(row.cells)} cells, and the header {width}.")
             yield row, section
-        elif len(row.cells) >= width and any(map(PLAIN_NUMBER.fullmatch, row.cells)) and table.delimiter != " ":
+        elif (
+            len(row.cells) >= width
+            and any(map(PLAIN_NUMBER.fullmatch, row.cells))
+            and table.delimiter != " "
+            and not re.search(WORDY, row.text)
+        ):
             raise Unreadable(f"Line {row.line} has a number but no clear worker count: “{printable(row.text, 60)}”.")
         elif is_name(title := " ".join(row.cells).strip()):
             section = title
 
 
-def _runs(table: Table, column: Column, per: str) -> tuple[list[Run], str]:
+def _runs(table: Table, column: Column, per: str) -> tuple[Runs, str]:
     """The runs, and what was measured of them."""
     cells = [(row.line, row.cell(column.at)) for row, _ in _rows(table)]
     table_mark = decimal_mark([cell for row in table.body for cell in row.cells if PLAIN_NUMBER.fullmatch(cell)])
-    mark = column_mark(cells, table_mark, table.delimiter)
-    has_short = any(cell.count(":") == 1 for _, cell in cells)  # 35:20 compares only with other such times
-    runs, meanings = [], set()
+    mark = column_mark(cells, table_mark)
+    labels = dict.fromkeys(table.header.cells, "")
+    runs = []
+    meanings = set()
     for row, section in _rows(table):
-        cell, workers = row.cell(column.at), table.workers(row)
+        cell = row.cell(column.at)
+        workers = table.workers(row)
         value = None if re.search(NOT_MEASURED, " ".join(row.cells)) else amount(cell, mark, row.line)
         if value is None:
             continue
@@ -62,9 +70,10 @@ def _runs(table: Table, column: Column, per: str) -> tuple[list[Run], str]:
             raise Unreadable("A pipeline's step holds several micro-batches. Add a column global_batch, or samples/s.")
         if not per_s:
             raise Unreadable(f"“{column.title}” is for each node, but no column counts the nodes.")
-        meanings.add((quantity, has_short and ":" in cell))
+        meanings.add((quantity, ":" in cell))  # 35:20 may be hours or minutes, so it compares only with its kind
         source = table.across[column.at - 1] if table.across else row
-        runs.append(Run(source.line, workers, per_s, numbers, _labels(table, row, column) | {"section": section}))
+        labels |= _labels(table, row, column) | {"section": section}
+        runs.append(Run(source.line, workers, per_s, numbers, dict(labels)))
     if len(meanings) > 1:
         raise Unreadable(f"The column “{column.title}” mixes units that cannot be compared.")
     sizes = {(run.workers, run.numbers["nodes"]) for run in runs}
@@ -110,10 +119,12 @@ def _numbers(table: Table, row: Row) -> Numbers:
 
 
 def _labels(table: Table, row: Row, column: Column) -> Labels:
-    labels, cards = {}, [""]
+    labels = {}
+    cards = [""]
     for at, name in enumerate(table.header.cells):
         cell = row.cell(at)
-        if at == column.at or headers.measure(name):
+        is_merged = not cell and headers.role(name) == "identity"  # with the cell above, whose label stays
+        if is_merged or at == column.at or headers.measure(name):
             continue
         has_letters = re.search("[a-zA-Z]", cell)
         if has_letters or headers.role(name) == "gpus":
@@ -136,8 +147,6 @@ def _series(table: Table, column: Column) -> dict[str, Series]:
     if may_number and runs[1].per_s < 1.3 * runs[0].per_s:
         raise Unreadable(f"Line {table.header.line} may number the GPUs, or count them. If it counts, name it gpus.")
     may_count_loaders = table.counted in ("workers", "num workers")
-    if may_count_loaders and "loaders" in runs[0].numbers:
-        raise Unreadable(f"The table on line {table.header.line} counts a DataLoader's workers, and not GPUs.")
     may_be_per_gpu = column.meaning.quantity == "samples" and not (is_total or per or column.meaning.per)
     found = series.find(
         runs, quantity, column=column.title, may_count_loaders=may_count_loaders, may_be_per_gpu=may_be_per_gpu

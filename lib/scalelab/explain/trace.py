@@ -9,6 +9,7 @@ import msgspec
 from scalelab.explain.files import Unreadable
 
 MOST_BYTES = 4 * 2**30  # a trace is held in memory whole
+AN_OBJECT_OR_A_LIST = r'(?s)\s*(?:\{\s*(?=")(?:.{0,200}"schemaVersion"|.*?"traceEvents")|\[\s*\{.{0,65536}?"ph")'
 
 
 class Args(msgspec.Struct, gc=False):
@@ -39,9 +40,7 @@ class Trace(msgspec.Struct, rename="camel"):
 
 
 def recognises(head: str) -> bool:
-    if re.match(r"\s*\{\s*\"", head):
-        return '"traceEvents"' in head or '"schemaVersion"' in head[:200]
-    return bool(re.match(r"\s*\[\s*\{", head)) and '"ph"' in head[: 2**16]
+    return bool(re.match(AN_OBJECT_OR_A_LIST, head))
 
 
 def decode(data: bytes | bytearray) -> Trace:

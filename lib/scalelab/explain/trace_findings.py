@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from scalelab.answers.times import duration
 from scalelab.diagnose.advice import REMEDIES
-from scalelab.explain.record import Evidence, Findings
+from scalelab.explain.record import Findings, Parts
 from scalelab.results.findings import Finding
 from scalelab.results.points import INPUT_BOUND_PCT
 from scalelab.results.words import plural
@@ -16,7 +16,7 @@ LOAD_FASTER = "Give the DataLoader more workers, with persistent_workers=True, o
 LATE_SHARE, LATE_RATIO = 0.1, 0.6  # the others wait this much of a step longer, and it at most this share of their time
 
 
-def trace_jobs(traces: list[Evidence]) -> list[list[Evidence]]:
+def trace_jobs(traces: Parts) -> list[Parts]:
     """Traces belong together if they are different ranks' views of the same steps. A rank's second is another job's."""
     jobs = defaultdict(list)
     seen = Counter[str]()
@@ -28,7 +28,7 @@ def trace_jobs(traces: list[Evidence]) -> list[list[Evidence]]:
     return list(jobs.values())
 
 
-def traces(job: list[Evidence]) -> Findings:
+def traces(job: Parts) -> Findings:
     facts = job[0].facts
     pct = {name: statistics.fmean(each.details["shares"][name] for each in job) for name in job[0].details["shares"]}
     where = f"In {job[0].name}" + (f" and {plural(len(job) - 1, 'more rank')}" if len(job) > 1 else "")
@@ -38,7 +38,8 @@ def traces(job: list[Evidence]) -> Findings:
         yield Finding("cannot-tell", "info", message, "Add ProfilerActivity.CUDA to the profiler's activities.")
         return
     yield from _late_rank(job)
-    if count := sum(each.facts["events_left_out"] for each in job):
+    count = sum(each.facts["events_left_out"] for each in job)
+    if count:
         yield Finding("rows-left-out", "info", f"{where}, {plural(count, 'event')} had no usable time.", "")
     waits = [name for name in WAITS if pct[name] > (IDLE_PCT if name == "other" else INPUT_BOUND_PCT)]
     for name in sorted(waits, key=pct.__getitem__, reverse=True):
@@ -51,7 +52,7 @@ def traces(job: list[Evidence]) -> Findings:
         yield Finding("several-costs", "info", f"No one cost stands out. {summary}", "")
 
 
-def _wait(name: str, share: str, summary: str, job: list[Evidence]) -> Finding:
+def _wait(name: str, share: str, summary: str, job: Parts) -> Finding:
     if name == "loader":
         return Finding("input-bound", "problem", f"Training waits for data loading {share}. {summary}", LOAD_FASTER)
     if name == "communication":
@@ -69,7 +70,7 @@ def _wait(name: str, share: str, summary: str, job: list[Evidence]) -> Finding:
     return Finding("cannot-tell", "info", message, "If the job uses a GPU, profile its CUDA activities too.")
 
 
-def _late_rank(job: list[Evidence]) -> Findings:
+def _late_rank(job: Parts) -> Findings:
     """A collective ends for all ranks at once, so the one that spends least time in it came last."""
     if len(job) < 2:
         return

@@ -7,6 +7,7 @@ activity to the last, and leave out the last profiler step, which is often cut, 
 import re
 from collections import defaultdict
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -58,20 +59,20 @@ def _beyond(spans: Spans, cover: Spans) -> float:
 
 
 def summarise(trace: Trace) -> Evidence:
-    events: dict[str, list[Event]] = defaultdict(list)
+    events: dict[str, list[Any]] = defaultdict(list)
     category = cache(_category)
     for event in trace.trace_events:
         if event.ph == "X":
             events[category(event.cat, event.name) if _is_timed(event) else "damaged"].append(event)
     events["gpu other"] = [each for each in events["gpu other"] if each.cat != "cuda_sync" or _on_a_stream(each)]
     gpu_kinds = ("gpu compute", "gpu communication", "gpu other")
-    steps = sorted(events["step"], key=lambda event: event.ts or 0)
+    steps = sorted(events["step"], key=lambda event: event.ts)
     if len(steps) > 1:
-        last_us = steps.pop().ts or 0
-        early = {event.args.correlation for event in events["launch"] if event.args and (event.ts or 0) < last_us}
+        last_us = steps.pop().ts
+        early = {event.args.correlation for event in events["launch"] if event.args and event.ts < last_us}
         for kind in gpu_kinds:  # a kernel belongs to the step that launched it
             events[kind] = [
-                e for e in events[kind] if (e.args and e.args.correlation in early if early else (e.ts or 0) < last_us)
+                e for e in events[kind] if (e.args and e.args.correlation in early if early else e.ts < last_us)
             ]
     compute, communication, other = (_spans(events[kind]) for kind in gpu_kinds)
     on_gpu = len(compute) + len(communication) > 0
@@ -80,22 +81,28 @@ def summarise(trace: Trace) -> Evidence:
     if not whole_us:
         raise Unreadable("It is a trace, but holds no timed operation of torch.profiler.")
     window = extent.min(), extent.max()
-    step_s = whole_us / len(steps) / 1e6 if steps else None
+    per_step = 1e-6 / max(1, len(steps))  # and from µs to s
+    step_s = whole_us * per_step if steps else None
 
     loader = _spans(events["loader"], window)
-    idle_pct, compute_pct, overlap_pct = None, None, None
+    idle_pct = None
+    compute_pct = None
+    overlap_pct = None
     if on_gpu:
         busy = _union(compute, communication, other)
         span_us = np.ptp(busy) or 1
-        compute_us, waiting_us = _length(compute), _beyond(loader, busy)
+        compute_us = _length(compute)
+        waiting_us = _beyond(loader, busy)
         idle_pct = float(100 * max(0, 1 - _length(busy) / span_us))
         compute_pct = float(100 * compute_us / span_us)
         if _length(communication):
             overlap_pct = 100 * max(0.0, 1 - _beyond(communication, compute) / _length(communication))
         whole_us = float(np.ptp(_union(extent, busy)))
     else:  # operations inside the loader are part of loading
-        compute, communication = _spans(events["cpu compute"], window), _spans(events["cpu communication"], window)
-        compute_us, waiting_us = _beyond(compute, loader), _length(loader)
+        compute = _spans(events["cpu compute"], window)
+        communication = _spans(events["cpu communication"], window)
+        compute_us = _beyond(compute, loader)
+        waiting_us = _length(loader)
         compute = _union(compute, loader)
     shares = {"compute": compute_us, "communication": _beyond(communication, compute), "loader": waiting_us}
     shares = {name: 100 * each / whole_us for name, each in shares.items()}
@@ -118,8 +125,8 @@ def summarise(trace: Trace) -> Evidence:
     }
     details = {
         "shares": shares | {"other": max(0.0, 100 - sum(shares.values()))},
-        "communication_s": _length(communication) / 1e6 / max(1, len(steps)),
-        "whole_s": whole_us / 1e6 / max(1, len(steps)),
+        "communication_s": _length(communication) * per_step,
+        "whole_s": whole_us * per_step,
     }
     return Evidence(kind="trace", facts=facts, details=details)
 

@@ -25,7 +25,9 @@ LABELS = {
 }
 BEGINNINGS = {"launch", "began", "alone", "gpus", "machines"}  # settings that begin a run, even if nothing differs
 SIGNS, LONG_BYTES = ("it/s", "s/it", "per_second", "loss", "Loss", "samples/s"), 2**21  # a long log must show one
-MOST_ALIKE, THEN_EVERY, MOST_RUNS = 200, 50, 200
+MOST_ALIKE = 200
+THEN_EVERY = 50
+MOST_RUNS = 200
 MOST_STEPS_PER_S = 2000  # a faster bar counts bytes or files
 DIGITS_AND_SIGNS = re.compile(r"[\d\W]+")
 
@@ -38,13 +40,16 @@ class Reading(NamedTuple):
     entry: Entry
 
 
+Track = list[Reading]  # what one statement of the program printed
+
+
 class Section(Struct):
-    """The part of a file that is one run's. A track holds the readings that one statement of the program printed."""
+    """The part of a file that is one run's."""
 
     settings: Numbers = {}
     lines: list[Line] = []  # that give them
     labels: Labels = {}
-    tracks: dict[Any, list[Reading]] = {}
+    tracks: dict[Any, Track] = {}
 
     def add(self, settings: Numbers, line: Line) -> None:
         self.settings |= settings
@@ -79,7 +84,7 @@ class TrainingLog:
         if is_long and not self.sections and not any(sign in text for sign in SIGNS):
             return
         for number, line in enumerate(text.split("\n"), first):
-            if not line or "NCCL INFO" in line:
+            if "NCCL INFO" in line:
                 continue
             shape = DIGITS_AND_SIGNS.sub("", line[:200])
             self._alike[shape] += 1
@@ -94,7 +99,8 @@ class TrainingLog:
         text = line[1]
         if re.search(FOREIGN, text[:300]):
             return
-        if said := typed.read(text):
+        said = typed.read(text)
+        if said:
             self._typed(said, line)
             return
         entry = log_lines.read(text)
@@ -120,8 +126,6 @@ class TrainingLog:
             self.next.settings["launch"] = 1  # no log belongs to this run
 
     def _logged(self, entry: Entry, line: Line) -> None:
-        if entry.is_bar and (said := typed.read(line[1].partition(": ")[0])):  # a bar that is named "4 GPUs"
-            self._typed(said, line)
         if entry.shape == "command":
             self.next.labels = _labels(line[1]) | self.next.labels
             self.quotes = dict.fromkeys(re.findall(SWITCH, line[1]), quoted(line)) | self.quotes

@@ -15,24 +15,23 @@ NO_NAME = rf"(?i)\b(?:per|each|batch|bs|gpus?|nodes?|ideal|projected|estimated?)
 GPUS = rf"(?: ?x? ?gpus?|(?: ?x ?| )(?:nvidia |tesla |[rg]tx ?)*{CARD}(?:[ -]\d+ ?gb)?(?: gpus?)?)"
 COUNT = (
     rf"(?i)(?:(?P<nodes>[1-9]\d{{0,3}})(?: nodes?)? ?x ?|(?P<each>[1-9]\d{{0,3}}) nodes? with )?"
-    rf"(?P<count>[1-9]\d{{0,4}}|one|single)(?:{GPUS}|(?P<machines> nodes?))(?(each) each)"
+    rf"(?:(?P<count>[1-9]\d{{0,4}})|one|single)(?:{GPUS}|(?P<machines> nodes?))(?(each) each)"
 )
 TIMING = (
     rf"(?i): ?[~≈]?(?:(?P<time>(?:{VALUE} ?{TIME} ?){{1,3}}|\d+:\d\d:\d\d)(?P<of>{PER}{WORK})?"
     rf"|(?P<rate>{VALUE}) ?(?P<unit>{SPEED}))(?=,| ?\(|$)"
 )
-BATCH = r"(?:batch(?: size)?|bs)"
 # What each item sets, with N for its number. One without a number sets it to 1, which says only that it did not change.
 ITEMS = {
-    "worker batch": rf"{BATCH} N per (?:gpu|device)|per.gpu {BATCH} N|{BATCH} per (?:gpu|device) N|weak scaling",
-    "global batch": rf"(?:global|total) {BATCH} N|strong scaling",
-    "batch": f"{BATCH} N",
+    "worker batch": r"batch N per (?:gpu|device)|per.gpu batch N|batch per (?:gpu|device) N|weak scaling",
+    "global batch": r"(?:global|total) batch N|strong scaling",
+    "batch": "batch N",
     "weak": "weak scaling",
     "shared": r"(?:with )?(?:tensor|model) parallel(?:ism)?",
-    "loaders": r"(?:data ?)?loader workers",
 }
 MEASURE = (
-    rf"(?:throughput(?: below)?(?: is)?|{SPEED})?(?:(?:^| )per (?:gpu|device|node))?"
+    rf"(?:(?:throughput|rates|numbers)(?: below| above)?(?: is| are)?|{SPEED})?"
+    r"(?:(?:^| )per (?:gpu|device|node))?"
     rf"|{WORK} time|time(?:{PER}| for \d+ ){WORK}"
 )
 
@@ -54,18 +53,23 @@ def is_name(text: str) -> bool:
 
 def read(line: str) -> Typed | None:
     text = " ".join(re.sub(MARKUP, "", line[:300]).replace("×", "x").split())
-    workers, unit, speed = 0, "gpus", None
-    if count := re.match(COUNT, text):
-        workers = int(count["count"]) if count["count"].isdigit() else 1
-        workers *= int(count["nodes"] or count["each"] or 1)
+    workers = 0
+    unit = "gpus"
+    speed = None
+    count = re.match(COUNT, text)
+    if count:
+        workers = int(count["count"] or 1) * int(count["nodes"] or count["each"] or 1)
         unit = "machines" if count["machines"] else "gpus"
         text = text[count.end() :]
-        if timing := re.search(TIMING, text):
+        timing = re.search(TIMING, text)
+        if timing:
             speed = Speed("", timing["time"] or timing["rate"], timing["of"] or timing["unit"] or "")
             text = text.replace(timing[0], "", 1)
-    name, numbers, measure = "", Numbers(), ""
+    name = ""
+    numbers = Numbers()
+    measure = ""
     for item in filter(None, re.split(r", | ?[()]", text)):
-        form = re.sub(r"(?: ?[:=] ?| )[1-9]\d{0,6}", " N", item.lower())
+        form = re.sub(r"(?: ?[:=] ?| )[1-9]\d{0,6}", " N", re.sub(r"batch size|\bbs\b", "batch", item.lower()))
         sizes = {role: int(re.sub(r"\D", "", item) or 1) for role in ITEMS if re.fullmatch(ITEMS[role], form)}
         if sizes:
             numbers |= sizes
