@@ -116,6 +116,7 @@ def test_no_sentence_changes_a_speed_up_or_makes_one(explain, timings, speedup):
 
 def test_a_post_gets_its_timings_quoted_and_lines_that_are_read_once_filled_in(explain):
     post = "Why is it slow?\nAn epoch takes an hour on one GPU.\nFour never reach 800 img/s.\nThanks for any help.\n"
+    post += "$ accelerate launch --num_processes 8 a.py --global_batch_size 64\n"  # of no run that is typed below
     answer = explain(post)
     finding = found(answer)["needs-numbers"]
     assert answer["files"][0]["facts"]["speedup"] is None and "×" not in finding["message"]

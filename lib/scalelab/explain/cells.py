@@ -4,6 +4,7 @@ import csv
 import math
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from scalelab.explain.files import Unreadable
@@ -21,7 +22,7 @@ DECORATION = r"""[*`]|^\s*=?["']|["']\s*$"""
 REMARK = r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*|^#.*"  # "#DIV/0!" is a spreadsheet's way to say none
 CLOCK = r"^(?:(\d+):(?=\d\d:))?(\d+):(\d\d?(?:[.,]\d+)?)$"
 SCALE = r"(?<=\d) ?([kKMB])(?![A-Za-z])"  # a lower-case m is minutes
-SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+SECONDS = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 SPELLINGS = {
     r"micro ?sec(?:ond)?s?|usecs?": "us",
     r"milli ?sec(?:ond)?s?|msecs?|millis": "ms",
@@ -89,6 +90,7 @@ def splits(lines: list[str], first: int) -> Iterator[tuple[str, Rows]]:
             yield delimiter, [Row(number, line, split(line, delimiter)) for number, line in kept]
 
 
+@lru_cache(4096)
 def words(text: str) -> str:
     """Lower-case words with single spaces, "per" for a slash, and time units in their short form."""
     text = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", text).lower().replace("/", " per ").replace("#", " num ")

@@ -102,7 +102,7 @@ def _findings(files: Parts) -> list[Finding]:
     found += [finding for kind, find in ALONE.items() for each in of[kind] for finding in find(each)]
     for each in of["unknown"]:
         found.append(
-            each.finding("unreadable-file", "warning", f"{each.name}: {each.error}".replace("`column`", "--column"))
+            each.finding("unreadable-file", "warning", f"{each.name}: {each.error}".replace("`column`", "--column"), "")
         )
     return by_severity(found)
 

@@ -70,7 +70,7 @@ def _gpu_log(evidence: Evidence) -> Panel | None:
             low, mean, high = np.transpose(course["plot"])
             at = np.linspace(1, course["readings"], len(mean))
             drawn.axes.fill_between(at, low, high, color=colour, alpha=0.2, linewidth=0)
-            drawn.axes.plot(at, mean, color=colour, linewidth=1.2, label=f"GPU {printable(gpu, 16)}")
+            drawn.axes.plot(at, mean, color=colour, linewidth=1.2, label=f"GPU {gpu:.16}")
         drawn.axes.set(xlabel="reading", ylabel="utilisation (%)", ylim=(-3, 103))
     return drawn
 

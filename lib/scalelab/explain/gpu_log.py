@@ -110,7 +110,7 @@ class GpuLog:
     def _other(self, label: str, number: int, line: str) -> None:
         if header := _header(line):
             if not self.headers:
-                self.first = number, printable(line)
+                self.first = quoted(number, line)
             rows = Counter({gpu: len(each) for gpu, each in self.readings.items() if gpu[0] == self._machine(label)})
             is_long = max((rows - self._at_header).values(), default=0) >= FEWEST_IN_A_PART
             if self.headers.get(label) == header and header.delimiter:  # dmon repeats its header on every page
@@ -127,7 +127,7 @@ class GpuLog:
         elif not self.headers and re.search(WITHOUT_HEADER, line):
             self.rows_bare += 1
             if self.rows_bare == 1:
-                self.first = number, printable(line)
+                self.first = quoted(number, line)
 
     def _machine(self, label: str) -> str:
         part = self._part[label]
@@ -218,7 +218,7 @@ def summed_up(
     means = {}
     for gpu, values in readings.items():
         name = printable(f"{gpu[0] or 'part 1'}/{gpu[1]}" if machines > 1 else gpu[1], 90)
-        quotes[f"lowest {name}"] = quoted(lowest[gpu])
+        quotes[f"lowest {name}"] = quoted(*lowest[gpu])
         details[name] = _course(values)
         means[name] = float(values.mean())
     everything = np.concatenate(list(readings.values()))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import islice
 from typing import Any
 
-from scalelab.explain.record import Evidence, Parts, Quotes, printable
+from scalelab.explain.record import Evidence, Parts, Quotes, quoted
 from scalelab.results.nccl import TRANSPORTS
 
 # By topic: a piece of plain text that is quick to look for, and the pattern. Only the first such line is kept.
@@ -74,7 +74,8 @@ class NcclLog:
         """From where NCCL's own message starts."""
         if topic not in self.quotes:
             own = "" if topic == "timeout" else re.sub(r"^.*(?=NCCL )", "", _before(text, at + 5))[:-5]
-            self.quotes[topic] = line + text.count("\n", 0, at), printable(own + text[at : at + 400].partition("\n")[0])
+            message = own + text[at : at + 400].partition("\n")[0]
+            self.quotes[topic] = quoted(line + text.count("\n", 0, at), message)
 
     def feed(self, line: int, text: str) -> None:
         if not any(sign in text for sign in ("NCCL", "nccl", " via ", "Watchdog")):

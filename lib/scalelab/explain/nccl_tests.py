@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from scalelab.explain.record import Evidence, Parts, Quotes, printable
+from scalelab.explain.record import Evidence, Parts, Quotes, quoted
 
 HEAD = re.compile(r"(?<![\w.])(\d{1,15})\s+\d{1,15}\s+(?:float|half|double|bfloat16|u?int(?:8|32|64)?|f8e\dm\d)")
 NUMBER = r"(?<!\S)-?\d{1,15}(?:\.\d+)?(?:e[+-]\d\d?)?(?![\d.:])"
@@ -65,12 +65,12 @@ class NcclTests:
             if table.rows and (table.average is not None or self._open < table.rows[-1].bytes):
                 self.tables.append(table := _Table(devices=table.devices))
             table.rows.append(figures)
-            table.quotes["largest"] = number, printable(f"{head[0] if head else f'{self._open} …'} {line}")
+            table.quotes["largest"] = quoted(number, f"{head[0] if head else f'{self._open} …'} {line}")
             self._open = None
         elif found := re.search(AVERAGE, line):
             table.average = float(found[1])
         elif re.search(WRONG, line):
-            table.quotes["wrong"] = number, printable(line)
+            table.quotes["wrong"] = quoted(number, line)
         elif "concluded" not in line and (found := DEVICE.search(line) or NAME.search(line)):
             if table.rows:
                 self.tables.append(table := _Table())

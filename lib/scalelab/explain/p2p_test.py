@@ -4,7 +4,7 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 
-from scalelab.explain.record import Evidence, Findings, printable
+from scalelab.explain.record import Evidence, Findings, quoted
 from scalelab.results.words import number
 
 MATRIX = (
@@ -49,7 +49,7 @@ def _run(run: Matrices) -> Iterator[Evidence]:
             rates = list(map(float, cells))
             evidence.facts |= {"gpus": gpus, name: statistics.median(rates) if rates else None}
             evidence.details[name] = rates
-            evidence.quotes[name] = line, printable(found[0].partition("\n")[0])
+            evidence.quotes[name] = quoted(line, found[0].partition("\n")[0])
     if evidence.quotes:
         yield evidence
 

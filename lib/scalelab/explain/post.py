@@ -3,7 +3,7 @@
 import re
 
 from scalelab.explain.cells import CARD
-from scalelab.explain.record import Evidence, printable
+from scalelab.explain.record import Evidence, quoted
 from scalelab.explain.units import SPEED, TIME
 from scalelab.results.findings import Finding
 
@@ -28,7 +28,7 @@ def note(post: Evidence, number: int, text: str) -> None:
     """Of a line that was not read."""
     if len(post.quotes) < MOST_QUOTES and (found := re.search(TIMING, text[:2000])):
         start = found.start() - 100
-        post.quotes[str(number)] = number, printable(f"…{text[start:]}" if start > 0 else text)
+        post.quotes[str(number)] = quoted(number, f"…{text[start:]}" if start > 0 else text)
 
 
 def finding(post: Evidence, has_series: bool) -> Finding:
@@ -36,5 +36,5 @@ def finding(post: Evidence, has_series: bool) -> Finding:
         message = "These lines were not read, because they are no program's output, table or typed line."
         remedy = "If they matter, retype them, as in “4 GPUs: 0.8 s per step” or “Throughput per GPU”."
         return post.finding("rows-left-out", "warning", message, remedy, *post.quotes)
-    message = "No speed-up can be given yet: the timings here stand in sentences, and those are not read."
+    message = "No speed-up can be given yet. Timings are not read from sentences, or from lines of an unknown form."
     return post.finding("needs-numbers", "warning", message, FORM, *post.quotes)

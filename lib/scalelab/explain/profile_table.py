@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from scalelab.explain.record import Evidence, Findings, printable
+from scalelab.explain.record import Evidence, Findings, quoted
 from scalelab.explain.trace_findings import LOAD_FASTER
 from scalelab.results.points import INPUT_BOUND_PCT
 
@@ -31,7 +31,7 @@ def read(text: str) -> Iterator[Evidence]:
     for header in re.finditer(HEADER, text):
         columns = re.findall(SHARE_COLUMN, re.sub("XPU|Device", "CUDA", header[0]))
         first = text.count("\n", 0, header.start()) + 1
-        quotes = {"header": (first, printable(header[0]))}
+        quotes = {"header": quoted(first, header[0])}
         shares: dict[str, Counter[str]] = defaultdict(Counter)
         rows = 0
         for number, line in enumerate(text[header.end() :].split("\n", 2000)[1:2000], first + 1):
@@ -47,7 +47,7 @@ def read(text: str) -> Iterator[Evidence]:
                 if share and re.search(pattern, row[1]):
                     # Kernels follow each other, and the other rows may hold each other.
                     shares[topic]["" if topic == "communication" else row[1]] += share
-                    quotes.setdefault(topic, (number, printable(line)))
+                    quotes.setdefault(topic, quoted(number, line))
         if rows:
             facts = {f"{topic}_pct": max(shares[topic].values(), default=None) for topic in TOPICS}
             yield Evidence(kind="profile-table", facts={"rows": rows} | facts, quotes=quotes)

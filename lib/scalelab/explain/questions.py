@@ -79,7 +79,7 @@ def read(text: str) -> Iterator[Evidence]:
         cue = re.search(question.cue, prose)
         if cue and (study != "batch-lr" or re.search(COMPLAINT, prose)):
             line = next((each for each in lines if cue[0][:12] in each[1].lower()), lines[0])
-            yield Evidence(kind="question", facts={"study": study}, quotes={"cue": quoted(line)})
+            yield Evidence(kind="question", facts={"study": study}, quotes={"cue": quoted(*line)})
             return
 
 
@@ -92,8 +92,10 @@ def findings(evidence: Evidence) -> Findings:
     ratio = evidence.facts.get("time_ratio")
     if ratio:  # in stored explanations
         count = evidence.facts["processes"]
-        gain = f"so the GPU trained {times(count / ratio)} as fast"
-        message = f"{count} processes took {times(ratio)} as long as one, {gain}. {message}"
+        message = (
+            f"{count} processes took {times(ratio)} as long as one, so the GPU trained {times(count / ratio)} as fast. "
+            f"{message}"
+        )
     remedy = (
         f"“scalelab report {study}” shows it by experiment. To settle your own case, run “scalelab diagnose” on the "
         f"script, or add {question.wanted}."

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from scalelab.explain.files import Unreadable
 from scalelab.results.findings import Finding, Quote, Severity
 from scalelab.results.format import Record
-from scalelab.results.privacy import hide_named
+from scalelab.results.privacy import hide_named, scrub
 
 Kind = Literal[
     "nccl-log", "topology", "nccl-tests", "p2p-test", "trace", "profile-table", "gpu-log", "gpu-screen", "timings",
@@ -84,7 +84,7 @@ class Evidence(Record):
     def cite(self, *topics: str) -> Cited:
         return tuple(Quote(self.name, *self.quotes[topic]) for topic in topics if topic in self.quotes)
 
-    def finding(self, name: str, severity: Severity, message: str, remedy: str = "", *topics: str) -> Finding:
+    def finding(self, name: str, severity: Severity, message: str, remedy: str, *topics: str) -> Finding:
         return Finding(name, severity, message, remedy, quotes=self.cite(*topics))
 
     def runs(self, which: str = "runs") -> list[LoggedRun]:
@@ -121,8 +121,9 @@ def printable(text: str, most: int = LONGEST_QUOTE) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def quoted(line: Line) -> Line:
-    return line[0], printable(line[1])
+def quoted(number: int, text: str) -> Line:
+    """Also without folders, and without this machine's user and host."""
+    return number, scrub(printable(text))
 
 
 def listed(items: Sequence[object], most: int) -> str:

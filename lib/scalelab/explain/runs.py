@@ -1,7 +1,7 @@
 """Sums up each run of a training log: its workers, its batch, and its best timing of each quantity."""
 
 import re
-from itertools import pairwise
+from itertools import pairwise, starmap
 from pathlib import Path
 
 from scalelab.explain.cells import CARD, column_mark, words
@@ -63,7 +63,7 @@ def _timing(median: Reading) -> Timing:
     return Timing(
         per_s=median.per_s,
         per=per if median.meaning.quantity == "samples" else "",
-        line=quoted(median.line),
+        line=quoted(*median.line),
         is_tokens=bool(re.search("tok|word", words(" ".join(median.speed)))),
         length=median.entry.length,
         of_epoch=median.entry.shape == "epoch",
@@ -89,7 +89,7 @@ def _run(section: Section, medians: dict[str, Reading]) -> LoggedRun:
         timings={quantity: _timing(median) for quantity, median in medians.items()},
         steps_seen=max(steps, default=None),
         labels={name: printable(label, 60) for name, label in labels.items() if label},
-        lines=list(map(quoted, section.lines[-MOST_LINES:])),
+        lines=list(starmap(quoted, section.lines[-MOST_LINES:])),
     )
 
 

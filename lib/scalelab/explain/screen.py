@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from scalelab.explain import gpu_log
-from scalelab.explain.record import Evidence, Facts, Parts, Quotes, printable
+from scalelab.explain.record import Evidence, Facts, Parts, Quotes, printable, quoted
 
 GPU = r"\|\s*(\d{1,2})\s+([^|]{2,40}?)\s+(?:On|Off|WDDM|TCC|MCDM|N/A)?\s*\|\s*[\dA-Fa-f]{4,8}:\w\w:\w\w\.\d"
 USE = r"\|\s*(?:(\d{1,7})MiB\s*/\s*(\d{1,7})MiB|[^|]{0,30})\s*\|\s*(?:(\d{1,3})\s?%|N/A|ERR!|Not Supported)\s"
@@ -49,7 +49,7 @@ class Screens:
                 screen = self.screens[-1]
                 screen.pct[self._open] = use[3] and int(use[3])
                 screen.used_mib[self._open] = use[1] and int(use[1])
-                screen.quotes[self._open] = number, printable(line)
+                screen.quotes[self._open] = quoted(number, line)
                 self._open = ""
             elif self.screens and (process := re.search(PROCESS, line)):
                 self.screens[-1].processes.setdefault(process[2], []).append(process[1])

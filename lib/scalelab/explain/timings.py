@@ -202,10 +202,10 @@ def read(tables: list[Table], wanted: str | None) -> Iterator[Evidence]:
             lines = {"header": table.header.quote, "first": rows[each.runs[0]], "last": rows[each.runs[-1]]}
             if table.captions:
                 lines["caption"] = table.captions[0][0]
-            evidence.quotes |= {f"{topic} {each.name}": quoted(line) for topic, line in lines.items()}
+            evidence.quotes |= {f"{topic} {each.name}": quoted(*line) for topic, line in lines.items()}
     left_out = set(rows).difference(*(each.runs for each in described))
     if left_out:
-        evidence.quotes["left out"] = quoted(rows[min(left_out)])
+        evidence.quotes["left out"] = quoted(*rows[min(left_out)])
     if described:
         evidence.facts = series.facts(described) | {"rows": len(rows), "rows_left_out": len(left_out)}
         yield evidence

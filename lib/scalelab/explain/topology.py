@@ -8,7 +8,7 @@ from itertools import combinations
 from msgspec import Struct
 
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, Parts, Quotes, attempt, printable
+from scalelab.explain.record import Evidence, Parts, Quotes, attempt, quoted
 
 LINK = r"NV\d{1,3}|PIX|PXB|PHB|NODE|SYS|SOC|C2C"
 P2P_STATUS = r"OK|CNS|GNS|TNS|NS|U|DR"
@@ -39,7 +39,7 @@ class Topologies:
                     self.matrices.append(self._open[label])
                 if found[1]:
                     self._open[label].rows[found[1]] = re.findall(r"\w+", found[2])
-                    self._open[label].quotes[found[1]] = number, printable(found[0])
+                    self._open[label].quotes[found[1]] = quoted(number, found[0])
 
     def result(self) -> Parts:
         """Of machines that are alike, the first."""

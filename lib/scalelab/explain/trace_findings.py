@@ -19,12 +19,12 @@ LATE_SHARE, LATE_RATIO = 0.1, 0.6  # the others wait this much of a step longer,
 def trace_jobs(traces: Parts) -> list[Parts]:
     """Traces belong together if they are different ranks' views of the same steps. A rank's second is another job's."""
     jobs = defaultdict(list)
-    seen = Counter[str]()
+    seen = Counter[object]()
     for trace in sorted(traces, key=lambda each: each.facts["rank"] or 0):
         job = str([trace.facts[name] for name in ("world_size", "backend", "device", "steps")])
         rank = trace.facts["rank"]
-        seen[f"{job} {rank}"] += 1
-        jobs[job, rank is None, seen[f"{job} {rank}"]].append(trace)
+        seen[job, rank] += 1
+        jobs[job, rank is None, seen[job, rank]].append(trace)
     return list(jobs.values())
 
 

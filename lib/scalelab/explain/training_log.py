@@ -29,7 +29,7 @@ MOST_ALIKE = 200
 THEN_EVERY = 50
 MOST_RUNS = 200
 MOST_STEPS_PER_S = 2000  # a faster bar counts bytes or files
-DIGITS_AND_SIGNS = re.compile(r"[\d\W]+")
+DIGITS_AND_SIGNS = bytes(range(65))  # all that ASCII has before its letters
 
 
 class Reading(NamedTuple):
@@ -53,7 +53,7 @@ class Section(Struct):
 
     def add(self, settings: Numbers, line: Line) -> None:
         self.settings |= settings
-        if settings.keys() - {"launch", "began"}:
+        if settings:
             self.lines.append(line)
 
     def only_prepared(self) -> bool:
@@ -77,7 +77,7 @@ class TrainingLog:
         self.quotes: Quotes = {}
         self._title = ""
         self._measure = ""
-        self._alike = Counter[str]()
+        self._alike = Counter[bytes]()
 
     def feed(self, first: int, text: str) -> None:
         is_long = first > 1 or len(text) > LONG_BYTES
@@ -86,7 +86,7 @@ class TrainingLog:
         for number, line in enumerate(text.split("\n"), first):
             if "NCCL INFO" in line:
                 continue
-            shape = DIGITS_AND_SIGNS.sub("", line[:200])
+            shape = line[:200].encode("ascii", "ignore").translate(None, DIGITS_AND_SIGNS)
             self._alike[shape] += 1
             seen = self._alike[shape]
             if (seen <= MOST_ALIKE or not seen % THEN_EVERY) and len(self.sections) <= MOST_RUNS:
@@ -110,11 +110,12 @@ class TrainingLog:
             post.note(self.post, *line)
 
     def _typed(self, said: typed.Typed, line: Line) -> None:
+        # The settings above a count may be of another run, and are forgotten.
         if said.workers:
+            self.next = Section(labels=_labels(line[1].partition(":")[0]) | {"variant": said.name})
             if self.batches and not said.numbers:
                 self.next.add(*self.batches[-1])
             self.next.add(said.numbers | {said.unit: said.workers}, line)
-            self.next.labels = _labels(line[1].partition(":")[0]) | {"variant": said.name}
         else:
             if said.numbers:
                 self.next.add(said.numbers, line)
@@ -128,7 +129,7 @@ class TrainingLog:
     def _logged(self, entry: Entry, line: Line) -> None:
         if entry.shape == "command":
             self.next.labels = _labels(line[1]) | self.next.labels
-            self.quotes = dict.fromkeys(re.findall(SWITCH, line[1]), quoted(line)) | self.quotes
+            self.quotes = dict.fromkeys(re.findall(SWITCH, line[1]), quoted(*line)) | self.quotes
         elif "batch" in self.next.settings:  # a later one is for validation
             entry.settings.pop("batch", None)
         if "began" in entry.settings and self.sections and self.sections[-1].only_prepared() and not self.next.settings:
@@ -137,7 +138,7 @@ class TrainingLog:
         self.next.add(entry.settings, line)
         for speed in entry.speeds:
             if speed.is_in_doubt:
-                self.quotes.setdefault("unclear", quoted(line))
+                self.quotes.setdefault("unclear", quoted(*line))
             elif parsed := speed.parsed(line[0]):
                 meaning, per_s = parsed
                 key = entry.shape, entry.length, speed.label, meaning.quantity

@@ -31,5 +31,5 @@ class Speed(NamedTuple):
     @property
     def is_in_doubt(self) -> bool:
         """Thousands are likely of samples or milliseconds, and not of steps or seconds."""
-        is_large = re.search(rf"\b(?:{SAMPLE}|ms|throughput)\b", words(" ".join(self)))
-        return bool(re.fullmatch(IN_DOUBT, self.value) and not is_large)
+        is_large = rf"\b(?:{SAMPLE}|ms|throughput)\b"
+        return bool(re.fullmatch(IN_DOUBT, self.value) and not re.search(is_large, words(" ".join(self))))
