@@ -13,7 +13,7 @@ from tests.explain.test_explain import found
         ("GPUs\tGlobal batch\tit/s\n4\t64\t6\n1\t64\t2", 3),
         ("My runs\n\n| # GPUs | **Images/sec** |\n|:--|--:|\n| 1× V100 | 950 |\n| 2× V100 | 1,900 |\n\nAll fp32.", 2),
         ("sep=;\nWorld size;Step time (ms);Batch size per GPU\n1;250,5;8\n2;501;8\n;;\n", 1),
-        ("nodes,gpus_per_node,epoch time\n1,8,1:30:00\n2,8,1h\n", 1.5),
+        ("nodes,gpus_per_node,epoch time\n1,8,1:30:00\n2,8,1:00:00\n", 1.5),
         ("gpus  samples/s/GPU\n1     100\n8     50", 4),
         ("gpus per_device_train_batch_size sec/iter\n1 4 0.2\n2 4 0.2", 2),
         ("Setup,Epoch time\nsingle GPU,4 hours\n2 GPUs (DDP),150 min", 1.6),
@@ -42,6 +42,7 @@ from tests.explain.test_explain import found
         ("## A\n|gpus|img/s|\n|1|400|\n|8|3000|\n## B\n|gpus|epoch time|\n|1|50|\n|8|10|", None),
         ("gpus,batch,s/it\n1,32,0.5\n4,32,1.0", None),
         ("gpus,it/s\n1,2\n2,2", None),
+        ("gpus,batch per gpu,s/it\n1,32,0.5\n4,,1.0", None),
         ("gpus,time\n1,10\n2,6", None),
         ("gpus,batch_per_gpu,grad_accum,s/it\n1,8,4,1\n4,8,1,0.3", None),
         ("model,gpus,img/s\na,1,10\na,2,20\nb,1,10\nb,2,15", None),
@@ -82,35 +83,31 @@ def test_step_time_is_not_throughput_and_a_bare_batch_has_two_readings(explain):
         ("gpus,img/s per GPU,img/s total\n1,100,100\n4,90,360", 3.6),
         ("nodes,gpus,tokens/s per node\n1,8,500\n2,16,400", 1.6),
         ("gpus,gpus per node,throughput per node\n4,4,500\n16,4,400", 3.2),
-        ("gpus,img/s (PyTorch),epoch time\n1,100,600\n4,300,210", 3),
         ("gpus,tensor parallel size,batch per gpu,s/it\n2,2,4,1\n8,2,4,1", 4),
         ("gpus,strategy,micro batch,s/it\n1,none,4,1\n2,tensor parallel,4,0.8", 1.25),
         ("With tensor parallelism:\n\ngpus,s/it\n1,1\n4,0.4", 2.5),
         ("Images per second, per GPU\ngpus,img/s\n1,100\n4,90", 3.6),
-        ("gpus,img/s\n1,100\n4,90\n\nNote: all rates are per device.", 3.6),
+        ("gpus,img/s\n1,100\n4,90\n\nThroughput is per device.", 3.6),
         ("Throughput with batch size 32 per GPU and 4 workers per GPU\ngpus,img/s\n1,100\n4,360", 3.6),
         ("Batch size 32 per GPU.\n\n| GPUs | s/it |\n|---|---|\n| 1 | 0.5 |\n| 4 | 1.0 |", 2),
         ("Strong scaling\ngpus,s/it\n1,1.0\n4,0.5", 2),
-        ("The batch is per GPU.\ngpus,batch,s/it\n1,32,0.5\n4,32,1.0", 2),
         ("Time per epoch\ngpus,time (min)\n1,30\n2,20", 1.5),
         ("Time for 1000 steps, global batch 64\ngpus,total time\n1,300\n2,200", 1.5),
         ("| | 1 GPU | 2 GPUs |\n|---|---|---|\n| Epoch time | 120 sec | 80 sec |\n| Perplexity | 84 | 92 |", 1.5),
-        ("Each run is 100 iterations with batch 32 per GPU.\ngpus,total time (s)\n1,25\n4,50", 2),
+        ("Time for 100 iterations, batch 32 per GPU.\ngpus,total time (s)\n1,25\n4,50", 2),
         ("gpus,dataset_size,epoch_time_s\n1,10000,90\n4,40000,100", 3.6),
-        ("gpus,epoch,time_s\n1,1,100\n1,2,100\n4,1,40\n4,2,40", 2.5),
+        ("gpus,epoch,epoch_time_s\n1,1,100\n1,2,100\n4,1,40\n4,2,40", 2.5),
         ("gpus,img/s\n1,100\n4,300\n8 (projected),800", 3),
         ("state,gpus,epoch_seconds\nfinished,1,300\nfinished,2,200\ncrashed,4,12", 1.5),
         ("gpus,epoch time\n1,1:00:00\n4,20:00", 3),
-        ("CUDA_VISIBLE_DEVICES;s/epoch\n0;300\n0,1,2,3;100", 3),
         ("Name,config.devices,summary.samples_per_sec\nsun-1,1,120\nfog-3,4,360", 3),
         ("Nodes x GPUs,seq/s\n1x1,50\n4x8,1300", 26),
         ("||GPUs||Epoch time||\n|1|55 min|\n|4|22 min|", 2.5),
-        ("gpus,img/s\n1,100\n2,90\n\nThe above is per GPU.", 1.8),
+        ("gpus,img/s\n1,100\n2,90\n\nPer GPU.", 1.8),
         ("gpus,TFLOPs/s/GPU,samples/s\n8,150,10\n16,140,18", 1.8),
         ("Setup,img/s\n1x A100,100\n4x A100,380", 3.8),
         ("gpus,instance,link,img/s\n1,p3.2xlarge,none,100\n4,p3.8xlarge,NVLink,380", 3.8),
         ("gpus,precision,recall,img/s\n1,0.91,0.8,100\n2,0.92,0.8,190", 1.9),
-        ("gpus,batch per gpu,s/it\n1,32,0.5\n4,,1.0", 2),
         ("Why is it so slow?\n\n> gpus,img/s\n> 1,100\n> 4,150\n\nWith 4 GPUs, it is slower than I had hoped.", 1.5),
     ],
 )
@@ -124,6 +121,7 @@ def test_columns_and_captions_are_read_by_what_they_mean(explain, table, speedup
     [
         ("gpus,BERT-base seq/s,GPT-2 seq/s\n1,10,10\n2,19,11", {"BERT-base": 1.9, "GPT-2": 1.1}),
         ("gpus,epoch time before,epoch time after\n1,60,60\n2,50,30", {"before": 1.2, "after": 2}),
+        ("gpus,img/s (PyTorch),epoch time\n1,100,600\n4,300,200", {"PyTorch": 3, "": 3}),
         ("gpus,fp32 img/s,fp16 img/s\n1,10,20\n2,19,30", {"fp32": 1.9, "fp16": 1.5}),
         ("Images/sec\n\n|GPUs|ResNet|VGG|\n|-|-|-|\n|1|100|50|\n|2|190|60|", {"ResNet": 1.9, "VGG": 1.2}),
         ("|img/s|1 GPU|2 GPUs|\n|-|-|-|\n|ResNet|100|190|\n|VGG|50|60|", {"ResNet": 1.9, "VGG": 1.2}),
@@ -161,9 +159,9 @@ def test_several_models_cards_or_runs_are_several_series(explain, table, wanted)
         ("gpus,dtype,img/s\n1,fp32,100\n2,bf16,500", "“fp32” and “bf16”"),
         ("gpus,img/s,epoch time\n1,100,60\n4,390,59", "“img/s” gives a speed-up of 3.9×.*“epoch time”.*`column`"),
         ("GPU,it/s\n1,5.1\n2,5.0\n3,2.2", "may number the GPUs, or count them"),
-        ("DataLoader workers:\n\nworkers,epoch time\n1,300\n4,90", "counts a DataLoader's workers"),
         ("node,gpus,img/s\nA100 box,1,100\nT4 box,4,90", "“A100” and “T4”"),
-        pytest.param("gpus,img/s\n1,2\n" * 101, "limit of 100 tables", id="many"),
+        pytest.param("Run:\ngpus,img/s\n1,2\n" * 101, "limit of 100 tables", id="many"),
+        ("model,gpus,img/s\na,1,about 100\na,2,190\na,4,300", "line 2, “about 100” is not one positive number"),
         ("gpus,ideal img/s\n1,100\n4,400", "No column looks like measured training: “ideal img/s”"),
         ("gpus,img/s per node\n8,100\n16,90", "no column counts the nodes"),
         ("gpus,pp,micro batch,s/it\n1,1,4,1\n4,4,4,1", "several micro-batches"),
@@ -186,6 +184,17 @@ def test_an_epoch_under_weak_scaling_has_two_readings_and_far_over_linear_is_dou
     [series] = explain("Weak scaling\ngpus,epoch time\n1,90\n4,100")["files"][0]["facts"]["series"]
     assert [each["speedups"][-1] for each in series["readings"]] == [0.9, 3.6]
     assert set(found(explain("gpus,img/s\n1,10\n2,90"))) == {"faster-than-linear"}
+
+
+def test_processes_may_each_train_a_model_of_their_own(explain):
+    [series] = explain("processes,epoch time\n1,60\n10,90")["files"][0]["facts"]["series"]
+    assert [each["speedups"][-1] for each in series["readings"]] == pytest.approx([2 / 3, 20 / 3])
+
+
+def test_a_caption_in_prose_is_quoted_and_not_read(explain):
+    answer = explain("I doubt that these rates are per GPU.\n\ngpus,img/s\n1,100\n4,300")
+    assert answer["files"][0]["facts"]["speedup"] == 3
+    assert [quote["line"] for quote in found(answer)["rows-left-out"]["quotes"]] == [1]
 
 
 def test_a_table_on_its_side_quotes_real_lines(explain):

@@ -1,8 +1,10 @@
 """Splits a table as people type, paste or export it, and reads the numbers in its cells."""
 
 import csv
+import math
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from scalelab.explain.files import Unreadable
@@ -12,7 +14,15 @@ DELIMITERS = ("\t", "|", ";", ",", "  ", " ")
 NUMBER = re.compile(
     r"(?:\d{1,3}(?:[ '’_]\d{3})+(?!\d)(?:[.,]\d+)?|\d(?:[\d.,]*\d)?|[.,]\d+)(?:[eE][+-]?\d{1,2}(?!\d))?"
 )
-SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+PRODUCT = r"(\d{1,5}) ?(?:nodes? ?)?[x×*] ?(\d{1,3})(?= ?gpu| |$)"
+WHOLE = r"(\d{1,3}(?:[ ,.'’]\d{3}){1,2}|\d{1,7})(?:[.,]0{1,2})?(?: ?[x×(].*| ?[a-z]{2}.*| [a-z]\d.*)?$"
+COUNT = rf"{PRODUCT}|(?!.*(?:each|per\b))(?:(?:|.*?\(|\D+ )(\d{{1,7}}) ?[x×]? ?gpus?\b|(?!\d+ ?node){WHOLE})"
+COUNT_OF_NODES = f"{PRODUCT}|{WHOLE}"
+DECORATION = r"""[*`]|^\s*=?["']|["']\s*$"""
+REMARK = r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*|^#.*"  # "#DIV/0!" is a spreadsheet's way to say none
+CLOCK = r"^(?:(\d+):(?=\d\d:))?(\d+):(\d\d?(?:[.,]\d+)?)$"
+SCALE = r"(?<=\d) ?([kKMB])(?![A-Za-z])"  # a lower-case m is minutes
+SECONDS = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 SPELLINGS = {
     r"micro ?sec(?:ond)?s?|usecs?": "us",
     r"milli ?sec(?:ond)?s?|msecs?|millis": "ms",
@@ -20,16 +30,24 @@ SPELLINGS = {
     r"min(?:ute)?s?": "m",
     r"hours?|hrs?": "h",
     r"days?": "d",
+    r"[fs]ps": "samples per s",
+    r"[tw]ps": "tokens per s",
 }
 # The part of a GPU's name that tells it from others.
-CARD = re.compile(
+CARD = (
     r"(?i:(?<![a-z\d.])|(?<=\dx)|(?<=[rg]tx))"
     r"((?i:[ahvp][1-9]00|g?[bh]200|a[2-6]000|a[134]0g?|l40?s?|t4|[kp][48]0|mi\d{3}x?|titan ?(?:xp?|v|rtx)?)"
     r"|[1-5]0[6-9]0(?i: ?ti)?)s?(?![A-Za-z\d]|[.,]\d)"
 )
-SENTENCE = re.compile(r"(?i)\b(?:the|is|are|was|were|it(?! ?/)(?<!/it)|i|we|but|why|than|that|this|takes?|took)\b")
+# Signs of a sentence. They only ever keep a line from being read.
+SENTENCE = re.compile(
+    r"(?i)(?<![\w/.-])(?:the(?! model:)|is|are|was|were|be|been|i|we|my|our|you|but|why|than|that|this|if|so|or|because"
+    r"|not|never|only|just|about|maybe|\w+(?:ful|al|ab|ib|sad|ugh)ly|\w+n['’]t|(?:sh|w|c)ould|will|might|must|can|ha[sd]|have"
+    r"|hop(?:e[sd]?|ing)|expect\w*|wish|want\w*|goal|target|claim\w*|says?|g[eo]ts?|g[ia]ves?|needs?|takes?|reach\w*)(?![\w/-])"
+    r"|\w[?!](?:\s|$)"
+)
 # Lines of nvidia-smi, NCCL and the like, which are full of numbers that are no timings.
-FOREIGN = re.compile(
+FOREIGN = (
     r"NCCL (?:INFO|WARN)|Pwr:Usage|Bus-Id|W */ *\d+W|[0-9A-F]{4}:[0-9A-F]{2}:[0-9A-F]{2}\.\d|Process name|D\\D"
     r"|pciBusID|GPU\d+\s+(?:X|GPU\d|NV\d|P[IXH][XB]|SYS|NODE)\b|utilization\.gpu|#.* sm |busbw|Self CPU"
     r"|^\s*[GC]PU\s+0\s|\btime\.time\(|=\w+\):$"
@@ -41,33 +59,38 @@ class Row(NamedTuple):
     text: str
     cells: list[str]
 
+    @property
+    def quote(self) -> tuple[int, str]:
+        return self.line, self.text
+
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
 
 
-def splits(text: str, first: int) -> Iterator[tuple[str, list[Row]]]:
-    """The rows under each delimiter that they could have. `first` is the first line's number."""
-    text = re.sub("[│┃║]", "|", text)
-    lines = text.split("\n")
+Rows = list[Row]
+
+
+def split(line: str, delimiter: str) -> list[str]:
+    if delimiter in ("  ", " "):
+        cells = re.split(f"{delimiter}+", line.strip())
+    else:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [" ".join(re.sub(DECORATION, "", cell).split()) for cell in cells]
+
+
+def splits(lines: list[str], first: int) -> Iterator[tuple[str, Rows]]:
+    """The rows, without rules and empty ones, under each delimiter that they could have. `first` is a line's number."""
+    kept = [
+        (number, re.sub(r"[│┃║]|\|\|(?=(?:[^|]+\|\|)*$)", "|", line))
+        for number, line in enumerate(lines, first)
+        if re.search(r"[^\W_]", line)
+    ]
     for delimiter in DELIMITERS:
-        if delimiter not in text:
-            continue
-        rows = []
-        if delimiter.isspace() and delimiter != "\t":
-            parsed = [(number, re.split(f"{delimiter}+", line.strip())) for number, line in enumerate(lines, 1)]
-        else:
-            reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
-            try:
-                parsed = [(reader.line_num, cells) for cells in reader]
-            except csv.Error:
-                continue
-        for number, cells in parsed:
-            cells = [" ".join(re.sub(r"[*`]|^\s*=?[\"']|[\"']\s*$", "", cell).split()) for cell in cells]
-            if re.search(r"\w", "".join(cells).replace("_", "")):  # not a rule, or an empty row
-                rows.append(Row(first + number - 1, lines[number - 1], cells))
-        yield delimiter, rows
+        if any(delimiter in line for _, line in kept):
+            yield delimiter, [Row(number, line, split(line, delimiter)) for number, line in kept]
 
 
+@lru_cache(4096)
 def words(text: str) -> str:
     """Lower-case words with single spaces, "per" for a slash, and time units in their short form."""
     text = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", text).lower().replace("/", " per ").replace("#", " num ")
@@ -79,53 +102,41 @@ def words(text: str) -> str:
 
 def card(text: str) -> str:
     """Such as "A100" or "1080TI", if the text names one."""
-    return next((name.upper().replace(" ", "") for name in CARD.findall(text)), "")
+    return next((name.upper().replace(" ", "") for name in re.findall(CARD, text)), "")
 
 
-def count(cell: str, of_nodes: bool = False) -> int | None:
-    """The workers in a cell such as "8", "1,024", "4.0", "2 x 8", "2× V100" or "2 nodes (16 GPUs)"."""
+def count(cell: str, of_nodes: bool = False) -> int:
+    """The workers in a cell such as "8", "1,024", "4.0", "2 x 8", "2× V100" or "2 nodes (16 GPUs)", or 0."""
     cell = re.sub(r"^(?:single|one)\b", "1", cell[:100].lower())
-    if CARD.match(cell):
-        return None
+    if re.match(CARD, cell) or SENTENCE.search(cell.partition("(")[0]):
+        return 0
     if re.fullmatch(r"\d(?:\.\d+)?e\+?0?\d", cell):
-        cell = f"{float(cell):g}"
-    if found := re.match(r"(\d{1,5}) ?(?:nodes? ?)?[x×*] ?(\d{1,3})(?= ?gpu| |$)", cell):
-        return int(found[1]) * int(found[2]) or None
-    if not of_nodes and re.search(r"each|per\b", cell):
-        return None
-    if not of_nodes and (found := re.search(r"(?:^|\(|^[^\d]+ )(\d{1,7}) ?[x×]? ?gpus?\b", cell)):
-        return int(found[1]) or None
-    found = re.fullmatch(
-        r"(\d{1,3}(?:[ ,.'’]\d{3}){1,2}|\d{1,7})(?:[.,]0{1,2})?( ?[x×(].*| ?[a-z]{2}.*| [a-z]\d.*)?", cell
-    )
-    if not found or (not of_nodes and (found[2] or "").strip().startswith("node")):
-        return None
-    return int(re.sub(r"\D", "", found[1])) or None
+        return int(float(cell))
+    found = re.match(COUNT_OF_NODES if of_nodes else COUNT, cell)
+    return math.prod(int(re.sub(r"\D", "", part)) for part in found.groups() if part) if found else 0
 
 
 def decimal_mark(cells: list[str]) -> str:
     """ "." or ",", if any cell shows which it is. "1,234" and "1.234" do not."""
-    for cell in cells:
-        for number in NUMBER.findall(cell):
-            if marks := re.findall("[.,]", number):
-                if len(marks) > 1 and len(set(marks)) == 1:
-                    return "." if marks[0] == "," else ","
-                if len(marks) > 1 or not re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number):
-                    return str(marks[-1])
+    for number in NUMBER.findall(" ; ".join(cells)):
+        if re.fullmatch(r"\d+(?:,\d{3}){2,}|\d+(?:\.\d{3}){2,}", number):
+            return "." if "," in number else ","
+        if not re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}|[^.,]*", number):
+            return str(re.findall("[.,]", number)[-1])
     return ""
 
 
-def column_mark(cells: list[tuple[int, str]], table_mark: str, delimiter: str) -> str:
+def column_mark(cells: list[tuple[int, str]], table_mark: str = "") -> str:
     """The decimal mark for a column of (line, cell). Refuses to guess where the guess would change a ratio."""
     if mark := decimal_mark([cell for _, cell in cells]) or table_mark:
         return mark
-    numbers = [(line, found[0]) for line, cell in cells if (found := NUMBER.search(cell))]
-    plain = [float(re.sub(r"[ '’_]", "", number)) for _, number in numbers if not re.search("[.,]", number)]
+    numbers = [(line, number) for line, cell in cells for number in NUMBER.findall(cell)[:1]]
+    plain = [to_float(number, ".", line) for line, number in numbers if not re.search("[.,]", number)]
+    # Beside 950, nobody means 1,800 as 1.8; beside 2, nobody means 1.250 as 1250.
     for line, number in numbers:
-        # Beside 950, nobody means 1,800 as 1.8; beside 2, nobody means 1.250 as 1250.
-        if plain and (("." in number and max(plain) >= 100) or ("," in number and max(plain) < 100)):
+        if plain and ("." if max(plain) >= 100 else ",") in number:
             raise Unreadable(f"On line {line}, “{number}” may be a fraction or thousands. Write it without doubt.")
-    return "," if delimiter == ";" and not plain and any("," in number for _, number in numbers) else "."
+    return "."
 
 
 def to_float(number: str, mark: str, line: int) -> float:
@@ -135,19 +146,23 @@ def to_float(number: str, mark: str, line: int) -> float:
     return float(re.sub("[.,]", "", whole) + (f".{fraction}" if fraction else ""))
 
 
-def amount(cell: str, mark: str, line: int) -> tuple[float, str] | None:
-    """A cell's value and its own unit, which for a time such as 1:02:03 or 1h 30m is "s". None if it has no number."""
-    cell = re.sub(r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*", "", cell.replace("−", "-"))
-    if cell.startswith("#") or not (numbers := NUMBER.findall(cell)):  # "#DIV/0!" is a spreadsheet's way to say none
+def unit_of(cell: str) -> str:
+    """A cell's own, which for a time such as 1:02:03 or 1h 30m is "s"."""
+    _, *units = NUMBER.split(re.sub(SCALE, "", re.sub(REMARK, "", cell)))
+    return "s" if len(units) > 1 else words("".join(units))
+
+
+def amount(cell: str, mark: str, line: int) -> float | None:
+    """A cell's value, in its own unit. None if it has no number."""
+    cell = re.sub(REMARK, "", cell.replace("−", "-"))
+    cell = re.sub(CLOCK, r"0\1h \2m \3s", cell)
+    values = [to_float(number, mark, line) for number in NUMBER.findall(cell)]
+    lead, *units = map(words, NUMBER.split(cell))
+    if not values:
         return None
-    lead, *units = (words(part) for part in NUMBER.split(cell))
-    values = [to_float(number, mark, line) for number in numbers]
-    if re.fullmatch(r"\d+:\d\d(?::\d\d?)?(?:[.,]\d+)?", cell):
-        return sum(value * 60**power for power, value in enumerate(reversed(values))), "s" if len(values) == 3 else ":"
-    if len(values) > 1 and all(unit in SECONDS for unit in units) and not lead:
-        return sum(value * SECONDS[unit] for value, unit in zip(values, units, strict=True)), "s"
+    if len(values) > 1 and SECONDS.keys() >= set(units) and not lead:
+        return sum(value * SECONDS[unit] for value, unit in zip(values, units, strict=True))
     if len(values) > 1 or lead or re.search("[-<>%]", NUMBER.sub("", cell)):
         raise Unreadable(f"On line {line}, “{printable(cell, 40)}” is not one positive number.")
-    if suffix := re.search(r"\d ?([kKMB])(?![A-Za-z])", cell):  # a lower-case m is minutes
-        return values[0] * {"K": 1e3, "M": 1e6, "B": 1e9}[suffix[1].upper()], words(cell[suffix.end() :])
-    return values[0], units[0]
+    scale = re.search(SCALE, cell)
+    return values[0] * ({"K": 1e3, "M": 1e6, "B": 1e9}[scale[1].upper()] if scale else 1)

@@ -1,8 +1,10 @@
 """`explain_files`, and the explanation that it returns."""
 
 import os
-from collections import Counter
+import re
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -14,17 +16,19 @@ from scalelab.explain import (
     hardware_findings,
     nccl_findings,
     p2p_test,
+    post,
     profile_table,
     questions,
+    series,
     speed_findings,
     speeds,
     trace_findings,
 )
 from scalelab.explain.files import expanded, find
 from scalelab.explain.reading import read_file
-from scalelab.explain.record import Evidence, printable
+from scalelab.explain.record import Evidence, Facts, Parts, printable
 from scalelab.results.findings import Finding
-from scalelab.results.format import Stored
+from scalelab.results.format import Stored, six_digits
 from scalelab.results.paths import PathLike
 from scalelab.results.words import plural
 
@@ -41,7 +45,7 @@ ALONE = {
 
 
 class Readings(Stored):
-    files: list[Evidence]  # a file that holds several kinds has several in a row, under one name
+    files: Parts  # a file that holds several kinds has several in a row, under one name
 
 
 def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = None) -> "Explanation":
@@ -51,18 +55,20 @@ def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = 
     """
     if not isinstance(column, str | None):
         raise BadInput(f"`column` is a header's text, and not {column!r}.")
-    given: list[Any] = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+    given: Any = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):
         raise BadInput(f"Give a file, a folder or a list of them to explain, and not {paths!r}.")
     files = {path: (name, error) for each in given for match in expanded(each) for path, name, error in find(match)}
-    found: list[Evidence] = []
+    found: Parts = []
     named: dict[str, str] = {}
     for path, (name, error) in files.items():
         name = printable(name) or "."
-        name += f" ({len(named) + 1})" if name in named else ""
+        if name in named:
+            name += f" ({len(named) + 1})"
         named[name] = path
         for evidence in [Evidence(kind="unknown", error=error)] if error else read_file(path, column):
-            found.append(evidence.model_copy(update={"name": name}))
+            evidence.name = name
+            found.append(evidence)
     if all(evidence.error for evidence in found):
         reasons = [f"{printable(named[each.name])}: {each.error}" for each in found[:20]]
         raise BadInput("\n".join(reasons))
@@ -72,40 +78,48 @@ def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = 
     return Explanation(Readings(scalelab=__version__, study="explanation", files=found), named)
 
 
-def _findings(files: list[Evidence]) -> list[Finding]:
-    def of(kind: str) -> list[Evidence]:
-        return [each for each in files if each.kind == kind]
-
-    nvlinked = nccl_findings.nvlinked(of("topology"))
-    found = list(nccl_findings.findings(of("nccl-log"), nvlinked))
-    found += [finding for each in of("nccl-tests") for finding in hardware_findings.nccl_tests(each, nvlinked)]
+def _findings(files: Parts) -> list[Finding]:
+    of = defaultdict(list)
+    for each in files:
+        of[str(each.kind)].append(each)
+    topologies = of["topology"]
+    nvlinked = hardware_findings.nvlinked(topologies)
+    has_series = any(each.series() for each in files)
+    found = [post.finding(each, has_series) for each in of["prose"]]
+    found += nccl_findings.findings(of["nccl-log"], nvlinked)
+    for each in of["nccl-tests"]:
+        found += hardware_findings.nccl_tests(each, nvlinked)
     quoted = {quote.file for finding in found for quote in finding.quotes if quote.text.startswith("GPU0")}
-    if len(of("topology")) > len(names := {each.name for each in of("topology")}):
-        message = f"{', '.join(sorted(names))}: there are {len(of('topology'))} topologies, read as different machines."
+    names = sorted({each.name for each in topologies})
+    if len(topologies) > len(names):
+        message = f"{', '.join(names)}: there are {len(topologies)} topologies, read as different machines."
         found.append(Finding("several-machines", "info", message, ""))
-    for each in of("topology"):  # one that strengthened another finding needs none of its own
-        found += hardware_findings.topology(each) if each.name not in quoted else []
-    found += [finding for job in trace_findings.trace_jobs(of("trace")) for finding in trace_findings.traces(job)]
-    found += [finding for kind, find in ALONE.items() for each in of(kind) for finding in find(each)]
-    for each in of("unknown"):
+    for each in topologies:
+        if each.name not in quoted:  # one that strengthened another finding needs none of its own
+            found += hardware_findings.topology(each)
+    for job in trace_findings.trace_jobs(of["trace"]):
+        found += trace_findings.traces(job)
+    found += [finding for kind, find in ALONE.items() for each in of[kind] for finding in find(each)]
+    for each in of["unknown"]:
         found.append(
-            Finding("unreadable-file", "warning", f"{each.name}: {each.error}".replace("`column`", "--column"), "")
+            each.finding("unreadable-file", "warning", f"{each.name}: {each.error}".replace("`column`", "--column"), "")
         )
     return by_severity(found)
 
 
-def _facts(parts: list[Evidence]) -> dict[str, Any]:
-    """Of a whole file. The first part's win, but a speed-up must be that of every part that has one."""
-    facts = {name: value for each in reversed(parts) for name, value in each.facts.items()}
-    if len(timed := [each.facts for each in parts if each.facts.get("series")]) > 1:
-        facts["series"] = [series for each in timed for series in each["series"]]
-        if any(each["speedup"] and abs(each["speedup"] / (facts["speedup"] or 1e-9) - 1) > 0.05 for each in timed):
-            facts |= {"speedup": None, "efficiency": None}
-    return facts
+def _facts(parts: Parts) -> Facts:
+    """Of a whole file. The first part's win, but the series are those of all parts."""
+    facts = dict(ChainMap(*(each.facts for each in parts)))
+    found = [one for each in parts for one in each.series()]
+    return facts | series.facts(found) if found else facts
 
 
 def _where(evidence: Evidence) -> str:
     return evidence.kind + f" from line {evidence.line}" * bool(evidence.line)
+
+
+def _text(fact: object) -> str:
+    return "not stated" if fact is None else printable(re.sub(r"[][{}']", "", str(six_digits(fact))))
 
 
 class Explanation(Answer):
@@ -114,12 +128,10 @@ class Explanation(Answer):
     def __init__(self, result: Readings, paths: dict[str, str] | None = None) -> None:
         super().__init__(result)
         self._paths = paths or {}  # they are not stored, so that a page can be shared
+        self._files = [list(parts) for _, parts in groupby(result.files, lambda each: each.name)]
         self.findings = _findings(result.files)
 
-    def _files(self) -> list[list[Evidence]]:
-        return [list(parts) for _, parts in groupby(self.result.files, lambda each: each.name)]
-
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> Facts:
         files = [
             {
                 "path": self._paths.get(main.name, main.name),
@@ -129,28 +141,37 @@ class Explanation(Answer):
                 "parts": [{"kind": each.kind, "line": each.line, "facts": each.facts} for each in (main, *more)],
                 "error": main.error or None,
             }
-            for main, *more in self._files()
+            for main, *more in self._files
         ]
         return {"files": files, "findings": [finding.as_dict() for finding in self.findings]}
 
     def _heading(self) -> tuple[str, str, str]:
-        files, counts = self._files(), Counter(each.severity for each in self.findings if each.severity != "info")
+        counts = Counter(each.severity for each in self.findings if each.severity != "info")
         tally = " and ".join(plural(count, level) for level, count in counts.items()) or "no problem"
-        title = f"What does {files[0][0].name} say?" if len(files) == 1 else f"What do these {len(files)} files say?"
-        return f"A scalelab explanation: {tally}", title, "".join(finding.message for finding in self.findings[:1])
+        files = len(self._files)
+        title = f"What does {self.result.files[0].name} say?" if files == 1 else f"What do these {files} files say?"
+        return f"A scalelab explanation: {tally}", title, self.findings[0].message if self.findings else ""
 
     def __str__(self) -> str:
         lines = []
         for finding in self.findings:
             lines.append(paragraph(f"{finding.severity.capitalize()} ({finding.id}): {finding.message}", "  "))
             lines += [f"    {quote}" for quote in finding.quotes]
-            lines += [paragraph(f"  Remedy: {finding.remedy}", "  "), ""] if finding.remedy else [""]
-        read = [f"  {parts[0].name}: {', '.join(map(_where, parts))}" for parts in self._files()]
-        read = read if len(read) <= 12 else [*read[:10], f"  and {len(read) - 10} more files"]
+            if finding.remedy:
+                remedy, *form = finding.remedy.split("\n")
+                lines.append("\n    ".join([paragraph(f"  Remedy: {remedy}", "  "), *form]))
+            lines.append("")
+        read = [f"  {parts[0].name}: {', '.join(map(_where, parts))}" for parts in self._files]
+        if len(read) > 12:
+            read[10:] = [f"  and {len(read) - 10} more files"]
         return "\n".join([*lines, "Read:", *read])
 
     def _show_findings(self, display: Any) -> None:
-        display.show_findings(self.findings)
+        for finding in self.findings:
+            remedy, _, form = finding.remedy.partition("\n")
+            display.show_findings([replace(finding, remedy="") if form else finding])
+            if form:
+                display.show_html(display.box(remedy) + display.code(form), finding.remedy)
 
     def _show_figures(self, display: Any) -> None:
         from scalelab.explain.figures import figures
@@ -158,19 +179,8 @@ class Explanation(Answer):
         display.show_panels(figures(self.result.files), "These files hold nothing to plot.")
 
     def _show_files(self, display: Any) -> None:
-        def text(value: Any) -> str:
-            if isinstance(value, dict):
-                return ", ".join(f"{key} {text(each)}" for key, each in value.items())
-            if isinstance(value, list):
-                return ", ".join(map(text, value))
-            return f"{value:.4g}" if isinstance(value, float) else str(value)
-
         for each in self.result.files:
-            facts = [
-                (name, "not stated" if value is None else printable(text(value)))
-                for name, value in each.facts.items()
-                if name != "series"
-            ]
+            facts = [(name, _text(value)) for name, value in each.facts.items() if name != "series"]
             display.show_table(
                 facts or [("error", each.error)], ["fact", "value"], folded_under=f"{each.name}: {_where(each)}"
             )

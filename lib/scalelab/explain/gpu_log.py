@@ -1,6 +1,6 @@
 """Reads the logs of `nvidia-smi --query-gpu=... --format=csv -l` and of `nvidia-smi dmon`, and keeps machines apart."""
 
-import csv
+import math
 import re
 from array import array
 from collections import Counter, defaultdict
@@ -9,21 +9,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scalelab.explain import cells
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, Line, printable
+from scalelab.explain.record import Evidence, Facts, Line, Parts, printable, quoted
 
 UTILIZATION = re.compile(r"utili[sz]ation[._ ]gpu", re.IGNORECASE)
-DMON = re.compile(r"#\s*((?:Date\s+)?(?:Time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)")
-WITHOUT_HEADER = re.compile(r"(?:^|, )\d{1,3} %(?:,|$)")
+DMON = r"#\s*((?:Date\s+)?(?:Time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)"
+NO_HEADER = r"--query|(?:[^\s,;|]+ +){4}"  # a command, or a sentence
+WITHOUT_HEADER = r"(?:^|, )\d{1,3} %(?:,|$)"
 # What srun, pdsh, mpirun and kubectl put before each line, and the line that `tail` puts before each file.
 LABEL = re.compile(r"\s*(?:([\w.-]+): |\[\d+,(\d+)\]<stdout>:|\[([\w./-]+)\] (?!%))")
 FILE_NAME = re.compile(r"==> (.{1,200}) <==|[#=\-\s]*((?:node|host|machine|server)[\w .:-]{0,40}?)[:=\-\s]*$", re.I)
-IDENTITIES = ("index", "gpu", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id", "serial", "gpu_serial")
-HOSTS = ("host", "hostname", "host_name", "node", "nodename", "node_name", "machine", "server", "pod", "instance")
-SUMMARY = re.compile(r"(?i)(?:grand )?total|sum|mean|average|avg|median|max|min")  # a spreadsheet's last row
+# The names of the columns that a Header places.
+COLUMNS = (
+    r"sm|.*utili[sz]ation[._ ]gpu.*",
+    r"index|gpu",
+    r"timestamp|time",
+    r"(?:host|node)(?:_?name)?|machine|server|pod|instance",
+    r"(?:gpu_|pci\.)?(?:uuid|bus_id|serial)",
+)
+SUMMARY = {"total", "grand total", "sum", "mean", "average", "avg", "median", "max", "min"}  # a spreadsheet's last row
 CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
 SAME_POLL_S, MOST_IN_A_POLL, MOST_GPUS, PLOT_POINTS, BUSY_PCT = 0.05, 64, 4096, 300, 10
-JUMP_S, FEWEST_IN_A_PART, MOST_STRAY_LINES = 2, 3, 20
+LONGEST_QUOTED = 4000  # of a line with quotation marks
+JUMP_S = 2
+FEWEST_IN_A_PART = 3
 Gpu = tuple[str, str]  # its machine, and its index there
 
 
@@ -33,18 +43,9 @@ def _percent(cell: str) -> float | None:
     return value if found and (value := float(found[1].replace(",", "."))) <= 100 else None
 
 
-def _clock_s(stamp: str) -> float | None:
+def _clock_s(stamp: str) -> float:
     found = CLOCK.search(stamp)
-    return 3600 * int(found[1]) + 60 * int(found[2]) + float(found[3].replace(",", ".")) if found else None
-
-
-def _cells(line: str, delimiter: str | None) -> list[str]:
-    if '"' not in line or not delimiter:
-        return line.split(delimiter)
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return []
+    return 3600 * int(found[1]) + 60 * int(found[2]) + float(found[3].replace(",", ".")) if found else math.nan
 
 
 class Header(NamedTuple):
@@ -57,27 +58,21 @@ class Header(NamedTuple):
     uuid: int | None
 
 
+def _cells(line: str, delimiter: str | None) -> list[str]:
+    return cells.split(line[:LONGEST_QUOTED], delimiter) if delimiter and '"' in line else line.split(delimiter)
+
+
 def _header(line: str) -> Header | None:
-    if dmon := DMON.search(line):
-        delimiter, names = None, [name.replace("sm", "utilization.gpu") for name in dmon[1].lower().split()]
-    elif (
-        UTILIZATION.search(line)
-        and "--query" not in line
-        and len(line.split()) < 3 * len(re.findall("[,;\t|]", line)) + 4
-    ):
+    delimiter = None
+    if dmon := re.search(DMON, line):
+        line = dmon[1]
+    elif UTILIZATION.search(line) and not re.search(NO_HEADER, line):
         delimiter = max(",;\t|", key=line.count)
-        names = [name.strip(" *`").lower() for name in _cells(line, delimiter)]
     else:
         return None
-    if (column := next((at for at, name in enumerate(names) if UTILIZATION.search(name)), None)) is None:
-        return None
-
-    def first(*wanted: str) -> int | None:
-        return next((names.index(name) for name in wanted if name in names), None)
-
-    width = max(at for at, name in enumerate(names) if name) + 1
-    places = first(*IDENTITIES), first("timestamp", "time"), first(*HOSTS), first("uuid", "gpu_uuid")
-    return Header(delimiter, width, column, *places)
+    names = [name.strip(" *`") for name in _cells(line.lower().rstrip(",;| \t"), delimiter)]
+    places: Any = [next((at for at, name in enumerate(names) if re.fullmatch(each, name)), None) for each in COLUMNS]
+    return None if places[0] is None else Header(delimiter, len(names), *places)
 
 
 class GpuLog:
@@ -87,14 +82,18 @@ class GpuLog:
         self.readings: dict[Gpu, array[float]] = defaultdict(lambda: array("f"))
         self.lowest: dict[Gpu, tuple[float, int, str]] = {}
         self.headers: dict[str, Header] = {}  # by label
-        self.first: Line | None = None
-        self.bare: list[Line] = []  # the rows of a log without a header
-        self.rows_bare = self.skipped = self._stray = self._place = 0
-        self.told_apart, self.by_order, self.has_signs = True, False, False
-        self._part, self._name, self._at_header = Counter[str](), "", Counter[Gpu]()
+        self.first: Line = 0, ""  # the first header, or without one the first row
+        self.rows_bare = self.skipped = self._place = 0
+        self.told_apart = True
+        self.by_order = False
+        self.has_signs = False
+        self._part = Counter[str]()
+        self._name = ""
+        self._at_header = Counter[Gpu]()
         self._stamps: dict[Gpu, str] = {}
-        self._uuids: dict[str, list[str]] = defaultdict(list)
-        self._last_s, self._ended = -1.0, set[str]()
+        self._uuids: dict[str, dict[str, int]] = defaultdict(dict)
+        self._last_s = -1.0
+        self._ended = set[str]()
 
     def feed(self, first: int, text: str) -> None:
         if not self.headers and not (UTILIZATION.search(text[: 2**20]) or " sm " in text or " %" in text[: 2**12]):
@@ -102,58 +101,65 @@ class GpuLog:
         for number, line in enumerate(text.split("\n"), first):
             label = ""
             if (": " in line or "[" in line) and (found := LABEL.match(line)):
-                label, line = found[1] or found[2] or found[3], line[found.end() :]
-            if not (
-                (header := self.headers.get(label) or self.headers.get("")) and self._row(header, label, number, line)
-            ):
+                label = "".join(found.groups(""))
+                line = line[found.end() :]
+            header = self.headers.get(label) or self.headers.get("")
+            if not (header and self._row(header, label, number, line)):
                 self._other(label, number, line)
 
     def _other(self, label: str, number: int, line: str) -> None:
         if header := _header(line):
-            self.first, self._stray = self.first or (number, printable(line)), 0
-            own = [gpu for gpu in self.readings if gpu[0] == self._machine(label)]
-            rows = [len(self.readings[gpu]) - self._at_header[gpu] for gpu in own]
+            if not self.headers:
+                self.first = quoted(number, line)
+            rows = Counter({gpu: len(each) for gpu, each in self.readings.items() if gpu[0] == self._machine(label)})
+            is_long = max((rows - self._at_header).values(), default=0) >= FEWEST_IN_A_PART
             if self.headers.get(label) == header and header.delimiter:  # dmon repeats its header on every page
                 self.told_apart &= label not in self._ended  # two in a row: their rows will be mixed
-                if not any(map(CLOCK.search, self._stamps.values())) and max(rows, default=0) >= FEWEST_IN_A_PART:
+                if is_long and not any(map(CLOCK.search, self._stamps.values())):
                     self._part[label] += 1
             self.headers[label] = header
-            self._at_header = Counter({gpu: len(each) for gpu, each in self.readings.items()})
+            self._at_header |= rows
             self._ended.add(label)
         elif named := FILE_NAME.fullmatch(line):
-            self._name, self._part = named[1] or named[2], Counter()
+            self._name = named[1] or named[2]
+            self._part = Counter()
             self._ended.clear()
-        elif not self.headers and WITHOUT_HEADER.search(line):
-            self.rows_bare, self.bare = self.rows_bare + 1, self.bare or [(number, printable(line))]
-        elif self.headers and line.strip(" ,;\t|-:`") and not line.startswith("#"):
-            self._stray += 1
+        elif not self.headers and re.search(WITHOUT_HEADER, line):
+            self.rows_bare += 1
+            if self.rows_bare == 1:
+                self.first = quoted(number, line)
 
     def _machine(self, label: str) -> str:
         part = self._part[label]
-        return " ".join(filter(None, [self._name, label, f"part {part + 1}" * bool(part)]))
+        return f"{self._name} {label} {f'part {part + 1}' if part else ''}".strip()
 
     def _row(self, header: Header, label: str, number: int, line: str) -> bool:
         delimiter, width, column, identity, clock, host, uuid_at = header
-        row = line.split(delimiter) if '"' not in line else _cells(line, delimiter)
-        if len(row) < width or (value := _percent(cell := row[column])) is None:
+        row = _cells(line, delimiter)
+        if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
             return False
-        if len(row) > width and any(map(str.strip, row[width:])):
-            return False
-        if row[0][:1].isalpha() and SUMMARY.fullmatch(row[0].strip()):
+        value = _percent(row[column])
+        if value is None or row[0].lower() in SUMMARY:
+            self.skipped += value is None and bool(re.search(r"\d", line)) and not _header(line)
             return False
         if host is not None:
             label = row[host].strip()
+        if identity is None:
+            identity = uuid_at
+            uuid_at = None
         if identity is not None:
             index = row[identity].strip()
-        elif clock is not None and (now_s := _clock_s(row[clock])) is not None:
+        elif clock is not None and not math.isnan(now_s := _clock_s(row[clock])):
             self._place = self._place + 1 if abs(now_s - self._last_s) < SAME_POLL_S else 0
-            index, self._last_s, self.by_order = str(min(self._place, MOST_IN_A_POLL)), now_s, True
+            index = str(min(self._place, MOST_IN_A_POLL))
+            self._last_s = now_s
+            self.by_order = True
         else:
-            index, self.told_apart = "0", False
-        if uuid_at not in (None, identity) and host is None and not label:
-            known, uuid = self._uuids[index], row[uuid_at]
-            known += [uuid] * (uuid not in known)
-            self._part[label] = known.index(uuid)
+            index = "0"
+            self.told_apart = False
+        if uuid_at is not None and not label:
+            known = self._uuids[index]
+            self._part[label] = known.setdefault(row[uuid_at], len(known))
         gpu = self._machine(label) if self._part or self._name else label, index
         if clock is not None and uuid_at is None:
             if (stamp := row[clock]) <= (before := self._stamps.get(gpu, "")) and self._began_anew(before, stamp):
@@ -161,48 +167,44 @@ class GpuLog:
                 gpu = self._machine(label), index
             self._stamps[gpu] = stamp
         self.readings[gpu].append(value)
-        if self._stray or self._ended or not self.has_signs:
-            self.skipped += self._stray * (self._stray < MOST_STRAY_LINES)
-            self._stray, self.has_signs = 0, self.has_signs or "%" in cell or not delimiter
-            self._ended.clear()
+        self._ended.clear()
         if gpu not in self.lowest or value < self.lowest[gpu][0]:
             self.lowest[gpu] = value, number, line
+            self.has_signs |= "%" in row[column] or not delimiter
             if len(self.readings) > MOST_GPUS:
                 raise Unreadable(f"It names more than {MOST_GPUS} GPUs. Add “index” to the query.")
         return True
 
     def _began_anew(self, before: str, now: str) -> bool:
         """A clock that stands still, or goes back a little, is that of several machines whose rows are mixed."""
-        before_s, now_s = _clock_s(before), _clock_s(now)
-        if before_s is None or now_s is None or before_s - now_s > 23 * 3600:
-            return False
-        if 0 <= before_s - now_s < JUMP_S and re.search(r"[.,]\d{3}", now) and not self.by_order:
+        back_s = _clock_s(before) - _clock_s(now)
+        if 0 <= back_s < JUMP_S and re.search(r"[.,]\d{3}", now) and not self.by_order:
             self.told_apart = False
-        is_iso = re.match(r"\s*\d{4}[/-]\d\d[/-]\d\d", now)
-        return before_s - now_s >= JUMP_S or bool(is_iso and now.split()[0] < before.split()[0])
+        is_earlier_day = re.match(r"\s*\d{4}[/-]\d\d[/-]\d\d", now) and now.split()[:1] < before.split()[:1]
+        return JUMP_S <= back_s <= 23 * 3600 or bool(is_earlier_day)
 
-    def result(self) -> list[Evidence]:
-        if not self.first:  # a per cent may be utilisation, memory traffic or a fan's speed, so nothing is made of it
+    def result(self) -> Parts:
+        if not self.headers:  # a per cent may be utilisation, memory traffic or a fan's speed, so nothing is made of it
             facts = {"rows": self.rows_bare, "header": False, "gpus": None, "mean_utilization_pct": None}
-            return [Evidence(kind="gpu-log", facts=facts, quotes={"first": self.bare[0]})] if self.rows_bare > 1 else []
+            return [Evidence(kind="gpu-log", facts=facts, quotes={"first": self.first})] if self.rows_bare > 1 else []
         if not self.readings:
             raise Unreadable(f"It has nvidia-smi's header on line {self.first[0]}, but no row with a utilisation.")
-        values = {gpu: np.asarray(each, dtype=float) for gpu, each in self.readings.items()}
-        everything = np.concatenate(list(values.values()))
-        if self.has_signs and everything.max() <= 1 and (everything % 1).any():  # nvidia-smi prints whole numbers
-            raise Unreadable("Its utilisation is in fractions of 1%. If a spreadsheet made those, give the original.")
-        if not self.has_signs and everything.max() <= 1:
-            if (everything % 1).any():  # a spreadsheet has turned 98 % into 0.98
-                values = {gpu: np.round(100 * each, 3) for gpu, each in values.items()}
-            elif max(map(np.mean, values.values())) > 0.3:
+        everything = np.concatenate(list(self.readings.values()))
+        scale = 1
+        if everything.max() <= 1 and (everything % 1).any():  # nvidia-smi prints whole numbers
+            if self.has_signs:
                 raise Unreadable(
-                    "Its utilisation is only ever 0 or 1. If a spreadsheet made 1 of 100%, give the original."
+                    "Its utilisation is in fractions of 1%. If a spreadsheet made those, give the original."
                 )
+            scale = 100  # a spreadsheet made 0.98 of 98 %
+        elif everything.max() <= 1 and not self.has_signs and max(map(np.mean, self.readings.values())) > 0.3:
+            raise Unreadable("Its utilisation is only ever 0 or 1. If a spreadsheet made 1 of 100%, give the original.")
+        values = {gpu: np.round(scale * np.array(each, float), 3) for gpu, each in self.readings.items()}
         if self.by_order:  # polls that follow each other quickly run together, and then differ in size
-            for machine in {machine for machine, _ in values}:
+            for machine in dict(values.keys()):
                 sizes = [len(each) for (own, _), each in values.items() if own == machine]
                 self.told_apart &= max(sizes) - min(sizes) <= 1 and (min(sizes) > 1 or len(sizes) == 1)
-        lowest = {gpu: (at, printable(line)) for gpu, (_, at, line) in self.lowest.items()}
+        lowest = {gpu: each[1:] for gpu, each in self.lowest.items()}
         return [summed_up(values, lowest, self.first, self.told_apart, self.skipped)]
 
 
@@ -210,30 +212,32 @@ def summed_up(
     readings: dict[Gpu, np.ndarray], lowest: dict[Gpu, Line], first: Line, told_apart: bool = True, skipped: int = 0
 ) -> Evidence:
     """With several machines, a GPU is named MACHINE/INDEX."""
-    machines = {machine for machine, _ in readings}
-    names = {
-        gpu: f"{printable(gpu[0], 40) or 'part 1'}/" * (len(machines) > 1) + printable(gpu[1], 48) for gpu in readings
-    }
-    values = {names[gpu]: each for gpu, each in readings.items()}
-    facts: dict[str, Any] = {
-        "rows": sum(map(len, values.values())),
+    machines = len(dict(readings.keys()))
+    quotes = {"first": first}
+    details = {}
+    means = {}
+    for gpu, values in readings.items():
+        name = printable(f"{gpu[0] or 'part 1'}/{gpu[1]}" if machines > 1 else gpu[1], 90)
+        quotes[f"lowest {name}"] = quoted(*lowest[gpu])
+        details[name] = _course(values)
+        means[name] = float(values.mean())
+    everything = np.concatenate(list(readings.values()))
+    apart = {"gpus": len(means), "machines": machines, "mean_utilization_pct": means}
+    facts = {
+        "rows": len(everything),
         "header": True,
-        "gpus": len(values) if told_apart else None,
-        "machines": len(machines) if told_apart else None,
-        "mean_utilization_pct": {gpu: float(each.mean()) for gpu, each in values.items()} if told_apart else None,
-        "overall_utilization_pct": float(np.concatenate(list(values.values())).mean()),
+        **(apart if told_apart else dict.fromkeys(apart)),
+        "overall_utilization_pct": float(everything.mean()),
         "skipped_rows": skipped,
     }
-    quotes = {f"lowest {names[gpu]}": line for gpu, line in lowest.items()} | {"first": first}
-    details = {gpu: _course(each) for gpu, each in values.items()} if told_apart else {}
-    return Evidence(kind="gpu-log", facts=facts, quotes=quotes, details=details)
+    return Evidence(kind="gpu-log", facts=facts, quotes=quotes, details=details if told_apart else {})
 
 
-def _course(values: np.ndarray) -> dict[str, object]:
+def _course(values: np.ndarray) -> Facts:
     """How utilisation went from the first busy reading to the last, so that start-up does not count as a dip."""
     busy = np.flatnonzero(values >= BUSY_PCT)
     active = values[busy[0] : busy[-1] + 1] if len(busy) else values
-    high = float(np.percentile(active[active >= BUSY_PCT], 75)) if len(busy) else 0.0
+    high = float(np.percentile(values[busy], 75)) if len(busy) else 0.0
     low = active < high / 2
     parts = np.array_split(values, min(len(values), PLOT_POINTS))
     return {
@@ -243,6 +247,6 @@ def _course(values: np.ndarray) -> dict[str, object]:
         "high_pct": high,
         "low_pct": float(np.median(active[low])) if low.any() else high,
         "low_share": float(low.mean()),
-        "dips": int(np.count_nonzero(np.diff(low.astype(int)) == 1)),
-        "plot": [[round(float(f(part)), 1) for f in (np.min, np.mean, np.max)] for part in parts],
+        "dips": int(np.sum(low[1:] > low[:-1])),
+        "plot": np.round([(part.min(), part.mean(), part.max()) for part in parts], 1).tolist(),
     }

@@ -1,39 +1,117 @@
 """What a reader takes from a file."""
+# ruff: noqa: RUF012  pydantic copies its defaults
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from scalelab.results.findings import Quote
+from scalelab.explain.files import Unreadable
+from scalelab.results.findings import Finding, Quote, Severity
 from scalelab.results.format import Record
-from scalelab.results.privacy import hide_named
+from scalelab.results.privacy import hide_named, scrub
 
 Kind = Literal[
     "nccl-log", "topology", "nccl-tests", "p2p-test", "trace", "profile-table", "gpu-log", "gpu-screen", "timings",
-    "training-log", "question", "unknown",
+    "training-log", "prose", "question", "unknown",
 ]  # fmt: skip
 Line = tuple[int, str]  # its number and its text
+Quotes = dict[str, Line]  # by topic
+Numbers = dict[str, float]  # batch sizes and the like, by role
+Labels = dict[str, str]  # what may tell a run from another
+Facts = dict[str, Any]
+Cited = tuple[Quote, ...]
+Findings = Iterator[Finding]
 LONGEST_QUOTE = 200
+
+
+class Timing(BaseModel):
+    per_s: float
+    per: str  # "worker" if it is one GPU's rate, and "unsure" if it may be
+    line: Line
+    is_tokens: bool
+    length: int  # the steps that its bar counts up to, or 0
+    of_epoch: bool  # whether that is an epoch
+    is_whole: bool  # whether it is the whole job's for sure
+
+
+class LoggedRun(BaseModel):
+    workers: int | None
+    unit: str
+    batches: Numbers
+    timings: dict[str, Timing]  # by quantity
+    steps_seen: float | None
+    labels: Labels
+    lines: list[Line]  # that give its workers and its batch
+    id: str = ""
+    file: str = ""
+
+
+class Curve(BaseModel):
+    meaning: str = Field(alias="if")
+    speedups: list[float]
+
+
+class Series(BaseModel):
+    """Runs that differ only in their workers."""
+
+    name: str
+    workers: list[int]
+    nodes: list[float | None] = []
+    speedup: float | None  # None if the readings differ
+    efficiency: float | None
+    measure: str
+    readings: list[Curve]
+    steps_per_s_ratio: float | None
+    stated_speedup: float | None
+    model_parallel: bool = False
+    may_be_per_gpu: bool = False
+    may_count_loaders: bool = False
+    batch_from_bars: bool = False
+    unit: str = "gpus"
+    column: str = ""  # of a table
+    runs: list[int | str] = []  # a table's by their lines, and those of logs by their ids
 
 
 class Evidence(Record):
     name: str = ""
     kind: Kind
-    facts: dict[str, Any] = Field(default_factory=dict)  # None where the file does not say
-    quotes: dict[str, Line] = Field(default_factory=dict)  # by topic
-    details: dict[str, Any] = Field(default_factory=dict)  # what findings and figures need beyond the facts
+    facts: Facts = {}  # None where the file does not say
+    quotes: Quotes = {}
+    details: Facts = {}  # what findings and figures need beyond the facts
     error: str = ""
+
+    def cite(self, *topics: str) -> Cited:
+        return tuple(Quote(self.name, *self.quotes[topic]) for topic in topics if topic in self.quotes)
+
+    def finding(self, name: str, severity: Severity, message: str, remedy: str, *topics: str) -> Finding:
+        return Finding(name, severity, message, remedy, quotes=self.cite(*topics))
+
+    def runs(self, which: str = "runs") -> list[LoggedRun]:
+        """A training log's own, or those that it was "compared" with."""
+        return [LoggedRun.model_validate(run) for run in self.details.get(which, [])]
+
+    def series(self) -> list[Series]:
+        return [Series.model_validate(each) for each in self.facts.get("series", [])]
 
     @property
     def line(self) -> int | None:
         """The first that it quotes."""
-        runs = self.details["runs"] if self.kind == "training-log" else []
-        quoted = [line for run in runs for line in (*run["lines"], *(each["line"] for each in run["timings"].values()))]
-        return min((number for number, _ in (*self.quotes.values(), *quoted)), default=None)
+        lines = list(self.quotes.values())
+        for run in self.runs():
+            lines += [*run.lines, *(timing.line for timing in run.timings.values())]
+        return min(lines)[0] if lines else None
 
 
-def cite(evidence: Evidence, *topics: str) -> tuple[Quote, ...]:
-    return tuple(Quote(evidence.name, *evidence.quotes[topic]) for topic in topics if topic in evidence.quotes)
+Parts = list[Evidence]  # of one file or several
+
+
+def attempt(read: Callable[..., Iterable[Evidence]], *arguments: object) -> Parts:
+    """One damaged part does not cost the others."""
+    try:
+        return list(read(*arguments))
+    except Unreadable as reason:
+        return [Evidence(kind="unknown", error=str(reason))]
 
 
 def printable(text: str, most: int = LONGEST_QUOTE) -> str:
@@ -41,3 +119,12 @@ def printable(text: str, most: int = LONGEST_QUOTE) -> str:
     text = " ".join("".join(char if char.isprintable() else " " for char in text[: 20 * most]).split())
     text = hide_named(text)
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def quoted(number: int, text: str) -> Line:
+    """Also without folders, and without this machine's user and host."""
+    return number, scrub(printable(text))
+
+
+def listed(items: Sequence[object], most: int) -> str:
+    return ", ".join(map(str, items[:most])) + (", …" if len(items) > most else "")

@@ -1,0 +1,119 @@
+"""Sums up each run of a training log: its workers, its batch, and its best timing of each quantity."""
+
+import re
+from itertools import pairwise, starmap
+from pathlib import Path
+
+from scalelab.explain.cells import CARD, column_mark, words
+from scalelab.explain.headers import BATCHES
+from scalelab.explain.record import Evidence, LoggedRun, Numbers, Parts, Timing, printable, quoted
+from scalelab.explain.training_log import Reading, Section, Track, TrainingLog
+
+NUMBERS = (*BATCHES, "accumulation", "sharing", "shared")
+SIZES = ("num layers", "hidden size", "seq length")
+SUREST_FIRST = ("world", "gpus", "machines", "per node", "replicas", "total batch", "alone", "visible")
+MOST_LINES = 6  # that are quoted for a run's settings
+IN_NAME = rf"(?im)^(?!.*node).*?(?<![a-z\d])(?:(\d{{1,4}})|single|one)[_ -]?(?:x?gpus?(?!\d)|x{CARD})"
+
+
+def _is_trainers(reading: Reading) -> bool:
+    """The Trainer's own figures are the whole job's."""
+    return bool(re.fullmatch("train_(?:samples|steps)_per_second", reading.speed.label))
+
+
+def _first_pass(track: Track) -> Track:
+    """Where the steps are counted anew, another run may begin, of which the settings above say nothing."""
+    for at, reading in enumerate(track):
+        if reading.entry.progress < track[at // 2].entry.progress:
+            return track[:at]
+    return track
+
+
+def _is_speed(track: Track) -> bool:
+    """Not if its times only grow, as those since the start do."""
+    first = track[0]
+    last = track[-1]
+    gaps = [1 / after.per_s - 1 / before.per_s for before, after in pairwise(track)]
+    grows = min(gaps, default=0) > 0 and (
+        first.per_s > 1.4 * last.per_s or (len(gaps) > 2 and max(gaps) < 2 * min(gaps))
+    )
+    return first.meaning.is_rate or first.entry.is_bar or not grows
+
+
+def _worth(track: Track) -> tuple[float, ...]:
+    """The Trainer's own figure is best, then the bar that ran longest, and then the commonest line."""
+    last = track[-1]
+    spent_s = last.entry.progress[-1] / last.per_s if last.entry.is_bar else 0
+    return _is_trainers(last), bool(spent_s and last.entry.shape), spent_s, len(track), not last.meaning.per
+
+
+def _medians(section: Section) -> dict[str, Reading]:
+    """By quantity, that of the later half of its best track."""
+    medians: dict[str, Reading] = {}
+    tracks = filter(_is_speed, map(_first_pass, section.tracks.values()))
+    for track in sorted(tracks, key=_worth, reverse=True):
+        later = sorted(track[len(track) // 2 :], key=lambda each: each.per_s)
+        medians.setdefault(track[0].meaning.quantity, later[len(later) // 2])
+    return medians
+
+
+def _timing(median: Reading) -> Timing:
+    is_a_ranks = re.search(r"(?i)rank ?\d|gpu \d+: ", median.line[1]) and not _is_trainers(median)
+    per = median.meaning.per or ("unsure" if is_a_ranks else "")
+    return Timing(
+        per_s=median.per_s,
+        per=per if median.meaning.quantity == "samples" else "",
+        line=quoted(*median.line),
+        is_tokens=bool(re.search("tok|word", words(" ".join(median.speed)))),
+        length=median.entry.length,
+        of_epoch=median.entry.shape == "epoch",
+        is_whole=_is_trainers(median),
+    )
+
+
+def _workers(settings: Numbers) -> int | None:
+    counts = settings | {"per node": settings.get("per node", 0) * settings.get("nodes", 1)}
+    if settings.keys() >= {"global batch", "worker batch", "accumulation"}:
+        counts["total batch"] = settings["global batch"] / settings["worker batch"] / settings["accumulation"]
+    return next((int(count) for count in map(counts.get, SUREST_FIRST) if count and not count % 1), None)
+
+
+def _run(section: Section, medians: dict[str, Reading]) -> LoggedRun:
+    settings = section.settings
+    labels = section.labels | {name: f"{name} {settings[name]}" for name in SIZES if name in settings}
+    steps = [each.entry.progress[-1] for track in section.tracks.values() for each in track if each.entry.is_bar]
+    return LoggedRun(
+        workers=_workers(settings),
+        unit="machines" if "machines" in settings and "world" not in settings else "gpus",
+        batches={name: settings[name] for name in NUMBERS if name in settings},
+        timings={quantity: _timing(median) for quantity, median in medians.items()},
+        steps_seen=max(steps, default=None),
+        labels={name: printable(label, 60) for name, label in labels.items() if label},
+        lines=list(starmap(quoted, section.lines[-MOST_LINES:])),
+    )
+
+
+def _count_in_name(path: str) -> int | None:
+    found = re.search(IN_NAME, f"{Path(path).name}\n{Path(path).parent.name}")
+    return int(found[1] or 1) if found else None
+
+
+def evidence(log: TrainingLog, path: str) -> Parts:
+    """A name such as train_2gpu.log, or its folder's, gives the count if the file holds one run and does not."""
+    runs = []
+    rates = []
+    for section in log.sections:
+        if len(log.batches) == 1 and not section.settings.keys() & BATCHES:
+            section.add(*log.batches[0])
+        medians = _medians(section)
+        rates += [(each.line[0], each.speed.value) for quantity, each in medians.items() if quantity == "samples"]
+        run = _run(section, medians)
+        if medians.keys() - {"time"} or (medians and run.workers):
+            runs.append(run)
+    column_mark(rates)  # refuses 1.800 beside 950
+    if len(runs) == 1:
+        runs[0].workers = runs[0].workers or _count_in_name(path)
+    if not runs and "unclear" not in log.quotes:
+        return []
+    facts = {"runs": len(runs), "workers": [run.workers for run in runs]}
+    return [Evidence(kind="training-log", facts=facts, quotes=log.quotes, details={"runs": runs})]
