@@ -92,6 +92,9 @@ def data_loading(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
             remedy, cure = "Give the DataLoader persistent_workers=True.", "Persistent loader workers"
         elif experiment.facts["streams"]:
             remedy += " The iterable data set must then split its samples by get_worker_info()."
+        else:
+            remedy += " First check that a worker_init_fn or the data set's own generator gives each its own seed."
+        remedy += " Persistent workers never see what the script changes in its data set."
     if experiment.notes.get("trainer") == "transformers":
         remedy = re.sub(r"(num_workers|persistent_workers)=", r"dataloader_\1=", remedy).replace(
             "DataLoader", "Trainer"
@@ -114,6 +117,7 @@ def settings(found: Breakdown, experiment: Experiment) -> Iterator[Finding]:
             f"DDP all-reduces the gradients {facts['syncs_per_step']:.0f} times in each step, where once is enough."
         )
         remedy = "Run the forward and backward pass of every micro-batch but the last under model.no_sync()."
+        remedy += " The last one of an epoch's short last group must be outside it too."
         yield _tried(found, experiment, "no_sync", "sync-every-microbatch", message, remedy)
     for point in select(experiment, "threads"):
         message = f"Each process runs {top.threads} threads on only {facts['cores_per_rank']:.3g} of the CPU cores."

@@ -11,6 +11,10 @@ from scalelab.tune.versions import Bench, Version
 MOST_RUNS = 3  # where training is chaotic, one run can differ little by chance
 
 
+def _repeats_draws(version: Version) -> bool:
+    return any(record["repeats_draws"] for record in version.records)
+
+
 class Checks:
     def __init__(self, bench: Bench, original: Version) -> None:
         self.bench, self.original = bench, original
@@ -32,6 +36,8 @@ class Checks:
         return self._beyond(version, self.original, True, MOST_RUNS, usual)
 
     def _beyond(self, version: Version, base: Version, nudged: bool, runs: int, usual: str) -> str:
+        if _repeats_draws(version) and not _repeats_draws(base):
+            return "It computes something else: its loader workers draw the same random numbers more than once."
         gap, noises = numerics.gap(base.records, version.records), self._noise[base, nudged]
         while not gap.within(
             ROUNDED if nudged else SAME, noise := Gap(*map(max, zip(numerics.NONE, *noises, strict=True)))

@@ -21,7 +21,7 @@ Statements = list[Any]
 
 
 class NoEdit(Exception):
-    """There is no safe edit. The message is a sentence that says why."""
+    """There is no place for an edit. The message is a sentence that says why."""
 
 
 class File:
@@ -297,3 +297,12 @@ def applied(edits: Sequence[Edit]) -> dict[File, bytes]:
         if module.bytes != file.text:
             texts[file] = module.bytes
     return texts
+
+
+def new_lines(edits: Sequence[Edit]) -> list[str]:
+    """Those that the edits write, without their indentation."""
+    found = []
+    for file, text in applied(edits).items():
+        old = set(map(bytes.strip, file.text.splitlines()))
+        found += [line.decode(errors="replace") for line in map(bytes.strip, text.splitlines()) if line not in old]
+    return list(filter(None, found))

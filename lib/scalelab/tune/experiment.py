@@ -36,12 +36,13 @@ def tune(cluster: Cluster, budget: Budget, exact: bool, parameters: dict[str, An
     bench = Bench(top.launch, top.stats.passes_per_step, period(survey.lines, top.stats.step_s), Load(cluster, say))
     say("Starting the script with fixed seeds")
     try:
-        bench.start(original := Version("original"))
+        original = bench.start_original("gc" in top.waste)
     except OutOfTime:
         raise RunFailed(TOO_SMALL) from None
     assert original.run
     original.run.waste = top.waste
-    script = Script(Diagnosis(result), survey, original.run, original.setup, original.run, exact)
+    script = Script(Diagnosis(result), survey, original.run, original.setups, original.run, exact)
+    script.draws_from = {name for record in original.records for name in record["draws_from"]}
     found = search.Search(bench, script, original)
     found.run()
     texts = edits.applied(
@@ -57,6 +58,7 @@ def tune(cluster: Cluster, budget: Budget, exact: bool, parameters: dict[str, An
         patch_folder=shown_path(str(patch.root(list(texts)))),
         command=cluster.program.plus(found.best.arguments).shown(),
         extra_warmup_s=found.extra_warmup_s,
+        crossed_epoch=original.records[0]["crossed"] if script.setup.loading else None,
         diagnosis=result,
     )
     return tuned, text if found.kept else None

@@ -12,6 +12,8 @@ from scalelab.results.stats import Estimate
 from scalelab.results.words import workers_were
 from scalelab.tune.stored import PROOF, Tuned, gain_in
 
+COLOURS = {"advice": "#e69f00", "rejected": "#bbbbbb"}
+
 
 def _workers(result: Tuned, experiment: Experiment) -> str:
     return workers_were(experiment.points, experiment, result.machine)
@@ -42,7 +44,7 @@ def cures(result: Tuned) -> list[Panel]:
     with panel("What each cure gained", workers, note, rows=len(rows)) as drawn:
         plot.bars(drawn.axes, rows, "speed-up", "×")
         for bar, each in zip(drawn.axes.patches, timed, strict=True):
-            bar.set(**{"label": "kept"} if each.status == "kept" else {"label": "rejected", "color": "#bbbbbb"})
+            bar.set(label=each.status, color=COLOURS.get(each.status, bar.get_facecolor()))
     return [drawn]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from scalelab.diagnose.survey import Survey
 from scalelab.diagnose.wire import Message
 from scalelab.tune import edits
 from scalelab.tune.edits import Edit, File, NoEdit, Statements
+from scalelab.tune.flow import Flow
+from scalelab.tune.inside.facts import Setup
+from scalelab.tune.sources import Sources, named
 
 Change = Edit | str  # text is an argument that is added to the command
 
@@ -31,10 +35,40 @@ class Script:
     diagnosis: Diagnosis
     survey: Survey
     original: Run
-    setup: Message  # from inside/setup.py
+    setups: list[Setup]  # each rank's
     now: Run  # with the cures that have been kept so far
     exact: bool = False  # only cures that keep the arithmetic are wanted
+    draws_from: set[str] = field(default_factory=set)  # the global generators that loading a batch uses
     _files: dict[Path, File] = field(default_factory=dict)
+
+    @property
+    def setup(self) -> Setup:
+        return self.setups[0]
+
+    @cached_property
+    def sources(self) -> Sources:
+        return Sources(self.setup.files, self.setup.stacks.get("backward", []))
+
+    @cached_property
+    def model(self) -> Flow:
+        return Flow(self.sources, self.setup.model.names)
+
+    def mentions(self, pattern: str, sentence: str, later: bool = False) -> str:
+        """The sentence, if the source has such a name anywhere, or in what can run once training has begun."""
+        return self.sources.about(named(pattern, self.sources.later if later else self.sources.nodes), sentence)
+
+    def serves_others(self, topic: str, what: str) -> str:
+        """What to check, if the line that made a setting may also make it for something that was not seen."""
+        if topic not in self.survey.places:
+            return ""
+        line = self.sources.at(self.survey.places[topic])
+        said = f"Check that it suits every {what} that {self.sources.where(line)} makes: {{}} also leads there."
+        return self.sources.about(self.sources.other_ways(line), said)
+
+    def on_own_gpu(self) -> str:
+        if all(each.on_current_device for each in self.setups):
+            return ""
+        return "Call torch.cuda.set_device() with the model's GPU first, or every rank uses GPU 0 for this."
 
     @property
     def on_gpu(self) -> bool:
@@ -42,7 +76,7 @@ class Script:
 
     @property
     def trainer(self) -> str:
-        return self.setup["trainer"] and ("transformers" if "transformers" in self.setup["trainer"] else "lightning")
+        return self.setup.trainer and ("transformers" if "transformers" in self.setup.trainer else "lightning")
 
     def seconds(self, *kinds: str) -> float:
         """Of a step, in lines of these kinds."""
@@ -82,7 +116,7 @@ class Script:
 
     def stack(self, event: str) -> list[tuple[File, int]]:
         """The user's lines that led to the first "forward", "backward" or "update", the outermost first."""
-        if not (stack := self.setup["stacks"].get(event)):
+        if not (stack := self.setup.stacks.get(event)):
             raise NoEdit(f"No line of yours was seen to start the {event}{' pass' * (event != 'update')}.")
         return [(self.file(path), line) for path, line in stack]
 
@@ -93,14 +127,12 @@ class Script:
         for first in file.statements_at(start) if file is other and start <= end else []:
             siblings = file.siblings(first)
             for last in (each for each in file.statements_at(end) if each in siblings):
-                return Step(
-                    file, siblings[siblings.index(first) : siblings.index(last) + 1], self.setup["names"][depth]
-                )
+                return Step(file, siblings[siblings.index(first) : siblings.index(last) + 1], self.setup.names[depth])
         raise NoEdit("The forward and the backward pass are not in one function.")
 
     def before_loop(self, code: str) -> Edit:
         """A call on the model, which `code` has as {model}, in the outermost function that has a name for it."""
-        for (file, line), name in zip(self.stack("forward"), self.setup["names"], strict=True):
+        for (file, line), name in zip(self.stack("forward"), self.setup.names, strict=True):
             statements = file.statements_at(line)
             loops = [each for each in statements if isinstance(each, cst.For | cst.While)]
             target = (loops or statements[:1])[-1]
@@ -127,8 +159,3 @@ class Script:
             return [f"++{file.code(call.args[0].value).partition('.')[2]}.{name}={text}"]
         file, call = self.call("trainer", "Trainer$|Arguments$|Args$|Config$")
         return [edits.set_keyword(file, call, name, f'"{value}"' if isinstance(value, str) else repr(value))]
-
-    def option(self, name: str, value: int) -> str | None:
-        """The override for Hydra's one key of that name, if it has one."""
-        keys = [key for key in self.setup["options"] if key.rpartition(".")[2] == name]
-        return f"{keys[0]}={str(value).lower()}" if len(keys) == 1 else None

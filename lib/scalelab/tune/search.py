@@ -1,4 +1,4 @@
-"""Tries cures one by one on the patched source, keeps those that help, and proves the whole patch afresh."""
+"""Tries cures one by one on the patched source, keeps the safe ones that help, and proves the whole patch afresh."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +12,7 @@ from scalelab.diagnose.startup import last_line
 from scalelab.diagnose.tracing import shown_path
 from scalelab.errors import RunFailed
 from scalelab.results.format import Experiment
+from scalelab.results.privacy import code_line
 from scalelab.results.stats import Estimate, NotMeasured
 from scalelab.results.words import interval
 from scalelab.tune import edits, numerics
@@ -106,18 +107,18 @@ class Search:
 
     def _note(self, offer: Offer, status: Status, why: str = "", rounds: bool = False) -> None:
         cure, written = offer.cure, [each for each in offer.changes if isinstance(each, Edit)]
-        caution = cure.caution if isinstance(cure.caution, str) else cure.caution(self.script)
         if status == "kept" or cure.id not in self.kept:
             self.outcomes[cure.id] = Outcome(
                 id=cure.id,
                 title=cure.title,
                 status=status,
                 why=why,
+                lines=list(map(code_line, edits.new_lines(written))) if status == "advice" else [],
                 place=(shown_path(str(written[0].file.path)), written[0].line) if written else None,
                 arguments=[each for each in offer.changes if isinstance(each, str)],
                 numerics="rounding" if rounds else "exact",
                 settles=list(cure.settles),
-                caution=" ".join(filter(None, [caution, *(each.caution for each in written)])),
+                caution=" ".join(filter(None, (each.caution for each in written))),
             )
 
     def _helps(self, gain: Estimate) -> bool:
@@ -138,19 +139,30 @@ class Search:
     def _try(self, offer: Offer) -> None:
         cure = offer.cure
         self.bench.say(f"Trying: {cure.title}")
-        offers, measured = self.kept | {cure.id: offer}, None
+        offers = self.kept | {cure.id: offer}
+        version = version_of(cure.id, list(offers.values()))
+        to_check = cure.to_check(self.script)
+        measured = None
         try:
-            self.bench.start(version := version_of(cure.id, list(offers.values())))
-            gain = gain_in(measured := self._compare(self.best, version))
-            why, rounds = self._judge(cure, version, gain)
+            self.bench.start(version)
+            measured = self._compare(self.best, version)
+            gain = gain_in(measured)
+            why = self._no_use(version, gain)
+            differs, rounds = ("", False) if why else self._judge(cure, version)
+            if not to_check:
+                why = why or differs
+            elif differs:
+                to_check += " As it was timed, it did change what is trained."
         except (RunFailed, NotMeasured) as failure:
             kind = "hung" if isinstance(failure, Hung) else "ended" if isinstance(failure, Ended) else "crashed"
             who = "A run to check its results" if measured else "With it, the script"
             why = f"{who} {kind}: {last_line(failure)}"
-        if measured and not (why and cure.id in self.kept):
+        if measured and not ((why or to_check) and cure.id in self.kept):
             self.experiments[cure.id] = measured
         if why:
             self._note(offer, "rejected", why)
+        elif to_check:
+            self._note(offer, "advice", to_check, rounds)
         else:
             if gain.value < SURE_GAIN or cure.id in self.kept:
                 self._doubted.add(cure.id)
@@ -159,12 +171,13 @@ class Search:
             self._adopt(version)
         self.bench.stop(self.best)
 
-    def _judge(self, cure: Cure, version: Version, gain: Estimate) -> tuple[str, bool]:
-        """Why it is rejected, if it is, and whether it rounds."""
+    def _no_use(self, version: Version, gain: Estimate) -> str:
         if numerics.WORST in numerics.gap(self.original.records, version.records):
-            return "With it, the loss or the weights became NaN or infinite.", False
-        if not self._helps(gain):
-            return _no_help(gain), False
+            return "With it, the loss or the weights became NaN or infinite."
+        return "" if self._helps(gain) else _no_help(gain)
+
+    def _judge(self, cure: Cure, version: Version) -> tuple[str, bool]:
+        """How it computes something else, if it does, and whether it rounds."""
         if cure.rounds == "no" or self.script.exact:
             return self.checks.not_exact(version, self.best), False
         if cure.rounds == "may" and not self.checks.not_exact(version, self.best, runs=1):

@@ -8,7 +8,7 @@ from scalelab.results.stats import Estimate, ratio
 
 PROOF = "proof"  # the experiment that the claim rests on. The others are named after their cures
 EARLIER = ("earlier_step_s", "earlier_step_s_after")  # the proof's facts: what its two took during the search
-Status = Literal["kept", "rejected", "untried"]
+Status = Literal["kept", "advice", "rejected", "untried"]
 UNSURE_GAIN = 1.15  # an interval that holds both this and 1 settles nothing
 TWIN, NUDGED = "the original again", "the original, nudged"
 
@@ -22,12 +22,13 @@ class Outcome(Record):
     id: str
     title: str
     status: Status
-    why: str = ""  # it was not kept
+    why: str = ""  # it was not kept. Of advice, what the user must check
+    lines: list[str] = []  # that advice would add to the source, without secrets
     place: Place | None = None
     arguments: list[str] = []  # that it adds to the command
     numerics: Literal["exact", "rounding"] = "exact"
     settles: list[str] = []
-    caution: str = ""
+    caution: str = ""  # a setting of the user's that the edit overrules
 
 
 class Check(Record):
@@ -46,4 +47,5 @@ class Tuned(Result):
     patch_folder: str = "."
     command: str = ""  # with the arguments that were added
     extra_warmup_s: float = 0
+    crossed_epoch: bool | None = None  # whether the checked steps did; None without a DataLoader
     diagnosis: Result | None = None

@@ -4,17 +4,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
+from typing import get_args
 
 from scalelab.answers.times import duration
 from scalelab.diagnose.causes import mean_step
 from scalelab.diagnose.cures import CHEAPER
 from scalelab.diagnose.diagnosis import Diagnosis
-from scalelab.results.findings import Finding, other_load
+from scalelab.results.findings import Finding, Where, other_load
 from scalelab.results.format import Point
 from scalelab.results.points import speedup, step_times
 from scalelab.results.stats import Estimate, ratio
 from scalelab.results.words import number, plural, rounded, sentence, versus
-from scalelab.tune.stored import EARLIER, PROOF, UNSURE_GAIN, Tuned, gain_in
+from scalelab.tune.stored import EARLIER, PROOF, UNSURE_GAIN, Outcome, Status, Tuned, gain_in
 
 LONG_WARMUP_S, STEADY, UNSTEADY = 1, 0.04, 0.1
 NOT_ADVICE = ("baseline-alone", "budget-too-small", "busy-machine", "drift", "parts-disagree", "batch-unknown")
@@ -25,9 +26,10 @@ class Summary:
     def __init__(self, result: Tuned) -> None:
         self.result, self.proof = result, result.experiments.get(PROOF)
         self.diagnosis = Diagnosis(result.diagnosis) if result.diagnosis else None
-        self.kept, self.rejected, self.untried = (
-            [each for each in result.outcomes if each.status == status] for status in ("kept", "rejected", "untried")
+        self.kept, self.advised, self.rejected, self.untried = (
+            [each for each in result.outcomes if each.status == status] for status in get_args(Status)
         )
+        self.advised.sort(key=lambda each: -self.gain_of(each).value)
         self.arguments = [word for each in self.kept for word in each.arguments]
         points = self.proof.points if self.proof else []
         self.ideas = [] if self.diagnosis else points[1:]
@@ -43,7 +45,7 @@ class Summary:
         self.repaid_after = self.speedup and math.ceil(
             result.extra_warmup_s / (self.step_s * abs(1 - 1 / self.speedup.value) or 1)
         )
-        self.advice = [*self._busy(), *self._advice()]
+        self.findings = [*self._busy(), *self._advice()]
 
     def _unsteady(self) -> list[float]:
         """The patched script's slower and faster step, if only it has changed its pace since the search.
@@ -64,6 +66,17 @@ class Summary:
             return ratio(step_times(measured.points[0]), step_times(point))
         return speedup(point, measured.points[0])
 
+    def gain_of(self, cure: Outcome) -> Estimate:
+        return gain_in(self.result.experiments[cure.id])
+
+    def as_advice(self, cure: Outcome) -> Finding:
+        value, low, high = rounded(self.gain_of(cure), "×")
+        message = f"{cure.title}: {value}× faster ({low} to {high}), but not shown safe for the whole run."
+        edit = "; ".join(f"`{line}`" for line in cure.lines + cure.arguments)
+        remedy = f"{cure.why} The change: {edit}" if edit else cure.why
+        step_s = mean_step(self.result.experiments[cure.id].points[1]).value
+        return Finding(cure.id, "warning", message, remedy, step_s, where=cure.place and Where(*cure.place))
+
     def batch_differs(self, point: Point) -> bool:
         measured = self.result.experiments[PROOF]
         return bool(measured.facts["batch_known"]) and point.global_batch != measured.points[0].global_batch
@@ -75,8 +88,8 @@ class Summary:
             yield Finding("busy-machine", "problem", message, "Stop the other programs and tune again.")
 
     def _advice(self) -> Iterator[Finding]:
-        """What was patched, or was tried and did not help, is no advice."""
-        cured = {name for each in self.kept for name in each.settles}
+        """The diagnosis's findings, but for what a cure answers, and remedies that were tried and did not help."""
+        cured = {name for each in self.kept + self.advised for name in each.settles}
         tried = {name for each in self.rejected if each.id in self.result.experiments for name in each.settles}
         for finding in self.diagnosis.findings if self.diagnosis else []:
             if finding.id in (*cured, *NOT_ADVICE) or (finding.severity == "info" and finding.id != "evaluation"):
@@ -90,9 +103,20 @@ class Summary:
         said = self._on_ideas() if self.ideas else self._on_patch() if self.kept else self._on_nothing()
         return " ".join([*said, *(finding.message for finding in self._busy())])
 
+    def _on_advice(self) -> str:
+        best, *others = self.advised
+        value, low, high = rounded(self.gain_of(best), "×")
+        more = f", and {plural(len(others), 'more change')} helped too" if others else ""
+        return (
+            f"One change that could not be shown safe for the whole run, “{best.title}”, "
+            f"made training {value}× faster ({low} to {high}){more}."
+        )
+
     def _on_nothing(self) -> Iterator[str]:
         timed = len(gains := list(map(gain_in, self.result.experiments.values())))
-        if self.untried:
+        if self.advised:
+            yield f"{self._on_advice()} So there is no patch. {self.advised[0].why}"
+        elif self.untried:
             yield f"There is no patch, but the budget left out {plural(len(self.untried), 'cure')}. Raise it."
         elif any(self._busy()) or any(gain.low < 1 and gain.high > UNSURE_GAIN for gain in gains):
             yield "There is no patch: no cure clearly helped, but the timings vary too much to rule that out."
@@ -119,6 +143,10 @@ class Summary:
             yield f"It rounds differently. {NO_PROOF}"
         else:
             yield "Its first steps gave the same losses and weights, as nearly as two runs of the original do."
+        if self.result.crossed_epoch is False:
+            yield "The steps that were compared lie in one epoch: the script did not go on soon after a shortened one."
+        if self.advised:
+            yield f"{self._on_advice()} That is advice, and not in the patch or its speed-up."
 
     def _on_ideas(self) -> Iterator[str]:
         assert self.proof

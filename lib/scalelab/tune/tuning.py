@@ -18,10 +18,9 @@ from scalelab.results.findings import Finding
 from scalelab.results.format import write_atomically
 from scalelab.results.paths import PathLike, expanded
 from scalelab.results.privacy import to_run
-from scalelab.results.stats import Estimate
 from scalelab.results.words import interval, machine_line, times
 from scalelab.tune.numerics import Gap
-from scalelab.tune.stored import NUDGED, TWIN, Outcome, Tuned, gain_in
+from scalelab.tune.stored import NUDGED, TWIN, Outcome, Tuned
 from scalelab.tune.summary import NO_PROOF, Summary
 
 PATCH = "tune.patch"
@@ -103,10 +102,11 @@ class Tuning(Answer):
         self._found = found = Summary(result)
         self.patch: Path | None = expanded(result.patch_file) if result.patch_file else None
         self.command: str = command or result.command
-        self.advice: list[Finding] = found.advice
+        self.advice: list[Finding] = [*map(found.as_advice, found.advised), *found.findings]
 
     def as_dict(self) -> dict[str, Any]:
         found, result = self._found, self.result
+        gains = {each.id: asdict(found.gain_of(each)) for each in found.advised}
         return {
             "answer": found.answer(),
             "speedup": found.speedup and asdict(found.speedup),
@@ -118,23 +118,20 @@ class Tuning(Answer):
             "arguments": found.arguments,
             "changes": [
                 {"id": each.id, "file": each.place and each.place[0], "line": each.place and each.place[1]}
-                | {"speedup": self._gain(each).value, "numerics": each.numerics, "arguments": each.arguments}
+                | {"speedup": self._found.gain_of(each).value, "numerics": each.numerics, "arguments": each.arguments}
                 for each in found.kept
             ],
             "extra_warmup_s": result.extra_warmup_s,
             "repaid_after_steps": found.repaid_after,
             "rejected": [{"id": each.id, "why": each.why} for each in found.rejected],
             "not_tried": [each.id for each in found.untried],
-            "advice": [finding.as_dict() for finding in self.advice],
+            "advice": [finding.as_dict() | {"speedup": gains.get(finding.id)} for finding in self.advice],
             "tries": [
                 {"arguments": point.name, "speedup": asdict(found.gain(point)), "step_s": mean_step(point).value}
                 | {"global_batch": point.global_batch, "batch_differs": found.batch_differs(point)}
                 for point in found.ideas
             ],
         }
-
-    def _gain(self, change: Outcome) -> Estimate:
-        return gain_in(self.result.experiments[change.id])
 
     def _heading(self) -> tuple[str, str, str]:
         return "A scalelab tuning", f"What makes {self.result.parameters['script']} faster?", self._found.answer()
@@ -148,7 +145,9 @@ class Tuning(Answer):
     def __str__(self) -> str:
         found = self._found
         parts = [paragraph(found.answer())]
-        if rows := [[times(self._gain(each).value), each.title, each.numerics, _where(each)] for each in found.kept]:
+        if rows := [
+            [times(self._found.gain_of(each).value), each.title, each.numerics, _where(each)] for each in found.kept
+        ]:
             parts.append("\n".join(f"  {line}" for line in aligned(rows, str.ljust)))
             parts.append("\n  ".join(["To get it, run:", *self._to_type()]))
         notes = [f"Caution ({each.id}): {each.caution}" for each in found.kept if each.caution]
@@ -159,17 +158,31 @@ class Tuning(Answer):
         return "\n\n".join(filter(None, [*parts, "\n".join(paragraph(note, "  ") for note in notes)]))
 
     def _show_patch(self, display: Any) -> None:
-        lines, typed = self.result.patch.splitlines(), self._to_type() or [self.command]
+        lines, typed = self.result.patch.splitlines(), self._to_type()
+        if not typed and self._found.diagnosis:
+            self._show_advised(display)
+            return
+        typed = typed or [self.command]
         colours = ["none" if line[:4] in ("+++ ", "--- ") else DIFF_COLOURS.get(line[:1], "none") for line in lines]
         rows = "".join(map('<div style="background:{}">{} </div>'.format, colours, map(escape, lines)))
         html = display.code("\n".join(f"$ {line}" for line in typed))
         html += f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere;max-width:70em">{rows}</pre>' * bool(rows)
         display.show_html(html, "\n".join([*typed, *lines]))
         display.show_panels(self._figure("proof"))
+        self._show_advised(display)
+
+    def _show_advised(self, display: Any) -> None:
+        html = ""
+        for each in self._found.advised:
+            lead = f"Advice: {each.title}, {interval(self._found.gain_of(each), '×')} as fast."
+            html += display.box(f"It is not in the patch. {each.why}", display.AMBER, lead)
+            html += display.code("\n".join([f"# The change, at {_where(each)}", *each.lines]))
+        if html:
+            display.show_html(html, "\n".join(each.why for each in self._found.advised))
 
     def _show_changes(self, display: Any) -> None:
         kept = self._found.kept
-        rows = [[each.title, interval(self._gain(each), "×"), each.numerics, _where(each)] for each in kept]
+        rows = [[each.title, interval(self._found.gain_of(each), "×"), each.numerics, _where(each)] for each in kept]
         html = display.wrapped_table(rows, ["change", "speed-up", "numerics", "where"])
         html += "".join(display.box(each.caution, display.AMBER, f"{each.title}:") for each in kept if each.caution)
         display.show_html(html if rows else display.box("Nothing was changed."), "")
@@ -191,7 +204,7 @@ class Tuning(Answer):
         display.show_html(html, "\n".join(map(": ".join, rows)))
 
     def _show_advice(self, display: Any) -> None:
-        display.show_findings(self.advice)
+        display.show_findings(self._found.findings)
         if self._found.diagnosis:
             self._found.diagnosis.show("lines")
 

@@ -5,9 +5,11 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from pydantic import TypeAdapter
+
 from scalelab.diagnose import warmup
 from scalelab.diagnose.describe import wanted_cores
-from scalelab.diagnose.failures import Crashed, Crowded
+from scalelab.diagnose.failures import Crashed, Crowded, Ended, Hung
 from scalelab.diagnose.launch import Launch
 from scalelab.diagnose.load import Load
 from scalelab.diagnose.plan import Run, Trial
@@ -17,8 +19,10 @@ from scalelab.diagnose.wire import Message
 from scalelab.results.format import Experiment
 from scalelab.results.points import speedup
 from scalelab.results.stats import Estimate
+from scalelab.tune.inside.facts import Setup
 
-CHECKED_STEPS = 5
+CHECKED_STEPS, FIRST_EPOCH_STEPS = 5, 3
+LONG_EPOCH_END_S = 30  # every launch would pay it
 FEWEST_ROUNDS, MOST_ROUNDS, LAUNCHES_IN_TURN = 3, 30, 4
 WHOLE_EPOCH_BLOCKS = 4  # a block grows this many times to hold a whole epoch
 PROOF_BURSTS = 6  # a block begins with an empty queue, which costs loader workers that barely keep up one wait
@@ -32,9 +36,11 @@ class Version:
     sources: dict[str, bytes] = field(default_factory=dict)  # by real path
     arguments: list[str] = field(default_factory=list)
     nudge: int = 0  # if not 0, it rounds its first weights, and this seeds its dropout
+    inspects: bool = False  # it reports its setups
+    collects: bool = False  # it calls gc.collect() in its loop, and reports whether that frees tensors
     run: Run | None = None
     records: list[Message] = field(default_factory=list)  # each rank's first steps, from inside/seeds.py
-    setup: Message = field(default_factory=dict)
+    setups: list[Setup] = field(default_factory=list)  # each rank's, of the original alone
     steps_s: list[float] = field(default_factory=list)  # in each comparison so far, of any of its launches
 
     def again(self, name: str = "") -> "Version":
@@ -46,6 +52,7 @@ class Bench:
         self.launch, self.passes, self.period, self.load = launch, passes_per_step, period, load
         self.budget, self.say = launch.budget, load.say
         self.together = True  # whether the versions fit side by side
+        self.shortens = True  # whether the first epoch is ended early, so that the checked steps cross its end
         self._alive: list[Launch] = []
 
     def stop(self, *but: Version) -> None:
@@ -61,6 +68,27 @@ class Bench:
             self._take_turns()
             self._start(version, timed)
 
+    def start_original(self, collects: bool) -> Version:
+        """Again with whole epochs, if the script does not go on after a short one, or takes long to."""
+        original = Version("original", inspects=True, collects=collects)
+        try:
+            self.start(original)
+            assert original.run
+            record = original.records[0]
+            is_slow = (
+                record["first_steps_s"] - record["compiling_s"]
+                > LONG_EPOCH_END_S + CHECKED_STEPS * original.run.stats.step_s
+            )
+            if not record["was_cut"] or (record["crossed"] and not is_slow):
+                return original
+        except (Crashed, Ended, Hung):
+            pass
+        self.say("Starting it again, with its first epoch left whole")
+        self.stop()
+        self.shortens = False
+        self.start(original)
+        return original
+
     def _take_turns(self) -> None:
         self.say("They do not fit side by side, and will run in turn")
         self.together = False
@@ -71,6 +99,8 @@ class Bench:
         plugin: Message = {"module": "scalelab.tune.inside", "passes": CHECKED_STEPS * self.passes}
         plugin["sources"] = {path: text.decode("latin-1") for path, text in version.sources.items()}
         plugin |= {"arguments": version.arguments, "nudge": version.nudge}
+        plugin |= {"inspects": version.inspects, "collects": version.collects}
+        plugin["epoch_batches"] = FIRST_EPOCH_STEPS * self.passes if self.shortens else 0
         launch = replace(self.launch, plugin=plugin, arguments=version.arguments, number=None, notes=set())
         self._alive = [*(each for each in self._alive if each.number is not None), launch]
         launch.start()
@@ -79,7 +109,10 @@ class Bench:
             raise Crashed(LOST)
         with self.budget.aside():  # with whatever it compiles
             launch.run({"passes": plugin["passes"] - 1, "goes_on": True}, None)
-            version.records, version.setup = launch.ask("record"), launch.ask("setup")[0]
+            version.records = launch.ask("record")
+            if version.inspects:
+                version.setups = TypeAdapter(list[Setup]).validate_python(launch.ask("setup"))
+        launch.plugin = plugin | {"inspects": False, "epoch_batches": 0}  # a restart is only timed
         if not timed:
             launch.stop()
             return

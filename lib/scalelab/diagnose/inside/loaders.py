@@ -82,6 +82,7 @@ class Loaders:
         self.remedy: dict[str, Any] = {}
         self.remedy_error = ""
         self.watcher: Callable[[Epoch, Any], None] | None = None
+        self.ends_early: Callable[[Epoch], bool] | None = None
 
     def open(self, loader: Any, evaluating: bool) -> "Epoch":
         sized = not isinstance(loader.dataset, IterableDataset)
@@ -172,6 +173,9 @@ class Epoch:
         source.trains |= self.served > 0 and loaders.passes > self.passes_before  # no step falls inside an evaluation
         self._begin()
         try:
+            if loaders.ends_early and loaders.ends_early(self):
+                self.feed = None
+                raise StopIteration
             batch = self._next()
         except StopIteration:
             if self.own.streams and self.feed is self.own:  # this includes batches that a rest threw away

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 
 Place = tuple[str, int]  # an absolute path and a line
 INSTALLED = re.compile(r"[/\\](?:site-packages|dist-packages|\.cache)[/\\]")
@@ -45,8 +45,14 @@ def own_file(frame: FrameType) -> str:
     return _own_file(frame.f_code.co_filename, module_of(frame))
 
 
-def is_users(kind: type) -> bool:
-    return bool(_own_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or "", kind.__module__))
+def module_file(name: str) -> str:
+    """An imported module's file, if it is the user's. A lazy module is not woken."""
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    return _own_file(file, name) if isinstance(file, str) else ""
+
+
+def is_users(defined: type | FunctionType | ModuleType) -> bool:
+    return bool(module_file(defined.__name__ if isinstance(defined, ModuleType) else defined.__module__))
 
 
 def running() -> list[FrameType]:

@@ -1,14 +1,21 @@
 """Cures for the forward pass, the backward pass and the optimizer."""
 
-import re
+import ast
+from collections.abc import Iterator
 
 import libcst as cst
 
 from scalelab.tune import edits
 from scalelab.tune.cures.cure import NOT_EXACT, cure
-from scalelab.tune.cures.exchange import WRAPPER
+from scalelab.tune.cures.exchange import WRAPPER, model_stays
 from scalelab.tune.edits import Edit, NoEdit
+from scalelab.tune.flow import Flow, Outputs
+from scalelab.tune.inside.facts import Names
 from scalelab.tune.script import Change, Script, Step
+from scalelab.tune.sources import name_of, named
+
+RESUMES = r"load_state|(load|resume)\w*_(checkpoint|ckpt)|set_(optimizer_)?state_dict"
+NEEDS_LAYOUT = r"save_file|save_model|parameters_to_vector|as_strided|data_ptr"
 
 
 def _share(script: Script, share: float, applies: object) -> float:
@@ -16,35 +23,50 @@ def _share(script: Script, share: float, applies: object) -> float:
     return share * (script.seconds("forward", "backward") or script.original.stats.step_s) * bool(applies)
 
 
-@cure(
-    "bfloat16 autocast",
-    lambda script: _share(script, 0.5, script.setup["float32"] and script.setup["has_bfloat16"]),
-    "yes",
-    caution="The model's outputs in training are now bfloat16, and need .float() before any .numpy().",
-)
+def _in_autocast(step: Step) -> tuple[edits.Statements, bool]:
+    """The statements from the forward pass to the loss, and whether the backward pass's own line computes that."""
+    *forward, backward = step.statements
+    calls = step.file.find(cst.Call, within=backward)
+    if not forward or any(len(call.args) > 1 for call in calls if edits.callee(call) != "backward"):
+        return forward, True
+    ends = [at for at, each in enumerate(forward) if edits.assigned(each) & edits.names(backward)]
+    return forward[: max(ends, default=0) + 1], False
+
+
+def _bf16_rule(script: Script) -> Iterator[str]:
+    if script.setup.data_parallel_gpus > 1:
+        yield "Put the autocast inside the model's forward(): nn.DataParallel's threads would use float16, unscaled."
+    if script.trainer == "transformers":  # it turns the outputs back into float32
+        return
+    if script.trainer:
+        names = Names(classes=script.setup.model.names.classes, parameters={"outputs"})
+    else:
+        step = script.step()
+        held, _ = _in_autocast(step)
+        outputs = {name for each in held for name in edits.assigned(each) if "loss" not in name}  # a loss is float32
+        place = str(step.file.path), step.file.line(step.statements[0])
+        names = Names([(place, name) for name in outputs], attributes=outputs)
+    flow = Outputs(script.sources, names)
+    calls = [node for node in script.sources.later if isinstance(node, ast.Call)]
+    to_numpy = [call for call in calls if name_of(call) in ("numpy", "array", "asarray") and flow.gets(call)]
+    yield script.sources.about(to_numpy, "Call .float() on the model's output before {}: NumPy has no bfloat16.")
+
+
+@cure("bfloat16 autocast", lambda s: _share(s, 0.5, s.setup.float32 and s.setup.has_bfloat16), _bf16_rule, "yes")
 def bf16(script: Script) -> list[Change]:
     if script.trainer == "transformers":
         return script.trainer_argument("bf16", True)
     if script.trainer == "lightning":
         return script.trainer_argument("precision", "bf16-mixed")
-    file, (*forward, backward), _ = step = script.step()
-    context = f'torch.autocast("{"cuda" if script.on_gpu else "cpu"}", dtype=torch.bfloat16)'
-    has_loss = not forward or any(
-        len(call.args) > 1 for call in file.find(cst.Call, within=backward) if edits.callee(call) != "backward"
-    )
-    ends = [at for at, each in enumerate(forward) if edits.assigned(each) & edits.names(backward)]
-    held = forward if has_loss else forward[: max(ends, default=0) + 1]
-    outputs = {name for each in held for name in edits.assigned(each)} - (set() if has_loss else edits.names(backward))
-    for call in file.find(cst.Call, within=file.statements(backward)[-1]):
-        if (
-            edits.callee(call) == "numpy"
-            and edits.names(call) & outputs
-            and not re.search(r"max\(|float\(", file.code(call))
-        ):
-            raise NoEdit(f"NumPy has no bfloat16, so {file.path.name}:{file.line(call)} would fail.")
+    step = script.step()
+    held, has_loss = _in_autocast(step)
+    arguments = f'"{"cuda" if script.on_gpu else "cpu"}", dtype=torch.bfloat16'
+    if script.setup.data_parallel_gpus == script.setup.visible_gpus == 1:  # it takes more where it finds them
+        arguments += ", enabled=torch.cuda.device_count() == 1"
+    context = f"torch.autocast({arguments})"
     if has_loss:
         return [_split(step, context)]
-    return [Edit(file, held[0], lambda found: edits.under(context, found), held[-1], ("import torch",))]
+    return [Edit(step.file, held[0], lambda found: edits.under(context, found), held[-1], ("import torch",))]
 
 
 def _split(step: Step, context: str) -> Edit:
@@ -66,23 +88,57 @@ def _split(step: Step, context: str) -> Edit:
     return Edit(file, step.statements[0], change, line, ("import torch",), is_inner=True)
 
 
-@cure("TF32 matrix products", lambda s: _share(s, 0.4, s.setup["float32"] and s.setup["could_tf32"]), "yes")
+def _tf32_rule(script: Script) -> Iterator[str]:
+    said = "Check that {} can do with TF32, which holds for every matrix product in the process."
+    yield script.mentions("allow_tf32|fp32_precision|set_float32_matmul_precision|cdist|inverse|inv|svd|eigh?", said)
+
+
+@cure("TF32 matrix products", lambda s: _share(s, 0.4, s.setup.float32 and s.setup.could_tf32), _tf32_rule, "yes")
 def tf32(script: Script) -> list[Change]:
     if script.trainer == "transformers":
         return script.trainer_argument("tf32", True)
     return [script.after_imports('torch.set_float32_matmul_precision("high")')]
 
 
+def _resumes(script: Script) -> list[ast.AST]:
+    """What may load an optimizer's state. Only the model, a scheduler and a scaler are known to be something else."""
+    sources = script.sources
+    optimizer = Flow(sources, script.setup.optimizer_names)
+    calls = [node for node in sources.nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
+    loaded = [call.func.value for call in named("load_state_dict", calls)]
+    others = [*filter(script.model.holds, loaded), *named(r"(?i).*(model|net|sched|scaler|ema).*", loaded)]
+    harmless = r"step|zero_grad|state_dict|unscale_|prepare|get_\w+|\w*(LR|Plateau|Restarts|Trainer)"
+    return [
+        *(each for each in loaded if optimizer.holds(each) or each not in others),
+        *named(RESUMES, sources.nodes),
+        *optimizer.handed_over(sources.nodes, harmless),
+    ]
+
+
+def _channels_last_rule(script: Script) -> Iterator[str]:
+    sources = script.sources
+    said = "Check that {} takes tensors that are not contiguous."
+    if script.trainer == "transformers":
+        yield "Check that the Trainer can save a checkpoint: safetensors refuses weights that are not contiguous."
+    yield script.mentions(NEEDS_LAYOUT, said)
+    step = [node for loop in sources.around(sources.stack[-1], ast.For | ast.While)[:1] for node in ast.walk(loop)]
+    step += [node for function in sources.functions["forward"] for node in sources.inside[function]]
+    has_run = set(sources.reached(step, always=True))
+    views = [node for node in named("view|view_as", sources.later) if isinstance(node, ast.Attribute)]
+    unseen = [node for node in views if node not in has_run and not named("labels?|targets?|y", [node.value])]
+    yield sources.about(unseen, "Write reshape() for the view() at {}, which may fail on a channels_last tensor.")
+    if script.setup.fused:
+        yield sources.about(_resumes(script), "Check that {} loads no earlier checkpoint into the fused optimizer.")
+
+
 @cure(
     "channels_last",
-    lambda s: _share(s, 0.25, s.setup["convolves"] and not s.setup["channels_last"]),
+    lambda s: _share(s, 0.25, s.setup.convolves and not s.setup.channels_last),
+    _channels_last_rule,
     "may",
-    caution="The weights are no longer contiguous, which safetensors' save_file() refuses.",
 )
 def channels_last(script: Script) -> list[Change]:
     """Before DDP lays out its buckets, and before an optimizer's state takes the weights' layout."""
-    if any(b"save_file(" in script.file(path).text for path, _ in script.setup["stacks"].get("backward", [])):
-        raise NoEdit("The script calls save_file(), which refuses weights that are not contiguous.")
     code = "{model}.to(memory_format=torch.channels_last)"
     for file, call in script.calls("ddp", WRAPPER):
         if call.args and isinstance(model := call.args[0].value, cst.Name | cst.Attribute):
@@ -99,14 +155,14 @@ def channels_last(script: Script) -> list[Change]:
         ]
     for file, call in script.calls("optimizer", "^parameters$"):
         owner, statement = file.code(call.func).removesuffix(".parameters"), file.statements(call)[0]
-        if owner in script.setup["names"] and "ddp" not in script.setup and owner not in edits.assigned(statement):
+        if owner in script.setup.names and not script.setup.ddp and owner not in edits.assigned(statement):
             return [edits.insert_before(file, statement, code.format(model=owner), "import torch")]
     return [script.before_loop(code)]
 
 
 def _trained(script: Script) -> tuple[edits.File, cst.Call, cst.BaseExpression]:
     """The call that gives a trainer its model, and the model in it."""
-    for path, _ in filter(None, [script.survey.places.get("trainer"), *script.setup["stacks"].get("backward", [])]):
+    for path, _ in filter(None, [script.survey.places.get("trainer"), *script.setup.stacks.get("backward", [])]):
         file = script.file(path)
         for call in file.find(cst.Call):
             if edits.callee(call).endswith("Trainer" if script.trainer == "transformers" else "fit") and call.args:
@@ -118,22 +174,42 @@ def _trained(script: Script) -> tuple[edits.File, cst.Call, cst.BaseExpression]:
 
 def _choosing_s(script: Script) -> float:
     shapes = {tuple(shape[1:]) for _, shape, _ in script.original.stats.reports[0]["inputs"]}
-    is_free = not script.setup["cudnn_is_set"] and not script.setup["deterministic"]
-    return _share(script, 0.08, script.on_gpu and script.setup["convolves"] and is_free and len(shapes) == 1)
+    return _share(
+        script, 0.08, script.on_gpu and script.setup.convolves and not script.setup.cudnn_is_set and len(shapes) == 1
+    )
 
 
-@cure("cuDNN's benchmark mode", _choosing_s, "may", caution="Each new shape of input pays for a search of its own.")
+def _cudnn_rule(script: Script) -> Iterator[str]:
+    said = "Check that the shape of a batch rarely changes at {}: each new one pays for a search of its own."
+    yield script.mentions("interpolate", said, later=True)
+    yield script.mentions("cudnn|use_deterministic_algorithms", "Check that it agrees with {}.", later=True)
+
+
+@cure("cuDNN's benchmark mode", _choosing_s, _cudnn_rule, "may")
 def cudnn_benchmark(script: Script) -> list[Change]:
     if script.trainer == "lightning":
         return script.trainer_argument("benchmark", True)
     return [script.after_imports("torch.backends.cudnn.benchmark = True")]
 
 
-@cure("A fused optimizer", lambda script: 0.6 * script.seconds("optimizer") * script.setup["can_fuse"], "may")
+def _fused_rule(script: Script) -> Iterator[str]:
+    """A checkpoint brings its own `fused`, while the optimizer goes on telling a GradScaler that it unscales."""
+    said = 'Before {} loads an earlier checkpoint, set "fused" to True in each of its optimizer\'s param_groups.'
+    if script.trainer == "lightning":
+        yield said.format("Lightning")
+    yield script.sources.about(_resumes(script), said)
+    if script.trainer:
+        starts = [each for each in named("train", script.sources.nodes) if getattr(each, "args", None)]
+        yield script.sources.about(starts, said)
+    yield script.serves_others("optimizer", "optimizer")
+    yield script.mentions("add_param_group", "Check that {} adds only dense floating-point weights on the same device.")
+
+
+@cure("A fused optimizer", lambda s: 0.6 * s.seconds("optimizer") * (s.setup.fused is None), _fused_rule, "may")
 def fused_optimizer(script: Script) -> list[Change]:
-    if script.calls("optimizer", pattern := f"(?i)^{script.setup['optimizer']}$|^optimizer(_cl\\w+)?$"):
+    if script.calls("optimizer", pattern := f"(?i)^{script.setup.optimizer}$|^optimizer(_cl\\w+)?$"):
         return [edits.set_keyword(*script.call("optimizer", pattern), "fused", "True")]
-    if script.trainer == "transformers" and script.setup["optimizer"] == "AdamW":
+    if script.trainer == "transformers" and script.setup.optimizer == "AdamW":
         return script.trainer_argument("optim", "adamw_torch_fused")
     raise NoEdit("A library makes the optimizer, and no line of yours sets it.")
 
@@ -143,24 +219,23 @@ def _compiling_s(script: Script) -> float:
     return _share(script, 0.07, "compiles" not in launch.notes and launch.workers == len(launch.hellos))
 
 
-def _on_compiling(script: Script) -> str:
-    said = "An evaluation, or a batch of a new shape, compiles once more."
-    if script.option("compile", True) and script.trainer != "transformers":
-        return f"{said} The project's own switch may rename the weights in a checkpoint, so check that yours load."
-    if re.search(r"(?i)no[-_]?compile|compile[= ](false|0)\b", " ".join(script.original.launch.cluster.program.words)):
-        return f"{said} Your command switches compiling off, and the patch compiles all the same."
-    return said
+def _compile_rule(script: Script) -> Iterator[str]:
+    said = "torch.compile does not notice a hook that is added or removed after the first step."
+    yield script.mentions(
+        r"register_\w*(forward|backward)\w*_hook", f"Check that {{}} runs before training: {said}", later=True
+    )
+    if script.setup.model.hooked:
+        yield f"Check that the model's hooks stay for the whole run: {said}"
+    yield from model_stays(script)
 
 
-@cure("torch.compile", _compiling_s, "may", caution=_on_compiling)
+@cure("torch.compile", _compiling_s, _compile_rule, "may")
 def torch_compile(script: Script) -> list[Change]:
     """In place, so that the names in a checkpoint stay as they are."""
     if script.trainer == "transformers":
-        if script.exact and script.setup["could_tf32"]:  # the Trainer switches TF32 on with it
+        if script.exact and script.setup.could_tf32:  # the Trainer switches TF32 on with it
             raise NoEdit(NOT_EXACT)
         return script.trainer_argument("torch_compile", True)
-    if override := script.option("compile", True):
-        return [override]
     if script.trainer:
         file, _, model = _trained(script)
         new = f"torch.compile({file.code(model)})"

@@ -1,6 +1,8 @@
 """Cures for work that changes no result."""
 
+import ast
 import re
+from collections.abc import Iterator
 
 import libcst as cst
 
@@ -10,7 +12,7 @@ from scalelab.tune.cures.cure import cure
 from scalelab.tune.edits import Edit, File, NoEdit
 from scalelab.tune.script import Change, Script
 
-MORE_MEMORY = "Memory may now peak higher, so watch the first epoch and its evaluation."
+GC, EMPTY_CACHE = ("gc", r"^(gc\.)?collect$"), ("empty_cache", "empty_cache$")
 
 
 def _calls_in_loop(script: Script, topic: str, pattern: str) -> list[tuple[File, cst.Call]]:
@@ -25,25 +27,59 @@ def _calls_in_loop(script: Script, topic: str, pattern: str) -> list[tuple[File,
     return sorted(found, key=lambda each: (each[0].path, each[0].line(each[1])))
 
 
-@cure("No gc.collect() in the loop", lambda s: s.remedy_s("no gc", "gc-in-loop"), "no", "gc-in-loop", MORE_MEMORY)
+def _only_in_loop(script: Script, topic: str, pattern: str) -> Iterator[str]:
+    for file, call in _calls_in_loop(script, topic, pattern):
+        line = script.sources.at((str(file.path), file.line(call)))
+        if script.sources.scope(line) not in map(script.sources.scope, script.sources.stack):
+            said = "Keep the call for {}, if memory is short there: it uses the same helper."
+            yield script.sources.about(script.sources.other_ways(line, loops=False), said)
+
+
+def _gc_rule(script: Script) -> Iterator[str]:
+    if any(each.leaves_garbage for each in script.setups):
+        yield "Check that memory does not grow over an epoch: the script leaves things that only gc.collect() frees."
+    yield from _only_in_loop(script, *GC)
+
+
+@cure("No gc.collect() in the loop", lambda s: s.remedy_s("no gc", "gc-in-loop"), _gc_rule, settles="gc-in-loop")
 def gc_in_loop(script: Script) -> list[Change]:
-    return [edits.remove(*found) for found in _calls_in_loop(script, "gc", r"^(gc\.)?collect$")]
+    return [edits.remove(*found) for found in _calls_in_loop(script, *GC)]
+
+
+def _empty_cache_rule(script: Script) -> Iterator[str]:
+    """Torch empties its cache by itself before it runs out of memory."""
+    if script.calls("empty_cache", "empty_cache") or not script.trainer:
+        yield from _only_in_loop(script, *EMPTY_CACHE)
 
 
 @cure(
     "No empty_cache() in the loop",
     lambda script: script.remedy_s("no empty_cache", "empty-cache-in-loop"),
+    _empty_cache_rule,
     settles="empty-cache-in-loop",
-    caution=MORE_MEMORY,
 )
 def empty_cache_in_loop(script: Script) -> list[Change]:
     for file, call in script.calls("trainer", ""):
         if edits.keyword(call, "torch_empty_cache_steps"):
             return [edits.set_keyword(file, call, "torch_empty_cache_steps", "None")]
-    return [edits.remove(*found) for found in _calls_in_loop(script, "empty_cache", "empty_cache$")]
+    return [edits.remove(*found) for found in _calls_in_loop(script, *EMPTY_CACHE)]
 
 
-@cure("No anomaly detection", lambda s: s.remedy_s("no anomaly", "anomaly-detection"), settles="anomaly-detection")
+def _anomaly_rule(script: Script) -> Iterator[str]:
+    tries = [each for line in script.sources.stack for each in script.sources.around(line, ast.Try)]
+    handlers = [each for block in tries for each in block.handlers]
+    catching = [
+        each for each in handlers if not each.type or re.search("Exception|RuntimeError", ast.unparse(each.type))
+    ]
+    yield script.sources.about(catching, "Check that {} does not rely on its error to skip a batch with a NaN.")
+
+
+@cure(
+    "No anomaly detection",
+    lambda s: s.remedy_s("no anomaly", "anomaly-detection"),
+    _anomaly_rule,
+    settles="anomaly-detection",
+)
 def anomaly_detection(script: Script) -> list[Change]:
     if script.trainer == "lightning" and not script.calls("anomaly", "anomaly"):
         return script.trainer_argument("detect_anomaly", False)
@@ -71,7 +107,11 @@ def _blocking_s(script: Script) -> float:
     return 0.3 * script.now.stats.step_s * any(each.split("=")[0] in script.survey.places for each in found.split())
 
 
-@cure("No debugging variables", _blocking_s, settles="debug-variable")
+def _debugging_rule(script: Script) -> Iterator[str]:
+    yield script.mentions("Stream", "Check that the stream at {} is synchronized: blocking launches hide a race.")
+
+
+@cure("No debugging variables", _blocking_s, _debugging_rule, settles="debug-variable")
 def debug_variables(script: Script) -> list[Change]:
     found: list[Change] = []
     for name in (each.split("=")[0] for each in script.survey.notes["debug-variables"].split()):
@@ -97,7 +137,11 @@ def _threads_s(script: Script) -> float:
     )
 
 
-@cure("A thread for each core", _threads_s, "may", "thread-oversubscription", "The count suits this machine's cores.")
+def _threads_rule(script: Script) -> Iterator[str]:
+    yield script.mentions("[sg]et_num_threads", "Check that the count suits {} too.", later=True)
+
+
+@cure("A thread for each core", _threads_s, _threads_rule, "may", "thread-oversubscription")
 def threads(script: Script) -> list[Change]:
     for file, call in script.calls("threads", "set_num_threads"):
         return [edits.replace(file, call.args[0].value, str(_threads(script)))]

@@ -5,9 +5,10 @@ import random
 import sys
 import time
 import zlib
-from collections import Counter
 from contextlib import suppress
+from functools import partial
 from itertools import chain, count
+from pathlib import Path
 from typing import Any
 
 from scalelab.diagnose.inside.patching import after_import, untraced, wrap
@@ -16,6 +17,9 @@ MOST_TENSORS, MOST_ELEMENTS = 48, 256  # of the weights are compared
 MOST_FETCHES = 256  # in one process. A loader's worker cannot know when the first steps are over
 _fetches = count()
 _over: list[bool] = []
+_losses: list[float | None] = []
+_drawn_from: set[str] = set()  # by the loading in this process
+_logged: set[int] = set()  # process ids
 
 
 def _seed(*key: Any) -> int:
@@ -32,28 +36,58 @@ def _reseed(seed: int, gpus: bool = True) -> None:
     (torch if gpus else torch.default_generator).manual_seed(seed)
 
 
-def _fetch(original: Any, fetcher: Any, indices: Any) -> Any:
-    """A batch is augmented in the same way, whichever process loads it."""
-    if not _over and next(_fetches) < MOST_FETCHES:
-        _reseed(zlib.crc32(repr(indices).encode()), gpus=False)
-    return original(fetcher, indices)
+def _states() -> dict[str, int]:
+    _, words, position, *_ = sys.modules["numpy"].random.get_state()
+    return {
+        "random": hash(random.getstate()[1]),
+        "numpy": zlib.crc32(words.tobytes()) + position,
+        "torch": zlib.crc32(sys.modules["torch"].get_rng_state().numpy().tobytes()),
+    }
 
 
-def install() -> None:
-    generators, epochs = count(), Counter[int]()
+def _fetch(folder: str, original: Any, fetcher: Any, indices: Any) -> Any:
+    """A batch is augmented in the same way, whichever process loads it.
+
+    That would hide how the script seeds its workers, so each logs how it got the generators that it uses.
+    """
+    if _over or next(_fetches) >= MOST_FETCHES:
+        return original(fetcher, indices)
+    worker = sys.modules["torch"].utils.data.get_worker_info()
+    as_seeded = _states()
+    _reseed(zlib.crc32(repr(indices).encode()), gpus=False)
+    before = _states()
+    batch = original(fetcher, indices)
+    used = [name for name, state in _states().items() if state != before[name]]
+    _drawn_from.update(used)
+    if worker and os.getpid() not in _logged:
+        _logged.add(os.getpid())
+        rank = sys.modules["multiprocessing"].parent_process()
+        with suppress(OSError), _log(folder, rank.pid).open("a") as file:
+            file.writelines(f"{name} {as_seeded[name]}\n" for name in used)
+    return batch
+
+
+def _log(folder: str, rank_pid: int) -> Path:
+    return Path(folder, f"worker-seeds-{rank_pid}")
+
+
+def install(folder: str) -> None:
+    generators = count()
 
     def new_generator(original: Any, seed: Any = None) -> Any:
         return original(_seed(next(generators)) if seed is None and not _over else seed)
 
     def shuffle(original: Any, sampler: Any) -> Any:
         if not _over:
-            epochs[id(sampler)] += 1
-            _reseed(_seed("epoch", epochs[id(sampler)]), gpus=False)
+            _reseed(_seed("epoch", len(_losses)), gpus=False)
+            if getattr(sampler, "generator", None):  # persistent workers take fewer seeds from it
+                sampler.generator.manual_seed(_seed("epoch", len(_losses)))
         yield from original(sampler)
 
     def attach(torch: Any) -> None:
-        wrap(torch.utils.data._utils.fetch._MapDatasetFetcher, "fetch", _fetch)
+        wrap(torch.utils.data._utils.fetch._MapDatasetFetcher, "fetch", partial(_fetch, folder))
         wrap(torch.utils.data.RandomSampler, "__iter__", shuffle)
+        wrap(torch.utils.data.BatchSampler, "__iter__", shuffle)
         torch.manual_seed(_seed())
 
     random.seed(_seed())
@@ -64,11 +98,12 @@ def install() -> None:
 class Record:
     """A nudged launch starts from weights that are rounded to bfloat16, and draws its dropout anew."""
 
-    def __init__(self, passes: int, nudge: int) -> None:
+    def __init__(self, passes: int, nudge: int, folder: str) -> None:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
         self.passes, self.nudge = passes, nudge
-        self.losses: list[float | None] = []
+        self.folder = folder
+        self._events = count()
         self.moves: list[list[float]] = []
         self.first_steps_s = self._began = 0.0
         # Some weights with their first values. The optimizers' count, since a compiled step hides its model.
@@ -89,7 +124,10 @@ class Record:
                     weight.data.copy_(weight.data.bfloat16())
                 self._of_models[id(model)] = _some(weights)
         if self.nudge:  # on a GPU, the CPU's generator only draws batches
-            (torch.cuda if weights[0].is_cuda else torch).manual_seed(_seed(self.nudge, len(self.losses)))
+            seed = (
+                torch.cuda.manual_seed_all if weights[0].is_cuda else torch.manual_seed
+            )  # it may not be the current GPU
+            seed(_seed(self.nudge, len(_losses)))
 
     def hear(self, event: str, what: Any) -> None:
         if _over or event == "update":
@@ -99,9 +137,9 @@ class Record:
             self._before_forward(what)
             return
         if event == "backward":
-            self.losses.append(None if what is None else float(what.detach().float().mean()))
-        _reseed(_seed(event, len(self.losses)))
-        if len(self.losses) == self.passes:
+            _losses.append(None if what is None else float(what.detach().float().mean()))
+        _reseed(_seed(event, next(self._events)))
+        if len(_losses) == self.passes:
             _over.append(True)
             watched = chain(*(self._of_optimizers or self._of_models).values())
             self.moves = [(_sample(weight) - first).tolist() for weight, first in watched]
@@ -111,8 +149,12 @@ class Record:
         """The numbers are text, since JSON has no NaN."""
         self._hook.remove()
         compiled: Any = getattr(sys.modules.get("torch._dynamo.utils"), "calculate_time_spent", dict)()
+        log = _log(self.folder, os.getpid())
+        starts = log.read_text().splitlines() if log.exists() else []
         return {
-            "losses": [repr(each) for each in self.losses if each is not None],
+            "draws_from": sorted(_drawn_from.union(line.split()[0] for line in starts)),
+            "repeats_draws": len(set(starts)) < len(starts),
+            "losses": [repr(each) for each in _losses if each is not None],
             "moves": [list(map(repr, each)) for each in self.moves],
             "first_steps_s": self.first_steps_s,
             "compiling_s": compiled.get("total_wall_time", 0),

@@ -1,121 +1,223 @@
 """How the script trains, as far as cures depend on it, and through which of its lines."""
 
+import gc
 import json
-import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Container
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from scalelab.diagnose.inside import places, source
 from scalelab.diagnose.inside.patching import after_import, wrap
+from scalelab.tune.inside.data import Walk
+from scalelab.tune.inside.facts import Ddp, Loading, Model, Names, Setup
 
-OPTIONS = "SCALELAB_HYDRA_OPTIONS"  # a variable, so that it reaches the workers that Lightning starts
-CHANGES_ITSELF = re.compile("set_|reset|shuffle|resample|close_|update_|on_|new_epoch|next_epoch")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+ONLOOKERS = re.compile("Progress|Print|Flow|Checkpoint|Summary|EarlyStopping|Monitor|Timer|TensorBoard|Wandb|MLflow")
+MUCH_GARBAGE = 100_000  # elements of tensors
 _autocasts: list[bool] = []
-
-
-def _options(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Hydra's keys, with the values that are numbers or switches."""
-    for name, value in config.items():
-        if isinstance(value, dict):
-            yield from _options(value, f"{prefix}{name}.")
-        elif isinstance(value, int):
-            yield f"{prefix}{name}", value
+_first_seeds: list[int] = []
 
 
 def install() -> None:
-    def run_job(original: Any, hydra: Any, config: Any) -> None:
-        with suppress(Exception):
-            os.environ[OPTIONS] = json.dumps(dict(_options(sys.modules["omegaconf"].OmegaConf.to_container(config))))
-        original(hydra, config)
-
     def autocast(original: Any, context: Any) -> Any:
         if getattr(context, "_enabled", False) and not _autocasts:
             _autocasts.append(True)
         return original(context)
 
-    after_import("hydra.core.hydra_config", lambda module: wrap(module.HydraConfig, "set_config", run_job))
+    def new_iterator(original: Any, loader: Any) -> Any:
+        if not _first_seeds:
+            _first_seeds.append(sys.modules["torch"].initial_seed())
+        return original(loader)
+
     after_import("torch", lambda torch: wrap(torch.autocast, "__enter__", autocast))
+    after_import("torch", lambda torch: wrap(torch.utils.data.DataLoader, "_get_iterator", new_iterator))
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    with suppress(Exception):  # the script's own objects may object to being looked at
+        return dict(vars(owner)) | vars(owner).get("_modules", {})
+    return {}
 
 
 def _name_of(model: Any, variables: dict[str, Any]) -> str:
     """What the script calls it in a frame."""
-    named = dict(variables)
-    with suppress(TypeError):
-        own = vars(variables.get("self"))
-        named |= {f"self.{name}": value for name, value in (own | own.get("_modules", {})).items()}
+    named = dict(variables) | {f"self.{name}": value for name, value in _attributes(variables.get("self")).items()}
     return next((name for name, value in named.items() if value is model and name != "self"), "")
 
 
-def _changes_itself(data: Any, depth: int = 4) -> bool:
-    """Whether a data set has methods by which a script changes it between epochs."""
-    own = [
-        name
-        for kind in type(data).__mro__
-        if source.is_users(kind) or hasattr(kind, "set_epoch")
-        for name in vars(kind)
-    ]
-    parts = [getattr(data, "__dict__", {}).get("dataset"), *getattr(data, "__dict__", {}).get("datasets", [])]
-    return any(map(CHANGES_ITSELF.match, own)) or any(
-        _changes_itself(p, depth - 1) for p in parts if depth and p is not None
-    )
+def _own_modules() -> dict[str, Any]:
+    return {source.module_file(name): module for name, module in list(sys.modules.items()) if source.module_file(name)}
 
 
-class Setup:
-    def __init__(self, probe: Any) -> None:
+def _trainer() -> Any:
+    frames = [frame for frame in source.running() if source.module_of(frame).startswith(places.TRAINERS)]
+    selves = [frame.f_locals.get("self") for frame in frames]
+    return next((each for each in selves if hasattr(each, "callbacks") or hasattr(each, "callback_handler")), None)
+
+
+def _named(names: Names, ids: Container[int]) -> Names:
+    """With the variables and attributes that hold one of these objects now."""
+    scopes = [((file, 0), vars(module)) for file, module in _own_modules().items()]
+    scopes += [((source.own_file(each), each.f_lineno), each.f_locals) for each in source.running()]
+    owners = [getattr(_trainer(), "datamodule", None)]
+    for place, variables in scopes:
+        if place[0]:
+            names.variables += [(place, name) for name, value in variables.items() if id(value) in ids]
+            owners += [value for value in variables.values() if source.is_users(type(value)) and id(value) not in ids]
+    names.attributes |= {name for owner in owners for name, value in _attributes(owner).items() if id(value) in ids}
+    return names
+
+
+def _own_classes(objects: list[Any]) -> set[str]:
+    return {kind.__name__ for each in objects for kind in type(each).__mro__ if source.is_users(kind)}
+
+
+class Inspector:
+    """Looks at the data and the model after the first backward pass, and again when it is asked to report."""
+
+    def __init__(self, probe: Any, collects: bool) -> None:
         self.probe = probe
-        self.stacks: dict[str, list[Any]] = {}  # the user's lines at each event of the first step, the outermost first
-        self.names: list[str] = []  # of the model, in each frame of the forward pass
+        self.collects = collects
+        self.stacks: dict[str, list[source.Place]] = {}
+        self.names: list[str] = []
+        self.lists: set[str] = set()
         self.optimizer: Any = None
         self.model: Any = None
         self.unused = False
+        self._first_data: dict[Any, list[Any]] = {}  # by the probe's source of batches
+        self._first_modules: list[Any] = []
+        self._collected = 0
 
     def hear(self, event: str, what: Any) -> None:
         if event == "backward":
-            weights = [weight for ddp in self.probe.ddp for weight in ddp.parameters() if weight.requires_grad]
-            self.unused |= any(weight.grad is None for weight in weights)
+            self._after_backward()
         if event not in self.stacks:
             self.stacks[event] = source.own_places()[::-1]
             if event == "forward":
-                frames = [frame for frame in source.running() if source.own_file(frame)][::-1]
-                self.model, self.names = what, [_name_of(what, frame.f_locals) for frame in frames]
+                scopes = [frame.f_locals for frame in source.running() if source.own_file(frame)][::-1]
+                self.model = what
+                self.names = [_name_of(what, scope) for scope in scopes]
+                self.lists = {name for scope in scopes for name in scope if type(scope[name]) in (list, tuple)}
             if event == "update":
                 self.optimizer = what
 
-    def report(self) -> dict[str, Any]:
+    def _after_backward(self) -> None:
+        weights = [weight for ddp in self.probe.ddp for weight in ddp.parameters() if weight.requires_grad]
+        self.unused |= any(weight.grad is None for weight in weights)
+        if self.probe.loaders.passes == 1:
+            self._first_modules = self._modules()
+            self._first_data = {each: self._walk(each.epoch.loader).state for each in self.probe.watch.batches}
+        if self.probe.loaders.passes == 2 and self.collects:
+            gc.collect()  # what start-up has left
+            gc.callbacks.append(self._count_garbage)
+
+    def _count_garbage(self, phase: str, details: dict[str, int]) -> None:
+        if details["generation"] == 2:
+            tensor = sys.modules["torch"].Tensor
+            elements = sum(each.numel() for each in gc.get_objects() if type(each) is tensor)
+            self._collected += elements if phase == "start" else -elements
+
+    def _leaves_garbage(self) -> bool:
+        if self.collects:
+            gc.collect()
+            gc.callbacks.remove(self._count_garbage)
+        return self._collected > MUCH_GARBAGE or not gc.isenabled()
+
+    def _modules(self) -> list[Any]:
+        return [part for model in self.probe.watch.models.values() for part in model.modules()]
+
+    def _model(self) -> Model:
+        modules = self._modules()
+        names = Names(attributes={"model", "module"}, classes=_own_classes(modules), functions={"forward"})
+        if _trainer():
+            names.parameters = {"pl_module", "model", "kwargs"}
+        for module in modules:
+            names.parts |= module._modules.keys()
+            names.values |= {*vars(module), *module._parameters, *module._buffers}
+        kinds = [type(each) for each in modules if not source.is_users(type(each))]
+        foreign = [kind.__name__ for kind in kinds if not kind.__module__.startswith(("torch.", "torchvision."))]
+        return Model(
+            _named(names, set(map(id, modules))),
+            hooked=any(getattr(module, name) for module in modules for name in HOOKS),
+            changed=modules[: len(self._first_modules)] != self._first_modules,
+            foreign=next(iter(foreign), ""),
+        )
+
+    @staticmethod
+    def _data_sets(loader: Any) -> list[Any]:
+        """The Trainer's loader arguments hold for its evaluation too."""
+        others = getattr(_trainer(), "eval_dataset", None)
+        return [loader.dataset, *(others.values() if isinstance(others, dict) else [others])]
+
+    def _walk(self, loader: Any) -> Walk:
+        return Walk([*self._data_sets(loader), loader.collate_fn, loader.worker_init_fn])
+
+    def _loading(self) -> Loading | None:
+        main = self.probe.watch.main_source()
+        if not main:
+            return None
+        loader = main.epoch.loader
+        walk = self._walk(loader)
+        stream = sys.modules["torch"].utils.data.IterableDataset
+        return Loading(
+            _named(walk.names, walk.objects),
+            walk.reads,
+            samplers=_own_classes([loader.sampler, loader.batch_sampler]),
+            pins=loader.pin_memory,
+            streams=any(isinstance(each, stream) for each in self._data_sets(loader)),
+            unknown=walk.unknown,
+            seeds=walk.seeds,
+            changed=walk.state != self._first_data.get(main, walk.state),
+            first_seed=_first_seeds[0] if _first_seeds else 0,
+        )
+
+    def _ddp(self) -> Ddp | None:
+        for ddp in self.probe.ddp:
+            return Ddp(
+                calls_it=self.model is ddp,
+                needless_search=ddp.find_unused_parameters and not self.unused,
+                bucket_views=ddp.gradient_as_bucket_view,
+                bucket_mb=ddp.bucket_bytes_cap / 2**20,
+                hooked=bool(getattr(ddp, "_comm_hooks", [])),
+            )
+        return None
+
+    def report(self) -> Any:
         torch, probe = sys.modules["torch"], self.probe
-        models, on_gpu = list(probe.watch.models.values()), probe.device.type == "cuda"
-        weights = [weight for model in models for weight in model.parameters()]
+        on_gpu = probe.device.type == "cuda"
+        weights = [weight for model in probe.watch.models.values() for weight in model.parameters()]
         kernels = [weight for weight in weights if weight.dim() == 4 and weight.shape[1] > 1 and weight.shape[2] > 1]
-        matmul, frames = torch.backends.cuda.matmul, list(map(source.module_of, source.running()))
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        frames = list(map(source.module_of, source.running()))
         modern = on_gpu and torch.cuda.get_device_capability(probe.device) >= (8, 0)
-        found = {
-            "stacks": self.stacks,
-            "names": self.names,
-            "trainer": next((each for each in places.TRAINERS for name in frames if name.startswith(each)), ""),
-            "options": json.loads(os.getenv(OPTIONS, "{}")),
-            "float32": not _autocasts and all(weight.dtype == torch.float32 for weight in weights),
-            "has_bfloat16": modern if on_gpu else getattr(torch.cpu, "_is_avx512_bf16_supported", bool)(),
-            "could_tf32": modern
+        callbacks = map(type, getattr(getattr(_trainer(), "callback_handler", _trainer()), "callbacks", []))
+        foreign = [kind.__name__ for kind in callbacks if not source.is_users(kind)]
+        setup = Setup(
+            leaves_garbage=self._leaves_garbage(),
+            files=list(_own_modules()),
+            stacks=self.stacks,
+            names=self.names,
+            model=self._model(),
+            optimizer_names=_named(Names(values={"param_groups"}), [id(self.optimizer)] if self.optimizer else []),
+            loading=self._loading(),
+            ddp=self._ddp(),
+            lists=self.lists,
+            trainer=next((each for each in places.TRAINERS for name in frames if name.startswith(each)), ""),
+            callback=next((name for name in foreign if not ONLOOKERS.search(name)), ""),
+            data_parallel_gpus=max(map(len, probe.data_parallel), default=0),
+            visible_gpus=torch.cuda.device_count() if on_gpu else 0,
+            on_current_device=not on_gpu or torch.cuda.current_device() == probe.device.index,
+            float32=not _autocasts and all(weight.dtype == torch.float32 for weight in weights),
+            has_bfloat16=modern if on_gpu else getattr(torch.cpu, "_is_avx512_bf16_supported", bool)(),
+            could_tf32=modern
             and not (matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32),
-            "convolves": bool(kernels),
-            "channels_last": all(each.is_contiguous(memory_format=torch.channels_last) for each in kernels),
-            "cudnn_is_set": torch.backends.cudnn.benchmark or torch.backends.cudnn.deterministic,
-            "deterministic": torch.are_deterministic_algorithms_enabled(),
-            "optimizer": self.optimizer and type(self.optimizer).__name__,
-            "can_fuse": bool(self.optimizer) and getattr(self.optimizer, "defaults", {}).get("fused", True) is None,
-        }
-        if ddp := next(iter(probe.ddp), None):
-            found["ddp"] = {
-                "calls_it": self.model is ddp,
-                "needless_search": ddp.find_unused_parameters and not self.unused,
-                "bucket_views": ddp.gradient_as_bucket_view,
-                "bucket_mb": ddp.bucket_bytes_cap / 2**20,
-                "hooked": bool(getattr(ddp, "_comm_hooks", [])),
-            }
-        if (main := probe.watch.main_source()) and main.epoch:
-            loader = main.epoch.loader
-            found["loader"] = {"pins": loader.pin_memory, "changes_itself": _changes_itself(loader.dataset)}
-        return found
+            convolves=bool(kernels),
+            channels_last=all(each.is_contiguous(memory_format=torch.channels_last) for each in kernels),
+            cudnn_is_set=cudnn.benchmark or cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),
+            optimizer=type(self.optimizer).__name__,
+            fused=getattr(self.optimizer, "defaults", {}).get("fused", False),
+        )
+        return json.loads(json.dumps(asdict(setup), default=list))
