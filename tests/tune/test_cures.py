@@ -10,11 +10,12 @@ import pytest
 from scalelab.tune import edits, patch
 from scalelab.tune.cures import CURES, loading, waste
 from scalelab.tune.edits import NoEdit
+from scalelab.tune.inside.facts import Ddp, Setup
 from scalelab.tune.script import Script
 
 BY_ID = {cure.id: cure for cure in CURES}
 AUTOCAST = 'with torch.autocast("cuda", dtype=torch.bfloat16):'
-DDP = {"calls_it": True, "bucket_mb": 25}
+DDP = Ddp(calls_it=True, needless_search=True, bucket_views=False, bucket_mb=25, hooked=False)
 
 
 @pytest.fixture(autouse=True)
@@ -28,14 +29,15 @@ def script_of(folder, text, loader=None, **setup):
     (file := folder / "train.py").write_text(text := textwrap.dedent(text).lstrip("\n"))
     marks = [(topic, n) for n, line in enumerate(text.splitlines(), 1) for topic in re.findall(r"@([\w-]+)", line)]
     stacks = {topic: [(str(file), n) for each, n in reversed(marks) if each == topic] for topic, _ in marks}
-    usual = {"stacks": stacks, "names": ["model"] * len(stacks.get("forward", [])), "trainer": "", "options": {}}
-    usual |= {"optimizer": "AdamW", "has_bfloat16": True, "loader": {"pins": False, "changes_itself": False}}
+    usual = {"stacks": stacks, "names": ["model"] * len(stacks.get("forward", [])), "files": []}
+    usual |= {"optimizer": "AdamW", "has_bfloat16": True, "loading": SimpleNamespace(pins=False, changed=False)}
+    usual |= {"model": None, "optimizer_names": None}
     stats = SimpleNamespace(epoch_steps=1000, reports=[{"grad_bytes": 100 * 2**20}])
     stats.loader = {"workers": 0, "streams": False, "persistent": False} | (loader or {})
-    run = SimpleNamespace(stats=stats, launch=SimpleNamespace(hellos=[{"device": "cuda", "backend": "nccl"}]))
+    run = SimpleNamespace(stats=stats, launch=SimpleNamespace(hellos=[{"device": "cuda"}]))
     survey = SimpleNamespace(places={topic: (str(file), n) for topic, n in marks}, lines=[])
     survey.notes = {"debug-variables": "CUDA_LAUNCH_BLOCKING=1"}
-    return Script(None, survey, run, usual | setup, run)
+    return Script(None, survey, run, [Setup(**usual | setup)], run)
 
 
 def cured(script, *names):
@@ -100,7 +102,7 @@ def test_all_of_them_together_read_as_if_written_by_hand(tmp_path):
         torch.distributed.init_process_group("cpu:gloo,cuda:nccl")
         model.to(memory_format=torch.channels_last)
         model = DDP(model, find_unused_parameters=False, gradient_as_bucket_view=True, bucket_cap_mb=20)
-        model.register_comm_hook(None, default_hooks.bf16_compress_hook)
+        model.register_comm_hook(model.process_group, default_hooks.bf16_compress_hook)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
         loader = DataLoader(
             data,
@@ -195,26 +197,13 @@ def test_no_sync_spares_the_last_micro_batch(tmp_path, loop, test):
     [
         ("no-sync", f"for x in xs:\n{PASSES}step()  # @update", {"ddp": DDP}, "which micro-batch is the last"),
         ("no-sync", f"for x in xs:\n{PASSES}    if loss > 1:\n        step()  # @update", {"ddp": DDP}, "only after"),
-        ("loader-workers", "DataLoader(data)  # @loader", {"loader": {"streams": True}}, "whole of an iterable"),
         ("loader-workers", "make(data)  # @loader", {}, "A library makes the loader"),
         ("gc-in-loop", "print(gc.collect())  # @gc", {}, "uses what the call at train.py:1 returns"),
-        (
-            "bf16",
-            "for x in y:\n  z = f(x)  # @forward\n  l = g(z)\n  l.backward()  # @backward\n  z.numpy()",
-            {},
-            "py:5 would fail",
-        ),
-        (
-            "no-sync",
-            f"for x in xs:\n{PASSES}    if a:\n        step()  # @update\nstep()",
-            {"ddp": DDP},
-            "more than one place",
-        ),
         ("torch-compile", "for model in models:\n    model(x)  # @forward", {}, "No variable holds the model"),
         ("threads", "def (", {"stacks": {"backward": [("train.py", 1)]}}, "cannot be read as Python"),
     ],
 )
-def test_no_edit_is_made_where_it_is_not_safe(tmp_path, name, text, setup, why):
+def test_no_edit_is_made_where_it_has_no_place(tmp_path, name, text, setup, why):
     with pytest.raises(NoEdit, match=why):
         cured(script_of(tmp_path, text, **setup), name)
 
@@ -241,7 +230,7 @@ def test_workers_do_not_persist_over_a_data_set_that_changes(tmp_path):
     script = script_of(tmp_path, "DataLoader(data)  # @loader")
     script.original.stats.epoch_steps = 20
     assert cured(script, "loader-workers")[0] == "DataLoader(data, num_workers=8, persistent_workers=True)"
-    script.setup["loader"]["changes_itself"] = True
+    script.setup.loading.changed = True
     assert cured(script, "loader-workers")[0] == "DataLoader(data, num_workers=8)"
 
 
@@ -259,11 +248,22 @@ def test_under_a_trainer_the_cure_is_its_own_argument(tmp_path, trainer, made, t
     assert cured(script_of(tmp_path, f"{made}  # @trainer", trainer=trainer), "bf16") == (text, arguments)
 
 
-def test_hydras_own_key_is_overridden(tmp_path):
-    text, options = "DataLoader(data, num_workers=self.hparams.num_workers)  # @loader", {"data.num_workers": 0}
-    assert cured(script_of(tmp_path, text, options=options), "loader-workers") == ("", ["data.num_workers=8"])
-    text, options = "DataLoader(data, num_workers=min(2, cfg.batch_size))  # @loader", {"batch_size": 64}
-    assert cured(script_of(tmp_path, text, options=options), "loader-workers")[1] == []
+def test_a_key_that_other_loaders_may_read_is_left_as_it_is(tmp_path):
+    script = script_of(tmp_path, "DataLoader(data, num_workers=cfg.num_workers)  # @loader")
+    assert cured(script, "loader-workers") == ("DataLoader(data, num_workers=max(cfg.num_workers, 8))", [])
+
+
+def test_autocast_is_off_once_data_parallel_finds_a_second_gpu(tmp_path):
+    text = "import torch\nloss = model(x)  # @forward\nloss.backward()  # @backward"
+    script = script_of(tmp_path, text, data_parallel_gpus=1, visible_gpus=1)
+    assert "dtype=torch.bfloat16, enabled=torch.cuda.device_count() == 1):" in cured(script, "bf16")[0]
+
+
+@pytest.mark.parametrize("backend", ["nccl", "undefined", "cpu:gloo,cuda:nccl"])
+def test_gradients_go_in_bfloat16_whatever_the_backend_is_called(tmp_path, backend):
+    script = script_of(tmp_path, "model = DDP(model)  # @ddp")
+    script.original.launch.hellos[0]["backend"] = backend
+    assert "default_hooks.bf16_compress_hook" in cured(script, "half-exchange")[0]
 
 
 @pytest.mark.parametrize("name", ["train.py", "my project/tråin.py", "../beside/train.py"])

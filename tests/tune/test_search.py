@@ -18,7 +18,8 @@ from scalelab.tune.versions import Version, _lengthen
 
 
 def record(off=0.0):
-    return [{"losses": [repr(2 + off), "1.0"], "moves": [[repr(1 + off)]], "first_steps_s": 1, "compiling_s": 0}]
+    times = {"first_steps_s": 1, "compiling_s": 0, "epoch_end_s": 0}
+    return [{"losses": [repr(2 + off), "1.0"], "moves": [[repr(1 + off)]], "repeats_draws": False} | times]
 
 
 class Bench:
@@ -45,9 +46,12 @@ class Bench:
 
 @pytest.fixture
 def run(monkeypatch):
-    def run(cures, step_s, off=lambda _: 0, exact=False, seconds=1e4, nudged_off=0):
+    def run(cures, step_s, off=lambda _: 0, exact=False, seconds=1e4, nudged_off=0, unsafe=()):
+        def rule(name):
+            return lambda _: ["", "Check this." * (name in unsafe)]
+
         made = [
-            Cure(name, name, lambda _, at=at: 1 / (1 + at), lambda _, name=name: [name], rounds, (), "")
+            Cure(name, name, lambda _, at=at: 1 / (1 + at), lambda _, name=name: [name], rule(name), rounds, ())
             for at, (name, rounds) in enumerate(cures.items())
         ]
         monkeypatch.setattr(search, "CURES", made[::-1])
@@ -128,6 +132,30 @@ def test_where_any_rounding_grows_fast_a_rounding_cure_gets_that_much_room(run):
 def test_an_exact_cure_gets_no_room_from_a_rounding_one_before_it(run):
     found = run({"half": "yes", "workers": "no"}, faster, lambda has: 0.001 * len(has))
     assert list(found.kept) == ["half"] and "computes something else" in found.outcomes["workers"].why
+
+
+def summary_of(found):
+    for each in found.experiments.values():
+        each.facts["batch_known"] = 0
+    stored = SimpleNamespace(experiments=found.experiments, outcomes=list(found.outcomes.values()), diagnosis=None)
+    vars(stored).update(extra_warmup_s=0, machine=SimpleNamespace(cores=2))
+    return Summary(stored)
+
+
+def test_a_cure_that_is_not_shown_safe_is_timed_and_stays_out_of_the_headline(run):
+    found = run({"doubtful": "no", "safe": "no"}, faster, unsafe=["doubtful"])
+    summary = summary_of(found)
+    assert found.best.arguments == summary.arguments == ["safe"]
+    assert summary.speedup.value == pytest.approx(2, rel=0.01)
+    advice = summary.as_advice(*summary.advised)
+    assert (advice.id, advice.remedy) == ("doubtful", "Check this. The change: `doubtful`")
+    assert advice.step_s_after == pytest.approx(0.5, rel=0.01)
+
+
+def test_advice_needs_a_gain_and_says_if_it_changed_the_result(run):
+    assert run({"cure": "no"}, lambda _: 1, unsafe=["cure"]).outcomes["cure"].status == "rejected"
+    advice = run({"cure": "no"}, faster, lambda has: len(has), unsafe=["cure"]).outcomes["cure"]
+    assert (advice.status, advice.why) == ("advice", "Check this. As it was timed, it did change what is trained.")
 
 
 def test_a_crash_is_listed_and_the_search_goes_on(run):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import scalelab
 from scalelab import BadInput, RunFailed
@@ -41,6 +42,10 @@ def outcomes(answer):
     return {each["id"]: each.get("numerics") or each["why"] for each in answer["changes"] + answer["rejected"]}
 
 
+def advice(tuning):
+    return {each["id"]: each for each in tuning.as_dict()["advice"]}
+
+
 @slow
 def test_a_patch_over_two_files_from_the_command_line(project, monkeypatch, capsys, tmp_path):
     def other_rate(script):
@@ -49,7 +54,7 @@ def test_a_patch_over_two_files_from_the_command_line(project, monkeypatch, caps
     def typo(script):
         return [edits.set_keyword(*script.call("optimizer", "SGD"), "fuzed", "True")]
 
-    more = [Cure(each.__name__, "", None, each, "no", (), "") for each in (other_rate, typo)]
+    more = [Cure(each.__name__, "", None, each, lambda _: [], "no", ()) for each in (other_rate, typo)]
     only(monkeypatch, "gc-in-loop", "loader-workers", more=more)
     monkeypatch.setattr(loading, "_workers", lambda _: 2)
     before, out = snapshot(project), tmp_path / "out"
@@ -74,10 +79,61 @@ def test_a_patch_over_two_files_from_the_command_line(project, monkeypatch, caps
 def test_spawned_ranks_run_the_patched_source(project, monkeypatch, tmp_path):
     only(monkeypatch, "no-sync", "half-exchange")
     found = scalelab.tune_script(f"{sys.executable} train.py --spawn", budget_s=900, out=tmp_path / "out")
-    assert outcomes(found.as_dict()) == {"no-sync": "exact", "half-exchange": "rounding"}
-    assert 0 < found.result.checks["patched"].weights_gap < 0.01
+    assert outcomes(found.as_dict()) == {"no-sync": "exact"} and found.result.crossed_epoch
+    assert "only float16" in advice(found)["half-exchange"]["remedy"] and "comm_hook" not in found.patch.read_text()
     assert 'nullcontext() if number % 4 == 3 else getattr(model, "no_sync"' in found.patch.read_text()
-    assert "do not prove that it converges" in " ".join(str(found).split())
+    assert "That is advice, and not in the patch" in " ".join(str(found).split())
+
+
+CROPS = """import numpy as np, torch
+class Crops(torch.utils.data.Dataset):
+    def __len__(self):
+        return 10**6
+    def __getitem__(self, _):
+        return torch.tensor([np.random.rand()])
+loader = torch.utils.data.DataLoader(Crops(), 4, worker_init_fn={seeding})
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for epoch in range({epochs}):
+    for x in loader:
+        model(x * {scale}).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+@slow
+def test_workers_that_get_one_seed_are_seen_by_the_rule_and_by_the_check(project, monkeypatch):
+    Path("train.py").write_text(CROPS.format(seeding="lambda _: np.random.seed(0)", epochs=1, scale=1))
+    only(monkeypatch, "loader-workers")
+    monkeypatch.setattr(loading, "_workers", lambda _: 2)
+    found = scalelab.tune_script(sys.executable, ["train.py"], budget_s=900, out="out")
+    answer, said = found.as_dict(), advice(found)["loader-workers"]
+    assert (answer["patch"], answer["speedup"], answer["changes"], said["where"]["line"]) == (None, None, [], 7)
+    assert "numbers of its own" in said["remedy"] and "did change what is trained" in said["remedy"]
+    assert "num_workers=2" in said["remedy"] and said["speedup"]["value"] > 0
+    assert answer["answer"].startswith("One change that could not be shown safe")
+    assert found.result.crossed_epoch is False  # it ends with its only epoch
+    assert "It is not in the patch" in found.report("out").read_text()
+
+
+@slow
+def test_a_change_that_shows_only_in_the_second_epoch_is_caught(project, monkeypatch):
+    def other_scale(script):
+        file, _ = script.call("loader", "Loader")
+        [name] = [each for each in file.find(edits.cst.Name, 12) if each.value == "epoch"]
+        return [edits.replace(file, name, "0")]
+
+    Path("train.py").write_text(CROPS.format(seeding=None, epochs=2, scale="(1 + epoch)"))
+    only(monkeypatch, more=[Cure("other-scale", "", None, other_scale, lambda _: [], "no", ())])
+    found = scalelab.tune_script(sys.executable, ["train.py"], budget_s=900, out="out")
+    assert found.result.crossed_epoch and "computes something else" in outcomes(found.as_dict())["other-scale"]
+
+
+def test_a_tuning_from_before_there_was_advice_still_opens():
+    found = scalelab.load_answer(Path(__file__).parents[2] / "docs/example/tuning.json")
+    assert [each["id"] for each in found.as_dict()["changes"]] == ["bf16", "torch-compile"]
+    assert "Caution (torch-compile)" in str(found)
 
 
 @slow
@@ -166,3 +222,29 @@ def test_the_cures_that_only_a_gpu_has(project, monkeypatch, tmp_path):
     patched = (project / "train.py").read_text()
     assert patched.count("non_blocking=True") == 2
     assert "pin_memory=True" in patched and "cudnn.benchmark = True" in patched and "empty_cache" not in patched
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_what_the_advice_on_fused_says_resumes_a_checkpoint_under_a_grad_scaler(device):
+    def weights_after_resuming(fused, marked):
+        weight = torch.nn.Parameter(torch.ones(4, device=device))
+        scaler = torch.amp.GradScaler(device)
+
+        def step(optimizer):
+            optimizer.zero_grad()
+            scaler.scale(weight.square().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        earlier = torch.optim.AdamW([weight])
+        step(earlier)
+        saved = earlier.state_dict()
+        saved["param_groups"][0]["fused"] = marked
+        resumed = torch.optim.AdamW([weight], fused=fused)
+        resumed.load_state_dict(saved)
+        step(resumed)
+        return weight
+
+    torch.testing.assert_close(weights_after_resuming(True, True), weights_after_resuming(None, None))
+    with pytest.raises((AssertionError, RuntimeError)):
+        weights_after_resuming(True, None)

@@ -36,7 +36,7 @@ def tune(cluster: Cluster, budget: Budget, exact: bool, parameters: dict[str, An
     bench = Bench(top.launch, top.stats.passes_per_step, period(survey.lines, top.stats.step_s), Load(cluster, say))
     say("Starting the script with fixed seeds")
     try:
-        original = bench.start_original("gc" in top.waste)
+        original = bench.start_original("gc" in top.waste, top.stats.step_s)
     except OutOfTime:
         raise RunFailed(TOO_SMALL) from None
     assert original.run

@@ -91,7 +91,8 @@ class Flow:
             return is_self or node.id in self.names.parameters or self._key(node, node.id) in self._variables
         if isinstance(node, ast.Attribute):
             is_value = node.attr in self.names.values and node.attr not in self.names.parts
-            return node.attr in self._attributes or (not is_value and self.holds(node.value))
+            is_setting = name_of(node.value) in ("args", "cfg", "config", "hparams")  # args.dataset is only a name
+            return (node.attr in self._attributes and not is_setting) or (not is_value and self.holds(node.value))
         if isinstance(node, ast.Subscript):
             return self.holds(node.value)
         if isinstance(node, ast.Call):
@@ -105,8 +106,8 @@ class Flow:
         return isinstance(node, CONTAINERS)
 
     def gets(self, call: ast.Call) -> bool:
-        """As an argument, or as the owner of the method."""
-        given = [getattr(call.func, "value", None), *call.args, *(each.value for each in call.keywords)]
+        """As an argument, as the owner of the method, or as what is called."""
+        given = [getattr(call.func, "value", call.func), *call.args, *(each.value for each in call.keywords)]
         return any(map(self.holds, given))
 
     def writes(self, nodes: list[Any]) -> Iterator[Any]:
@@ -141,19 +142,20 @@ class Flow:
             is_known = re.fullmatch(f"{LOOKS}|{GIVES_PARTS}|append|{harmless}", name_of(call)) or self.sources.meant(
                 call.func
             )
-            is_part = name_of(call) in self.names.parts or (
-                not isinstance(call.func, ast.Attribute) and self.holds(call.func)
-            )
+            is_part = name_of(call) in self.names.parts | self.names.values
+            is_itself = isinstance(call.func, ast.Name | ast.Subscript) and self.holds(call.func)
             is_own = getattr(self.sources.scope(call), "name", "") in self.names.functions
-            if not (is_known or is_part or is_own) and self.gets(call):
+            if not (is_known or is_part or is_itself or is_own) and self.gets(call):
                 yield call
 
 
 class Outputs(Flow):
-    """Follows tensors into all that is computed from them in the same precision."""
+    """Follows tensors into all that is computed from them in the same precision. A loss function gives float32."""
 
     def _passes_on(self, callee: str) -> bool:
-        return not re.fullmatch(r"float|double|long|int|item|tolist|arg\w+|size|len|eq", callee)
+        return not re.fullmatch(
+            r"float|double|long|int|item|tolist|arg\w+|size|len|eq|.*(loss|criterion|entropy).*", callee
+        )
 
     def _contains(self, node: Any) -> bool:
         return isinstance(node, CONTAINERS | ast.BinOp | ast.UnaryOp)

@@ -1,5 +1,6 @@
 """The user's script as a cure sees it: what the diagnosis measured, how it trains, and where in its source."""
 
+import ast
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +21,7 @@ from scalelab.tune.inside.facts import Setup
 from scalelab.tune.sources import Sources, named
 
 Change = Edit | str  # text is an argument that is added to the command
+MAKERS = r"\w*(Loader|Parallel|DDP|AdamW?|SGD|Adagrad|Trainer|Arguments)"
 
 
 class Step(NamedTuple):
@@ -62,8 +64,9 @@ class Script:
         if topic not in self.survey.places:
             return ""
         line = self.sources.at(self.survey.places[topic])
+        makers = named(MAKERS, (each for each in ast.walk(line) if isinstance(each, ast.Call)))
         said = f"Check that it suits every {what} that {self.sources.where(line)} makes: {{}} also leads there."
-        return self.sources.about(self.sources.other_ways(line), said)
+        return self.sources.about(self.sources.other_ways(makers[-1] if makers else line), said)
 
     def on_own_gpu(self) -> str:
         if all(each.on_current_device for each in self.setups):

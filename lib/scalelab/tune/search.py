@@ -236,7 +236,8 @@ def _extra_warmup_s(version: Version, original: Version) -> float:
     def spent_s(each: Version) -> tuple[float, float]:
         assert each.run
         usual_s = (CHECKED_STEPS - 1) * each.run.stats.step_s
-        return each.records[0]["first_steps_s"] - usual_s, each.records[0]["compiling_s"]
+        record = each.records[0]
+        return record["first_steps_s"] - record["epoch_end_s"] - usual_s, record["compiling_s"]
 
     return max(after - before for after, before in zip(spent_s(version), spent_s(original), strict=True))
 

@@ -13,7 +13,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.While | ast.ListComp | ast.DictComp | ast.SetComp | ast.GeneratorExp
 Branch = ast.If | ast.IfExp | ast.ExceptHandler | ast.Match
 SETS_UP = re.compile(r"__(post_)?init__|setup|prepare_data|configure_\w+|\w+_dataloader")  # a library calls them early
-ALWAYS_CALLED = re.compile(r"__\w+__|forward|on_\w+|\w+_step")
+ALWAYS_CALLED = re.compile(r"__\w+__|forward|set_epoch|on_\w+|\w+_step")
 
 
 def name_of(node: ast.AST) -> str:
@@ -139,10 +139,12 @@ class Sources:
         if SETS_UP.fullmatch(function.name):
             return False
         uses = self.uses[function]
-        if not uses:
-            return bool(self.class_of(function) or function.decorator_list)
+        bases = getattr(self.parents[function], "bases", [])
+        may_be_hook = function.decorator_list or named(".*(Dataset|Folder)", bases) != bases
         yields = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in self.inside[function])
-        return yields or bool(ALWAYS_CALLED.fullmatch(function.name)) or not all(map(self.is_called, uses))
+        if ALWAYS_CALLED.fullmatch(function.name) or (may_be_hook and not uses):
+            return True
+        return any(yields or not self.is_called(use) for use in uses)
 
     def _later(self) -> list[Any]:
         """The training loop, what follows it, and what may be called from then on."""

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from scalelab.diagnose import warmup
 from scalelab.diagnose.describe import wanted_cores
 from scalelab.diagnose.failures import Crashed, Crowded, Ended, Hung
-from scalelab.diagnose.launch import Launch
+from scalelab.diagnose.launch import Budget, Launch
 from scalelab.diagnose.load import Load
 from scalelab.diagnose.plan import Run, Trial
 from scalelab.diagnose.runner import TrialRunner, observe
@@ -22,7 +22,7 @@ from scalelab.results.stats import Estimate
 from scalelab.tune.inside.facts import Setup
 
 CHECKED_STEPS, FIRST_EPOCH_STEPS = 5, 3
-LONG_EPOCH_END_S = 30  # every launch would pay it
+LONG_EPOCH_END_S = 30  # beyond ten steps; every launch would pay it
 FEWEST_ROUNDS, MOST_ROUNDS, LAUNCHES_IN_TURN = 3, 30, 4
 WHOLE_EPOCH_BLOCKS = 4  # a block grows this many times to hold a whole epoch
 PROOF_BURSTS = 6  # a block begins with an empty queue, which costs loader workers that barely keep up one wait
@@ -38,6 +38,7 @@ class Version:
     nudge: int = 0  # if not 0, it rounds its first weights, and this seeds its dropout
     inspects: bool = False  # it reports its setups
     collects: bool = False  # it calls gc.collect() in its loop, and reports whether that frees tensors
+    patience_s: float = 0  # for the end of its shortened epoch, if that is less than for start-up
     run: Run | None = None
     records: list[Message] = field(default_factory=list)  # each rank's first steps, from inside/seeds.py
     setups: list[Setup] = field(default_factory=list)  # each rank's, of the original alone
@@ -68,24 +69,21 @@ class Bench:
             self._take_turns()
             self._start(version, timed)
 
-    def start_original(self, collects: bool) -> Version:
+    def start_original(self, collects: bool, step_s: float) -> Version:
         """Again with whole epochs, if the script does not go on after a short one, or takes long to."""
         original = Version("original", inspects=True, collects=collects)
+        original.patience_s = LONG_EPOCH_END_S + 10 * step_s
         try:
             self.start(original)
-            assert original.run
             record = original.records[0]
-            is_slow = (
-                record["first_steps_s"] - record["compiling_s"]
-                > LONG_EPOCH_END_S + CHECKED_STEPS * original.run.stats.step_s
-            )
-            if not record["was_cut"] or (record["crossed"] and not is_slow):
+            if not record["was_cut"] or (record["crossed"] and record["epoch_end_s"] < original.patience_s):
                 return original
         except (Crashed, Ended, Hung):
             pass
         self.say("Starting it again, with its first epoch left whole")
         self.stop()
         self.shortens = False
+        original.patience_s = 0
         self.start(original)
         return original
 
@@ -108,7 +106,10 @@ class Bench:
             launch.stop()
             raise Crashed(LOST)
         with self.budget.aside():  # with whatever it compiles
-            launch.run({"passes": plugin["passes"] - 1, "goes_on": True}, None)
+            launch.run({"passes": FIRST_EPOCH_STEPS * self.passes - 1, "goes_on": True}, None)
+            launch.budget = Budget(math.inf, version.patience_s or self.budget.startup_s)
+            launch.run({"passes": plugin["passes"] - launch.passes, "goes_on": True}, None)
+            launch.budget = self.budget
             version.records = launch.ask("record")
             if version.inspects:
                 version.setups = TypeAdapter(list[Setup]).validate_python(launch.ask("setup"))

@@ -12,9 +12,10 @@ from scalelab.tune.edits import Edit, NoEdit
 from scalelab.tune.flow import Flow, Outputs
 from scalelab.tune.inside.facts import Names
 from scalelab.tune.script import Change, Script, Step
-from scalelab.tune.sources import name_of, named
+from scalelab.tune.sources import named
 
 RESUMES = r"load_state|(load|resume)\w*_(checkpoint|ckpt)|set_(optimizer_)?state_dict"
+TO_NUMPY = r"numpy|(as)?array|\w+_score|confusion_matrix|imshow|plot|hist"
 NEEDS_LAYOUT = r"save_file|save_model|parameters_to_vector|as_strided|data_ptr"
 
 
@@ -42,13 +43,12 @@ def _bf16_rule(script: Script) -> Iterator[str]:
         names = Names(classes=script.setup.model.names.classes, parameters={"outputs"})
     else:
         step = script.step()
-        held, _ = _in_autocast(step)
-        outputs = {name for each in held for name in edits.assigned(each) if "loss" not in name}  # a loss is float32
+        outputs = edits.assigned(step.statements[0])
         place = str(step.file.path), step.file.line(step.statements[0])
         names = Names([(place, name) for name in outputs], attributes=outputs)
     flow = Outputs(script.sources, names)
     calls = [node for node in script.sources.later if isinstance(node, ast.Call)]
-    to_numpy = [call for call in calls if name_of(call) in ("numpy", "array", "asarray") and flow.gets(call)]
+    to_numpy = [call for call in named(TO_NUMPY, calls) if flow.gets(call)]
     yield script.sources.about(to_numpy, "Call .float() on the model's output before {}: NumPy has no bfloat16.")
 
 

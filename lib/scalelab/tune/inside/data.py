@@ -1,5 +1,6 @@
 """Walks through all that a loader's worker gets a copy of: the data set, its code, and what that code reads."""
 
+import dis
 import inspect
 import random
 import re
@@ -34,8 +35,11 @@ def _full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+def _names_in(code: CodeType, operation: str = "") -> set[str]:
+    """All that it mentions, or those of one kind of instruction."""
+    steps = [each for each in dis.get_instructions(code) if each.opcode in dis.hasname]
+    names = {each.argval for each in steps if each.opname.startswith(operation)}
+    return names.union(*(_names_in(each, operation) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 class Walk:
@@ -50,7 +54,11 @@ class Walk:
         self._members: list[tuple[str, Any]] = []  # of classes and modules; each counts once some code mentions it
         waiting = list(roots)
         while waiting:
-            parts = [part for each in waiting for part in self._visit(each)]
+            try:
+                parts = [part for each in waiting for part in self._visit(each)]
+            except Exception:  # the script's own objects may object to being looked at
+                self.unknown = "contents"
+                return
             reached = {at for at, (name, _) in enumerate(self._members) if name in self._mentioned}
             waiting = parts + self._attributes([self._members.pop(at) for at in sorted(reached, reverse=True)])
 
@@ -117,7 +125,11 @@ class Walk:
         seeding = set(filter(SEEDING.match, names)) - ({"manual_seed"} if "Generator" in names else set())
         if seeding and ("initial_seed" not in names or function.__name__ in ENTRIES):  # torch's recipe is right
             self.seeds = function.__name__
-        read = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}
+        if names & {"environ", "getenv"}:
+            self.names.attributes.add("environ")
+        variables = sorted(_names_in(function.__code__, "LOAD_GLOBAL"))
+        read = {name: function.__globals__.get(name) for name in variables}
         read |= inspect.getclosurevars(function).nonlocals
         self.reads |= read.keys()
-        return [*read.values(), *(function.__defaults__ or ())]
+        modules = map(sys.modules.get, sorted(_names_in(function.__code__, "IMPORT_NAME")))
+        return [*read.values(), *modules, *(function.__defaults__ or ())]

@@ -133,6 +133,7 @@ class Inspector:
         modules = self._modules()
         names = Names(attributes={"model", "module"}, classes=_own_classes(modules), functions={"forward"})
         if _trainer():
+            names.values = {"hparams", "device", "current_epoch", "global_step", "logger"}
             names.parameters = {"pl_module", "model", "kwargs"}
         for module in modules:
             names.parts |= module._modules.keys()
