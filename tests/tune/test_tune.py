@@ -27,6 +27,7 @@ def project(tmp_path, monkeypatch):
     (folder / "weights.pt").write_text("precious")
     monkeypatch.chdir(folder)
     monkeypatch.setattr(versions, "MOST_ROUNDS", 3)
+    monkeypatch.setattr(versions, "LONG_EPOCH_END_S", 600)
     monkeypatch.setattr(search, "PROOF_BLOCK_S", 0.1)
     monkeypatch.setattr(search, "SURE_GAIN", 0)
     monkeypatch.setattr(search.Search, "_helps", lambda *_: True)

@@ -19,7 +19,7 @@ ALWAYS_CALLED = re.compile(r"__\w+__|forward|set_epoch|on_\w+|\w+_step")
 def name_of(node: ast.AST) -> str:
     """Of a variable, an attribute, a keyword or what is called."""
     if isinstance(node, ast.Call):
-        return name_of(node.func)
+        return "" if isinstance(node.func, ast.Call) else name_of(node.func)
     if isinstance(node, ast.alias):
         return node.name if node.asname else ""  # under another name, its uses would go unseen
     return getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "arg", None) or ""

@@ -117,7 +117,13 @@ class Bench:
         if not timed:
             launch.stop()
             return
-        self.adopt(version, launch)
+        try:
+            self.adopt(version, launch)
+        except Ended:  # it may have had steps enough with its first epoch whole
+            if not version.records[0]["was_cut"]:
+                raise
+            launch.start()
+            self.adopt(version, launch)
 
     def adopt(self, version: Version, launch: Launch) -> None:
         """Prepares a launch that has been started for its blocks."""
