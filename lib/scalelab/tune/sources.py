@@ -13,7 +13,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.While | ast.ListComp | ast.DictComp | ast.SetComp | ast.GeneratorExp
 Branch = ast.If | ast.IfExp | ast.ExceptHandler | ast.Match
 SETS_UP = re.compile(r"__(post_)?init__|setup|prepare_data|configure_\w+|\w+_dataloader")  # a library calls them early
-ALWAYS_CALLED = re.compile(r"__\w+__|forward|set_epoch|on_\w+|\w+_step")
+ALWAYS_CALLED = re.compile(r"__(?!init|post_init)\w+__|forward|set_epoch|on_\w+|\w+_step")
 
 
 def name_of(node: ast.AST) -> str:
@@ -44,7 +44,7 @@ class Sources:
         self.trees: dict[Path, ast.Module] = {}
         waiting = [Path(file) for file in [*(file for file, _ in stack), *files]]
         for path in waiting:
-            if path.suffix == ".py" and path.is_file() and path.resolve() not in self.trees:
+            if path.suffix not in (".so", ".pyd", ".pyc") and path.is_file() and path.resolve() not in self.trees:
                 tree = ast.parse(path.read_bytes())
                 self.trees[path.resolve()] = tree
                 waiting += _imported(tree, [path.parent, waiting[0].parent, Path.cwd()])
@@ -118,7 +118,8 @@ class Sources:
             return repeats
         uses = [use for use in self.uses[scope] if name_of(self.parents[use]) != "spawn"]
         is_running = scope in map(self.scope, self.stack)
-        if len(uses) > 1 or (uses and not is_running and not self.is_called(uses[0])):
+        is_hook = scope.name == "train_dataloader"  # Lightning is a caller too
+        if len(uses) + is_hook > 1 or (uses and not is_running and not self.is_called(uses[0])):
             return sorted(uses, key=lambda use: -use.lineno)
         return [way for use in uses for way in self.other_ways(use, loops)]
 
@@ -142,7 +143,7 @@ class Sources:
         bases = getattr(self.parents[function], "bases", [])
         may_be_hook = function.decorator_list or named(".*(Dataset|Folder)", bases) != bases
         yields = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in self.inside[function])
-        if ALWAYS_CALLED.fullmatch(function.name) or (may_be_hook and not uses):
+        if may_be_hook and not uses:
             return True
         return any(yields or not self.is_called(use) for use in uses)
 
@@ -155,6 +156,8 @@ class Sources:
             found += [node for node in self.inside[self.scope(statement)] if node.lineno >= start]
         entered = [self.scope(each) for each in self.stack if each is not self.stack[-1] or self.around(each, Loop)]
         for function in (each for functions in self.functions.values() for each in functions):
-            if function not in entered and self._may_be_called_unseen(function):
+            if ALWAYS_CALLED.fullmatch(function.name) or (
+                function not in entered and self._may_be_called_unseen(function)
+            ):
                 found += self.inside[function]
         return self.reached([node for node in found if hasattr(node, "lineno")])
