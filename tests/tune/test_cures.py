@@ -231,7 +231,7 @@ def test_workers_do_not_persist_over_a_data_set_that_changes(tmp_path):
     script.original.stats.epoch_steps = 20
     assert cured(script, "loader-workers")[0] == "DataLoader(data, num_workers=8, persistent_workers=True)"
     script.setup.loading.changed = True
-    assert cured(script, "loader-workers")[0] == "DataLoader(data, num_workers=8)"
+    assert cured(script, "loader-workers")[0] == "DataLoader(data, num_workers=2)"
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from scalelab.tune.sources import Sources, named
 
 INPUT = "input-bound input-wait"
 SHORT_EPOCH_STEPS = 200  # below it, starting new workers for each epoch can cost more than they gain
+BATCHES_PER_START = 8  # a worker that starts anew in each epoch must load so many to repay that
 USES_DATA = r"\w*(Loader|Sampler)|ConcatDataset|random_split|\w*decode|save_pretrained|Trainer|to|cuda|clone|size|mean"
 PURE = r"loads|dict|list|set|tuple|len|range|sorted|enumerate|zip|int|float|str|items|split\w*|(as)?array|tensor"
 
@@ -118,9 +119,12 @@ def _workers(script: Script) -> int:
 @cure("More loader workers", lambda script: _workers(script) and 0.9 * _waiting_s(script), _workers_rule, settles=INPUT)
 def loader_workers(script: Script) -> list[Change]:
     stats, count = script.original.stats, _workers(script)
+    restarts_often = 0 < (stats.epoch_steps or 0) < SHORT_EPOCH_STEPS and not stats.loader["persistent"]
+    must_restart = restarts_often and _loading(script).changed  # to see the change
+    if must_restart:
+        count = min(count, max(stats.loader["workers"] + 2, int(stats.epoch_steps or 0) // BATCHES_PER_START))
     changes = _argument(script, "num_workers", count, f"max({{given}}, {count})")
-    is_short = 0 < (stats.epoch_steps or 0) < SHORT_EPOCH_STEPS
-    if is_short and not stats.loader["persistent"] and not _loading(script).changed:
+    if restarts_often and not must_restart:
         changes += _persistent(script, not isinstance(changes[0], str))
     return changes
 
