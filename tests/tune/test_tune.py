@@ -83,7 +83,7 @@ def test_spawned_ranks_run_the_patched_source(project, monkeypatch, tmp_path):
     assert outcomes(found.as_dict()) == {"no-sync": "exact"} and found.result.crossed_epoch
     assert "only float16" in advice(found)["half-exchange"]["remedy"] and "comm_hook" not in found.patch.read_text()
     assert 'nullcontext() if number % 4 == 3 else getattr(model, "no_sync"' in found.patch.read_text()
-    assert "That is advice, and not in the patch" in " ".join(str(found).split())
+    assert "Beyond the patch and its speed-up, there is advice" in " ".join(str(found).split())
 
 
 CROPS = """import numpy as np, torch
@@ -113,7 +113,7 @@ def test_workers_that_get_one_seed_are_seen_by_the_rule_and_by_the_check(project
     assert (answer["patch"], answer["speedup"], answer["changes"], said["where"]["line"]) == (None, None, [], 7)
     assert "numbers of its own" in said["remedy"] and "did change what is trained" in said["remedy"]
     assert "num_workers=2" in said["remedy"] and said["speedup"]["value"] > 0
-    assert answer["answer"].startswith("One change that could not be shown safe")
+    assert answer["answer"].startswith("There is no patch, but advice with a gain")
     assert found.result.crossed_epoch is False  # it ends with its only epoch
     assert "It is not in the patch" in found.report("out").read_text()
 

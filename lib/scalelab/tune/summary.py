@@ -19,6 +19,7 @@ from scalelab.tune.stored import EARLIER, PROOF, UNSURE_GAIN, Outcome, Status, T
 
 LONG_WARMUP_S, STEADY, UNSTEADY = 1, 0.04, 0.1
 NOT_ADVICE = ("baseline-alone", "budget-too-small", "busy-machine", "drift", "parts-disagree", "batch-unknown")
+CHECK_FIRST = "That could not be shown safe for the whole run, so make the check that comes with it first."
 NO_PROOF = "A few steps do not prove that it converges as well: compare a whole run before you rely on it."
 
 
@@ -106,16 +107,13 @@ class Summary:
     def _on_advice(self) -> str:
         best, *others = self.advised
         value, low, high = rounded(self.gain_of(best), "×")
-        more = f", and {plural(len(others), 'more change')} helped too" if others else ""
-        return (
-            f"One change that could not be shown safe for the whole run, “{best.title}”, "
-            f"made training {value}× faster ({low} to {high}){more}."
-        )
+        more = f" {plural(len(others), 'other')} helped too." if others else ""
+        return f"“{best.title}” made training {value}× faster ({low} to {high}).{more}"
 
     def _on_nothing(self) -> Iterator[str]:
         timed = len(gains := list(map(gain_in, self.result.experiments.values())))
         if self.advised:
-            yield f"{self._on_advice()} So there is no patch. {self.advised[0].why}"
+            yield f"There is no patch, but advice with a gain: {self._on_advice()} {CHECK_FIRST}"
         elif self.untried:
             yield f"There is no patch, but the budget left out {plural(len(self.untried), 'cure')}. Raise it."
         elif any(self._busy()) or any(gain.low < 1 and gain.high > UNSURE_GAIN for gain in gains):
@@ -146,7 +144,7 @@ class Summary:
         if self.result.crossed_epoch is False:
             yield "The steps that were compared lie in one epoch: the script did not go on soon after a shortened one."
         if self.advised:
-            yield f"{self._on_advice()} That is advice, and not in the patch or its speed-up."
+            yield f"Beyond the patch and its speed-up, there is advice: {self._on_advice()} {CHECK_FIRST}"
 
     def _on_ideas(self) -> Iterator[str]:
         assert self.proof
