@@ -187,6 +187,7 @@ def test_ordinary_data_sets_get_workers(trained, gaps):
         {"setup": "def up():\n    global LEVEL\n    LEVEL = 2  # !\nhooks = [up]", "late": "hooks[0]()"},
         {"setup": "base = data\ndata = Subset(base, range(8))", "late": "base.scale = 2  # !"},
         {"epoch": "exec('data.scale += 1')"},
+        {"item": "if i > 99:\n    self.labels[i] = random.random()  # !"},
         {"item": "self.last = i  # !"},
         {"init": "self.cache = {}", "item": "self.cache[i] = random.random()  # !"},
         {"item": "if i > 99:\n    self.order.pop()  # !"},

@@ -9,14 +9,14 @@ from scalelab.tune.inside.facts import Names
 from scalelab.tune.sources import Function, Sources, name_of
 
 GIVES_PARTS = (
-    r"getattr|vars|enumerate|zip|reversed|list|tuple|iter|get|values|items|view|reshape|detach|numpy|from_numpy"
+    r"getattr|vars|type|enumerate|zip|reversed|list|tuple|iter|get|values|items|view|reshape|detach|numpy|from_numpy"
     r"|as_?(tensor|array)|(named_)?(children|modules)|get_submodule|unwrap_model|Subset|partial"
 )
 CHANGES = re.compile(
     r"append|extend|insert|remove|pop\w*|clear|update|add\w*|discard|sort|reverse|fill|put|copyto|shuffle|next"
     r"|setdefault|(set|del)attr|(re)?set_\w+|\w*[a-z]_"
 )
-LOOKS = r"len|print|str|repr|format|type|isinstance|hasattr|range|min|max|sum|sorted|set|dict|keys|(deep)?copy|save"
+LOOKS = r"len|print|str|repr|format|isinstance|hasattr|range|min|max|sum|sorted|set|dict|keys|(deep)?copy|save"
 CONTAINERS = ast.Tuple | ast.List | ast.Dict | ast.Starred | ast.IfExp | ast.BoolOp | ast.ListComp | ast.DictComp
 
 

@@ -65,7 +65,7 @@ class Script:
             return ""
         line = self.sources.at(self.survey.places[topic])
         makers = named(MAKERS, (each for each in ast.walk(line) if isinstance(each, ast.Call)))
-        said = f"Check that it suits every {what} that {self.sources.where(line)} makes: {{}} also leads there."
+        said = f"Check that it suits every {what} made at {self.sources.where(line)}, which also runs for {{}}."
         return self.sources.about(self.sources.other_ways(makers[-1] if makers else line), said)
 
     def on_own_gpu(self) -> str:

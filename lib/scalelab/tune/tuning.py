@@ -29,6 +29,7 @@ CHECKED = {
     TWIN: "A second run of the original",
     NUDGED: "A run of the original with its weights rounded to bfloat16, and any dropout drawn anew,",
 }
+ONLY_ADVICE = "It helped, but could not be shown safe for the whole run. See the advice at the top."
 DIFF_COLOURS = {"+": "rgba(0,158,115,.16)", "-": "rgba(213,94,0,.16)"}
 
 
@@ -194,17 +195,20 @@ class Tuning(Answer):
             for name, subject in CHECKED.items()
             if (check := self.result.checks.get(name))
         ]
+        if said and self.result.crossed_epoch:
+            said.append("The first epoch was ended early, so those steps lie on both sides of an epoch's end.")
         said += [NO_PROOF] * any(each.numerics == "rounding" for each in self._found.kept)
         display.show_html(display.bullets(said or ["There is no patch to check."]), "\n".join(said))
         display.show_panels(self._figure("losses"))
 
     def _show_rejected(self, display: Any) -> None:
-        rows = [[each.title, each.why] for each in self._found.rejected + self._found.untried]
+        rows = [[each.title, ONLY_ADVICE] for each in self._found.advised]
+        rows += [[each.title, each.why] for each in self._found.rejected + self._found.untried]
         html = display.wrapped_table(rows, ["left out", "why"]) if rows else display.box("Nothing was left out.")
         display.show_html(html, "\n".join(map(": ".join, rows)))
 
     def _show_advice(self, display: Any) -> None:
-        display.show_findings(self._found.findings)
+        display.show_findings(self.advice)
         if self._found.diagnosis:
             self._found.diagnosis.show("lines")
 

@@ -46,7 +46,7 @@ class Walk:
     def __init__(self, roots: list[Any]) -> None:
         self.objects: dict[int, Any] = {}
         self.state: list[Any] = []  # two walks agree in it if nothing has changed between them
-        self.names = Names(attributes={"dataset", "train_dataset", "collate_fn"})
+        self.names = Names(attributes={"dataset", "data_source", "train_dataset", "collate_fn"})
         self.reads: set[str] = set()
         self.unknown = ""
         self.seeds = ""
@@ -64,7 +64,8 @@ class Walk:
 
     def _attributes(self, items: Any) -> list[Any]:
         for name, value in items:
-            (self.names.values if isinstance(value, VALUES) else self.names.parts).add(name)
+            is_value = isinstance(value, VALUES) and value is not None  # a worker may fill that with a container
+            (self.names.values if is_value else self.names.parts).add(name)
         return [value for _, value in items]
 
     def _visit(self, value: Any) -> list[Any]:
