@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field
 from scalelab.explain.files import Unreadable
 from scalelab.results.findings import Finding, Quote, Severity
 from scalelab.results.format import Record
-from scalelab.results.privacy import hide_named, scrub
+from scalelab.results.harmless import log_line
+from scalelab.results.privacy import scrub
 
 Kind = Literal[
     "nccl-log", "topology", "nccl-tests", "p2p-test", "trace", "profile-table", "gpu-log", "gpu-screen", "timings",
@@ -117,7 +118,7 @@ def attempt(read: Callable[..., Iterable[Evidence]], *arguments: object) -> Part
 def printable(text: str, most: int = LONGEST_QUOTE) -> str:
     """Safe for a terminal and for sharing, on one line, and not too long."""
     text = " ".join("".join(char if char.isprintable() else " " for char in text[: 20 * most]).split())
-    text = hide_named(text)
+    text = log_line(text)
     return text if len(text) <= most else text[: most - 1] + "…"
 
 

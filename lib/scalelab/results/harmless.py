@@ -18,7 +18,7 @@ WORDS = """
     cpu cuda gpu mps xpu meta device nccl gloo mpi env tcp static localhost lo eth ib socket info warn debug detail
     rank world size local node nodes ddp dp fsdp deepspeed zero stage spawn fork forkserver full shard hybrid sim
     fp bf tf float bfloat int uint half double mixed amp high highest medium channels contiguous
-    inductor eager sdpa flash attention reduce overhead autotune cudagraphs compile fused
+    inductor eager sdpa flash attention reduce overhead autotune cudagraphs compile fused sync
     train training val valid validation test eval fit predict run launch main step steps epoch epochs batch
     loss acc accuracy top lr weight weights bias grad norm model optimizer scheduler state dict params
     input inputs ids mask label labels target targets logits image images text data dataset pixel values length longest

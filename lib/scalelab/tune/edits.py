@@ -21,7 +21,7 @@ Statements = list[Any]
 
 
 class NoEdit(Exception):
-    """There is no safe edit. The message is a sentence that says why."""
+    """There is no place for an edit. The message is a sentence that says why."""
 
 
 class File:

@@ -26,7 +26,20 @@ def unified(texts: dict[File, bytes], seen: Callable[[bytes], bytes] = bytes) ->
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
 
 
+def _harmless(text: bytes) -> bytes:
+    """Only a whole file tells which of its lines are inside a string."""
+    return "\n".join(source_lines(text.decode(errors="replace"))).encode()
+
+
 def shown(texts: dict[File, bytes]) -> str:
-    """For a page. Only a whole file tells which of its lines are inside a string."""
-    diff = unified(texts, lambda text: "\n".join(source_lines(text.decode(errors="replace"))).encode())
-    return "\n".join(diff.decode(errors="replace").splitlines())
+    """For a page."""
+    return "\n".join(unified(texts, _harmless).decode(errors="replace").splitlines())
+
+
+def new_lines(texts: dict[File, bytes]) -> list[str]:
+    """For a page: those that the edits write, without their indentation."""
+    found = []
+    for file, text in texts.items():
+        old = set(map(bytes.strip, _harmless(file.text).splitlines()))
+        found += [line.decode() for line in map(bytes.strip, _harmless(text).splitlines()) if line and line not in old]
+    return found

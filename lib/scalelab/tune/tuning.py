@@ -18,10 +18,9 @@ from scalelab.results.findings import Finding
 from scalelab.results.format import write_atomically
 from scalelab.results.harmless import to_run
 from scalelab.results.paths import PathLike, expanded
-from scalelab.results.stats import Estimate
 from scalelab.results.words import interval, machine_line, times
 from scalelab.tune.numerics import Gap
-from scalelab.tune.stored import NUDGED, TWIN, Outcome, Tuned, gain_in
+from scalelab.tune.stored import NUDGED, TWIN, Outcome, Tuned
 from scalelab.tune.summary import NO_PROOF, Summary
 
 PATCH = "tune.patch"
@@ -30,6 +29,7 @@ CHECKED = {
     TWIN: "A second run of the original",
     NUDGED: "A run of the original with its weights rounded to bfloat16, and any dropout drawn anew,",
 }
+ONLY_ADVICE = "It helped, but could not be shown safe for the whole run. See the advice at the top."
 DIFF_COLOURS = {"+": "rgba(0,158,115,.16)", "-": "rgba(213,94,0,.16)"}
 
 
@@ -105,10 +105,11 @@ class Tuning(Answer):
         self._found = found = Summary(result)
         self.patch: Path | None = expanded(result.patch_file) if result.patch_file else None
         self.command: str = command or result.command
-        self.advice: list[Finding] = found.advice
+        self.advice: list[Finding] = [*map(found.as_advice, found.advised), *found.findings]
 
     def as_dict(self) -> dict[str, Any]:
         found, result = self._found, self.result
+        gains = {each.id: asdict(found.gain_of(each)) for each in found.advised}
         return {
             "answer": found.answer(),
             "speedup": found.speedup and asdict(found.speedup),
@@ -120,14 +121,14 @@ class Tuning(Answer):
             "arguments": found.arguments,
             "changes": [
                 {"id": each.id, "file": each.place and each.place[0], "line": each.place and each.place[1]}
-                | {"speedup": self._gain(each).value, "numerics": each.numerics, "arguments": each.arguments}
+                | {"speedup": self._found.gain_of(each).value, "numerics": each.numerics, "arguments": each.arguments}
                 for each in found.kept
             ],
             "extra_warmup_s": result.extra_warmup_s,
             "repaid_after_steps": found.repaid_after,
             "rejected": [{"id": each.id, "why": each.why} for each in found.rejected],
             "not_tried": [each.id for each in found.untried],
-            "advice": [finding.as_dict() for finding in self.advice],
+            "advice": [finding.as_dict() | {"speedup": gains.get(finding.id)} for finding in self.advice],
             "tries": [
                 {"arguments": point.name, "speedup": asdict(found.gain(point)), "step_s": mean_step(point).value}
                 | {"global_batch": point.global_batch, "batch_differs": found.batch_differs(point)}
@@ -135,24 +136,23 @@ class Tuning(Answer):
             ],
         }
 
-    def _gain(self, change: Outcome) -> Estimate:
-        return gain_in(self.result.experiments[change.id])
-
     def _heading(self) -> tuple[str, str, str]:
         return "A scalelab tuning", f"What makes {self.result.parameters['script']} faster?", self._found.answer()
 
-    def _to_type(self) -> list[str]:
+    def _to_type(self, command: str) -> list[str]:
         result = self.result
         folder = f"-d {_quoted(result.patch_folder)} " * (result.patch_folder != ".")
         patch = f"patch {folder}-p1 < {_quoted(result.patch_file)}"
-        return [patch] * bool(result.patch) + [self.command] * bool(self._found.arguments)
+        return [patch] * bool(result.patch) + [command] * bool(self._found.arguments)
 
     def __str__(self) -> str:
         found = self._found
         parts = [paragraph(found.answer())]
-        if rows := [[times(self._gain(each).value), each.title, each.numerics, _where(each)] for each in found.kept]:
+        if rows := [
+            [times(self._found.gain_of(each).value), each.title, each.numerics, _where(each)] for each in found.kept
+        ]:
             parts.append("\n".join(f"  {line}" for line in aligned(rows, str.ljust)))
-            parts.append("\n  ".join(["To get it, run:", *self._to_type()]))
+            parts.append("\n  ".join(["To get it, run:", *self._to_type(self.command)]))
         notes = [f"Caution ({each.id}): {each.caution}" for each in found.kept if each.caution]
         notes += [f"Advice ({f.id}){f.at}: {f.message} {f.remedy}" for f in self.advice if f.id != "busy-machine"]
         notes += [f"Rejected ({each.id}): {each.why}" for each in found.rejected]
@@ -161,17 +161,31 @@ class Tuning(Answer):
         return "\n\n".join(filter(None, [*parts, "\n".join(paragraph(note, "  ") for note in notes)]))
 
     def _show_patch(self, display: Any) -> None:
-        lines, typed = self.result.patch.splitlines(), self._to_type() or [self.command]
+        lines, typed = self.result.patch.splitlines(), self._to_type(self.result.command)
+        if not typed and self._found.diagnosis:
+            self._show_advised(display)
+            return
+        typed = typed or [self.result.command]
         colours = ["none" if line[:4] in ("+++ ", "--- ") else DIFF_COLOURS.get(line[:1], "none") for line in lines]
         rows = "".join(map('<div style="background:{}">{} </div>'.format, colours, map(escape, lines)))
         html = display.code("\n".join(f"$ {line}" for line in typed))
         html += f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere;max-width:70em">{rows}</pre>' * bool(rows)
         display.show_html(html, "\n".join([*typed, *lines]))
         display.show_panels(self._figure("proof"))
+        self._show_advised(display)
+
+    def _show_advised(self, display: Any) -> None:
+        html = ""
+        for each in self._found.advised:
+            lead = f"Advice: {each.title}, {interval(self._found.gain_of(each), '×')} as fast."
+            html += display.box(f"It is not in the patch. {each.why}", display.AMBER, lead)
+            html += display.code("\n".join([f"# The change, at {_where(each)}", *each.lines]))
+        if html:
+            display.show_html(html, "\n".join(each.why for each in self._found.advised))
 
     def _show_changes(self, display: Any) -> None:
         kept = self._found.kept
-        rows = [[each.title, interval(self._gain(each), "×"), each.numerics, _where(each)] for each in kept]
+        rows = [[each.title, interval(self._found.gain_of(each), "×"), each.numerics, _where(each)] for each in kept]
         html = display.wrapped_table(rows, ["change", "speed-up", "numerics", "where"])
         html += "".join(display.box(each.caution, display.AMBER, f"{each.title}:") for each in kept if each.caution)
         display.show_html(html if rows else display.box("Nothing was changed."), "")
@@ -183,12 +197,15 @@ class Tuning(Answer):
             for name, subject in CHECKED.items()
             if (check := self.result.checks.get(name))
         ]
+        if said and self.result.crossed_epoch:
+            said.append("The first epoch was ended early, so those steps lie on both sides of an epoch's end.")
         said += [NO_PROOF] * any(each.numerics == "rounding" for each in self._found.kept)
         display.show_html(display.bullets(said or ["There is no patch to check."]), "\n".join(said))
         display.show_panels(self._figure("losses"))
 
     def _show_rejected(self, display: Any) -> None:
-        rows = [[each.title, each.why] for each in self._found.rejected + self._found.untried]
+        rows = [[each.title, ONLY_ADVICE] for each in self._found.advised]
+        rows += [[each.title, each.why] for each in self._found.rejected + self._found.untried]
         html = display.wrapped_table(rows, ["left out", "why"]) if rows else display.box("Nothing was left out.")
         display.show_html(html, "\n".join(map(": ".join, rows)))
 
