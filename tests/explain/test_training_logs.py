@@ -260,6 +260,12 @@ def test_a_number_is_a_whole_token_tied_to_its_label(explain, line, values, spee
     assert answer["files"][0]["facts"].get("speedup") == (speedup and pytest.approx(speedup))
 
 
+@pytest.mark.parametrize("part", ["--epochs 1 ", '{"log_history" {', "step 1 ", "a: "])
+def test_a_long_line_that_nearly_matches_is_passed_over(explain, part):
+    answer = explain(f"1 GPU: 100 img/s\n{part * 300}oops!\n2 GPUs: 150 img/s")
+    assert answer["files"][0]["facts"]["speedup"] == 1.5
+
+
 def test_a_log_that_starts_anew_is_not_the_run_above(explain):
     step = "step {n} loss 2.1 {value} samples/s"
     text = log(step, 1, 100) + log(step, 2, 180) + "And then with all eight:\n" + lines(step, *[700] * 9)

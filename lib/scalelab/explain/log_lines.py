@@ -35,13 +35,13 @@ IDIOMS = {
     r"\btps(?=: [\d,]+ +tflops)": "tokens/s/gpu",  # torchtitan
     # Up to transformers 4.6, that name stood for steps.
     r"(?<=train_)samples(?=_per_second': [\d.]+, 'epoch')": "steps",
-    r'^\{.*"log_history".*(\{[^{}]*"train_runtime"[^{}]*\}).*': r"\1",  # trainer_state.json on one line
+    r'^(?>\{.*?"log_history").*(\{[^{}]*"train_runtime"[^{}]*\}).*': r"\1",  # trainer_state.json on one line
 }
 COMMAND = (
     r"(?:\(\S+\) )?(?:\S*[$#%!+] ?)?(?:export |env |[A-Z_0-9]+=\S+ +)*"
     r"(?:(?P<launch>python[\d.]*|torchrun|deepspeed|accelerate|srun|mpirun|horovodrun) "
     r".*?(?:(?:\.py|\.sh|-m \S+)(?: fit| train)?(?= *$| +\S*[^a-zA-Z\s]\S)|\\$)"
-    r"|docker run -|os\.environ\[.*['\"]$|(?:SBATCH |\S+\.py +)?(?:--[a-z][\w.-]*(?:[ =][^\s-]\S*)?(?: \d+)* *)+\\?$"
+    r"|docker run -|os\.environ\[.*['\"]$|(?:SBATCH |\S+\.py +)?(?>--[a-z][\w.-]*(?:[ =][^\s-]\S*)?(?: \d+)* *)+\\?$"
     r"|[A-Z_0-9]+=\S*[^\s?]$)"
 )
 FLAG = r"""(?<![\w-])-*([A-Za-z][\w.-]*)(?:['"]\] ?= ?|=|(?<=[a-z]) +(?=\d))['"]?(?:gpu:(?:\w+:)?)?([^\s'"]+)"""
