@@ -272,6 +272,11 @@ def test_a_log_that_starts_anew_is_not_the_run_above(explain):
     assert explain(text)["files"][0]["facts"]["speedup"] == 1.8
 
 
+def test_a_log_whose_commas_may_mark_thousands_is_refused(explain):
+    with pytest.raises(scalelab.BadInput, match="line 2, a comma may mark a fraction or thousands"):
+        explain(log("step {n} loss 2,1 time {value} s/it", 1, "1,250"))
+
+
 def test_a_point_that_may_mark_thousands_is_refused(explain):
     with pytest.raises(scalelab.BadInput, match=r"line 2, “1\.800” may be a fraction or thousands"):
         explain("1 GPU: 950 img/s\n2 GPUs: 1.800 img/s")

@@ -24,7 +24,7 @@ def _named(gpus: Iterable[str]) -> str:
         machine, _, index = gpu.rpartition("/")
         indices[machine and f" of machine “{machine}”"].append(index)
     parts = [f"{'GPUs' if len(own) > 1 else 'GPU'} {listed(own, 8)}{of}" for of, own in indices.items()]
-    return " and ".join(parts[:4]) + (" and more" if len(parts) > 4 else "")
+    return " and ".join(parts[:4]) + (" and more" if parts[4:] else "")
 
 
 def _span(pct: Numbers) -> str:

@@ -5,6 +5,7 @@ from itertools import pairwise, starmap
 from pathlib import Path
 
 from scalelab.explain.cells import CARD, column_mark, words
+from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import BATCHES
 from scalelab.explain.record import Evidence, LoggedRun, Numbers, Parts, Timing, printable, quoted
 from scalelab.explain.training_log import Reading, Section, Track, TrainingLog
@@ -13,12 +14,13 @@ NUMBERS = (*BATCHES, "accumulation", "sharing", "shared")
 SIZES = ("num layers", "hidden size", "seq length")
 SUREST_FIRST = ("world", "gpus", "machines", "per node", "replicas", "total batch", "alone", "visible")
 MOST_LINES = 6  # that are quoted for a run's settings
+IN_DOUBT = "On line {}, a comma may mark a fraction or thousands: “{}”. Write it without doubt."
 IN_NAME = rf"(?im)^(?!.*node).*?(?<![a-z\d])(?:(\d{{1,4}})|single|one)[_ -]?(?:x?gpus?(?!\d)|x{CARD})"
 
 
 def _is_trainers(reading: Reading) -> bool:
     """The Trainer's own figures are the whole job's."""
-    return bool(re.fullmatch("train_(?:samples|steps)_per_second", reading.speed.label))
+    return reading.speed.label in ("train_samples_per_second", "train_steps_per_second")
 
 
 def _first_pass(track: Track) -> Track:
@@ -113,7 +115,9 @@ def evidence(log: TrainingLog, path: str) -> Parts:
     column_mark(rates)  # refuses 1.800 beside 950
     if len(runs) == 1:
         runs[0].workers = runs[0].workers or _count_in_name(path)
-    if not runs and "unclear" not in log.quotes:
+    if not runs:
+        if "unclear" in log.quotes:
+            raise Unreadable(IN_DOUBT.format(*log.quotes["unclear"]))
         return []
     facts = {"runs": len(runs), "workers": [run.workers for run in runs]}
     return [Evidence(kind="training-log", facts=facts, quotes=log.quotes, details={"runs": runs})]

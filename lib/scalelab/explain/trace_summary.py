@@ -82,7 +82,6 @@ def summarise(trace: Trace) -> Evidence:
         raise Unreadable("It is a trace, but holds no timed operation of torch.profiler.")
     window = extent.min(), extent.max()
     per_step = 1e-6 / max(1, len(steps))  # and from µs to s
-    step_s = whole_us * per_step if steps else None
 
     loader = _spans(events["loader"], window)
     idle_pct = None
@@ -116,7 +115,7 @@ def summarise(trace: Trace) -> Evidence:
         "events_left_out": len(events["damaged"]),
         "device": "gpu" if on_gpu else "cpu",
         "steps": [int(number) for step in steps for number in re.findall(STEP, step.name or "")],
-        "step_s": step_s,
+        "step_s": whole_us * per_step if steps else None,
         "idle_pct": idle_pct,
         "compute_pct": compute_pct,
         "overlap_pct": overlap_pct,
