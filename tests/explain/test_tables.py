@@ -165,6 +165,7 @@ def test_several_models_cards_or_runs_are_several_series(explain, table, wanted)
         ("gpus,ideal img/s\n1,100\n4,400", "No column looks like measured training: “ideal img/s”"),
         ("gpus,img/s per node\n8,100\n16,90", "no column counts the nodes"),
         ("gpus,pp,micro batch,s/it\n1,1,4,1\n4,4,4,1", "several micro-batches"),
+        ("DataLoader workers\nworkers,img/s\n1,100\n4,220", "counts a DataLoader's workers"),
     ],
 )
 def test_what_is_no_scaling_is_refused_with_the_reason(explain, table, reason):

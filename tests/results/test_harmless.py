@@ -6,7 +6,7 @@ import string
 
 import pytest
 
-from scalelab.results import harmless
+from scalelab.results import harmless, privacy
 
 
 @pytest.mark.parametrize(
@@ -99,3 +99,7 @@ def test_no_random_secret_is_shown_wherever_it_stands():
         shown += [harmless.command(["python", *shlex.split(each.format(secret))]).shown for each in in_command]
         shown += [harmless.log_line(each.format(secret)) for each in in_log]
         assert secret not in str(shown)
+
+
+def test_a_closing_tag_is_no_path():
+    assert privacy.scrub("</pre></script> in /data/ann/x.log") == "</pre></script> in …/x.log"

@@ -77,6 +77,8 @@ def find(text: str) -> tuple[list[Table], str]:
     for table in tables:
         below = range(table.last, len(lines)) if len(tables) == 1 else []
         for at in (*reversed(range(above, table.header.line - 1)), *below):
+            if "workers" in table.counted and re.search("(?i)loader.? workers", lines[at]):
+                raise Unreadable(f"By line {at + 1}, it counts a DataLoader's workers, which is no scaling over GPUs.")
             said = typed.read(lines[at])
             if said and not said.workers:
                 table.captions.append(((at + 1, lines[at]), said))

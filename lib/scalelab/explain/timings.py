@@ -140,16 +140,15 @@ def _series(table: Table, column: Column) -> dict[str, Series]:
     is_total = re.search("(?i)total|global|aggregate", column.title)
     per = "" if is_total else headers.whose(words(table.measure))
     runs, quantity = _runs(table, column, per)
-    counts = [run.workers for run in runs]
-    may_number = re.fullmatch("gpu|rank|device|card", table.counted) and counts == list(
-        range(1, max(3, len(counts)) + 1)
-    )
-    if may_number and runs[1].per_s < 1.3 * runs[0].per_s:
+    may_number = len(runs) > 2 and all(run.workers == at for at, run in enumerate(runs, 1))
+    if may_number and re.fullmatch("gpu|rank|device|card", table.counted) and runs[1].per_s < 1.3 * runs[0].per_s:
         raise Unreadable(f"Line {table.header.line} may number the GPUs, or count them. If it counts, name it gpus.")
-    may_count_loaders = table.counted in ("workers", "num workers")
-    may_be_per_gpu = column.meaning.quantity == "samples" and not (is_total or per or column.meaning.per)
     found = series.find(
-        runs, quantity, column=column.title, may_count_loaders=may_count_loaders, may_be_per_gpu=may_be_per_gpu
+        runs,
+        quantity,
+        column=column.title,
+        may_count_loaders=table.counted in ("workers", "num workers"),
+        may_be_per_gpu=column.meaning.quantity == "samples" and not (is_total or per or column.meaning.per),
     )
     return {each.name: each for each in found}
 

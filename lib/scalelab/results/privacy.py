@@ -11,7 +11,7 @@ from typing import Any
 SECRET = "<secret>"
 SECRET_NAME = re.compile("TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
 SHORTEST_SECRET = 6  # shorter values, such as "1" or "true", are switches
-FOLDERS = re.compile(r"(?<![\w:/.…])(?:[A-Za-z]:|~)?(?:[/\\][^\s/\\\"']+)+[/\\](?=[^\s/\\])")
+FOLDERS = re.compile(r"(?<![\w:/.…<])(?:[A-Za-z]:|~)?(?:[/\\][^\s/\\\"']+)+[/\\](?=[^\s/\\])")
 HOMES = re.compile(r"(?<![\w.])/(?:home|Users)/[^/\s]+")
 URL = re.compile(
     r"""\b(?P<scheme>\w{1,20}://)(?:[^\s"?]*?:[^\s"?]*@|[^\s/"?]*@)?(?P<host>[\w.\[\]-]*(?::\d+\b(?!@))?)(?P<rest>[^\s'"]*)"""
