@@ -6,10 +6,10 @@ import pytest
 from click.testing import CliRunner
 
 import scalelab
+from scalelab.answers import harmless
 from scalelab.cli import cli
 from scalelab.diagnose import experiment
 from scalelab.diagnose.program import understand
-from scalelab.results import harmless
 from scalelab.sandbox import guard
 from tests.diagnose.test_causes import ONE, stored
 

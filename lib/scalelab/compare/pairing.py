@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from scalelab.diagnose import causes
+from scalelab.causes import breakdown as causes
 from scalelab.results.findings import other_load
 from scalelab.results.format import Point, Result
 from scalelab.results.points import maybe, rates, step_times, to_target, trains

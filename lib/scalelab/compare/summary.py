@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from scalelab.answers.times import duration, durations
+from scalelab.causes import breakdown as causes
 from scalelab.compare import pairing
 from scalelab.compare.pairing import DRIFT, Row
-from scalelab.diagnose import advice, causes
+from scalelab.diagnose import advice
 from scalelab.results.format import Result
 from scalelab.results.paths import STUDIES
 from scalelab.results.words import interval, machine_line, number, plural, sentence, versus, workers_noun

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from scalelab.answers.answer import by_severity
 from scalelab.answers.times import duration
-from scalelab.diagnose import cures, faults, limits, lines
-from scalelab.diagnose.causes import (
+from scalelab.causes import lines
+from scalelab.causes.breakdown import (
     EXPERIMENT,
     GOOD_EFFICIENCY,
     Breakdown,
@@ -17,8 +17,9 @@ from scalelab.diagnose.causes import (
     late_ranks,
     measured,
 )
+from scalelab.causes.lines import place
+from scalelab.diagnose import cures, faults, limits
 from scalelab.diagnose.cures import NOTICEABLE, WASTE
-from scalelab.diagnose.lines import place
 from scalelab.results.findings import Finding, Severity
 from scalelab.results.format import Experiment, Result
 from scalelab.results.stats import Estimate

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from scalelab.answers.times import duration
-from scalelab.diagnose import lines
-from scalelab.diagnose.causes import (
+from scalelab.causes import lines
+from scalelab.causes.breakdown import (
     Breakdown,
     mean_step,
     measured,
 )
-from scalelab.diagnose.lines import place
+from scalelab.causes.lines import place
 from scalelab.results.findings import Finding, Severity
 from scalelab.results.format import Experiment
 from scalelab.results.nccl import transports

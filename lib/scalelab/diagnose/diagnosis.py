@@ -6,7 +6,8 @@ from typing import Any
 
 from scalelab.answers.answer import Answer, paragraph
 from scalelab.answers.times import duration, durations
-from scalelab.diagnose import advice, causes, experiment, limits, listing
+from scalelab.causes import breakdown as causes
+from scalelab.diagnose import advice, experiment, limits, listing
 from scalelab.diagnose.job import Job, opened, say
 from scalelab.errors import BadInput
 from scalelab.results.arguments import Counts, validated

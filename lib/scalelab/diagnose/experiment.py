@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from scalelab.diagnose import causes, plan, samples, tracing, warmup
+from scalelab.causes import breakdown as causes
+from scalelab.diagnose import plan, samples, tracing, warmup
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.describe import blank_result, describe
 from scalelab.diagnose.failures import Crashed, Crowded, Ended, Hung, last_line

@@ -6,10 +6,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from scalelab.answers import harmless
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.program import NO_SRUN
 from scalelab.errors import RunFailed
-from scalelab.results import harmless
 from scalelab.results.privacy import scrub, without
 from scalelab.timing.processes import NO_MEMORY, how_it_ended
 

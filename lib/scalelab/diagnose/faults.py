@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from scalelab.answers.times import duration
-from scalelab.diagnose import lines
-from scalelab.diagnose.causes import (
+from scalelab.causes import lines
+from scalelab.causes.breakdown import (
     Breakdown,
     epoch_stays,
     faults,
@@ -13,7 +13,7 @@ from scalelab.diagnose.causes import (
     measured,
     stream_steps,
 )
-from scalelab.diagnose.lines import place
+from scalelab.causes.lines import place
 from scalelab.results.findings import Finding
 from scalelab.results.format import Experiment
 

@@ -1,8 +1,8 @@
 """The figures of a diagnosis."""
 
 from scalelab.answers.times import duration, time_unit
+from scalelab.causes.breakdown import EXPERIMENT, Breakdown, mean_step, measured
 from scalelab.diagnose.advice import MEANINGS
-from scalelab.diagnose.causes import EXPERIMENT, Breakdown, mean_step, measured
 from scalelab.diagnose.limits import unmeasured
 from scalelab.diagnose.plan import CHANGES
 from scalelab.report import plot

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from scalelab.answers import harmless
 from scalelab.diagnose import failures
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.failures import Crashed
 from scalelab.diagnose.wire import Message, Wire
 from scalelab.errors import RunFailed
-from scalelab.results import harmless
 
 POLL_S, LEAST_PATIENCE_S, SLOWEST = 0.25, 30, 10  # a block counts as hung after 30 s and ten times its usual time
 COMPILING_PATIENCE, SAVING_PATIENCE_S = 5, 600

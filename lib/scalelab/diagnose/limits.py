@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from scalelab.answers.times import duration
-from scalelab.diagnose.causes import STAGES, Breakdown, flattery_s, halves, lacks_chain, stream_steps
-from scalelab.diagnose.lines import place
+from scalelab.causes.breakdown import STAGES, Breakdown, flattery_s, halves, lacks_chain, stream_steps
+from scalelab.causes.lines import place
 from scalelab.results.findings import Finding
 from scalelab.results.format import Experiment
 from scalelab.results.words import plural

@@ -5,8 +5,8 @@ from html import escape
 
 from scalelab.answers.answer import aligned
 from scalelab.answers.times import duration
-from scalelab.diagnose.causes import Breakdown
-from scalelab.diagnose.lines import Line, who_and_when
+from scalelab.causes.breakdown import Breakdown
+from scalelab.causes.lines import Line, who_and_when
 from scalelab.diagnose.tracing import CONTEXT_LINES
 from scalelab.results.findings import Finding
 from scalelab.results.format import Experiment, Place

@@ -8,8 +8,8 @@ import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from scalelab.answers import harmless
 from scalelab.errors import BadInput
-from scalelab.results import harmless
 from scalelab.results.paths import located
 
 SHELLS, SHELL_SCRIPTS = ("bash", "sh", "dash", "zsh"), (".sh", ".bash", ".sbatch", ".slurm")

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from scalelab.diagnose import causes, plan, warmup
+from scalelab.causes import breakdown as causes
+from scalelab.diagnose import plan, warmup
 from scalelab.diagnose.describe import wanted_cores
 from scalelab.diagnose.failures import Ended
 from scalelab.diagnose.load import Load

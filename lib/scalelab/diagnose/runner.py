@@ -4,12 +4,12 @@ import statistics
 import time
 from collections import defaultdict
 
+from scalelab.answers import harmless
 from scalelab.diagnose import steps, tracing, warmup
 from scalelab.diagnose.failures import Crashed, Ended, Hung, last_line
 from scalelab.diagnose.plan import Run, Trial, worker_kind
 from scalelab.diagnose.wire import Message
 from scalelab.errors import RunFailed
-from scalelab.results import harmless
 from scalelab.results.format import Point, Sample
 from scalelab.results.privacy import scrub
 

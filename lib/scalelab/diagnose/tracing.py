@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from scalelab.answers.harmless import source_lines
 from scalelab.diagnose import steps
 from scalelab.diagnose.plan import Run
 from scalelab.diagnose.wire import Message
 from scalelab.results.format import LineCost, Place
-from scalelab.results.harmless import source_lines
 
 TRACE_S, TRACE_SHARE, FEWEST_STEPS, MOST_STEPS = 3.0, 0.08, 3, 256
 MOST_BLOCKS = 3  # while a costly line has run only once

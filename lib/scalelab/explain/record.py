@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from scalelab.answers.harmless import log_line
 from scalelab.explain.files import Unreadable
 from scalelab.results.findings import Finding, Quote, Severity
 from scalelab.results.format import Record
-from scalelab.results.harmless import log_line
 from scalelab.results.privacy import scrub
 
 Kind = Literal[

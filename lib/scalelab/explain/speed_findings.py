@@ -7,10 +7,10 @@ from itertools import pairwise
 from typing import Any
 
 from scalelab.answers.times import long_duration
-from scalelab.diagnose.causes import GOOD_EFFICIENCY
 from scalelab.explain.headers import PREFERENCE
 from scalelab.explain.record import Cited, Evidence, Findings, LoggedRun, Series
 from scalelab.results.findings import Finding, Quote
+from scalelab.results.points import GOOD_EFFICIENCY
 from scalelab.results.words import number, plural, sentence
 
 MOST_SERIES = 12

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, TypeAdapter
 
-from scalelab.diagnose import causes
+from scalelab.causes import breakdown as causes
 from scalelab.errors import BadInput
 from scalelab.explain.hardware_findings import FULL_RATE_BYTES, RUN_TESTS
 from scalelab.explain.reading import read_file

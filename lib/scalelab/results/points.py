@@ -8,6 +8,7 @@ from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.stats import Estimate, NotMeasured, geometric, mean, ratio
 
 MATERIAL = 1.1  # a ratio below this explains no slowdown that anyone would ask about
+GOOD_EFFICIENCY = 0.8  # of linear scaling
 INPUT_BOUND_PCT = 20  # of a step spent waiting for input
 STATUS_WORDS = {"out-of-memory": "out of memory", "timeout": "over the time limit", "skipped": "cannot run here"}
 

@@ -56,6 +56,8 @@ class Files:
             if letter not in f"f{PATHS}":
                 continue
             name = "" if letter == "f" else call.text(call.arguments[position])
+            if not name and letter in "ncr":  # CUDA removes "", and expects to hear that there is no such file
+                return GO_ON
             path = real_path(call, name, folder, follows and letter == "p")
             if self._may_change(path, letter):
                 continue

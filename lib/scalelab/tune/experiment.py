@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from scalelab.answers import harmless
 from scalelab.diagnose import experiment
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.describe import blank_result
@@ -14,7 +15,6 @@ from scalelab.diagnose.load import Load
 from scalelab.diagnose.startup import start_launches
 from scalelab.diagnose.tracing import period, shown_path
 from scalelab.errors import RunFailed
-from scalelab.results import harmless
 from scalelab.tune import edits, patch, search
 from scalelab.tune.script import Script
 from scalelab.tune.stored import PROOF, Outcome, Tuned

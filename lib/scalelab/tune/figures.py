@@ -3,7 +3,7 @@
 from matplotlib import ticker
 
 from scalelab.answers.times import time_unit
-from scalelab.diagnose.causes import mean_step
+from scalelab.causes.breakdown import mean_step
 from scalelab.report import plot
 from scalelab.report.plot import Panel, panel
 from scalelab.results.format import Experiment

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from scalelab.results.harmless import source_lines
+from scalelab.answers.harmless import source_lines
 from scalelab.tune.edits import File
 
 

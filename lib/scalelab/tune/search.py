@@ -5,7 +5,7 @@ from contextlib import suppress
 from statistics import fmean
 from typing import NamedTuple
 
-from scalelab.diagnose.causes import mean_step
+from scalelab.causes.breakdown import mean_step
 from scalelab.diagnose.failures import Ended, Hung, last_line
 from scalelab.diagnose.launch import OutOfTime
 from scalelab.diagnose.tracing import shown_path

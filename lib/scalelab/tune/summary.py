@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import get_args
 
 from scalelab.answers.times import duration
-from scalelab.diagnose.causes import mean_step
+from scalelab.causes.breakdown import mean_step
 from scalelab.diagnose.cures import CHEAPER
 from scalelab.diagnose.diagnosis import Diagnosis
 from scalelab.results.findings import Finding, Where, other_load

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from scalelab.answers.answer import Answer, aligned, paragraph
-from scalelab.diagnose.causes import mean_step
+from scalelab.answers.harmless import to_run
+from scalelab.causes.breakdown import mean_step
 from scalelab.diagnose.job import ONE_OR_MORE, Job, opened
 from scalelab.diagnose.tracing import shown_path
 from scalelab.errors import BadInput
 from scalelab.results.arguments import validated
 from scalelab.results.findings import Finding
 from scalelab.results.format import write_atomically
-from scalelab.results.harmless import to_run
 from scalelab.results.paths import PathLike, expanded
 from scalelab.results.words import interval, machine_line, times
 from scalelab.tune.numerics import Gap

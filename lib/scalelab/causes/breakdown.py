@@ -3,10 +3,10 @@
 import statistics
 from dataclasses import dataclass, field
 
-from scalelab.diagnose import lines
+from scalelab.causes import lines
 from scalelab.results.findings import other_load
 from scalelab.results.format import Experiment, LineCost, Point, Result
-from scalelab.results.points import maybe, ok, select, speedup, step_times
+from scalelab.results.points import GOOD_EFFICIENCY, maybe, ok, select, speedup, step_times
 from scalelab.results.stats import ByRound, Estimate, mean, ratio
 
 STUDY, EXPERIMENT = "diagnosis", "script"
@@ -19,7 +19,7 @@ STAGES = {
     "in turn": "dataparallel",
     "one shard": "contention",
 }
-GOOD_EFFICIENCY, LEAST_GOOD_EFFICIENCY = 0.8, 0.7
+LEAST_GOOD_EFFICIENCY = 0.7
 LATE, DRIFT, CLOSE = 1.05, 1.15, 0.75
 FAULTS = ("no-gradient-exchange", "duplicate-data", "epoch-not-split")  # verdicts that hold whatever the timings
 

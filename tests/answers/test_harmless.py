@@ -6,7 +6,8 @@ import string
 
 import pytest
 
-from scalelab.results import harmless, privacy
+from scalelab.answers import harmless
+from scalelab.results import privacy
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What a stored diagnosis shows, in numbers. Every tool that reads one comes here."""
