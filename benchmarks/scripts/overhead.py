@@ -7,7 +7,7 @@ import time
 import torch
 from torch.utils.data import DataLoader
 
-from scalelab.diagnose.inside.probe import Probe
+from scalelab.harness.inside.probe import Probe
 from scalelab.timing.clock import Clock
 
 STEPS = 200

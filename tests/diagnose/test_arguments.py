@@ -9,7 +9,7 @@ import scalelab
 from scalelab.answers import harmless
 from scalelab.cli import cli
 from scalelab.diagnose import experiment
-from scalelab.diagnose.program import understand
+from scalelab.harness.program import understand
 from scalelab.sandbox import guard
 from tests.diagnose.test_causes import ONE, stored
 

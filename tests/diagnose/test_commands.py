@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import scalelab
-from scalelab.diagnose.launch import Launch
+from scalelab.harness.launch import Launch
 from tests.diagnose.test_diagnose import SCRIPTS, batches, ids, nothing_is_left, snapshot  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -92,7 +92,7 @@ def test_a_script_that_refuses_a_count_in_words_of_its_own_is_not_started_again(
 
 
 def test_more_ranks_than_gpus_share_them_whatever_the_error_says(monkeypatch):
-    monkeypatch.setattr("scalelab.diagnose.node.gpu_count", lambda: 1)
+    monkeypatch.setattr("scalelab.harness.node.gpu_count", lambda: 1)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     found = scalelab.diagnose_script(f"{TORCHRUN} train.py one-card", budget_s=600)
     assert found.result.experiments["script"].facts["forced_sockets"]
@@ -107,18 +107,18 @@ def test_a_hang_with_p2p_is_that_trials_finding(when, monkeypatch):
 
     def exchange(launch, order, usual_s):
         if launch.may_hang and "round" in order:
-            monkeypatch.setattr("scalelab.diagnose.launch.LEAST_PATIENCE_S", 1)
+            monkeypatch.setattr("scalelab.harness.launch.LEAST_PATIENCE_S", 1)
             for process in launch.cluster._node._members(launch.number):
                 process.suspend()
         try:
             return own_exchange(launch, order, usual_s)
         finally:
-            monkeypatch.setattr("scalelab.diagnose.launch.LEAST_PATIENCE_S", 600)
+            monkeypatch.setattr("scalelab.harness.launch.LEAST_PATIENCE_S", 600)
 
     monkeypatch.setattr(Launch, "startup_limit_s", limit_s)
     monkeypatch.setattr(Launch, "_exchange", exchange)
     monkeypatch.setattr(
-        "scalelab.diagnose.node.Node.nccl_lines", lambda *_: ["Channel 00 : 0[0] -> 1[1] via SHM/direct"]
+        "scalelab.harness.node.Node.nccl_lines", lambda *_: ["Channel 00 : 0[0] -> 1[1] via SHM/direct"]
     )
     answer = diagnose(f"NCCL_P2P_DISABLE=1 {TORCHRUN} train.py p2p-hangs-at-{when}", startup_s=1)
     assert "Keep NCCL_P2P_DISABLE" in ids(answer)["transport-hangs"]["message"]

@@ -14,7 +14,7 @@ import pytest
 
 import scalelab
 from scalelab.diagnose import launch
-from scalelab.diagnose.cluster import Cluster
+from scalelab.harness.cluster import Cluster
 from scalelab.diagnose.rounds import Rounds
 from scalelab.diagnose.wire import SETTINGS
 from scalelab.timing.links import SUBNET, linked_namespaces
@@ -33,7 +33,7 @@ QUICK_CLI += "load.MOST_REPEATED_S = 0; cli.main()"
 @pytest.fixture(autouse=True)
 def nothing_is_left(monkeypatch, tmp_path):  # tmp_path first, so that it is not made inside the private folder
     monkeypatch.setattr("scalelab.diagnose.rounds.MOST_ROUNDS", 3)
-    monkeypatch.setattr("scalelab.diagnose.load.MOST_REPEATED_S", 0)
+    monkeypatch.setattr("scalelab.harness.load.MOST_REPEATED_S", 0)
     with tempfile.TemporaryDirectory() as private:
         monkeypatch.setenv("TMPDIR", private)
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{private}/compiled")
@@ -194,7 +194,7 @@ def test_disturbed_rounds_are_repeated_unless_the_load_stays(stays, monkeypatch)
 
     def counted(self, groups, number):
         rounds.append(number)
-        monkeypatch.setattr("scalelab.diagnose.load.MOST_REPEATED_S", 600 if len(rounds) < 3 else 0)
+        monkeypatch.setattr("scalelab.harness.load.MOST_REPEATED_S", 600 if len(rounds) < 3 else 0)
         own_round(self, groups, number)
 
     monkeypatch.setattr(Cluster, "others_cpu_s", others_cpu_s)

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from scalelab.diagnose import tracing
-from scalelab.diagnose.inside import nccl, source, tracer
-from scalelab.diagnose.inside.batches import is_batch
+from scalelab.harness.inside import nccl, source, tracer
+from scalelab.harness.inside.tensors import is_batch
 from scalelab.timing import clock
 
 TEXT = Path(__file__).read_text().splitlines()
@@ -172,7 +172,7 @@ def test_looking_for_the_batch_copies_no_data_set():
 
 def test_a_function_that_is_watched_can_still_be_pickled_and_called_at_exit():
     program = (
-        "import atexit, gc, pickle; from scalelab.diagnose.inside.waste import Waste; Waste().attach(); "
+        "import atexit, gc, pickle; from scalelab.harness.inside.waste import Waste; Waste().attach(); "
         "assert pickle.loads(pickle.dumps(gc.collect)) is gc.collect; atexit.register(gc.collect)"
     )
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

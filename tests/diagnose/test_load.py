@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from scalelab.diagnose.load import Load
+from scalelab.harness.load import Load
 
 
 def test_the_busiest_programs_of_several_nodes_are_named_once(monkeypatch):

@@ -12,10 +12,10 @@ from contextlib import chdir, closing, contextmanager
 
 import pytest
 
-from scalelab.diagnose.inside.layer import real
-from scalelab.diagnose.inside.overlay import Overlay
-from scalelab.diagnose.node import Node
-from scalelab.diagnose.program import understand
+from scalelab.sandbox.inside.layer import real
+from scalelab.sandbox.inside.overlay import Overlay
+from scalelab.harness.node import Node
+from scalelab.harness.program import understand
 from scalelab.sandbox import guard, hosts
 from tests.diagnose.test_diagnose import snapshot
 

@@ -3,7 +3,7 @@
 import torch
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from scalelab.diagnose.inside import replicas
+from scalelab.harness.inside import replicas
 
 
 class Classifier(torch.nn.Linear):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from scalelab.diagnose.inside import takeover
+from scalelab.harness.inside import takeover
 from scalelab.results.format import Gpu
 from scalelab.timing.machine import (
     cgroup_quota,

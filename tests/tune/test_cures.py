@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from scalelab.tune import edits, patch
-from scalelab.tune.cures import CURES, loading, waste
-from scalelab.tune.edits import NoEdit
-from scalelab.tune.inside.facts import Ddp, Setup
-from scalelab.tune.script import Script
+from scalelab.cures import CURES, loading, waste
+from scalelab.cures.source.edits import NoEdit
+from scalelab.harness.setup import Ddp, Setup
+from scalelab.cures.source.script import Script
 
 BY_ID = {cure.id: cure for cure in CURES}
 AUTOCAST = 'with torch.autocast("cuda", dtype=torch.bfloat16):'

@@ -16,13 +16,13 @@ import torch
 from pydantic import TypeAdapter
 from torch.utils.data import DataLoader
 
-from scalelab.diagnose.inside import source
-from scalelab.diagnose.inside.loaders import Loaders
-from scalelab.diagnose.inside.watch import Watch
-from scalelab.tune.cures import CURES
-from scalelab.tune.inside.facts import Setup
-from scalelab.tune.inside.setup import Inspector
-from scalelab.tune.script import Script
+from scalelab.harness.inside import source
+from scalelab.harness.inside.loaders import Loaders
+from scalelab.harness.inside.watch import Watch
+from scalelab.cures import CURES
+from scalelab.harness.setup import Setup
+from scalelab.harness.inside.inspector import Inspector
+from scalelab.cures.source.script import Script
 
 BY_ID = {cure.id: cure for cure in CURES}
 TRAINING = """

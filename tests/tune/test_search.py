@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from scalelab.diagnose.failures import Crashed
-from scalelab.diagnose.launch import Budget
+from scalelab.harness.failures import Crashed
+from scalelab.harness.launch import Budget
 from scalelab.diagnose.warmup import StepStats
 from scalelab.results.format import Experiment, Point, Sample
 from scalelab.tune import numerics, search
-from scalelab.tune.cures import Cure
+from scalelab.cures import Cure
 from scalelab.tune.stored import NUDGED, PROOF, gain_in
 from scalelab.tune.summary import Summary
 from scalelab.tune.versions import Version, _lengthen

@@ -13,7 +13,7 @@ import torch
 import scalelab
 from scalelab import BadInput, RunFailed
 from scalelab.tune import edits, experiment, search, versions
-from scalelab.tune.cures import CURES, Cure, loading
+from scalelab.cures import CURES, Cure, loading
 from tests.diagnose.test_diagnose import nothing_is_left, snapshot  # noqa: F401
 from tests.explain.test_notebook import run_copy
 from tests.helpers import assert_shareable, in_process

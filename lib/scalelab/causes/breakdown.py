@@ -1,300 +1,228 @@
 """A diagnosis in numbers: the speed-up, where the rest of the step went, and the verdict."""
 
-import statistics
-from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
 
+from scalelab.answers.times import duration
 from scalelab.causes import lines
-from scalelab.results.findings import other_load
-from scalelab.results.format import Experiment, LineCost, Point, Result
+from scalelab.causes.chain import by_rank, chain, less, mean_step, measured, times
+from scalelab.causes.facts import Facts
+from scalelab.results.findings import Where, other_load
+from scalelab.results.format import Point, Result
 from scalelab.results.points import GOOD_EFFICIENCY, maybe, ok, select, speedup, step_times
-from scalelab.results.stats import ByRound, Estimate, mean, ratio
+from scalelab.results.stats import ByRound, Estimate, exact, mean
 
-STUDY, EXPERIMENT = "diagnosis", "script"
-# Each setting switches one more cost off than the one before. The last two are nn.DataParallel's.
-STAGES = {
-    "replayed": "input",
-    "shrunk": "communication",
-    "unsynced": "imbalance",
-    "alone": "contention",
-    "in turn": "dataparallel",
-    "one shard": "contention",
-}
+STUDY = "diagnosis"
+EXPERIMENT = "script"
 LEAST_GOOD_EFFICIENCY = 0.7
-LATE, DRIFT, CLOSE = 1.05, 1.15, 0.75
+DRIFT = 1.15
+CLOSE = 0.75
+NOTICEABLE = 0.05  # of a step
 FAULTS = ("no-gradient-exchange", "duplicate-data", "epoch-not-split")  # verdicts that hold whatever the timings
+# The setting that takes only this cause away.
+ISOLATING = {
+    "input": "replayed",
+    "communication": "shrunk, loading",
+    "imbalance": "unsynced, loading",
+    "contention": "threads",
+    "dataparallel": "in turn, loading",
+}
 
 
-@dataclass(frozen=True)
-class Cause:
+class Cause(NamedTuple):
     id: str
     seconds: Estimate  # beyond its share of the ideal step
     step_s_without: float
 
 
-@dataclass
 class Breakdown:
-    top: Point
-    step_s: float
-    busy: str  # what other programs used, if they competed with the job
-    verdict: str = "cannot-tell"
     baseline: Point | None = None
     speedup: Estimate | None = None
     efficiency: Estimate | None = None
     ideal_s: float | None = None
     scaling: str | None = None  # "weak", "strong" or "mixed"
     input_share: Estimate | None = None
-    causes: list[Cause] = field(default_factory=list)  # largest first
     unexplained_s: float | None = None
-    cards: int = 0  # that one worker's model is spread over
-    ranks: int = 1
-    costs: list[LineCost] = field(default_factory=list)
-    lines: "list[lines.Line]" = field(default_factory=list)  # the costliest first
-    artefacts: tuple[str, ...] = ()  # causes that come from ranks sharing a GPU
-    doubt: str = ""  # what has held a verdict back: "baseline", "slow-rank", "drift" or "shared-gpu"
-    runner_up: str = ""  # a cause that may be as large as the verdict's
+    doubt = ""  # what has held a verdict back: "baseline", "slow-rank", "drift" or "shared-gpu"
+    runner_up = ""  # a cause that may be as large as the verdict's
 
+    def __init__(self, result: Result) -> None:
+        self.experiment = experiment = result.experiments[EXPERIMENT]
+        self.facts = Facts.of(experiment)
+        plain = sorted(select(experiment, "as is"), key=lambda point: point.workers)
+        self.top = plain[-1]
+        self.counts = [point for point in ok(plain) if len(point.samples) >= 2]  # the baseline first
+        self.step_s = mean_step(self.top).value if self.top in self.counts else self.facts.surveyed_step_s
+        self.busy = other_load(experiment, result.machine)  # what other programs used, if they competed with the job
+        self.chain = chain(experiment, self.top.workers)
+        self.source = lines.Source(experiment, self.top)
+        self.causes: list[Cause] = []  # largest first
+        self._find_input()
+        if self.top in self.counts[1:] and self.facts.batch_known and maybe(speedup, self.top, self.counts[0]):
+            self._compare(self.counts[0])
+        self.verdict = self._verdict()
+        if self.verdict not in (*FAULTS, "cannot-tell"):
+            self.doubt = self._doubt()
+        if self.doubt:
+            self.verdict = "cannot-tell"
+        if len(self.causes) > 1 and self.verdict == self.causes[0].id:
+            first, second, *_ = self.causes
+            if second.seconds.high > first.seconds.low and second.seconds.value > CLOSE * first.seconds.value:
+                self.runner_up = second.id
 
-def measured(experiment: Experiment, name: str, workers: int) -> Point | None:
-    return next((point for point in ok(select(experiment, name, workers=workers)) if len(point.samples) >= 2), None)
+    def measured(self, name: str) -> Point | None:
+        """A setting at the largest count."""
+        return measured(self.experiment, name, self.top.workers)
 
+    def cause_s(self, name: str) -> float:
+        return sum(cause.seconds.value for cause in self.causes if cause.id == name)
 
-def mean_step(point: Point) -> Estimate:
-    """An arithmetic mean, so that stalls count in full."""
-    return mean(step_times(point).values())
+    def place(self, *topics: str) -> Where | None:
+        """The line that made the first of these settings that is known."""
+        places = self.experiment.places
+        return next((Where(*places[topic]) for topic in topics if topic in places), None)
 
+    def duration(self, seconds: float) -> str:
+        """A part of the step, in the step's unit."""
+        return duration(seconds, self.step_s)
 
-def by_rank(point: Point) -> list[dict[int, float]]:
-    ranks = range(len(point.samples[0].rank_step_s))
-    return [{sample.round: sample.rank_step_s[rank] for sample in point.samples} for rank in ranks]
+    def _find_input(self) -> None:
+        inputs = [cost for cost in self.source.costs if cost.kind == "input"]
+        if self.facts.no_loader and inputs:
+            self.input_share = lines.total(inputs).scaled(1 / self.step_s).clipped(0, 1)
+        elif "input" in self.chain.costs:
+            self.input_share = mean(self.chain.costs["input"].values()).scaled(1 / self.step_s).clipped(0, 1)
+        if self.top.workers == 1 and self.counts:
+            self.ideal_s = self.step_s
+            self.unexplained_s = 0.0
+            replayed = self.measured("replayed")
+            if self.input_share:  # all of it is part of the ideal step, which is this one
+                without_s = mean_step(replayed).value if replayed else self.step_s * (1 - self.input_share.value)
+                self.causes = [Cause("input", exact(0), without_s)]
 
+    def _compare(self, baseline: Point) -> None:
+        more = self.top.workers / baseline.workers
+        share = self.top.global_batch / baseline.global_batch / more  # a worker's batch, of the baseline worker's
+        self.baseline = baseline
+        self.speedup = speedup(self.top, baseline)
+        self.efficiency = self.speedup.scaled(1 / more)
+        self.ideal_s = share * mean_step(baseline).value
+        self.scaling = "weak" if abs(share - 1) < 0.05 else "strong" if abs(share * more - 1) < 0.05 else "mixed"
 
-def times(point: Point) -> dict[int, float]:
-    """By round. Of ranks that did not wait for each other, those of a typical one: the lower middle one."""
-    ranks = sorted(by_rank(point), key=lambda rank: sum(rank.values()))
-    return ranks[(len(ranks) - 1) // 2] if ranks else step_times(point)
+        own, remaining, whole = self.chain
+        base, base_remaining, base_whole = chain(self.experiment, baseline.workers)
+        if baseline.strategy == "alone":  # its step without loading is the last of the chain; fixed costs do not show
+            base = {"input": less(times(baseline), remaining)} if whole else {}
+            base_whole = False
+        added = {}
+        for name, cost in own.items():
+            if name in base:
+                added[name] = less(cost, base[name], share)
+            elif baseline.workers == 1 and name != "input":
+                added[name] = cost
+        if whole and base_whole and ("input" in own) == ("input" in base):
+            added["fixed-cost"] = less(remaining, base_remaining, share)
+            if self.facts.sharding and self.scaling == "weak" and "communication" in added:  # FSDP packs its shards
+                added["communication"] = less(added["communication"], added["fixed-cost"], -1)
+                added["fixed-cost"] = dict.fromkeys(added["fixed-cost"], 0)
+        if "input" not in own and self.input_share and self.facts.baseline_input_share is not None:
+            # Without a loader to replay, it is known from the lines, and the chain has counted it as something else.
+            loading = {number: self.input_share.value * each for number, each in times(self.top).items()}
+            own = own | {"input": loading}
+            added["input"] = less(loading, times(baseline), share * self.facts.baseline_input_share)
+            hiding = [name for name in ("contention", "fixed-cost") if added.get(name)]
+            for name in sorted(hiding, key=lambda name: -fmean(added[name].values()))[:1]:
+                added[name] = less(added[name], added["input"])
+        for name, cost in added.items():
+            if len(cost) >= 2:
+                self.causes.append(Cause(name, mean(cost.values()), self._without(name, own.get(name, cost))))
+        self.causes.sort(key=lambda cause: -cause.seconds.value)
+        self.unexplained_s = round(self.step_s - self.ideal_s - sum(map(self.cause_s, added)), 9) + 0.0
 
+    def _without(self, name: str, cost: ByRound) -> float:
+        """The whole step with one cause gone: measured where one change does that, else the step less the cost."""
+        point = self.measured(ISOLATING.get(name, ""))
+        if not point:
+            return max(0.0, self.step_s - fmean(cost.values()))
+        all_reduce_s = fmean(self.chain.costs["communication"].values()) if name == "imbalance" else 0
+        return fmean(times(point).values()) + max(0.0, all_reduce_s)
 
-def late_ranks(point: Point) -> dict[int, Estimate]:
-    """Ranks whose own step is clearly longer than the typical one's, and by how many seconds."""
-    typical = times(point)
-    late = {number: rank for number, rank in enumerate(by_rank(point)) if ratio(rank, typical).low > LATE}
-    return {number: mean(_less(rank, typical).values()) for number, rank in late.items()}
+    @property
+    def stream_steps(self) -> list[float]:
+        """In an epoch of a stream, at the largest count and at the baseline. Empty unless both were counted."""
+        workers = dict.fromkeys(point.workers for point in [self.top, *self.counts[:1]])
+        steps = [self.experiment.facts.get(f"stream_steps_{count}", 0) for count in workers]
+        return steps if len(steps) == 2 and all(steps) else []
 
+    @property
+    def epoch_stays(self) -> bool:
+        """Whether each rank reads as many samples of a stream in an epoch as a rank of the baseline."""
+        points = zip(self.stream_steps, [self.top, *self.counts], strict=False)
+        samples = [steps * point.global_batch / point.workers for steps, point in points]
+        return bool(samples) and samples[0] > 0.9 * samples[1]
 
-def _less(first: ByRound, second: ByRound, share: float = 1) -> dict[int, float]:
-    return {number: first[number] - share * second[number] for number in first if number in second}
+    @property
+    def artefacts(self) -> list[str]:
+        """Causes that come from ranks that share a GPU. One is always late, and NCCL joins them through sockets."""
+        if self.facts.replicas_per_card < 2 or self.facts.ranks < 2:
+            return []
+        line = self.source.straggling(self.cause_s("imbalance"))
+        is_scripts = line and line.parts[0].kind in ("other", "input") and len(line.ranks) < self.facts.ranks
+        through_sockets = self.facts.forced_sockets and self.facts.backend != "gloo"
+        return ["contention", *["imbalance"] * (not is_scripts), *["communication"] * through_sockets]
 
+    @property
+    def flattery(self) -> float:
+        """The share of the baseline's step that a rank of the largest count, on its own, saved for no known reason."""
+        is_faster = any(cause.id == "fixed-cost" and cause.seconds.high < 0 for cause in self.causes)
+        if not is_faster or not self.ideal_s or (self.scaling != "weak" and not self.facts.apart):
+            return 0  # a smaller batch may well fit the caches better
+        unsynced = self.measured("unsynced")
+        late_s = [fmean(less(rank, times(unsynced)).values()) for rank in by_rank(unsynced)] if unsynced else []
+        # The baseline has rank 0's chores. Where no line makes a rank late, it may be as unlucky as any of them.
+        has_chores = self.source.straggling(max(late_s, default=0))
+        return max(0, -self.cause_s("fixed-cost") - max([0, *(late_s[:1] if has_chores else late_s)])) / self.ideal_s
 
-def lacks_chain(experiment: Experiment) -> bool:
-    """Whether the script is of a kind whose costs beyond input were not switched off."""
-    return bool({"sharding", "trains-apart"} & experiment.notes.keys()) and not select(experiment, "shrunk")
+    @property
+    def halves(self) -> list[float]:
+        """The efficiency in the earlier and in the later rounds, if they differ by more than noise."""
+        if not self.baseline or not self.ideal_s:
+            return []
+        top = step_times(self.top)
+        base = step_times(self.baseline)
+        values = [self.ideal_s / fmean(base.values()) * base[n] / top[n] for n in sorted(top.keys() & base.keys())]
+        early = values[: len(values) // 2]
+        late = values[-len(early) :]
+        means = [fmean(early), fmean(late)]
+        apart = len(early) >= 3 and (max(early) < min(late) or max(late) < min(early))
+        return means if apart and max(means) > DRIFT * min(means) else []
 
+    def _doubt(self) -> str:
+        if not self.efficiency:
+            return ""
+        if self.verdict in self.artefacts and self.verdict != "contention":
+            return "shared-gpu"
+        if self.verdict == "fixed-cost" and self.scaling == "weak":  # the same batch cannot be too small in one of them
+            return "slow-rank"
+        if self.verdict == "scales-well" and self.efficiency.value * (1 - self.flattery) < GOOD_EFFICIENCY:
+            return "baseline"
+        return "drift" if self.halves and min(self.halves) < GOOD_EFFICIENCY <= max(self.halves) else ""
 
-def _chain(experiment: Experiment, workers: int) -> tuple[dict[str, dict[int, float]], dict[int, float], bool]:
-    """What each cost takes of a step, what then remains, and whether that is one worker's step on its own."""
-    if not (plain := measured(experiment, "as is", workers)):
-        return {}, {}, False
-    found, remaining, whole = {}, times(plain), not lacks_chain(experiment) or workers == 1
-    for name, cause in STAGES.items():
-        point = measured(experiment, name, workers)
-        if point and len(cost := _less(remaining, times(point))) >= 2:
-            found[cause], remaining = cost, times(point)
-            if name == "unsynced" and "communication" in found and "taking-turns" in point.samples[0].phases_s:
-                # Of the tiny all-reduce's cost, only the wait for the slowest rank is imbalance. The rest is latency.
-                slowest = {s.round: s.elapsed_s / s.steps + s.phases_s["taking-turns"] for s in point.samples}
-                found[cause] = _less(slowest, remaining)
-                found["communication"] = _less(found["communication"], _less(found[cause], cost))
-        elif select(experiment, name, workers=workers) and cause != "input":
-            return found, remaining, False
-    return found, remaining, whole
-
-
-def costs(experiment: Experiment, workers: int) -> dict[str, dict[int, float]]:
-    return _chain(experiment, workers)[0]
-
-
-def counts(experiment: Experiment) -> list[Point]:
-    """The script as it is at each worker count that was measured, the baseline first."""
-    points = [point for point in ok(select(experiment, "as is")) if len(point.samples) >= 2]
-    return sorted(points, key=lambda point: point.workers)
-
-
-def breakdown(result: Result) -> Breakdown:
-    experiment = result.experiments[EXPERIMENT]
-    top = max(select(experiment, "as is"), key=lambda point: point.workers)
-    plain = counts(experiment)
-    step_s = mean_step(top).value if top in plain else experiment.facts["surveyed_step_s"]
-    found = Breakdown(top, step_s, other_load(experiment, result.machine))
-    found.cards, found.ranks = int(experiment.facts.get("model_cards", 0)), int(experiment.facts["ranks"])
-    if loading := costs(experiment, top.workers).get("input"):
-        found.input_share = mean(loading.values()).scaled(1 / step_s).clipped(0, 1)
-    found.costs = lines.scaled(experiment, top)
-    found.lines = lines.by_line(experiment, found.costs)
-    if "no-loader" in experiment.notes and (inputs := [cost for cost in found.costs if cost.kind == "input"]):
-        found.input_share = lines.total(inputs).scaled(1 / step_s).clipped(0, 1)
-    if top.workers == 1 and top in plain:
-        found.ideal_s, found.unexplained_s = step_s, 0.0
-        if replayed := measured(experiment, "replayed", 1):  # all of it is part of the ideal step, which is this one
-            found.causes = [Cause("input", Estimate(0, 0, 0), mean_step(replayed).value)]
-        elif found.input_share:
-            found.causes = [Cause("input", Estimate(0, 0, 0), step_s * (1 - found.input_share.value))]
-    elif top in plain[1:] and experiment.facts["batch_known"] and maybe(speedup, top, plain[0]):
-        _compare(found, experiment, plain[0])
-    found.artefacts = _artefacts(found, experiment)
-    found.verdict = _verdict(found, experiment)
-    if found.verdict not in (*FAULTS, "cannot-tell") and found.baseline:
-        found.doubt = _doubt(found, experiment)
-        found.verdict = "cannot-tell" if found.doubt else found.verdict
-    for first, second in zip(found.causes[:1], found.causes[1:2], strict=False):
-        close = second.seconds.high > first.seconds.low and second.seconds.value > CLOSE * first.seconds.value
-        found.runner_up = second.id if close and found.verdict == first.id else ""
-    return found
-
-
-def _compare(found: Breakdown, experiment: Experiment, baseline: Point) -> None:
-    top, more = found.top, found.top.workers / baseline.workers
-    share = top.global_batch / baseline.global_batch / more  # a worker's batch, of the baseline worker's
-    found.baseline, found.speedup = baseline, speedup(top, baseline)
-    found.efficiency, found.ideal_s = found.speedup.scaled(1 / more), share * mean_step(baseline).value
-    found.scaling = "weak" if abs(share - 1) < 0.05 else "strong" if abs(share * more - 1) < 0.05 else "mixed"
-
-    own, remaining, whole = _chain(experiment, top.workers)
-    base, base_remaining, base_whole = _chain(experiment, baseline.workers)
-    if baseline.strategy == "alone":  # its step without loading is the last of the chain; fixed costs do not show
-        base, base_whole = {"input": _less(times(baseline), remaining)} if whole else {}, False
-    added = {}
-    for name, cost in own.items():
-        if name in base:
-            added[name] = _less(cost, base[name], share)
-        elif baseline.workers == 1 and name != "input":
-            added[name] = cost
-    if whole and base_whole and ("input" in own) == ("input" in base):
-        added["fixed-cost"] = _less(remaining, base_remaining, share)
-    if experiment.notes.get("sharding") and found.scaling == "weak" and {"fixed-cost", "communication"} <= set(added):
-        packing = {number: -seconds for number, seconds in added.pop("fixed-cost").items()}  # FSDP's, of its shards
-        added["communication"], added["fixed-cost"] = _less(added["communication"], packing), dict.fromkeys(packing, 0)
-    if "input" not in own and found.input_share and "baseline_input_share" in experiment.facts:
-        # Without a loader to replay, it is known from the lines, and the chain has counted it as something else.
-        own["input"] = {number: found.input_share.value * each for number, each in times(top).items()}
-        added["input"] = _less(own["input"], times(baseline), share * experiment.facts["baseline_input_share"])
-        if hiding := [name for name in ("contention", "fixed-cost") if added.get(name)]:
-            name = max(hiding, key=lambda name: statistics.fmean(added[name].values()))
-            added[name] = _less(added[name], added["input"])
-    found.causes = [
-        Cause(name, seconds, _without(name, found, experiment, own.get(name, cost)))
-        for name, cost in added.items()
-        if (seconds := maybe(mean, cost.values()))
-    ]
-    found.causes.sort(key=lambda cause: -cause.seconds.value)
-    found.unexplained_s = (
-        round(found.step_s - found.ideal_s - sum(each.seconds.value for each in found.causes), 9) + 0.0
-    )
-
-
-def _without(name: str, found: Breakdown, experiment: Experiment, cost: ByRound) -> float:
-    """The whole step with one cause gone: measured where one change does that, else the step less the cost."""
-    workers = found.top.workers
-    isolating = {
-        "input": "replayed",
-        "communication": "shrunk, loading",
-        "imbalance": "unsynced, loading",
-        "contention": "threads",
-        "dataparallel": "in turn, loading",
-    }
-    if not (point := measured(experiment, isolating.get(name, ""), workers)):
-        return max(0.0, found.step_s - statistics.fmean(cost.values()))
-    exchange = costs(experiment, workers)["communication"].values() if name == "imbalance" else [0]
-    return statistics.fmean(times(point).values()) + max(0.0, statistics.fmean(exchange))
-
-
-def stream_steps(found: Breakdown, experiment: Experiment) -> tuple[float, float] | None:
-    """The steps in an epoch of a stream, at the largest count and at the baseline. None unless both were counted."""
-    points = [found.top, *counts(experiment)[:1]]
-    steps = [experiment.facts.get(f"stream_steps_{point.workers}", 0) for point in points]
-    return (steps[0], steps[1]) if len({point.workers for point in points}) == 2 and all(steps) else None
-
-
-def epoch_stays(found: Breakdown, experiment: Experiment) -> bool:
-    """Whether each rank reads as many samples of a stream in an epoch as a rank of the baseline."""
-    if not (steps := stream_steps(found, experiment)):
-        return False
-    top, baseline = found.top, counts(experiment)[0]
-    return steps[0] * top.global_batch / top.workers > 0.9 * steps[1] * baseline.global_batch / baseline.workers
-
-
-def faults(found: Breakdown, experiment: Experiment) -> list[str]:
-    notes = experiment.notes
-    whole_stream = epoch_stays(found, experiment) and "streams-differ" not in notes
-    holds = "trains-apart" in notes, notes.get("repetition") in ("samples", "epochs"), whole_stream
-    return [name for name, held in zip(FAULTS, holds, strict=True) if held]
-
-
-def has_uneven_batches(experiment: Experiment) -> bool:
-    """Whether the late rank was nearly always the one with the larger batch."""
-    uneven = experiment.facts.get("uneven_steps", 0)
-    return uneven >= 4 and experiment.facts["larger_was_late"] >= 0.8 * uneven
-
-
-def _artefacts(found: Breakdown, experiment: Experiment) -> tuple[str, ...]:
-    """Ranks on one card take turns, so one is always late, and NCCL joins them through sockets."""
-    if experiment.facts["replicas_per_card"] < 2 or experiment.facts["ranks"] < 2:
-        return ()
-    imbalance_s = sum(cause.seconds.value for cause in found.causes if cause.id == "imbalance")
-    line = lines.straggling(experiment, found.costs, imbalance_s)
-    is_scripts = line and line.parts[0].kind in ("other", "input") and len(line.ranks) < experiment.facts["ranks"]
-    through_sockets = experiment.facts["forced_sockets"] and experiment.notes.get("backend") != "gloo"
-    return ("contention", *["imbalance"] * (not is_scripts), *["communication"] * bool(through_sockets))
-
-
-def flattery_s(found: Breakdown, experiment: Experiment) -> float:
-    """How much slower the baseline was than a rank of the largest count, on its own, for no reason that is known."""
-    fixed = next((cause.seconds for cause in found.causes if cause.id == "fixed-cost"), None)
-    if not fixed or fixed.high >= 0 or (found.scaling != "weak" and "apart" not in experiment.notes):
-        return 0  # a smaller batch may well fit the caches better
-    unsynced = measured(experiment, "unsynced", found.top.workers)
-    late_s = [statistics.fmean(_less(rank, times(unsynced)).values()) for rank in by_rank(unsynced)] if unsynced else []
-    # The baseline has rank 0's chores. Where no line makes a rank late, it may be as unlucky as any of them.
-    has_chores = lines.straggling(experiment, found.costs, max(late_s, default=0))
-    return max(0, -fixed.value - max([0, *(late_s[:1] if has_chores else late_s)]))
-
-
-def halves(found: Breakdown) -> tuple[float, float] | None:
-    """The efficiency in the earlier and in the later rounds, if they differ by more than noise."""
-    assert found.baseline and found.ideal_s
-    top, base = step_times(found.top), step_times(found.baseline)
-    share = found.ideal_s / mean_step(found.baseline).value
-    values = [share * base[number] / top[number] for number in sorted(top.keys() & base.keys())]
-    early, late = values[: len(values) // 2], values[-(len(values) // 2) :]
-    apart = len(values) >= 6 and (max(early) < min(late) or max(late) < min(early))
-    means = statistics.fmean(early or [1]), statistics.fmean(late)
-    return means if apart and max(means) > DRIFT * min(means) else None
-
-
-def _doubt(found: Breakdown, experiment: Experiment) -> str:
-    assert found.efficiency and found.ideal_s
-    if found.verdict in found.artefacts and found.verdict != "contention":
-        return "shared-gpu"
-    if found.verdict == "fixed-cost" and found.scaling == "weak":  # the same batch cannot be too small in one of them
-        return "slow-rank"
-    without_flattery = found.efficiency.value * (1 - flattery_s(found, experiment) / found.ideal_s)
-    if found.verdict == "scales-well" and without_flattery < GOOD_EFFICIENCY:
-        return "baseline"
-    return "drift" if (both := halves(found)) and min(both) < GOOD_EFFICIENCY <= max(both) else ""
-
-
-def _verdict(found: Breakdown, experiment: Experiment) -> str:
-    for fault in faults(found, experiment):
-        return fault
-    if found.busy:
+    def _verdict(self) -> str:
+        if self.facts.trains_apart:
+            return "no-gradient-exchange"
+        if self.facts.repetition in ("samples", "epochs"):
+            return "duplicate-data"
+        if self.epoch_stays and not self.facts.streams_differ:
+            return "epoch-not-split"
+        if self.top.workers == 1 and self.facts.model_cards < 2 and not self.busy:
+            return "single-device"
+        if self.busy or not self.efficiency:
+            return "cannot-tell"
+        if self.efficiency.value >= GOOD_EFFICIENCY:
+            return "scales-well" if self.efficiency.low > LEAST_GOOD_EFFICIENCY else "cannot-tell"
+        for largest in self.causes[:1]:
+            # A larger cause may hide in what could not be measured.
+            if largest.seconds.low > 0 and largest.seconds.value > (self.unexplained_s or 0):
+                return largest.id
         return "cannot-tell"
-    if found.top.workers == 1:
-        return "cannot-tell" if found.cards > 1 else "single-device"
-    if not (efficiency := found.efficiency):
-        return "cannot-tell"
-    if efficiency.value >= GOOD_EFFICIENCY:
-        return "scales-well" if efficiency.low > LEAST_GOOD_EFFICIENCY else "cannot-tell"
-    for largest in found.causes[:1]:
-        # A larger cause may hide in what could not be measured.
-        if largest.seconds.low > 0 and largest.seconds.value > (found.unexplained_s or 0):
-            return largest.id
-    return "cannot-tell"

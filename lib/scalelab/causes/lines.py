@@ -1,10 +1,12 @@
 """What the lines of the user's source cost: each on its own, and grouped under the call that leads to them."""
 
+import math
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
+from typing import NamedTuple
 
 from scalelab.results.findings import Where
 from scalelab.results.format import Experiment, LineCost, Place, Point
@@ -14,119 +16,100 @@ from scalelab.results.stats import Estimate, exact, mean
 MOSTLY = 0.75
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     where: Where
     code: str
     seconds: Estimate  # per step
-    ranks: tuple[int, ...]
-    every: int
-    late_s: float  # of its seconds, what the usual rank does not spend on it
-    parts: tuple[LineCost, ...]  # the costliest first, scaled to the step
+    parts: list[LineCost]  # the costliest first
 
     @property
     def heart(self) -> Where:
         """The line within it that costs most."""
         return Where(*self.parts[0].stack[-1])
 
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({rank for part in self.parts if part.seconds >= self.parts[0].seconds / 3 for rank in part.ranks})
+
+    @property
+    def late_s(self) -> float:
+        """Of its seconds, what the usual rank does not spend on it."""
+        return sum(part.late_share * part.seconds for part in self.parts)
+
+    def who_and_when(self, world_size: int) -> str:
+        """Such as "on rank 0, every 10 steps". Empty for a line that every rank runs in every step."""
+        ranks = self.ranks
+        named = ", ".join(map(str, ranks[:4])) + " and more" * (len(ranks) > 4)
+        who = [f"on {'ranks' if len(ranks) > 1 else 'rank'} {named}"] if len(ranks) < world_size else []
+        return ", ".join(who + [f"every {self.parts[0].every} steps"] * (self.parts[0].every > 1))
+
 
 def _sum_s(costs: Iterable[LineCost]) -> float:
     return sum(cost.seconds for cost in costs)
 
 
-def scaled(experiment: Experiment, top: Point) -> list[LineCost]:
-    """So that they add up to an untraced step: tracing slows a step, and the machine's speed drifts."""
-    costs, times = experiment.lines, list(step_times(top).values()) if top.samples else []
-    if not costs or not times:
-        return [cost for cost in costs if cost.stack[-1][0]]
-    start_s = statistics.fmean(sample.phases_s.get("epoch-start", 0) for sample in top.samples)
-    factor = max(0, min(statistics.fmean(times), statistics.median(times)) - start_s) / _sum_s(costs)
-    # The start of a long epoch is timed apart, and belongs to the line that asks the loader for a batch.
-    asks = next((cost for cost in costs if cost.kind == "input" and cost.part), None)
-    return [
-        cost.model_copy(update={"samples_s": [factor * each + start_s * (cost is asks) for each in cost.samples_s]})
-        for cost in costs
-        if cost.stack[-1][0]
-    ]
-
-
-def total(costs: Iterable[LineCost]) -> Estimate:
+def total(costs: list[LineCost]) -> Estimate:
     each = [astuple(maybe(mean, cost.samples_s) or exact(cost.seconds)) for cost in costs]
-    return Estimate(*map(sum, zip(*each, (0.0, 0.0, 0.0), strict=True))).clipped(0, float("inf"))
+    return Estimate(*map(sum, zip(*each, strict=True))).clipped(0, math.inf)
 
 
-def _grouped(experiment: Experiment, costs: Iterable[LineCost], place_of: Callable[[LineCost], Place]) -> list[Line]:
-    groups: dict[Place, list[LineCost]] = defaultdict(list)
-    for cost in sorted(costs, key=lambda cost: cost.seconds, reverse=True):
-        groups[place_of(cost)].append(cost)
-    found = []
-    for (file, line), parts in groups.items():
-        ranks = sorted({rank for part in parts if part.seconds >= parts[0].seconds / 3 for rank in part.ranks})
-        late_s, code = sum(part.late_share * part.seconds for part in parts), experiment.source.get(file, {})
-        found.append(
-            Line(
-                Where(file, line),
-                code.get(line, "").strip(),
-                total(parts),
-                (*ranks,),
-                parts[0].every,
-                late_s,
-                (*parts,),
+class Source:
+    def __init__(self, experiment: Experiment, top: Point) -> None:
+        """The costs are scaled to add up to an untraced step: tracing slows a step, and the machine's speed drifts."""
+        self.experiment = experiment
+        costs = experiment.lines
+        if costs and top.samples:
+            times_s = step_times(top).values()
+            start_s = statistics.fmean(sample.phases_s.get("epoch-start", 0) for sample in top.samples)
+            factor = max(0, min(statistics.fmean(times_s), statistics.median(times_s)) - start_s) / _sum_s(costs)
+            # The start of a long epoch is timed apart, and belongs to the line that asks the loader for a batch.
+            asks = next((cost for cost in costs if cost.kind == "input" and cost.part), None)
+            costs = [
+                cost.model_copy(update={"samples_s": [factor * s + start_s * (cost is asks) for s in cost.samples_s]})
+                for cost in costs
+            ]
+        self.costs = sorted((cost for cost in costs if cost.stack[-1][0]), key=lambda cost: -cost.seconds)
+        self.lines = self._grouped(self.costs, lambda cost: cost.stack[-1])  # without the user's lines that each calls
+
+    def _code(self, file: str, line: int) -> str:
+        return self.experiment.source.get(file, {}).get(line, "").strip()
+
+    def _grouped(self, costs: Iterable[LineCost], place_of: Callable[[LineCost], Place]) -> list[Line]:
+        """The costliest first."""
+        groups: dict[Place, list[LineCost]] = defaultdict(list)
+        for cost in costs:
+            groups[place_of(cost)].append(cost)
+        lines = [Line(Where(*place), self._code(*place), total(parts), parts) for place, parts in groups.items()]
+        return sorted(lines, key=lambda line: -line.seconds.value)
+
+    def _by_call(self, wanted: Callable[[LineCost], bool]) -> list[Line]:
+        """The wanted costs, each under the outermost line that leads to little else."""
+
+        def outermost(cost: LineCost) -> Place:
+            for depth, place in enumerate(cost.stack, 1):
+                within = [each for each in self.costs if each.stack[:depth] == cost.stack[:depth]]
+                trains = any(each.kind == "backward" for each in within)
+                if not trains and _sum_s(filter(wanted, within)) >= MOSTLY * _sum_s(within):
+                    return place
+            return cost.stack[-1]
+
+        return self._grouped(filter(wanted, self.costs), outermost)
+
+    def beside_training(self) -> list[Line]:
+        def is_update(cost: LineCost) -> bool:
+            """A script without an optimizer has lines of its own for that."""
+            code = " ".join(self._code(*place) for place in cost.stack[-2:])
+            return "optimizer" not in self.experiment.places and bool(
+                re.search(r"grad|\blr\b|_\(|[-+*]=|\.data\b", code)
             )
-        )
-    return sorted(found, key=lambda line: -line.seconds.value)
 
+        return self._by_call(lambda cost: cost.kind == "other" and cost.part != "trainer" and not is_update(cost))
 
-def by_line(experiment: Experiment, costs: list[LineCost]) -> list[Line]:
-    """Without the user's other lines that each one calls. The costliest first."""
-    return _grouped(experiment, costs, lambda cost: cost.stack[-1])
+    def loading(self) -> Where | None:
+        """The call that makes the batches."""
+        return next((line.where for line in self._by_call(lambda cost: cost.kind == "input")), None)
 
-
-def by_call(experiment: Experiment, costs: list[LineCost], wanted: Callable[[LineCost], bool]) -> list[Line]:
-    """The wanted costs, each under the outermost line that leads to little else. The costliest first."""
-    under: dict[tuple[Place, ...], list[LineCost]] = defaultdict(list)
-    for cost in costs:
-        for depth in range(len(cost.stack)):
-            under[(*cost.stack[: depth + 1],)].append(cost)
-
-    def outermost(cost: LineCost) -> Place:
-        for depth, place in enumerate(cost.stack):
-            within = under[(*cost.stack[: depth + 1],)]
-            trains = any(each.kind == "backward" for each in within)
-            if not trains and _sum_s(filter(wanted, within)) >= MOSTLY * _sum_s(within):
-                return place
-        return cost.stack[-1]
-
-    return _grouped(experiment, filter(wanted, costs), outermost)
-
-
-def beside_training(experiment: Experiment, costs: list[LineCost]) -> list[Line]:
-    def is_update(cost: LineCost) -> bool:
-        """A script without an optimizer has lines of its own for that."""
-        code = " ".join(experiment.source.get(file, {}).get(line, "") for file, line in cost.stack[-2:])
-        return "optimizer" not in experiment.places and bool(re.search(r"grad|\blr\b|_\(|[-+*]=|\.data\b", code))
-
-    return by_call(experiment, costs, lambda c: c.kind == "other" and c.part != "trainer" and not is_update(c))
-
-
-def loading(experiment: Experiment, costs: list[LineCost]) -> Where | None:
-    """The call that makes the batches."""
-    return next((line.where for line in by_call(experiment, costs, lambda cost: cost.kind == "input")), None)
-
-
-def straggling(experiment: Experiment, costs: list[LineCost], imbalance_s: float) -> Line | None:
-    """The line that the late rank spends time on and the usual one does not, if it is much of the imbalance."""
-    found = by_call(experiment, costs, lambda cost: cost.late_share >= MOSTLY)
-    return next((line for line in found[:1] if line.late_s >= imbalance_s / 3), None)
-
-
-def place(experiment: Experiment, *topics: str) -> Where | None:
-    """The line that made the first of these settings that is known."""
-    return next((Where(*experiment.places[topic]) for topic in topics if topic in experiment.places), None)
-
-
-def who_and_when(line: Line, ranks: int) -> str:
-    """Such as "on rank 0, every 10 steps". Empty for a line that every rank runs in every step."""
-    named = ", ".join(map(str, line.ranks[:4])) + (" and more" if len(line.ranks) > 4 else "")
-    who = f"on {'ranks' if len(line.ranks) > 1 else 'rank'} {named}" if len(line.ranks) < ranks else ""
-    return ", ".join(filter(None, [who, f"every {line.every} steps" if line.every > 1 else ""]))
+    def straggling(self, imbalance_s: float) -> Line | None:
+        """The line that the late rank spends time on and the usual one does not, if it is much of the imbalance."""
+        lines = self._by_call(lambda cost: cost.late_share >= MOSTLY)
+        return next((line for line in lines[:1] if line.late_s >= imbalance_s / 3), None)

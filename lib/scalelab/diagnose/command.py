@@ -1,31 +1,10 @@
 """The command. cli.py adds --out and --json, and prints what it returns."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
 
-
-def training_command(callback: Callable[..., Any]) -> Callable[..., Any]:
-    """The user's command and how to run it, as `tune` takes them too."""
-    options = [
-        click.option(
-            "--startup", "startup_s", metavar="SECONDS", help="Time for a first step.  [default: the budget, or 60]"
-        ),
-        click.option(
-            "--writable", multiple=True, metavar="PATH", help="A folder or file that the script may really change."
-        ),
-        click.option(
-            "--allow-host", "allow_hosts", multiple=True, metavar="HOST", help="A server that it may really reach."
-        ),
-        click.option("--unguarded", is_flag=True, help="Run even where the kernel cannot guard files and servers."),
-        click.option("-m", "module", is_flag=True, help="COMMAND is a module, as in python -m."),
-        click.argument("script", metavar="COMMAND"),
-        click.argument("args", nargs=-1, type=click.UNPROCESSED),
-    ]
-    for option in reversed(options):
-        callback = option(callback)
-    return callback
+from scalelab.harness.options import training_command
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

@@ -6,22 +6,25 @@ from typing import Any
 
 from scalelab.answers.answer import Answer, paragraph
 from scalelab.answers.times import duration, durations
-from scalelab.causes import breakdown as causes
-from scalelab.diagnose import advice, experiment, limits, listing
-from scalelab.diagnose.job import Job, opened, say
+from scalelab.causes.breakdown import Breakdown
+from scalelab.causes.chain import mean_step
+from scalelab.diagnose import experiment, limits, listing, verdict
+from scalelab.diagnose.cause_findings import CAUSES
+from scalelab.diagnose.findings import LEADING, findings
 from scalelab.errors import BadInput
+from scalelab.harness.arguments import ScriptArguments, opened
+from scalelab.report import display
 from scalelab.results.arguments import Counts, validated
-from scalelab.results.findings import Finding
 from scalelab.results.format import Result
 from scalelab.results.paths import PathLike
 from scalelab.results.points import maybe, speedup
 from scalelab.results.stats import Estimate
-from scalelab.results.words import machine_line
+from scalelab.results.words import workers_were
 
 MOST_WORKERS = 4096
 
 
-class _Arguments(Job):
+class _Arguments(ScriptArguments):
     workers: Counts | None
 
 
@@ -43,151 +46,153 @@ def diagnose_script(
     Under torchrun, every rank calls this, and all but the first get None.
     """
     given = validated(_Arguments, locals(), "diagnose")
-    counts = _counts(given.workers)
+    counts = _counts(given.workers or [])
     with opened(given) as cluster:
         if not cluster:
             return None
-        parameters = {"command": cluster.program.shown(), "workers": counts, "budget_s": given.budget_s}
-        return Diagnosis(experiment.diagnose(cluster, given.budget(), counts, parameters, say).result)
+        parameters = {"command": cluster.program.shown(), "workers": counts or None, "budget_s": given.budget_s}
+        return Diagnosis(experiment.diagnose(cluster, given.budget(), counts, parameters).result())
 
 
-def _counts(workers: list[int] | None) -> list[int] | None:
+def _counts(workers: list[int]) -> list[int]:
     """A single count is compared with one worker."""
     if workers and workers[-1] > MOST_WORKERS:
         raise BadInput(f"`workers` goes up to {MOST_WORKERS:,}, and not to {workers[-1]:,}.")
-    return sorted({1, *workers}) if workers and len(workers) == 1 else workers
+    return sorted({1, *workers}) if len(workers) == 1 else workers
 
 
 def _interval(estimate: Estimate | None) -> dict[str, float] | None:
     return asdict(estimate) if estimate else None
 
 
+def _seconds(estimate: Estimate) -> dict[str, float]:
+    return {"seconds": estimate.value, "low": estimate.low, "high": estimate.high}
+
+
 class Diagnosis(Answer):
-    STORED, PARTS = Result, ("command", "findings", "lines", "waterfall", "timeline", "numbers")
+    STORED = Result
+    PARTS = ("command", "findings", "lines", "waterfall", "timeline", "numbers")
 
     def __init__(self, result: Result) -> None:
         super().__init__(result)
-        self._found = causes.breakdown(result)
-        self.verdict: str = self._found.verdict
-        self.findings: list[Finding] = advice.findings(self._found, result)
-        self._answer = advice.answer(self._found, self.findings)
-        self._measured = result.experiments[causes.EXPERIMENT]
+        self.breakdown = Breakdown(result)
+        self.verdict = self.breakdown.verdict
+        self.findings = findings(self.breakdown)
+        self._answer = verdict.in_words(self.breakdown)
+        for first in self.findings[:1]:  # what most of a step is wasted on comes first, however well that scales
+            if first.id in LEADING and first.severity == "problem":
+                waste = first.message.partition(". ")[0].removesuffix(".")
+                self._answer = f"{waste}{first.at and f',{first.at}'}. {self._answer}"
 
     def as_dict(self) -> dict[str, Any]:
-        found, measured = self._found, self._measured
-        known = measured.facts["batch_known"]
+        breakdown = self.breakdown
+        baseline = breakdown.baseline
         return {
             "verdict": self.verdict,
             "answer": self._answer,
             "command": self.result.parameters.get("command"),
-            "workers": found.top.workers,
-            "worker_kind": found.top.worker_kind,
-            "speedup": _interval(found.speedup),
-            "efficiency": _interval(found.efficiency),
-            "step_s": found.step_s,
-            "ideal_step_s": found.ideal_s,
-            "scaling_mode": found.scaling,
-            "baseline": found.baseline and found.baseline.strategy,
-            "input_share": _interval(found.input_share),
+            "workers": breakdown.top.workers,
+            "worker_kind": breakdown.top.worker_kind,
+            "speedup": _interval(breakdown.speedup),
+            "efficiency": _interval(breakdown.efficiency),
+            "step_s": breakdown.step_s,
+            "ideal_step_s": breakdown.ideal_s,
+            "scaling_mode": breakdown.scaling,
+            "baseline": baseline and baseline.strategy,
+            "input_share": _interval(breakdown.input_share),
             "scaling": [
                 {
                     "workers": point.workers,
-                    "speedup": _interval(maybe(speedup, point, found.baseline) if found.baseline else None),
-                    "step_s": causes.mean_step(point).value,
-                    "global_batch": point.global_batch if known else None,
+                    "speedup": baseline and _interval(maybe(speedup, point, baseline)),
+                    "step_s": mean_step(point).value,
+                    "global_batch": point.global_batch if breakdown.facts.batch_known else None,
                 }
-                for point in causes.counts(measured)
+                for point in breakdown.counts
             ],
             "causes": [
-                {
-                    "id": cause.id,
-                    "seconds": cause.seconds.value,
-                    "low": cause.seconds.low,
-                    "high": cause.seconds.high,
-                    "step_s_without": cause.step_s_without,
-                }
-                for cause in found.causes
+                {"id": name, **_seconds(seconds), "step_s_without": without_s}
+                for name, seconds, without_s in breakdown.causes
             ],
-            "unexplained_s": found.unexplained_s,
-            "not_measured": limits.unmeasured(found, measured),
+            "unexplained_s": breakdown.unexplained_s,
+            "not_measured": limits.unmeasured(breakdown),
             "lines": [
-                asdict(line.where)
-                | {"code": line.code, "seconds": line.seconds.value, "low": line.seconds.low, "high": line.seconds.high}
-                | {"ranks": list(line.ranks), "every": line.every}
-                for line in found.lines
+                {
+                    **asdict(line.where),
+                    "code": line.code,
+                    **_seconds(line.seconds),
+                    "ranks": line.ranks,
+                    "every": line.parts[0].every,
+                }
+                for line in breakdown.source.lines
             ],
             "findings": [finding.as_dict() for finding in self.findings],
         }
 
     def _heading(self) -> tuple[str, str, str]:
-        title = f"How does {self.result.parameters['script']} scale?"
-        return f"A scalelab diagnosis: {self.verdict}", title, self._answer
+        return (
+            f"A scalelab diagnosis: {self.verdict}",
+            f"How does {self.result.parameters['script']} scale?",
+            self._answer,
+        )
 
     def _rest(self) -> list[tuple[str, str, str]]:
         """Where the rest of the step went, for the causes that matter."""
-        found = self._found
+        breakdown = self.breakdown
         rows = [
-            (
-                cause.id,
-                durations(cause.seconds, found.step_s),
-                duration(cause.step_s_without) * (cause.seconds.value > 0),
-            )
-            for cause in found.causes
-            if found.baseline and abs(cause.seconds.value) >= (0.02 if cause.seconds.side_of(0) else 0.1) * found.step_s
+            (name, durations(seconds, breakdown.step_s), duration(without_s) * (seconds.value > 0))
+            for name, seconds, without_s in breakdown.causes
+            if abs(seconds.value) >= (0.02 if seconds.side_of(0) else 0.1) * breakdown.step_s
         ]
-        if abs(found.unexplained_s or 0) >= 0.02 * found.step_s:
-            rows.append(("unexplained", duration(found.unexplained_s or 0, found.step_s), ""))
+        if breakdown.unexplained_s and abs(breakdown.unexplained_s) >= 0.02 * breakdown.step_s:
+            rows.append(("unexplained", breakdown.duration(breakdown.unexplained_s), ""))
         return rows
 
     def __str__(self) -> str:
-        found = self._found
+        breakdown = self.breakdown
         lines = [paragraph(f"Verdict: {self.verdict}. {self._answer}")]
-        if found.baseline and found.ideal_s and not found.busy:
-            lines.append(f"\nA step takes {duration(found.step_s)}, and would ideally take {duration(found.ideal_s)}.")
+        if breakdown.baseline and breakdown.ideal_s and not breakdown.busy:
+            lines.append(
+                f"\nA step takes {duration(breakdown.step_s)}, and would ideally take {duration(breakdown.ideal_s)}."
+            )
             for name, seconds, without in self._rest():
-                lines.append(f"  {name:<14}{seconds:<27} {f'without it, {without}' if without else ''}".rstrip())
-        if found.lines:
-            lines += ["\nThe lines that cost most:", *listing.top_lines(found)]
-        first = next((finding for finding in self.findings if finding.severity != "info" and finding.remedy), None)
+                lines.append(f"  {name:<14}{seconds:<27} {without and f'without it, {without}'}".rstrip())
+        if breakdown.source.lines:
+            lines += ["\nThe lines that cost most:", *listing.top_lines(breakdown)]
+        lines.append("")
+        first = [finding for finding in self.findings if finding.severity != "info" and finding.remedy][:1]
         # Lesser causes are in the table, and lesser findings have their remedies on the page.
-        said = [each for each in self.findings if each is first or each.id not in advice.MEANINGS]
-        said.sort(key=lambda each: each is not first)
-        for finding in said:
-            lead = "Do first" if finding is first else "Also" if first and finding.severity != "info" else "Note"
-            remedy = finding.remedy if finding is first or finding.severity == "problem" or finding.step_s_after else ""
-            text = paragraph(f"{lead} ({finding.id}){finding.at}: {finding.message} {remedy}", "  ")
-            lines.append(f"\n{text}" if finding is said[0] else text)
-        return "\n".join(lines)
+        for finding in first + [each for each in self.findings if each not in first and each.id not in CAUSES]:
+            lead = "Do first" if finding in first else "Also" if first and finding.severity != "info" else "Note"
+            remedy = finding.remedy if finding in first or finding.severity == "problem" or finding.step_s_after else ""
+            lines.append(paragraph(f"{lead} ({finding.id}){finding.at}: {finding.message} {remedy}", "  "))
+        return "\n".join(lines).rstrip()
 
-    def _show_command(self, display: Any) -> None:
-        if command := self.result.parameters.get("command"):
+    def _show_command(self) -> None:
+        command = self.result.parameters.get("command")
+        if command:
             display.show_html(display.code(f"$ {command}"), command)
 
-    def _show_findings(self, display: Any) -> None:
+    def _show_findings(self) -> None:
         display.show_findings(self.findings)
-        display.show_panels(self._figure("remedies"))
+        self._show_figure("remedies")
 
-    def _show_lines(self, display: Any) -> None:
-        html = listing.source_html(self._found, self._measured, self.findings) if self._found.lines else ""
-        text = "\n".join(listing.top_lines(self._found))
-        display.show_html(html or display.box("No line of your own source was timed."), text)
+    def _show_lines(self) -> None:
+        html = display.part("source", listing.source_rows(self.breakdown, self.findings), display.BLUE)
+        display.show_html(html, "\n".join(listing.top_lines(self.breakdown)))
 
-    def _show_waterfall(self, display: Any) -> None:
-        display.show_panels(self._figure("waterfall"), "There is no baseline, and so no ideal step.")
-        if rows := self._rest():
-            display.show_table(rows, ["cause", "adds to a step", "step without it"])
+    def _show_waterfall(self) -> None:
+        self._show_figure("waterfall", "There is no baseline, and so no ideal step.")
+        if self._rest():
+            display.show_table(self._rest(), ["cause", "adds to a step", "step without it"])
 
-    def _show_timeline(self, display: Any) -> None:
-        display.show_panels(self._figure("timeline"), "There was no time left to record a timeline.")
+    def _show_timeline(self) -> None:
+        self._show_figure("timeline", "There was no time left to record a timeline.")
 
-    def _show_numbers(self, display: Any) -> None:
-        from scalelab.results.table import table
+    def _show_numbers(self) -> None:
+        display.show_numbers(self.result)
 
-        numbers = display.table_html(table(self._measured))
-        where = display.box(machine_line(self.result.machine), lead=f"Measured {self.result.measured_at} on:")
-        display.show_html(where + display.folded("Every setting", numbers), "")
-
-    def _figure(self, name: str) -> Any:
+    def _show_figure(self, name: str, otherwise: str = "") -> None:
         from scalelab.diagnose import figures
 
-        return getattr(figures, name)(self._found, self.result)
+        workers = workers_were([self.breakdown.top], self.breakdown.experiment, self.result.machine)
+        display.show_panels(getattr(figures, name)(self.breakdown, workers), otherwise)

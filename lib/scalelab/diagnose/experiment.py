@@ -1,225 +1,243 @@
-"""A whole diagnosis: starts a launch for each worker count, has them measured, and gathers the result."""
+"""A whole diagnosis: starts a launch for each worker count, and has them measured until the verdict stands."""
 
-import itertools
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from contextlib import suppress
+from itertools import chain
+from typing import Any
 
-from scalelab.causes import breakdown as causes
-from scalelab.diagnose import plan, samples, tracing, warmup
-from scalelab.diagnose.cluster import Cluster
-from scalelab.diagnose.describe import blank_result, describe
-from scalelab.diagnose.failures import Crashed, Crowded, Ended, Hung, last_line
-from scalelab.diagnose.launch import Budget, Launch, OutOfTime
-from scalelab.diagnose.load import Load
-from scalelab.diagnose.plan import Run, Trial
-from scalelab.diagnose.rounds import FEWEST_ROUNDS, Rounds
-from scalelab.diagnose.runner import observe
-from scalelab.diagnose.startup import Launches, fit_together, start_launches
-from scalelab.diagnose.survey import Survey
+from scalelab.causes.breakdown import NOTICEABLE, STUDY, Breakdown
+from scalelab.cures import transport
+from scalelab.diagnose import plan, streams
+from scalelab.diagnose.record import Record
 from scalelab.errors import RunFailed
-from scalelab.results.format import Experiment, Result
-from scalelab.results.nccl import telling_lines, transports
+from scalelab.harness import tracing, warmup
+from scalelab.harness.bench import rule_out
+from scalelab.harness.budget import Budget, OutOfTime
+from scalelab.harness.cluster import Cluster
+from scalelab.harness.failures import Crashed, Crowded, Ended, QuotesScript, ScriptFailed, last_line
+from scalelab.harness.launch import Launch
+from scalelab.harness.load import Load, Stretch
+from scalelab.harness.messages import Note
+from scalelab.harness.node import Node
+from scalelab.harness.progress import say
+from scalelab.harness.shown import blank_result
+from scalelab.harness.startup import Launches, start_launches
+from scalelab.harness.training import Training
+from scalelab.harness.trial import Trial, timeline
+from scalelab.results.nccl import telling_lines
 from scalelab.results.words import plural
 
+MOST_ROUNDS = 40
 TOP_SHARE = 0.7  # of the budget, where the launches cannot take turns
-NO_TIME = "the budget was too small"
 
 
-class _FailsAlone(Exception):
-    """A count was tried with the others ended, and they must be started again."""
-
-
-class Diagnosed(NamedTuple):
-    result: Result
-    top: Run
-    survey: Survey
+class _StartOver(Exception):
+    """A count has been given up, and the others must be started again."""
 
 
 def diagnose(
-    cluster: Cluster,
-    budget: Budget,
-    counts: list[int] | None,
-    parameters: dict[str, Any],
-    say: Callable[[str], None],
-    smaller_counts: bool = True,
-) -> Diagnosed:
+    cluster: Cluster, budget: Budget, counts: list[int], parameters: dict[str, Any], smaller_counts: bool = True
+) -> Record:
+    """Every launch has been stopped when it returns."""
     with budget.aside():
-        (load := Load(cluster, say)).look()
-        launches = start_launches(cluster, budget, counts, say)
-        launches.smaller = launches.smaller if smaller_counts else []
-        launches.together = fit_together(launches.top, 1 + len(launches.smaller))
-        blank = blank_result(causes.STUDY, launches.top, parameters)
-    try:
-        while not (diagnosis := _Diagnosis(launches, blank, load)).is_measured():
-            budget.renew()
-    except OutOfTime:
-        diagnosis.notes["unfinished"] = NO_TIME
-        if not diagnosis.top:
+        load = Load(cluster)
+        launches = start_launches(cluster, budget, counts)
+        launches.smaller *= smaller_counts
+        together = launches.top.has_room_for(1 + len(launches.smaller))
+        blank = blank_result(STUDY, launches.top, parameters)
+    while True:
+        attempt = _Attempt(launches, Record(blank, launches, load))
+        try:
+            attempt.together() if together else attempt.in_turn()
+            break
+        except Crowded:
+            say("They do not fit side by side, and will run in turn")
+            together = False
+        except _StartOver:
+            pass
+        except OutOfTime:
+            attempt.record.unfinished = "the budget was too small"
+            if attempt.record.trainings:
+                break
             advice = f"Raise `budget_s` to {5 * parameters['budget_s']:.0f}."
             raise RunFailed(f"The budget ran out before the script had made three steps. {advice}") from None
-    except Ended as ending:
-        if not any(len(each) >= 2 for each in diagnosis.runner.samples.values()):
+        except Ended as ending:
+            attempt.record.unfinished = "the script ended again and again"
+            if any(len(trial.samples) >= 2 for trial in attempt.record.trials):
+                break
             raise RunFailed(f"{ending}\nA diagnosis needs about 30 steps or more: give it more epochs.") from None
-        diagnosis.notes["unfinished"] = "the script ended again and again"
-    launches.top.read_notes()
-    launches.top.read_blocked()
-    assert diagnosis.top
-    return Diagnosed(diagnosis.result(), diagnosis.top, diagnosis.survey)
+        finally:
+            attempt.stop()
+        budget.refund(budget.spent())
+    return attempt.record
 
 
-class _Diagnosis:
-    def __init__(self, launches: Launches, blank: Result, load: Load) -> None:
-        self.launches, self.blank, self.say, self.notes = launches, blank, load.say, dict(launches.notes)
-        self.load = load
-        load.restart()
-        self.cluster, self.budget = launches.top.cluster, launches.top.budget
-        self.rounds = Rounds(launches, load, self.result, self._without_sockets)
-        self.runner, self.survey, self.smaller = self.rounds.runner, self.rounds.survey, self.rounds.smaller
-        self.top: Run | None = None
+class _Attempt:
+    def __init__(self, launches: Launches, record: Record) -> None:
+        self.launches = launches
+        self.record = record
+        self.bench = record.bench
+        self.budget = record.bench.budget
         self.started = [launches.top]
-        self.log: list[str] = []
 
-    def is_measured(self) -> bool:
-        """If not, the plan has been changed for another try."""
-        launches = self.launches
-        try:
-            self._measure()
-        except Crowded:
-            self.say("They do not fit side by side, and will run in turn")
-            launches.together = False
-        except _FailsAlone:
-            launches.notes = self.notes
-        else:
-            if launches.together or self.smaller or not launches.smaller:
-                return True
-            launches.smaller, launches.notes = [], self.notes  # none would run, so the baseline is one rank alone
+    def stop(self) -> None:
         for launch in self.started:
             launch.stop()
-        return False
 
-    def _measure(self) -> None:
-        launches = self.launches
-        if launches.top.number is None:
-            launches.top.start()
-        self.say("Watching its first steps")
-        top = self._warm_up(launches.top, {})
-        self.log = telling_lines("\n".join(itertools.chain(*self.cluster.call_all("nccl_lines", top.launch.number))))
-        same_threads = {"threads": top.launch.hellos[0]["threads"]}
-        if launches.together:
-            self.smaller += [run for launch in launches.smaller if (run := self._join(launch, same_threads))]
-            self._count_samples()
-            self.rounds.run([*self.smaller, top], top, not self.smaller and top.launch.workers > 1, 0)
-            return
-        self.notes["apart"] = "they do not fit side by side"
-        reserve_s = (1 - TOP_SHARE) * self.budget.left() if launches.smaller else 0
-        rounds = self.rounds.run([top], top, not launches.smaller, reserve_s)
-        top.launch.stop()
-        for done, launch in enumerate(launches.smaller, 1):
-            if run := self._join(launch, same_threads):
-                self.smaller.append(run)
-                self.rounds.run(
-                    [run], None, False, self.budget.left() * (1 - 1 / (len(launches.smaller) - done + 1)), rounds
-                )
-                launch.stop()
-        self._count_samples()
+    def together(self) -> None:
+        top = self._top()
+        smaller = [training for launch in self.launches.smaller for training in self._join(launch, together=True)]
+        self._series([*smaller, top], top, 0, self._without_switches(top))
 
-    def _count_samples(self) -> None:
-        runs = [run for run in [self.top, *self.smaller] if run]
-        for run, factor in zip(runs, samples.time_major([run.stats.reports for run in runs]), strict=True):
-            run.stats.global_batch = round(run.stats.global_batch * factor)
+    def in_turn(self) -> None:
+        top = self._top()
+        smaller = self.launches.smaller
+        self.record.apart = "they do not fit side by side"
+        rounds = self._series([top], top, (1 - TOP_SHARE) * self.budget.left() if smaller else 0, [])
+        for done, launch in enumerate(smaller):
+            self.stop()
+            for training in self._join(launch, together=False):
+                self._series([training], None, self.budget.left() * (1 - 1 / (len(smaller) - done)), [], rounds)
+        if smaller and len(self.record.trainings) == 1:  # none would run, so the baseline is one rank alone
+            smaller.clear()
+            raise _StartOver
 
-    def _join(self, launch: Launch, base: dict[str, Any]) -> Run | None:
-        wanted = launch.ranks or launch.limit or self.launches.top.workers
+    def _top(self) -> Training:
+        launch = self.launches.top
+        if not launch.is_alive:
+            launch.start()
+        say("Watching its first steps")
+        top = self._warm_up(launch)
+        self.record.log = telling_lines("\n".join(launch.cluster.gather(Node.nccl_lines, launch.number)))
+        return top
+
+    def _warm_up(self, launch: Launch) -> Training:
+        training = warmup.first_look(launch)
+        self.record.trainings.append(training)
+        warmup.observe(training)
+        return training
+
+    def _join(self, launch: Launch, together: bool) -> list[Training]:
+        """Nothing, if the script does not run at that count."""
+        wanted = launch.request.copies or launch.request.limit or 1
         self.started.append(launch)
-        self.say(f"Starting the script with {wanted}")
+        say(f"Starting the script with {wanted}")
+        why = "It fixes its own worker count."
         try:
             launch.start()
             if launch.workers == wanted:
-                return self._warm_up(launch, base)
-            self.notes[plural(wanted, "worker")] = "It fixes its own worker count."
-        except (Crashed, Ended, Hung) as failure:
+                return [self._warm_up(launch)]
+        except ScriptFailed as failure:
             if not isinstance(failure, Crashed) and launch.passes:
                 raise
-            self.notes[plural(wanted, "worker")] = last_line(failure)
-            if self.launches.together and launch in self.launches.smaller and "refused" not in launch.notes:
-                self._try_alone(launch)
+            self.record.trainings = [each for each in self.record.trainings if each.launch is not launch]
+            why = last_line(failure)
+            if together and Note.REFUSED not in launch.notes:
+                self._try_alone(launch, wanted)
+        self.launches.notes[plural(wanted, "worker")] = why
         launch.stop()
-        return None
+        return []
 
-    def _try_alone(self, launch: Launch) -> None:
+    def _try_alone(self, launch: Launch, wanted: int) -> None:
         """A lack of memory, or a lock that another launch holds, can show as any error."""
-        for each in self.started:
-            each.stop()
-        self.say("It has failed beside the others: starting it alone")
+        self.stop()
+        say("It has failed beside the others: starting it alone")
         try:
             launch.start()
-            warmup.first_look(launch, {})
-        except (Crashed, Ended, Hung):
+            warmup.warm_up(launch)
+        except ScriptFailed as failure:
             self.launches.smaller.remove(launch)
-            raise _FailsAlone from None
+            self.launches.notes[plural(wanted, "worker")] = last_line(failure)
+            raise _StartOver from None
         raise Crowded("It runs only alone.")
 
-    def _warm_up(self, launch: Launch, base: dict[str, Any]) -> Run:
-        run = Run(launch, base, warmup.first_look(launch, base))
-        if launch is self.launches.top:
-            self.top = run
-        observe(run)
-        return run
-
-    def _without_sockets(self, top: Run) -> Trial | None:
-        is_slow = {"NET/Socket", "SHM"} & set(transports(self.log))
-        if not is_slow or not self.launches.together or len(plan.ranks_per_machine(top.launch)) > 1:
-            return None
-        if not (switches := plan.nccl_switches(top.launch, plan.SOCKET_SWITCHES)):
-            return None
-        # The environment overrides nccl.conf.
-        variables = {name: "0" if name.endswith("_DISABLE") else None for name in switches}
-        # People switch P2P off because it hangs on their machine.
-        launch = replace(top.launch, variables=variables, may_hang=True, number=None, notes=set())
+    def _without_switches(self, top: Training) -> plan.Groups:
+        launch = transport.without_switches(top.launch, self.record.log)
+        if not launch:
+            return []
+        trial = Trial(top, transport.DEFAULTS.name, label=transport.DEFAULTS.label)
         self.started.append(launch)
-        self.say(f"Starting the script without {', '.join(switches)}")
+        say(f"Starting the script without {', '.join(launch.request.variables)}")
         try:
             with self.budget.aside():
                 launch.start()
-                run = self._warm_up(launch, {})
-            if not plan.nccl_switches(launch, plan.SOCKET_SWITCHES):  # else the script, or a file, sets them again
-                return Trial(run, "transport", {}, launch.workers)
-        except (Crashed, Crowded, Ended, Hung) as failure:
-            self.runner.rule_out(Trial(top, "transport", {}, top.launch.workers), failure)
-        launch.stop()
-        return None
+                trial.training = warmup.first_look(launch)
+                warmup.observe(trial.training)
+        except QuotesScript as failure:
+            rule_out(trial, failure)
+            return [[trial]]
+        if transport.nccl_switches(launch):  # the script, or a file, sets them again
+            launch.stop()
+            return []
+        return [[trial]]
 
-    def result(self) -> Result:
-        assert self.top
-        top, runner = self.top, self.runner
-        late = [t for t in self.rounds.wanted if t.key not in runner.ruled_out and len(runner.samples[t.key]) < 2]
-        points = {(point.name, point.workers): point for point in runner.points()}
-        points |= {trial.key: runner.point(trial, self.notes.get("unfinished", NO_TIME)) for trial in late}
-        plain = points.setdefault(
-            ("as is", top.launch.workers), runner.point(Trial(top, "as is", {}, top.launch.workers), NO_TIME)
-        )
-        plain.spans, plain.log = runner.timeline, self.log
-        lacks_baseline = "unfinished" in self.notes and self.launches.smaller and not self.smaller
-        short = late or lacks_baseline or len(plain.samples) < FEWEST_ROUNDS
-        facts, notes = describe(top)
-        notes |= self.survey.notes | {"busy-programs": ", ".join(self.load.programs)}
-        facts |= self.survey.facts | {
-            "transport_hung": "transport" in runner.hung,
-            "repeated_rounds": self.load.repeated,
-            "batch_known": all(run.stats.global_batch for run in [top, *self.smaller]),
-            "allowed_cores": max((cores for *_, cores in self.load.stretches), default=self.blank.machine.cores),
-            "restarts": runner.starts,
-            "unfinished_checkpoint_s": max(launch.saving_s for launch in self.started),
-            "spent_s": self.budget.spent(),
-            "needed_s": self.rounds.needed_s(top) if short else 0,
-        }
-        experiment = Experiment(
-            points=list(points.values()),
-            other_cpu_cores=self.load.cores(),
-            other_gpu_pct=max(filter(None, [*self.rounds.gpu_pct, self.load.gpu_pct]), default=None),
-            **tracing.stored(self.survey.lines, self.survey.places),
-            facts={name: float(value) for name, value in facts.items()},
-            notes={topic: text for topic, text in (self.notes | notes).items() if text},
-        )
-        return self.blank.model_copy(update={"experiments": {causes.EXPERIMENT: experiment}})
+    def _trace(self, trainings: list[Training], top: Training | None) -> bool:
+        """The lines also show what is worth trying, and how long a block must be. Returns whether it was disturbed."""
+        record = self.record
+        stretches: list[Stretch] = []
+        with self.bench.load.watched(stretches):
+            if top:
+                say("Timing its lines")
+                record.no_lines = self.bench.trace(top)
+            is_baseline = record.trainings[1:2] == trainings[:1]
+            if is_baseline and not trainings[0].loader and tracing.input_share(record.top.lines):
+                self.bench.trace(trainings[0])
+        for training in trainings:
+            training.note_period(tracing.period(record.top.lines, training.step_s))
+        return self.bench.load.disturbs(stretches, trainings[-1].wanted_cores)
+
+    def _plan(self, trainings: list[Training], top: Training | None, reserve_s: float, more: plan.Groups) -> plan.Plan:
+        lone = not (self.launches.smaller if self.record.apart else trainings[1:]) and self.launches.top.workers > 1
+        replay = all(training.loader for training in trainings)
+        chosen = plan.Plan(plan.groups_for(trainings, top, lone, replay) + more, self.budget, reserve_s)
+        chosen.shrink_blocks(plan.FEWEST_ROUNDS + 1, lambda training: training.period)
+        waits = any(training.load_share >= NOTICEABLE for training in trainings)
+        if replay and top and not waits and len(chosen.groups) > 2 and not chosen.fits(plan.FEWEST_ROUNDS):
+            self.record.trials += chosen.groups[1]  # as left out
+            chosen.groups = plan.groups_for(trainings, top, lone, replay=False) + more
+        self.record.trials += chain(*chosen.groups)
+        return chosen
+
+    def _series(
+        self, trainings: list[Training], top: Training | None, reserve_s: float, more: plan.Groups, most: int = 0
+    ) -> int:
+        """Rounds over launches that are alive together. Returns how many there were."""
+        bench = self.bench
+        bench.load.watch_gpus(self.launches.top.ranks)
+        traced_busy = self._trace(trainings, top)
+        chosen = self._plan(trainings, top, reserve_s, more)
+        scales = self.launches.top.workers > 1
+        done = 0
+        all_quiet = True
+        turns = chosen.next_round(done, scales)
+        for done in bench.rounds(turns, lambda: chosen.fits(max(1, plan.FEWEST_ROUNDS - done) + 1)):
+            if bench.was_busy and all_quiet and done > plan.FEWEST_ROUNDS:  # the quiet rounds will do
+                done -= 1
+                bench.forget(list(chain(*turns)), done)
+                break
+            all_quiet &= not bench.was_busy
+            if traced_busy and not bench.was_busy and chosen.fits(max(0, plan.FEWEST_ROUNDS - done) + 3):
+                traced_busy = False
+                self._trace(trainings, top)
+            if top and done == plan.FEWEST_ROUNDS:
+                live = chosen.with_live_input(top, Breakdown(self.record.result()))
+                chosen.groups += [[trial] for trial in live]
+                self.record.extras += live
+                if top.launch.is_alive and self.budget.left() - reserve_s > 6 * top.step_s:
+                    with suppress(Ended):
+                        self.record.spans = timeline(top)
+            may_settle = top and done >= (plan.ENOUGH_ROUNDS if scales else plan.FEWEST_ROUNDS + 1)
+            if may_settle and plan.is_settled(
+                Breakdown(self.record.result()), self.budget.spent() - sum(bench.repeats_s)
+            ):
+                break
+            turns[:] = chosen.next_round(done, scales)
+            if not turns or done >= (most or MOST_ROUNDS):
+                break
+        if not bench.load.on_gpu:
+            bench.load.watch_gpus(self.launches.top.ranks)
+        self.record.gpu_pct = max(self.record.gpu_pct, bench.load.gpu_pct or 0)
+        if top:
+            tracing.ask_places(top)
+        if streams.may_be_unsplit(self.record.top):
+            streams.count_epochs(trainings, self.record)
+        return done

@@ -1,15 +1,16 @@
 """The figures of a diagnosis."""
 
 from scalelab.answers.times import duration, time_unit
-from scalelab.causes.breakdown import EXPERIMENT, Breakdown, mean_step, measured
-from scalelab.diagnose.advice import MEANINGS
+from scalelab.causes.breakdown import Breakdown
+from scalelab.causes.chain import mean_step
+from scalelab.cures import REMEDIES
+from scalelab.diagnose.cause_findings import CAUSES
 from scalelab.diagnose.limits import unmeasured
-from scalelab.diagnose.plan import CHANGES
 from scalelab.report import plot
+from scalelab.report.labels import INTERVALS, Rows
 from scalelab.report.plot import COLOURS, GREY, PHASE_COLOURS, Panel, panel
-from scalelab.results.format import Result
-from scalelab.results.stats import Estimate, exact
-from scalelab.results.words import plural, workers_were
+from scalelab.results.stats import exact
+from scalelab.results.words import plural
 
 PHASE_WORDS = {
     "sync": "wait for all-reduce",
@@ -17,83 +18,75 @@ PHASE_WORDS = {
     "update": "update, own code",
     "evaluate": "evaluation",
 }
+SIDES = {1: (COLOURS[1], "adds"), -1: (COLOURS[2], "saves"), 0: ("#aaaaaa", "unclear")}
 
 
-def _workers(found: Breakdown, result: Result) -> str:
-    return workers_were([found.top], result.experiments[EXPERIMENT], result.machine)
-
-
-def waterfall(found: Breakdown, result: Result) -> list[Panel]:
-    if not found.baseline or found.ideal_s is None:
+def waterfall(breakdown: Breakdown, workers: str) -> list[Panel]:
+    if not breakdown.baseline or not breakdown.ideal_s:
         return []
-    scale, _, unit = time_unit(found.step_s)
-    seconds = {cause.id: cause.seconds for cause in found.causes}
-    missing = unmeasured(found, result.experiments[EXPERIMENT])
-    names = [name for name in MEANINGS if name in seconds or name in missing]
-    if abs(rest := found.unexplained_s or 0) > 0.005 * found.step_s:
-        names, seconds["unexplained"] = [*names, "unexplained"], exact(rest)
-    title = f"From an ideal step of {duration(found.ideal_s)} to the measured {duration(found.step_s)}"
-    note = f"Each bar starts where the one above ends. {plot.INTERVALS}"
-    with panel(title, _workers(found, result), note, rows=len(names) + 2) as drawn:
-        axes, at, reach = drawn.axes, found.ideal_s * scale, max(found.ideal_s, found.step_s) * scale
+    scale, _, unit = time_unit(breakdown.step_s)
+    seconds = {cause.id: cause.seconds for cause in breakdown.causes}
+    names = [name for name in CAUSES if name in seconds or name in unmeasured(breakdown)]
+    if breakdown.unexplained_s and abs(breakdown.unexplained_s) > 0.005 * breakdown.step_s:
+        names.append("unexplained")
+        seconds["unexplained"] = exact(breakdown.unexplained_s)
+    title = f"From an ideal step of {duration(breakdown.ideal_s)} to the measured {duration(breakdown.step_s)}"
+    with panel(title, workers, f"Each bar starts where the one above ends. {INTERVALS}", rows=len(names) + 2) as drawn:
+        axes = drawn.axes
         plot.name_rows(axes, ["ideal", *names, "measured"], f"step time ({unit})")
-        labels = [(0, at, duration(found.ideal_s)), (len(names) + 1, found.step_s * scale, duration(found.step_s))]
-        for row, width, _ in labels:
-            axes.barh(row, width, 0.62, color=COLOURS[5], linewidth=0)
-        for row, name in enumerate(names, 1):
-            axes.plot([at, at], [row - 0.69, row + 0.31], color=GREY, linewidth=0.7)
+        at = breakdown.ideal_s * scale
+        step = breakdown.step_s * scale
+        axes.barh([0, len(names) + 1], [at, step], 0.62, color=COLOURS[5], linewidth=0)
+        labels = [(at, duration(breakdown.ideal_s))]
+        for row, name in enumerate([*names, ""], 1):
+            axes.vlines(at, row - 0.69, row + 0.31, color=GREY, linewidth=0.7)
             if name not in seconds:
-                labels.append((row, at, "not measured"))
+                labels.append((at, "not measured") if name else (step, duration(breakdown.step_s)))
                 continue
             each = seconds[name].scaled(scale)
-            side = each.side_of(0) if name != "unexplained" else 0
-            colour, legend = {1: (COLOURS[1], "adds"), -1: (COLOURS[2], "saves"), 0: ("#aaaaaa", "unclear")}[side]
+            colour, legend = SIDES[0 if name == "unexplained" else each.side_of(0)]
             axes.barh(row, each.value, 0.62, left=at, color=colour, linewidth=0, label=legend)
             axes.errorbar(at + each.value, row, xerr=each.high - each.value, color="k", capsize=2.5, linewidth=1)
-            end = min(max(at, at + each.high), 1.3 * max(reach, at + each.value))
-            text = duration(abs(each.value) / scale, found.step_s)
-            sign = "+" if each.value > 0 else "−"
-            labels.append((row, end, text if text == duration(0, found.step_s) else sign + text))
+            text = breakdown.duration(abs(seconds[name].value))
+            sign = "" if text == breakdown.duration(0) else "+" if each.value > 0 else "−"
+            labels.append((min(max(at, at + each.high), 1.3 * max(step, at, at + each.value)), sign + text))
             at += each.value
-        axes.plot([at, at], [len(names) + 0.31, len(names) + 0.69], color=GREY, linewidth=0.7)
-        reach = max(end for _, end, _ in labels)
-        for row, end, text in labels:
+        reach, _ = max(labels)
+        for row, (end, text) in enumerate(labels):
             axes.text(end + 0.025 * reach, row, text, va="center", fontsize=9.5, bbox=plot.LABEL_BOX)
         axes.set_xlim(0, 1.4 * reach)
     return [drawn]
 
 
-def timeline(found: Breakdown, result: Result) -> list[Panel]:
-    if not (spans := found.top.spans):
+def timeline(breakdown: Breakdown, workers: str) -> list[Panel]:
+    spans = breakdown.top.spans
+    if not spans:
         return []
-    ranks, end_s = max(rank for rank, *_ in spans) + 1, max(start + length for *_, start, length in spans)
+    ranks = spans[-1][0] + 1
+    end_s = max(start + length for *_, start, length in spans)
     scale, _, unit = time_unit(end_s)
     note = "Time runs from the end of a backward pass. The script's own code counts with the phase that it falls in."
-    if "no-loader" in result.experiments[EXPERIMENT].notes:
-        note += " Loading and the update count as forward."
+    note += " Loading and the update count as forward." * bool(breakdown.facts.no_loader)
     title = f"What {plural(ranks, 'rank')} did for a few steps" if ranks > 1 else "A few steps, as the script is"
-    with panel(title, _workers(found, result), note, rows=max(2, ranks)) as drawn:
-        plot.name_rows(drawn.axes, [f"rank {rank}" for rank in range(ranks)], f"time ({unit})")
+    with panel(title, workers, note, rows=max(2, ranks)) as drawn:
         for phase, colour in (PHASE_COLOURS | {"evaluate": GREY}).items():
-            for rank in range(ranks):
-                own = [(start * scale, length * scale) for r, p, start, length in spans if (r, p) == (rank, phase)]
-                if own:
-                    label = PHASE_WORDS.get(phase, phase)
-                    drawn.axes.broken_barh(own, (rank - 0.35, 0.7), color=colour, linewidth=0, label=label)
+            own = [(rank, length * scale, 0.7, start * scale) for rank, each, start, length in spans if each == phase]
+            if own:
+                drawn.axes.barh(*zip(*own, strict=True), color=colour, linewidth=0, label=PHASE_WORDS.get(phase, phase))
+        plot.name_rows(drawn.axes, [f"rank {rank}" for rank in range(ranks)], f"time ({unit})")
         drawn.axes.set_xlim(0, end_s * scale)
     return [drawn]
 
 
-def remedies(found: Breakdown, result: Result) -> list[Panel]:
-    experiment, (scale, _, unit) = result.experiments[EXPERIMENT], time_unit(found.step_s)
-    changes = CHANGES | ({"replayed": "with no data loading (the limit)"} if found.top.workers == 1 else {})
-    rows: list[tuple[str, Estimate | str]] = [
-        (label, mean_step(point).scaled(scale).clipped(0, 1e12))
-        for name, label in changes.items()
-        if (point := measured(experiment, name, found.top.workers))
-    ]
+def remedies(breakdown: Breakdown, workers: str) -> list[Panel]:
+    scale, _, unit = time_unit(breakdown.step_s)
+    labels = {"as is": "as it is"} | {remedy.name: remedy.label for remedy in REMEDIES}
+    if breakdown.top.workers == 1:
+        labels["replayed"] = "with no data loading (the limit)"
+    points = filter(None, map(breakdown.measured, labels))
+    rows: Rows = [(labels[point.name], mean_step(point).scaled(scale).clipped(0, 1e12)) for point in points]
     if len(rows) < 2:
         return []
-    with panel("The step with each change that was tried", _workers(found, result), rows=len(rows)) as drawn:
+    with panel("The step with each change that was tried", workers, rows=len(rows)) as drawn:
         plot.bars(drawn.axes, rows, f"step time ({unit})")
     return [drawn]

@@ -3,28 +3,30 @@
 import math
 from collections import defaultdict
 
+from scalelab.harness.progress import say
 from scalelab.tune import numerics
-from scalelab.tune.numerics import ROUNDED, SAME, Gap
+from scalelab.tune.numerics import ROUNDED, SAME, Gap, largest
 from scalelab.tune.stored import NUDGED, Check
-from scalelab.tune.versions import Bench, Version
+from scalelab.tune.versions import Version, Versions
 
 MOST_RUNS = 3  # where training is chaotic, one run can differ little by chance
 
 
 def _repeats_draws(version: Version) -> bool:
-    return any(record["repeats_draws"] for record in version.records)
+    return any(record.repeats_draws for record in version.records)
 
 
 class Checks:
-    def __init__(self, bench: Bench, original: Version) -> None:
-        self.bench, self.original = bench, original
+    def __init__(self, versions: Versions, original: Version) -> None:
+        self.versions = versions
+        self.original = original
         self.shown: dict[str, Check] = {}
         self._noise: dict[tuple[Version, bool], list[Gap]] = defaultdict(list)
 
     def keep(self, name: str, version: Version) -> None:
         """For the page."""
         gap = numerics.gap(self.original.records, version.records)
-        losses = list(filter(math.isfinite, numerics.losses(version.records[0])))
+        losses = list(filter(math.isfinite, version.records[0].losses))
         self.shown[name] = Check(losses=losses, loss_gap=gap.loss, weights_gap=gap.weights)
 
     def not_exact(self, version: Version, before: Version, runs: int = MOST_RUNS) -> str:
@@ -38,16 +40,15 @@ class Checks:
     def _beyond(self, version: Version, base: Version, nudged: bool, runs: int, usual: str) -> str:
         if _repeats_draws(version) and not _repeats_draws(base):
             return "It computes something else: its loader workers draw the same random numbers more than once."
-        gap, noises = numerics.gap(base.records, version.records), self._noise[base, nudged]
-        while not gap.within(
-            ROUNDED if nudged else SAME, noise := Gap(*map(max, zip(numerics.NONE, *noises, strict=True)))
-        ):
-            if len(noises) >= runs or (noises and noise == numerics.NONE):
-                return f"It computes something else: its first steps differ by {gap}. {usual} {noise}."
-            self.bench.say("Finding out how far two runs differ anyway")
-            self.bench.stop(version)
-            (twin := base.again()).nudge = nudged * (1 + len(noises))
-            self.bench.start(twin, timed=False)
+        gap = numerics.gap(base.records, version.records)
+        noises = self._noise[base, nudged]
+        while not gap.within(ROUNDED if nudged else SAME, largest(noises)):
+            if len(noises) >= runs or (noises and not any(largest(noises))):
+                return f"It computes something else: its first steps differ by {gap}. {usual} {largest(noises)}."
+            say("Finding out how far two runs differ anyway")
+            self.versions.stop(version)
+            twin = base.again(nudge=nudged * (1 + len(noises)))
+            self.versions.start(twin, timed=False)
             noises.append(numerics.gap(base.records, twin.records))
             if nudged and noises[-1] == max(noises):
                 self.keep(NUDGED, twin)

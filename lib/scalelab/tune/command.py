@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from scalelab.diagnose.command import training_command
+from scalelab.harness.options import training_command
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

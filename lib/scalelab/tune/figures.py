@@ -3,12 +3,12 @@
 from matplotlib import ticker
 
 from scalelab.answers.times import time_unit
-from scalelab.causes.breakdown import mean_step
+from scalelab.causes.chain import mean_step
 from scalelab.report import plot
+from scalelab.report.labels import INTERVALS, Rows
 from scalelab.report.plot import Panel, panel
 from scalelab.results.format import Experiment
 from scalelab.results.points import speedup
-from scalelab.results.stats import Estimate
 from scalelab.results.words import workers_were
 from scalelab.tune.stored import PROOF, Tuned, gain_in
 
@@ -20,12 +20,13 @@ def _workers(result: Tuned, experiment: Experiment) -> str:
 
 
 def proof(result: Tuned) -> list[Panel]:
-    if not (measured := result.experiments.get(PROOF)):
+    measured = result.experiments.get(PROOF)
+    if not measured:
         return []
     first = measured.points[0]
     scale, _, unit = time_unit(mean_step(first).value)
     with panel("The time of a step", _workers(result, measured), rows=len(measured.points)) as drawn:
-        rows = [(each.name, mean_step(each).scaled(scale).clipped(0, 1e12)) for each in measured.points]
+        rows: Rows = [(each.name, mean_step(each).scaled(scale).clipped(0, 1e12)) for each in measured.points]
         plot.bars(drawn.axes, rows, f"step time ({unit})")
     if result.diagnosis:
         return [drawn]
@@ -38,8 +39,8 @@ def cures(result: Tuned) -> list[Panel]:
     timed = [each for each in result.outcomes if each.id in result.experiments]
     if not timed:
         return []
-    rows: list[tuple[str, Estimate | str]] = [(each.title, gain_in(result.experiments[each.id])) for each in timed]
-    note = f"Each was timed beside the changes that had been kept before it. {plot.INTERVALS}"
+    rows: Rows = [(each.title, gain_in(result.experiments[each.id])) for each in timed]
+    note = f"Each was timed beside the changes that had been kept before it. {INTERVALS}"
     workers = _workers(result, result.experiments[timed[0].id])
     with panel("What each cure gained", workers, note, rows=len(rows)) as drawn:
         plot.bars(drawn.axes, rows, "speed-up", "×")
@@ -49,7 +50,8 @@ def cures(result: Tuned) -> list[Panel]:
 
 
 def losses(result: Tuned) -> list[Panel]:
-    if not (curves := {name: check.losses for name, check in result.checks.items() if check.losses}):
+    curves = {name: check.losses for name, check in result.checks.items() if check.losses}
+    if not curves:
         return []
     note = "From the same seeds and batches, on the first rank. Curves that agree hide each other."
     with panel("The loss in the first steps", _workers(result, result.experiments[PROOF]), note) as drawn:

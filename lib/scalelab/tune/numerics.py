@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scalelab.diagnose.wire import Message
+from scalelab.harness.messages import Recorded
 
 LEEWAY = 3  # times what two runs of the original differ by
 
@@ -15,16 +15,15 @@ class Gap(NamedTuple):
     loss: float  # the largest relative difference in any step
     weights: float  # of the updates, relative to their size; the median over the tensors
 
-    def within(self, floor: "Gap", noise: "Gap | None" = None) -> bool:
-        return all(
-            own <= max(least, LEEWAY * usual) for own, least, usual in zip(self, floor, noise or NONE, strict=True)
-        )
+    def within(self, floor: "Gap", noise: "Gap") -> bool:
+        return all(own <= max(least, LEEWAY * usual) for own, least, usual in zip(self, floor, noise, strict=True))
 
     def __str__(self) -> str:
         return f"{percent(self.loss)} in the loss and {percent(self.weights)} in the updates"
 
 
-NONE, SAME, ROUNDED = Gap(0, 0), Gap(1e-5, 1e-3), Gap(0.01, 0.1)  # what float32 and bfloat16 are always allowed
+SAME = Gap(1e-5, 1e-3)  # what float32 is always allowed
+ROUNDED = Gap(0.01, 0.1)  # and bfloat16
 WORST = 1e6  # stands for a NaN, or for weights that cannot be paired
 
 
@@ -34,28 +33,26 @@ def percent(share: float) -> str:
     )
 
 
-def losses(record: Message) -> list[float]:
-    return list(map(float, record["losses"]))
+def largest(gaps: list[Gap]) -> Gap:
+    return Gap(*np.max([(0, 0), *gaps], axis=0).tolist())
 
 
-def _apart(original: list[str], other: list[str], order: float) -> float:
+def _apart(original: list[float], other: list[float], order: float) -> float:
     if len(original) != len(other):
         return WORST
-    first, second = np.array(original, float), np.array(other, float)
-    known = np.isfinite(first)  # a GradScaler's first steps may overflow
-    if not np.isfinite(second[known]).all():
+    first, second = np.array([original, other])[:, np.isfinite(original)]  # a GradScaler's first steps may overflow
+    if not np.isfinite(second).all():
         return WORST
-    difference, size = (
-        float(np.linalg.norm(each[known], order)) if known.any() else 0 for each in (first - second, first)
-    )
-    return min(WORST, difference / size) if size else float(difference > 0)
+    if not first.any():
+        return float(second.any())
+    return min(WORST, float(np.linalg.norm(first - second, order) / np.linalg.norm(first, order)))
 
 
-def gap(original: list[Message], other: list[Message]) -> Gap:
+def gap(original: list[Recorded], other: list[Recorded]) -> Gap:
     """From each rank's record. The rank that differs most counts."""
-    found = []
+    gaps = []
     for one, two in zip(original, other, strict=False):
-        moves = [_apart(*pair, 2) for pair in zip(one["moves"], two["moves"], strict=False) if any(map(float, pair[0]))]
-        weights = WORST if len(one["moves"]) != len(two["moves"]) or WORST in moves else statistics.median(moves or [0])
-        found.append(Gap(_apart(one["losses"], two["losses"], math.inf), weights))
-    return Gap(*map(max, zip(*found, strict=True)))
+        moves = [_apart(first, second, 2) for first, second in zip(one.moves, two.moves, strict=False) if any(first)]
+        weights = WORST if len(one.moves) != len(two.moves) or WORST in moves else statistics.median(moves or [0])
+        gaps.append(Gap(_apart(one.losses, two.losses, math.inf), weights))
+    return largest(gaps)

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from scalelab.answers.harmless import source_lines
-from scalelab.tune.edits import File
+from scalelab.cures.source.edits import File
 
 
 def root(files: list[File]) -> Path:
     """The folder that the command ran in, or else the files' own: `patch` refuses a path with ".."."""
-    here, folders = Path.cwd().resolve(), [file.path.parent for file in files]
+    here = Path.cwd().resolve()
+    folders = [file.path.parent for file in files]
     return here if all(each.is_relative_to(here) for each in folders) else Path(os.path.commonpath(folders))
 
 
@@ -38,8 +39,8 @@ def shown(texts: dict[File, bytes]) -> str:
 
 def new_lines(texts: dict[File, bytes]) -> list[str]:
     """For a page: those that the edits write, without their indentation."""
-    found = []
+    lines = []
     for file, text in texts.items():
         old = set(map(bytes.strip, _harmless(file.text).splitlines()))
-        found += [line.decode() for line in map(bytes.strip, _harmless(text).splitlines()) if line and line not in old]
-    return found
+        lines += [line.decode() for line in map(bytes.strip, _harmless(text).splitlines()) if line and line not in old]
+    return lines

@@ -10,7 +10,8 @@ PROOF = "proof"  # the experiment that the claim rests on. The others are named 
 EARLIER = ("earlier_step_s", "earlier_step_s_after")  # the proof's facts: what its two took during the search
 Status = Literal["kept", "advice", "rejected", "untried"]
 UNSURE_GAIN = 1.15  # an interval that holds both this and 1 settles nothing
-TWIN, NUDGED = "the original again", "the original, nudged"
+TWIN = "the original again"
+NUDGED = "the original, nudged"
 
 
 def gain_in(experiment: Experiment) -> Estimate:

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import get_args
 
 from scalelab.answers.times import duration
-from scalelab.causes.breakdown import mean_step
-from scalelab.diagnose.cures import CHEAPER
+from scalelab.causes.chain import mean_step
+from scalelab.cures.loading import CHEAPER
 from scalelab.diagnose.diagnosis import Diagnosis
 from scalelab.results.findings import Finding, Where, other_load
 from scalelab.results.format import Point
@@ -17,15 +17,22 @@ from scalelab.results.stats import Estimate, ratio
 from scalelab.results.words import number, plural, rounded, sentence, versus
 from scalelab.tune.stored import EARLIER, PROOF, UNSURE_GAIN, Outcome, Status, Tuned, gain_in
 
-LONG_WARMUP_S, STEADY, UNSTEADY = 1, 0.04, 0.1
+LONG_WARMUP_S = 1
+STEADY = 0.04
+UNSTEADY = 0.1
 NOT_ADVICE = ("baseline-alone", "budget-too-small", "busy-machine", "drift", "parts-disagree", "batch-unknown")
 CHECK_FIRST = "That could not be shown safe for the whole run, so make the check that comes with it first."
 NO_PROOF = "A few steps do not prove that it converges as well: compare a whole run before you rely on it."
 
 
+def _faster(gain: Estimate) -> str:
+    return "{}× faster ({} to {})".format(*rounded(gain, "×"))
+
+
 class Summary:
     def __init__(self, result: Tuned) -> None:
-        self.result, self.proof = result, result.experiments.get(PROOF)
+        self.result = result
+        self.proof = result.experiments.get(PROOF)
         self.diagnosis = Diagnosis(result.diagnosis) if result.diagnosis else None
         self.kept, self.advised, self.rejected, self.untried = (
             [each for each in result.outcomes if each.status == status] for status in get_args(Status)
@@ -37,10 +44,11 @@ class Summary:
         best = max(points[1:], key=lambda point: self.gain(point).value, default=None)
         self.speedup = self.gain(best) if best else None
         self.step_s_after = mean_step(best).value if best else None
-        self.step_s = self.diagnosis.as_dict()["step_s"] if self.diagnosis and not best else mean_step(points[0]).value
+        self.step_s = self.diagnosis.breakdown.step_s if self.diagnosis and not best else mean_step(points[0]).value
         self.steps_s_after = self._unsteady()
         if self.speedup and self.steps_s_after:
-            self.step_s_after, (low, high) = fmean(self.steps_s_after), (self.step_s / s for s in self.steps_s_after)
+            self.step_s_after = fmean(self.steps_s_after)
+            low, high = (self.step_s / s for s in self.steps_s_after)
             ends = min(low, self.speedup.low), max(high, self.speedup.high)
             self.speedup = Estimate(self.step_s / self.step_s_after, *ends)
         self.repaid_after = self.speedup and math.ceil(
@@ -71,8 +79,7 @@ class Summary:
         return gain_in(self.result.experiments[cure.id])
 
     def as_advice(self, cure: Outcome) -> Finding:
-        value, low, high = rounded(self.gain_of(cure), "×")
-        message = f"{cure.title}: {value}× faster ({low} to {high}), but not shown safe for the whole run."
+        message = f"{cure.title}: {_faster(self.gain_of(cure))}, but not shown safe for the whole run."
         edit = "; ".join(f"`{line}`" for line in cure.lines + cure.arguments)
         remedy = f"{cure.why} The change: {edit}" if edit else cure.why
         step_s = mean_step(self.result.experiments[cure.id].points[1]).value
@@ -84,7 +91,8 @@ class Summary:
 
     def _busy(self) -> Iterator[Finding]:
         measured = [self.proof] if self.proof else self.result.experiments.values()
-        if load := next(filter(None, (other_load(each, self.result.machine) for each in measured)), ""):
+        load = next(filter(None, (other_load(each, self.result.machine) for each in measured)), "")
+        if load:
             message = f"Other programs used {load} while this was timed, so distrust the figures."
             yield Finding("busy-machine", "problem", message, "Stop the other programs and tune again.")
 
@@ -106,20 +114,19 @@ class Summary:
 
     def _on_advice(self) -> str:
         best, *others = self.advised
-        value, low, high = rounded(self.gain_of(best), "×")
         more = f" {plural(len(others), 'other')} helped too." if others else ""
-        return f"“{best.title}” made training {value}× faster ({low} to {high}).{more}"
+        return f"“{best.title}” made training {_faster(self.gain_of(best))}.{more}"
 
     def _on_nothing(self) -> Iterator[str]:
-        timed = len(gains := list(map(gain_in, self.result.experiments.values())))
+        gains = list(map(gain_in, self.result.experiments.values()))
         if self.advised:
             yield f"There is no patch, but advice with a gain: {self._on_advice()} {CHECK_FIRST}"
         elif self.untried:
             yield f"There is no patch, but the budget left out {plural(len(self.untried), 'cure')}. Raise it."
         elif any(self._busy()) or any(gain.low < 1 and gain.high > UNSURE_GAIN for gain in gains):
             yield "There is no patch: no cure clearly helped, but the timings vary too much to rule that out."
-        elif timed:
-            yield f"There is no patch: scalelab found nothing to gain, with {plural(timed, 'cure')} timed."
+        elif gains:
+            yield f"There is no patch: scalelab found nothing to gain, with {plural(len(gains), 'cure')} timed."
         else:
             yield "There is no patch: scalelab found nothing to gain, since none of its cures suits this script."
         yield f"A step takes {duration(self.step_s)}."
@@ -127,16 +134,15 @@ class Summary:
     def _on_patch(self) -> Iterator[str]:
         assert self.speedup and self.step_s_after
         both = "The patch and the new command make" if self.result.patch else "The new command makes"
-        value, low, high = rounded(self.speedup, "×")
-        yield f"{both if self.arguments else 'The patch makes'} training {value}× faster ({low} to {high})."
+        yield f"{both if self.arguments else 'The patch makes'} training {_faster(self.speedup)}."
         yield f"A step takes {duration(self.step_s_after)}, and took {duration(self.step_s)}."
         if self.steps_s_after:
             slower, faster = map(duration, self.steps_s_after)
             yield f"That is the mean of two launches of the patched script, which took {faster} and {slower}."
-        if (warmup_s := self.result.extra_warmup_s) > LONG_WARMUP_S:
+        if self.result.extra_warmup_s > LONG_WARMUP_S:
             compiles = any(each.id == "torch-compile" for each in self.kept)
             what = "Compiling and warming up take" if compiles else "Warming up takes"
-            yield f"{what} {number(warmup_s, 2)} s more, which {plural(self.repaid_after or 0, 'step')} repay."
+            yield f"{what} {number(self.result.extra_warmup_s, 2)} s more, which {plural(self.repaid_after or 0, 'step')} repay."
         if any(each.numerics == "rounding" for each in self.kept):
             yield f"It rounds differently. {NO_PROOF}"
         else:
@@ -148,16 +154,15 @@ class Summary:
 
     def _on_ideas(self) -> Iterator[str]:
         assert self.proof
-        known, own = self.proof.facts["batch_known"], self.proof.points[0].global_batch
+        known = self.proof.facts["batch_known"]
+        own = self.proof.points[0]
         for point in self.ideas:
             clause = versus(f"the command with {point.name}", "the command as it is", self.gain(point), headline=True)
             yield sentence(f"{clause}, in {'samples' if known else 'steps'} per second")
             if self.batch_differs(point):
-                yield f"Its batch differs, which changes the training: {point.global_batch:,} samples, not {own:,}."
-            if (
-                all(shapes := [each.tags.get("sample") for each in (point, self.proof.points[0])])
-                and len(set(shapes)) > 1
-            ):
+                yield f"Its batch differs, which changes the training: {point.global_batch:,} samples, not {own.global_batch:,}."
+            shapes = [each.tags.get("sample") for each in (point, own)]
+            if all(shapes) and len(set(shapes)) > 1:
                 yield "Its samples differ in size, and each counts as one: {}, not {}.".format(*shapes)
         if not known:
             yield "The samples could not be counted, so that holds only at the same batch."

@@ -4,21 +4,22 @@ import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
-from html import escape
 from pathlib import Path
 from typing import Annotated, Any
 
 from scalelab.answers.answer import Answer, aligned, paragraph
 from scalelab.answers.harmless import to_run
-from scalelab.causes.breakdown import mean_step
-from scalelab.diagnose.job import ONE_OR_MORE, Job, opened
-from scalelab.diagnose.tracing import shown_path
-from scalelab.errors import BadInput
+from scalelab.causes.chain import mean_step
+from scalelab.errors import BadInput, RunFailed
+from scalelab.harness.arguments import ONE_OR_MORE, ScriptArguments, opened
+from scalelab.harness.budget import OutOfTime
+from scalelab.harness.shown import shown_path
+from scalelab.report import display
 from scalelab.results.arguments import validated
 from scalelab.results.findings import Finding
 from scalelab.results.format import write_atomically
 from scalelab.results.paths import PathLike, expanded
-from scalelab.results.words import interval, machine_line, times
+from scalelab.results.words import interval, times
 from scalelab.tune.numerics import Gap
 from scalelab.tune.stored import NUDGED, TWIN, Outcome, Tuned
 from scalelab.tune.summary import NO_PROOF, Summary
@@ -30,10 +31,9 @@ CHECKED = {
     NUDGED: "A run of the original with its weights rounded to bfloat16, and any dropout drawn anew,",
 }
 ONLY_ADVICE = "It helped, but could not be shown safe for the whole run. See the advice at the top."
-DIFF_COLOURS = {"+": "rgba(0,158,115,.16)", "-": "rgba(213,94,0,.16)"}
 
 
-class _Arguments(Job):
+class _Arguments(ScriptArguments):
     exact: bool
     tries: Annotated[list[str] | None, ONE_OR_MORE]
     out: PathLike
@@ -61,20 +61,24 @@ def tune_script(
     given = validated(_Arguments, locals(), "tune")
     from scalelab.tune import experiment
 
-    ideas, file = [_words(each) for each in dict.fromkeys(given.tries or [])], expanded(given.out) / PATCH
+    ideas = [_words(each) for each in dict.fromkeys(given.tries or [])]
+    file = expanded(given.out) / PATCH
     with opened(given) as cluster:
         if not cluster:
             return None
         parameters = {"command": cluster.program.shown(), "budget_s": given.budget_s, "exact": given.exact}
-        if ideas:
-            return Tuning(experiment.try_arguments(cluster, given.budget(), ideas, parameters))
-        _check_folder(file.parent)
-        result, patch = experiment.tune(cluster, given.budget(), given.exact, parameters)
+        try:
+            if ideas:
+                return Tuning(experiment.try_arguments(cluster, given.budget(), ideas, parameters))
+            _check_folder(file.parent)
+            result, patch = experiment.tune(cluster, given.budget(), given.exact, parameters)
+        except OutOfTime:
+            raise RunFailed("The budget ran out before the script had been timed. Raise `budget_s`.") from None
     if patch is None:
         file.unlink(missing_ok=True)  # an earlier patch would pass for this one
     else:
         write_atomically(file, patch)
-        result.patch_file = shown_path(str(file))
+        result.patch_file = shown_path(file)
     added = [word for each in result.outcomes if each.status == "kept" for word in each.arguments]
     return Tuning(result, to_run(cluster.program.plus(added).typed))
 
@@ -97,137 +101,126 @@ def _check_folder(folder: Path) -> None:
 
 
 class Tuning(Answer):
-    STORED, PARTS = Tuned, ("patch", "changes", "numerics", "rejected", "advice", "numbers")
+    STORED = Tuned
+    PARTS = ("patch", "changes", "numerics", "rejected", "advice", "numbers")
 
     def __init__(self, result: Tuned, command: str = "") -> None:
         """A result file has the command without its folders, and so not always one that runs."""
         super().__init__(result)
-        self._found = found = Summary(result)
+        self._summary = summary = Summary(result)
         self.patch: Path | None = expanded(result.patch_file) if result.patch_file else None
         self.command: str = command or result.command
-        self.advice: list[Finding] = [*map(found.as_advice, found.advised), *found.findings]
+        self.advice: list[Finding] = [*map(summary.as_advice, summary.advised), *summary.findings]
 
     def as_dict(self) -> dict[str, Any]:
-        found, result = self._found, self.result
-        gains = {each.id: asdict(found.gain_of(each)) for each in found.advised}
+        summary = self._summary
+        result = self.result
+        gains = {each.id: asdict(summary.gain_of(each)) for each in summary.advised}
         return {
-            "answer": found.answer(),
-            "speedup": found.speedup and asdict(found.speedup),
-            "step_s": found.step_s,
-            "step_s_after": found.step_s_after,
+            "answer": summary.answer(),
+            "speedup": summary.speedup and asdict(summary.speedup),
+            "step_s": summary.step_s,
+            "step_s_after": summary.step_s_after,
             "patch": self.patch and os.fspath(self.patch),
             "patch_folder": result.patch_folder,
             "command": self.command,
-            "arguments": found.arguments,
+            "arguments": summary.arguments,
             "changes": [
                 {"id": each.id, "file": each.place and each.place[0], "line": each.place and each.place[1]}
-                | {"speedup": self._found.gain_of(each).value, "numerics": each.numerics, "arguments": each.arguments}
-                for each in found.kept
+                | {"speedup": summary.gain_of(each).value, "numerics": each.numerics, "arguments": each.arguments}
+                for each in summary.kept
             ],
             "extra_warmup_s": result.extra_warmup_s,
-            "repaid_after_steps": found.repaid_after,
-            "rejected": [{"id": each.id, "why": each.why} for each in found.rejected],
-            "not_tried": [each.id for each in found.untried],
+            "repaid_after_steps": summary.repaid_after,
+            "rejected": [{"id": each.id, "why": each.why} for each in summary.rejected],
+            "not_tried": [each.id for each in summary.untried],
             "advice": [finding.as_dict() | {"speedup": gains.get(finding.id)} for finding in self.advice],
             "tries": [
-                {"arguments": point.name, "speedup": asdict(found.gain(point)), "step_s": mean_step(point).value}
-                | {"global_batch": point.global_batch, "batch_differs": found.batch_differs(point)}
-                for point in found.ideas
+                {"arguments": point.name, "speedup": asdict(summary.gain(point)), "step_s": mean_step(point).value}
+                | {"global_batch": point.global_batch, "batch_differs": summary.batch_differs(point)}
+                for point in summary.ideas
             ],
         }
 
     def _heading(self) -> tuple[str, str, str]:
-        return "A scalelab tuning", f"What makes {self.result.parameters['script']} faster?", self._found.answer()
+        return "A scalelab tuning", f"What makes {self.result.parameters['script']} faster?", self._summary.answer()
 
     def _to_type(self, command: str) -> list[str]:
         result = self.result
         folder = f"-d {_quoted(result.patch_folder)} " * (result.patch_folder != ".")
         patch = f"patch {folder}-p1 < {_quoted(result.patch_file)}"
-        return [patch] * bool(result.patch) + [command] * bool(self._found.arguments)
+        return [patch] * bool(result.patch) + [command] * bool(self._summary.arguments)
 
     def __str__(self) -> str:
-        found = self._found
-        parts = [paragraph(found.answer())]
-        if rows := [
-            [times(self._found.gain_of(each).value), each.title, each.numerics, _where(each)] for each in found.kept
-        ]:
+        summary = self._summary
+        parts = [paragraph(summary.answer())]
+        rows = [[times(summary.gain_of(each).value), each.title, each.numerics, _where(each)] for each in summary.kept]
+        if rows:
             parts.append("\n".join(f"  {line}" for line in aligned(rows, str.ljust)))
             parts.append("\n  ".join(["To get it, run:", *self._to_type(self.command)]))
-        notes = [f"Caution ({each.id}): {each.caution}" for each in found.kept if each.caution]
+        notes = [f"Caution ({each.id}): {each.caution}" for each in summary.kept if each.caution]
         notes += [f"Advice ({f.id}){f.at}: {f.message} {f.remedy}" for f in self.advice if f.id != "busy-machine"]
-        notes += [f"Rejected ({each.id}): {each.why}" for each in found.rejected]
-        if found.untried:
-            notes.append(f"Not tried within the budget: {', '.join(each.id for each in found.untried)}.")
+        notes += [f"Rejected ({each.id}): {each.why}" for each in summary.rejected]
+        if summary.untried:
+            notes.append(f"Not tried within the budget: {', '.join(each.id for each in summary.untried)}.")
         return "\n\n".join(filter(None, [*parts, "\n".join(paragraph(note, "  ") for note in notes)]))
 
-    def _show_patch(self, display: Any) -> None:
-        lines, typed = self.result.patch.splitlines(), self._to_type(self.result.command)
-        if not typed and self._found.diagnosis:
-            self._show_advised(display)
-            return
-        typed = typed or [self.result.command]
-        colours = ["none" if line[:4] in ("+++ ", "--- ") else DIFF_COLOURS.get(line[:1], "none") for line in lines]
-        rows = "".join(map('<div style="background:{}">{} </div>'.format, colours, map(escape, lines)))
-        html = display.code("\n".join(f"$ {line}" for line in typed))
-        html += f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere;max-width:70em">{rows}</pre>' * bool(rows)
-        display.show_html(html, "\n".join([*typed, *lines]))
-        display.show_panels(self._figure("proof"))
-        self._show_advised(display)
-
-    def _show_advised(self, display: Any) -> None:
+    def _show_patch(self) -> None:
+        typed = self._to_type(self.result.command)
+        if typed or not self._summary.diagnosis:
+            typed = typed or [self.result.command]
+            lines = self.result.patch.splitlines()
+            html = display.code("\n".join(f"$ {line}" for line in typed)) + display.part("patch", lines)
+            display.show_html(html, "\n".join([*typed, *lines]))
+            self._show_figure("proof")
         html = ""
-        for each in self._found.advised:
-            lead = f"Advice: {each.title}, {interval(self._found.gain_of(each), '×')} as fast."
+        for each in self._summary.advised:
+            lead = f"Advice: {each.title}, {interval(self._summary.gain_of(each), '×')} as fast."
             html += display.box(f"It is not in the patch. {each.why}", display.AMBER, lead)
             html += display.code("\n".join([f"# The change, at {_where(each)}", *each.lines]))
         if html:
-            display.show_html(html, "\n".join(each.why for each in self._found.advised))
+            display.show_html(html, "\n".join(each.why for each in self._summary.advised))
 
-    def _show_changes(self, display: Any) -> None:
-        kept = self._found.kept
-        rows = [[each.title, interval(self._found.gain_of(each), "×"), each.numerics, _where(each)] for each in kept]
+    def _show_changes(self) -> None:
+        kept = self._summary.kept
+        rows = [[each.title, interval(self._summary.gain_of(each), "×"), each.numerics, _where(each)] for each in kept]
         html = display.wrapped_table(rows, ["change", "speed-up", "numerics", "where"])
         html += "".join(display.box(each.caution, display.AMBER, f"{each.title}:") for each in kept if each.caution)
         display.show_html(html if rows else display.box("Nothing was changed."), "")
-        display.show_panels(self._figure("cures"))
+        self._show_figure("cures")
 
-    def _show_numerics(self, display: Any) -> None:
+    def _show_numerics(self) -> None:
         said = [
-            f"{subject} differs from the original by {Gap(check.loss_gap, check.weights_gap)}."
-            for name, subject in CHECKED.items()
-            if (check := self.result.checks.get(name))
+            f"{CHECKED[name]} differs from the original by {Gap(check.loss_gap, check.weights_gap)}."
+            for name, check in reversed(self.result.checks.items())
+            if name in CHECKED
         ]
         if said and self.result.crossed_epoch:
             said.append("The first epoch was ended early, so those steps lie on both sides of an epoch's end.")
-        said += [NO_PROOF] * any(each.numerics == "rounding" for each in self._found.kept)
+        said += [NO_PROOF] * any(each.numerics == "rounding" for each in self._summary.kept)
         display.show_html(display.bullets(said or ["There is no patch to check."]), "\n".join(said))
-        display.show_panels(self._figure("losses"))
+        self._show_figure("losses")
 
-    def _show_rejected(self, display: Any) -> None:
-        rows = [[each.title, ONLY_ADVICE] for each in self._found.advised]
-        rows += [[each.title, each.why] for each in self._found.rejected + self._found.untried]
+    def _show_rejected(self) -> None:
+        rows = [[each.title, ONLY_ADVICE] for each in self._summary.advised]
+        rows += [[each.title, each.why] for each in self._summary.rejected + self._summary.untried]
         html = display.wrapped_table(rows, ["left out", "why"]) if rows else display.box("Nothing was left out.")
         display.show_html(html, "\n".join(map(": ".join, rows)))
 
-    def _show_advice(self, display: Any) -> None:
+    def _show_advice(self) -> None:
         display.show_findings(self.advice)
-        if self._found.diagnosis:
-            self._found.diagnosis.show("lines")
+        if self._summary.diagnosis:
+            self._summary.diagnosis.show("lines")
 
-    def _show_numbers(self, display: Any) -> None:
-        from scalelab.results.table import table
+    def _show_numbers(self) -> None:
+        if self._summary.proof and self._summary.proof.facts["in_turn"]:
+            display.show_html(display.box("The versions did not fit side by side, so they were started in turn."), "")
+        display.show_numbers(self.result)
 
-        html = display.box(machine_line(self.result.machine), lead=f"Measured {self.result.measured_at} on:")
-        if self._found.proof and self._found.proof.facts["in_turn"]:
-            html += display.box("The versions did not fit side by side, so they were started in turn.")
-        for name, each in self.result.experiments.items():
-            html += display.folded(f"The numbers: {name}", display.table_html(table(each)))
-        display.show_html(html, "")
-
-    def _figure(self, name: str) -> Any:
+    def _show_figure(self, name: str) -> None:
         from scalelab.tune import figures
 
-        return getattr(figures, name)(self.result)
+        display.show_panels(getattr(figures, name)(self.result))
 
 
 def _where(change: Outcome) -> str:

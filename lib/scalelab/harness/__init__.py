@@ -1,0 +1,1 @@
+"""Starts a user's command, finds its steps, switches what it does, and returns typed samples."""

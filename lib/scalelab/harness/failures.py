@@ -1,0 +1,147 @@
+"""Says why a launch has ended or hangs."""
+
+import re
+import shlex
+import time
+from collections.abc import Callable, Sequence
+
+from scalelab.answers import harmless
+from scalelab.errors import RunFailed
+from scalelab.harness.cluster import Cluster
+from scalelab.harness.messages import Joins, Note
+from scalelab.harness.node import Node
+from scalelab.results.privacy import scrub, without
+from scalelab.sandbox.sandbox import Obstacles
+from scalelab.timing.processes import NO_MEMORY, how_it_ended
+
+PEER_DIED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
+RAISED = re.compile(r"Traceback \(most recent|Fatal Python error")
+IN_USE = re.compile(r"busy or unavailable|[Aa]ddress already in use|EADDRINUSE|exitcode *: -9")
+MOST_HOSTS = 3
+ESCAPED = (
+    "The command starts a Python that scalelab is not in. Keep the old PYTHONPATH where you set it, as in "
+    "PYTHONPATH=src:$PYTHONPATH ($$PYTHONPATH in a Makefile), and leave out Python's -I, -E and -S."
+)
+
+
+class QuotesScript(RunFailed):
+    hidden: Sequence[str] = ()  # values of its command, which a page does not show
+
+
+class Crowded(QuotesScript):
+    """It lacked something that another launch holds: memory, a GPU in exclusive mode, or a port."""
+
+
+class ScriptFailed(QuotesScript):
+    pass
+
+
+class Crashed(ScriptFailed):
+    pass
+
+
+class Hung(ScriptFailed):
+    pass
+
+
+class Ended(ScriptFailed):
+    """The script came to its end."""
+
+
+def error_line(error: Exception) -> str:
+    lines = [line.removeprefix("  | ").strip() for line in str(error).splitlines()]
+    telling = [line for line in lines[1:] if re.search("Error|Exception|: error: ", line)]
+    return (telling or lines[:1])[-1]
+
+
+def last_line(error: Exception) -> str:
+    """As a page may show it."""
+    line = without(list(getattr(error, "hidden", ())), error_line(error))
+    return scrub(harmless.log_line(line[:3000]))[:300]
+
+
+def quoted(output: str, whose: str = "Its") -> str:
+    lines = [f"\n  | {line}" for line in output.splitlines() if not re.search(r"scalelab.\w+.inside.*\d+ in", line)]
+    return f"\n{whose} output:{''.join(lines)}" if lines else "\nIt printed nothing."
+
+
+def outputs_of(cluster: Cluster, launch: int, method: Callable[..., list[str]] = Node.outputs) -> list[str]:
+    secrets = harmless.command(cluster.program.typed).secrets
+    return [without(secrets, output) for output in cluster.gather(method, launch)]
+
+
+def refused_hosts(obstacles: list[Obstacles], crashed: bool = False) -> list[str]:
+    """The last few."""
+    hosts = [host for each in obstacles for host in each.hosts + each.offline_hosts * crashed]
+    return list(dict.fromkeys(hosts))[-MOST_HOSTS:]
+
+
+def _closed_network(refused: list[str]) -> str:
+    if not refused:
+        return ""
+    flags = " ".join(f"`allow_hosts` {shlex.quote(host)}" for host in refused)
+    is_remote = any(re.match(r"(?!127\.)\d+\.\d|\[\w", host) for host in refused)
+    by_name = "\nIf a name leads there, give that name in full, since its address can change." * is_remote
+    return (
+        f"\nscalelab kept the script from reaching {', '.join(refused)}. If it needs that, add {flags}{by_name}\n"
+        "What it sends there then really arrives, and a diagnosis spoils the weights. It is safer to switch uploads "
+        "and notices off, and to download what it needs beforehand."
+    )
+
+
+def _ending(cluster: Cluster, launch: int, when: str) -> tuple[type[ScriptFailed], str]:
+    """How it ended, and a sentence that says so, with the output that shows why."""
+    for waited in range(100):  # for the rank that was first to fail, or for a parent to report on its workers
+        statuses = cluster.gather(Node.statuses, launch)
+        if None not in statuses or (any(statuses) and waited >= 5):
+            break
+        time.sleep(0.1)
+    outputs = outputs_of(cluster, launch)
+    ranks = outputs_of(cluster, launch, Node.rank_outputs)
+    failed = [rank for rank, status in enumerate(statuses) if status]
+    rank = min(failed or [0], key=lambda each: bool(PEER_DIED.search(outputs[each])))
+    output = quoted("\n".join([outputs[rank], *ranks[:1]]).strip())
+    if not failed and Note.RAISED not in cluster.inboxes[launch].notes:
+        return Ended, f"The script ended {when}.{output}"
+    raised = [each for each in ranks if RAISED.search(each)]
+    for first in sorted(raised, key=lambda each: bool(PEER_DIED.search(each)))[:1]:
+        if not (PEER_DIED.search(first) and IN_USE.search(outputs[0])):  # or another one was killed
+            return Crashed, f"Rank {ranks.index(first)} of {len(ranks)} of the script crashed {when}.{quoted(first)}"
+    who = f"Rank {rank} of {len(statuses)} of the script" if len(statuses) > 1 else "The script"
+    status = statuses[rank]
+    how = f": it died {how_it_ended(status)}" if status else ""
+    return Crashed, f"{who} crashed {when}{how}.{output}"
+
+
+def death(cluster: Cluster, launch: int, passes: int) -> RunFailed:
+    when = f"after {passes} or more backward passes" if passes else "before its first training step"
+    kind, said = _ending(cluster, launch, when)
+    is_crowded = len(cluster.inboxes) > 1 and (NO_MEMORY.search(said) or IN_USE.search(said))
+    obstacles = cluster.gather(Node.obstacles, launch)
+    said += _closed_network(refused_hosts(obstacles, kind is Crashed))
+    if kind is Ended and passes:
+        return Ended(said)
+    for each in obstacles:
+        if each.full_disk:
+            return RunFailed(
+                f"{said}\nThe disk that holds {each.full_disk} is full. The files that the script writes during a "
+                "diagnosis are kept there: set TMPDIR to a folder with more room."
+            )
+    said += next((each.write.advice() for each in obstacles if each.write), "")
+    if kind is Ended and cluster.gather(Node.python_pids, launch):
+        said += "\nA Python runs on in the background. If it is the training, remove the & or add wait."
+    return Crowded(said) if is_crowded else kind(said)
+
+
+def hang(cluster: Cluster, launch: int, what: str) -> Hung:
+    joined = list({note for note in cluster.inboxes[launch].notes if isinstance(note, Joins)})
+    if joined and len(joined) < joined[0].world_size:
+        what += (
+            f" It waits for a world size of {joined[0].world_size} in init_process_group, and only {len(joined)} came."
+        )
+    cluster.call_all(Node.show_stacks, launch)
+    time.sleep(0.3)
+    outputs = outputs_of(cluster, launch, Node.rank_outputs) or outputs_of(cluster, launch)
+    for rank, output in enumerate(outputs[:4]):
+        what += quoted(output, f"Rank {rank}'s" if len(outputs) > 1 else "Its")
+    return Hung(what + _closed_network(refused_hosts(cluster.gather(Node.obstacles, launch))))

@@ -1,0 +1,63 @@
+"""Reads the training data beside the script, to tell whether ranks have the same."""
+
+import random
+import time
+import zlib
+from collections import defaultdict
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from scalelab.harness.inside.feeds import changed, start_epoch
+from scalelab.harness.inside.tensors import fingerprints, tensors
+from scalelab.harness.inside.watch import MOST_ROWS, Watch
+from scalelab.harness.messages import Moments
+
+MOST_ELEMENTS = 64  # of a stream's sample are compared between ranks
+
+
+def read_epoch(watch: Watch, seconds: float) -> tuple[int, Moments] | None:
+    """The batches in an epoch of the training stream, if it ends in time. Its len() need not know of any split."""
+    until = time.monotonic() + seconds
+    batches = 0
+    heads: dict[str, list[torch.Tensor]] = defaultdict(list)
+    with suppress(Exception):  # it may be good for one pass only
+        for batch in start_epoch(changed(watch.main_loader())):
+            if time.monotonic() > until:
+                return None
+            batches += 1
+            for number, tensor in enumerate(tensors(batch)):
+                head = tensor.detach().reshape(len(tensor), -1)[:, :MOST_ELEMENTS].to("cpu", torch.double, copy=True)
+                heads[f"{number} {head.shape[1]}"].append(head)
+        whole = {name: torch.cat(each) for name, each in heads.items()}
+        return batches, {
+            name: (len(x), x.mean(0).tolist(), x.var(0, correction=0).tolist()) for name, x in whole.items()
+        }
+    return None
+
+
+def fingerprints_of_dataset(watch: Watch) -> tuple[list[int], list[int]]:
+    """A few samples, and the lowest indices that a Subset keeps of them.
+
+    Each is read under the same seeds, so that augmentation cannot hide that two ranks have it.
+    """
+    dataset = watch.main_loader().dataset
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    kept = np.arange(0)
+    while type(dataset) is Subset:
+        kept = np.asarray(dataset.indices)[kept if len(kept) else ...]
+        dataset = dataset.dataset
+    samples = []
+    with torch.random.fork_rng([]), suppress(Exception):  # it may have keys of its own
+        for index in sorted({(len(dataset) - 1) * part // 4 for part in range(5)}):
+            random.seed(0)
+            np.random.seed(0)
+            torch.default_generator.manual_seed(0)
+            sample = dataset[index]
+            samples += fingerprints(sample, 1) or [zlib.crc32(repr(sample).encode())]
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    return samples, np.sort(kept)[:MOST_ROWS].tolist()

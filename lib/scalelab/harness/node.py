@@ -1,0 +1,131 @@
+"""The script's processes on one machine. Arguments and results are records, so a node can be called from afar."""
+
+import os
+import re
+import socket
+import time
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from scalelab.harness.messages import SHOW_STACK, Address, Assignment, Request
+from scalelab.harness.program import Program
+from scalelab.results.nccl import telling_lines
+from scalelab.sandbox import hosts, network
+from scalelab.sandbox.guard import Permissions
+from scalelab.sandbox.inside.settings import BOOT
+from scalelab.sandbox.sandbox import Command, Obstacles, Sandbox, Variables
+from scalelab.timing import processes, telemetry
+from scalelab.timing.machine import cgroup_quota, gpu_count, usable_cores
+
+PLUGIN = "scalelab.harness.inside.install"
+
+
+class NodeInfo(NamedTuple):
+    machine: int
+    cores: int
+    quota: float | None
+    gpus: int
+    peers: network.Peers
+    group: str  # torchrun's
+
+
+class Node:
+    def __init__(self, program: Program, permissions: Permissions, name: str, index: int) -> None:
+        self.program = program
+        self.sandbox = Sandbox(name, index, program.environment, permissions)
+        self.commands: dict[int, Command] = {}  # by launch
+        identity = socket.gethostname()
+        with suppress(OSError):  # containers and namespaces of one machine share this
+            identity = Path("/proc/sys/kernel/random/boot_id").read_text()
+        listed = program.variables.get("CUDA_VISIBLE_DEVICES")
+        gpus = gpu_count() if listed is None else min(gpu_count(), len(re.findall(r"(?<![-\w])\w[^,]*", listed)))
+        group = os.environ.get("GROUP_RANK", "0")
+        self.info = NodeInfo(
+            zlib.crc32(identity.encode()), usable_cores(), cgroup_quota(), gpus, network.as_peer(), group
+        )
+
+    def start(self, request: Request, address: Address, copies: list[Variables], peers: network.Peers) -> None:
+        """Without `peers`, the job has only this machine."""
+        command = Command(self.sandbox, str(address.launch), peers, hosts.Host(address.host, address.port))
+        self.commands[address.launch] = command
+        variables = request.variables | processes.NCCL_LOG | {"NCCL_DEBUG_FILE": f"{command.folder}/nccl.%p"}
+        request = request._replace(variables=variables)
+        assignment = Assignment(request, address, self.sandbox.index, self.info.gpus, not peers, os.getpid())
+        unset = processes.ON_LOOPBACK.keys() - self.program.environment.keys()
+        loopback = {name: processes.LOOPBACK for name in unset if not peers}
+        command.start(
+            self.program.plus(request.arguments).words, [loopback | own for own in copies], PLUGIN, assignment
+        )
+
+    def statuses(self, launch: int) -> list[int | None]:
+        return [process.poll() for command in self._of(launch) for process in command.processes]
+
+    def outputs(self, launch: int) -> list[str]:
+        return [processes.tail(log) for command in self._of(launch) for log in command.logs]
+
+    def rank_outputs(self, launch: int) -> list[str]:
+        """The errors of the ranks that the command's own launcher has started."""
+        logs = [log for command in self._of(launch) for log in command.folder.glob("rank-*.log")]
+        return list(map(processes.tail, sorted(logs)))
+
+    def nccl_lines(self, launch: int) -> list[str]:
+        logs = [log for command in self._of(launch) for log in command.folder.glob("nccl.*")]
+        return telling_lines("\n".join(log.read_text(errors="replace") for log in logs))
+
+    def obstacles(self, launch: int) -> list[Obstacles]:
+        return [command.obstacles() for command in self._of(launch)]
+
+    def _of(self, launch: int) -> list[Command]:
+        """A launch of a smaller count has no command on the last nodes."""
+        return [self.commands[launch]] if launch in self.commands else []
+
+    def _pythons(self, launch: int) -> list[psutil.Process]:
+        return [python for command in self._of(launch) for python in command.pythons()]
+
+    def python_pids(self, launch: int) -> list[int]:
+        return [python.pid for python in self._pythons(launch)]
+
+    def escaped_pids(self, launch: int) -> list[int]:
+        """The Pythons that run torch without scalelab."""
+        escaped = []
+        for python in self._pythons(launch):
+            with suppress(psutil.Error, OSError):
+                environment = python.environ()
+                lost = "PATH" in environment and str(BOOT) not in environment.get("PYTHONPATH", "")
+                apart = lost or re.fullmatch("-[a-zB]*[IES][a-zA-Z]*", "".join(python.cmdline()[1:2]))
+                if apart and any("libtorch_python" in each.path for each in python.memory_maps()):
+                    escaped.append(python.pid)
+        return escaped
+
+    def show_stacks(self, launch: int) -> None:
+        for python in self._pythons(launch) if SHOW_STACK else []:
+            with suppress(psutil.Error):  # a loader's worker ends with each epoch
+                python.send_signal(SHOW_STACK)
+                time.sleep(0.05)  # they share a log
+
+    def stop(self, launch: int) -> None:
+        if launch in self.commands:
+            self.commands.pop(launch).stop()
+
+    def cpu_s(self) -> tuple[dict[int, float], float]:
+        """Counters of each allowed core's busy time, and of our own processes' time."""
+        pids = [process.pid for command in self.commands.values() for process in command.processes]
+        return telemetry.busy_cpu_s(), telemetry.own_cpu_s(pids)
+
+    def busiest(self) -> list[tuple[float, str, int]]:
+        return telemetry.busiest_others()
+
+    def others_gpu_pct(self, gpus: list[str]) -> float | None:
+        with telemetry.watch_gpus(gpus) as watch:
+            return watch.others_pct()
+
+    def close(self) -> None:
+        try:
+            for launch in list(self.commands):
+                self.stop(launch)
+        finally:
+            self.sandbox.close()

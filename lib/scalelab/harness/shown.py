@@ -1,0 +1,56 @@
+"""The user's machine, paths and source, as a result file may hold them."""
+
+import itertools
+import linecache
+import os
+from pathlib import Path
+from typing import Any
+
+from scalelab.answers.harmless import source_lines
+from scalelab.harness.launch import Launch
+from scalelab.harness.messages import HARDWARE
+from scalelab.results.format import Experiment, Gpu, LineCost, Place, Result, new_result
+from scalelab.timing.machine import describe_machine
+
+CONTEXT_LINES = 2
+LONGEST_LINE = 300
+
+
+def blank_result(study: str, launch: Launch, parameters: dict[str, Any]) -> Result:
+    """With the machine as the script sees it."""
+    seen = launch.ask(HARDWARE)[0]
+    machine = describe_machine("cpu")
+    machine.gpus = [Gpu(name=name, memory_bytes=memory, multiprocessors=count) for name, memory, count in seen.gpus]
+    machine.python = seen.python
+    machine.torch = seen.torch
+    return new_result(
+        study, "custom", {"script": launch.cluster.program.bare or launch.first.script} | parameters, machine
+    )
+
+
+def shown_path(file: str | Path) -> str:
+    """Relative to the folder that the command ran in, unless that would spell out the user's home."""
+    if not file:  # no line of the user's was running
+        return ""
+    path = Path(file).resolve()
+    home = Path.home().resolve()
+    if path.is_relative_to(home) and not Path.cwd().is_relative_to(home):
+        return f"~/{path.relative_to(home).as_posix()}"
+    return Path(os.path.relpath(path)).as_posix() if path.drive == Path.cwd().drive else path.name
+
+
+def add_source(experiment: Experiment, lines: list[LineCost], places: dict[str, Place]) -> None:
+    """Fills in its `lines`, `places` and `source`."""
+    linecache.checkcache()
+    named = set(itertools.chain(places.values(), *(each.stack for each in lines)))
+    shown = {file: shown_path(file) for file, _ in named}
+    for file in filter(None, shown):
+        text = source_lines("".join(linecache.getlines(file)).removesuffix("\n"))
+        near = {
+            line + offset for own, line in named if own == file for offset in range(-CONTEXT_LINES, CONTEXT_LINES + 1)
+        }
+        experiment.source[shown[file]] = {
+            n: line.rstrip()[:LONGEST_LINE] for n, line in enumerate(text, 1) if n in near
+        }
+    experiment.lines = [each.model_copy(update={"stack": [(shown[f], n) for f, n in each.stack]}) for each in lines]
+    experiment.places = {topic: (shown[file], line) for topic, (file, line) in places.items()}
