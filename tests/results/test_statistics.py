@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from scalelab.results import link
 from scalelab.results.curves import fit_critical_batch, knee
 from scalelab.results.findings import other_load
 from scalelab.results.format import Experiment, Point, Sample
@@ -70,17 +69,6 @@ def test_the_knee(step_s, where):
 
 def test_the_critical_batch_is_recovered():
     assert fit_critical_batch({n: 50 * (1 + 300 / n) for n in (8, 64, 512, 4096)}) == pytest.approx((300, 50), rel=0.01)
-
-
-def test_latency_and_bandwidth_are_recovered():
-    assert link.fit_link({n: 2e-4 + n / 5e9 for n in (1e3, 1e6, 1e9)}) == pytest.approx((2e-4, 1 / 5e9))
-
-
-def test_the_link_model():
-    assert link.bus_bytes(100, workers=4) == 150
-    assert link.send_s(1448e3, mbit_s=1514 * 8 / 1000) == pytest.approx(1)
-    assert [link.step_s(1, 4, 0.5, hidden_s) for hidden_s in (0, 0.25, 9)] == [3, 2, 1]
-    assert 4 * link.send_s(1e7, link.break_even_mbit_s(0.3, 4, 1e7)) == pytest.approx(0.3)
 
 
 @pytest.mark.parametrize(("workers", "others", "busy"), [(4, 0.3, False), (4, 0.5, True), (1, 2, False), (1, 3, True)])

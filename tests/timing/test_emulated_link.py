@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from scalelab import workload
-from scalelab.results.link import send_s
+from scalelab.links.link import over_tcp
 from scalelab.strategies.job import Worker
 from scalelab.timing import emulated_link, remote, runner
 from scalelab.timing.setting import Setting
 from tests.helpers import CPU
 
 MBIT_S = 100
-BYTES_PER_S = 1 / send_s(1, MBIT_S)
+BYTES_PER_S = 1 / over_tcp(MBIT_S).all_reduce_s(1)
 
 
 @pytest.mark.parametrize(

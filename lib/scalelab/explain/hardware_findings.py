@@ -6,8 +6,8 @@ from itertools import combinations
 
 from scalelab.answers.times import duration
 from scalelab.explain.record import Evidence, Findings, Parts, listed
+from scalelab.links.link import PRESETS
 from scalelab.results.findings import Finding, Severity
-from scalelab.results.link import PRESETS
 from scalelab.results.words import number, size
 
 # From the slowest path to the fastest. NVLink comes after these, by its number of lanes.
@@ -62,7 +62,7 @@ def _best_group(matrix: list[list[str]], count: int) -> str:
 
 
 def _no_nvlink(evidence: Evidence, slowest: str) -> Finding:
-    slow_s, fast_s = (duration(EXAMPLE_GRAD_GB / PRESETS[name][0]) for name in ("pcie4", "nvlink-a100"))
+    slow_s, fast_s = (duration(EXAMPLE_GRAD_GB / PRESETS[name].gbytes_s) for name in ("pcie4", "nvlink-a100"))
     message = (
         f"These {evidence.facts['gpus']} GPUs have no NVLink, and exchange data over PCIe, at worst through "
         f"{_path(slowest)}. Between two GPUs, an all-reduce of 100 million float32 gradients takes at least {slow_s} "

@@ -13,10 +13,10 @@ from scalelab.causes import breakdown as causes
 from scalelab.errors import BadInput
 from scalelab.explain.hardware_findings import FULL_RATE_BYTES, RUN_TESTS
 from scalelab.explain.reading import read_file
-from scalelab.forecast.model import RUNS_OUT, Link, Measured, slowest_of
+from scalelab.forecast.model import RUNS_OUT, Measured, slowest_of
+from scalelab.links.link import PRESETS, Link
 from scalelab.results.arguments import Number
 from scalelab.results.format import CPU_KINDS, Point, Result, load_result
-from scalelab.results.link import PRESETS
 from scalelab.results.paths import PathLike, located
 from scalelab.results.points import INPUT_BOUND_PCT, maybe, ok, step_s
 from scalelab.results.stats import NotMeasured
@@ -52,7 +52,7 @@ def read_link(given: Any, within_node: bool) -> Link:
     if isinstance(given, int | float):
         return Link(gbytes_s=given)
     if (name := str(given).lower()) in PRESETS:
-        return Link(gbytes_s=PRESETS[name][0], latency_s=PRESETS[name][1], source=f"the preset {name}, not measured")
+        return PRESETS[name].model_copy(update={"source": f"the preset {name}, not measured"})
     if not (path := located(given)).exists():
         raise BadInput(f"{given} is not a positive number, a file or a preset ({', '.join(PRESETS)}).")
     if path.is_dir() or path.suffix == ".json":

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from scalelab.answers.times import duration
-from scalelab.results import link
+from scalelab.links.link import Link
 from scalelab.results.format import Record, Stored
 from scalelab.results.words import number, plural
 
@@ -32,12 +32,6 @@ class Measured(Record):
     exchange_s: NonNegativeFloat = 0
     ceiling: PositiveFloat | None = None  # the node does at most the work of so many single workers
     lacks: str = ""  # and then runs out of this
-
-
-class Link(Record):
-    gbytes_s: PositiveFloat  # bus bandwidth
-    latency_s: NonNegativeFloat = 0  # of a tiny all-reduce between two workers; it grows with each doubling
-    source: str = "as given"
 
 
 class Model(Stored):
@@ -86,8 +80,8 @@ def exchange_s(model: Model, workers: int) -> float:
     used = [(each, count) for each, count in ((model.intra, inside), (model.inter, across)) if each and count > 1]
     if not used:
         return 0.0
-    latency_s = sum(each.latency_s * math.log2(count) for each, count in used)
-    wire_s = link.bus_bytes(model.grad_bytes, workers) / min(each.gbytes_s for each, _ in used) / 1e9
+    latency_s = sum(each.delay_s(count) for each, count in used)
+    wire_s = max(each.transfer_s(model.grad_bytes, workers) for each, _ in used)
     return wire_s + math.ceil(model.grad_bytes / BUCKET_BYTES) * latency_s
 
 
@@ -128,8 +122,7 @@ def _steps(model: Model, workers: int) -> tuple[float, list[float]]:
     (longest_s, shortest_s), each_s = computing_s(model, batch), exchange_s(model, workers)
     cases = zip((longest_s, longest_s, shortest_s), (model.overlap, 0, 1), _slowdowns(model, workers), strict=True)
     usual_s, worst_s, best_s = (
-        link.step_s(slowdown * own_s, model.exchanges, each_s, share * own_s / model.exchanges)
-        for own_s, share, slowdown in cases
+        slowdown * own_s + max(0, model.exchanges * each_s - share * own_s) for own_s, share, slowdown in cases
     )
     worst_s += max(0, seen.exchange_s - model.exchanges * each_s) * (workers > 1)
     worst_s *= (1 + DOUBT) ** min(math.log2(workers), abs(math.log2(workers / seen.workers)))

@@ -72,11 +72,11 @@ def ddp(
 
     def exchange(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         reduced = (fp16_compress_hook if half else allreduce_hook)(group, bucket)
-        if job.link:
-            job.link(bucket.buffer().nbytes / (2 if half else 1), bucket.is_last())
+        if job.on_bucket:
+            job.on_bucket(bucket.buffer().nbytes / (2 if half else 1), bucket.is_last())
         return reduced
 
-    if half or job.link:
+    if half or job.on_bucket:
         model.register_comm_hook(job.group, exchange)
     return _accumulating(job, model, micro_batches, _marks_under_ddp(job), model.no_sync if no_sync else nullcontext)
 

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from scalelab.links import link
 from scalelab.report.views import Views
-from scalelab.results import link
 from scalelab.results import points as read
 from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.nccl import transports
@@ -27,11 +27,11 @@ def transport_names(runs: Experiment) -> list[str]:
 
 def fitted(runs: Experiment, name: str) -> tuple[Estimate, Estimate]:
     """A transport's latency in seconds and its bus bandwidth in bytes per second, fitted round by round."""
-    times = {link.bus_bytes(float(p.tags["message_bytes"])): read.step_times(p) for p in ok(select(runs, name))}
+    times = {float(p.tags["message_bytes"]): read.step_times(p) for p in ok(select(runs, name))}
     fits = [link.fit_link({n: each[round_] for n, each in times.items()}) for round_ in next(iter(times.values()), [])]
-    if len(times) < 2 or not all(latency_s and per_byte_s for latency_s, per_byte_s in fits):
+    if len(times) < 2 or not all(fits):
         raise NotMeasured(f"For {name}, these message sizes do not separate latency from bandwidth.")
-    return geometric(fit[0] for fit in fits), geometric(1 / fit[1] for fit in fits)
+    return geometric(fit.latency_s for fit in fits if fit), geometric(1e9 * fit.gbytes_s for fit in fits if fit)
 
 
 def all_reduce(run: Views) -> list[str]:
@@ -57,8 +57,8 @@ def _computing_s(runs: Experiment) -> dict[int, float]:
 
 def predicted_s(runs: Experiment, rate_mbit_s: float) -> dict[int, float]:
     """By round, from the computing time and the link's nominal rate. No limited run plays a part."""
-    exchanges, exchange_s = int(runs.facts["exchanges"]), link.send_s(runs.facts["grad_bytes"], rate_mbit_s)
-    return {number: link.step_s(own_s, exchanges, exchange_s) for number, own_s in _computing_s(runs).items()}
+    all_reduces_s = runs.facts["exchanges"] * link.over_tcp(rate_mbit_s).all_reduce_s(runs.facts["grad_bytes"])
+    return {number: own_s + all_reduces_s for number, own_s in _computing_s(runs).items()}
 
 
 def measured_break_even(runs: Experiment) -> Estimate:

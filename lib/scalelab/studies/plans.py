@@ -1,13 +1,12 @@
 """The model behind batch-lr's advice: time to target = measured steps × (one worker's measured step + the exchange)."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
+from scalelab.links.link import PRESETS
 from scalelab.results import points as read
 from scalelab.results.format import Point, Result
-from scalelab.results.link import PRESETS, bus_bytes
 from scalelab.results.points import MATERIAL, experiment_of, maybe, ok, pick, select
 from scalelab.results.stats import Estimate, NotMeasured, geometric, ratio
 
@@ -49,10 +48,10 @@ def exchange_s(result: Result, workers: int, link: str) -> float:
     grad_bytes = experiment_of(result, "exchange").facts["grad_bytes"]
     if link == OWN:
         return _own_s(result, workers) if workers > 1 else 0
-    gbytes_s, latency_s = PRESETS[LINKS[link]]
+    preset = PRESETS[LINKS[link]]
     if link == SLOW:
-        latency_s = max(latency_s, maybe(_own_s, result, 2) or 0)
-    return bus_bytes(grad_bytes, workers) / gbytes_s / 1e9 + latency_s * math.log2(workers)
+        preset = preset.model_copy(update={"latency_s": max(preset.latency_s, maybe(_own_s, result, 2) or 0)})
+    return preset.all_reduce_s(grad_bytes, workers)
 
 
 def best(result: Result, workers: int, link: str) -> Plan:

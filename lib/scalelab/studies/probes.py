@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from scalelab.errors import RunFailed
-from scalelab.results import link
+from scalelab.links import link
 from scalelab.results.format import Experiment, Point, WorkerKind
 from scalelab.results.points import maybe, select, step_s
 from scalelab.results.privacy import scrub
@@ -12,7 +12,7 @@ from scalelab.results.run import progress
 from scalelab.results.stats import NotMeasured
 from scalelab.studies import plans
 from scalelab.studies.study import Study
-from scalelab.timing import links
+from scalelab.timing import network
 from scalelab.timing.machine import worker_kind
 from scalelab.timing.pool import OutOfMemory, WorkerEnv, worker_pool
 from scalelab.timing.setting import Setting
@@ -91,10 +91,10 @@ def all_reduces(study: Study, message_bytes: int) -> list[Setting]:
     alone = Setting("no transport", self_contained("all-reduce"), all_reduce, batch=1, phases=False, **size)
     found = [gloo := alone.vary("Gloo, loopback TCP", workers=2, processes=True, backend="gloo")]
     if study.machine.gpus:
-        found.append(gloo.vary("NCCL, sockets", backend="nccl", env=links.nccl_sockets))
+        found.append(gloo.vary("NCCL, sockets", backend="nccl", env=network.nccl_sockets))
     if len(study.machine.gpus) > 1:  # on one card NCCL refuses two ranks of the same host, and only those can use these
-        found.append(gloo.vary("NCCL, without P2P", backend="nccl", env=links.nccl_shared_memory))
-        found.append(gloo.vary("NCCL, its own choice", backend="nccl", env=links.nccl_default))
+        found.append(gloo.vary("NCCL, without P2P", backend="nccl", env=network.nccl_shared_memory))
+        found.append(gloo.vary("NCCL, its own choice", backend="nccl", env=network.nccl_default))
     return [*found, alone]
 
 

@@ -2,22 +2,24 @@
 
 import time
 
-from scalelab.results.link import send_s
-from scalelab.strategies.job import Link, Worker
+from scalelab.links.link import over_tcp
+from scalelab.strategies.job import BucketHook, Worker
 from scalelab.timing.clock import Clock
 
 
-def emulated_link(worker: Worker, mbit_s: float) -> Link:
+def emulated_link(worker: Worker, mbit_s: float) -> BucketHook:
     """Buckets leave one at a time, while the backward pass goes on. The last waits for what is still to be sent.
 
     A wait in each bucket's callback would stop the backward pass, because NCCL runs those at once. The clock tells
     when a GPU really had each bucket, which can be long after Python handed it over.
     """
-    clock, queued_s = Clock(worker.stream), list[float]()
+    link = over_tcp(mbit_s)
+    clock = Clock(worker.stream)
+    queued_s: list[float] = []
 
     def send(message_bytes: float, last: bool) -> None:
         clock.mark("bucket")
-        queued_s.append(send_s(message_bytes, mbit_s))
+        queued_s.append(link.all_reduce_s(message_bytes))
         if last:
             worker.synchronize()
             left_s = queued_s[0]

@@ -9,7 +9,7 @@ from scalelab.results.format import Experiment, Machine, Point
 from scalelab.results.nccl import telling_lines
 from scalelab.results.points import traits
 from scalelab.results.privacy import scrub
-from scalelab.timing import links, mps, timeline
+from scalelab.timing import mps, network, timeline
 from scalelab.timing.devices import partition_size
 from scalelab.timing.machine import allowed_cpus
 from scalelab.timing.pool import OutOfMemory, Placement, Pool, Unavailable, WorkerEnv, worker_pool
@@ -75,9 +75,9 @@ def _placed(setting: Setting, pool: Pool, no_mps: str, partition_sms: int) -> Se
     if setting.kind == "partitions" and not (partition_sms and setting.workers <= 2 and not setting.processes):
         return setting.replace(skip="This needs a GPU that splits in two partitions, which one process drives.")
     if setting.link_mbit_s:
-        if why := "You asked for it." if setting.emulate_link else _lacks(pool, links.linked_namespaces):
+        if why := "You asked for it." if setting.emulate_link else _lacks(pool, network.linked_namespaces):
             return setting.replace(emulate_link=True, tags=setting.tags | {"emulated": why})
-        return setting.replace(env=links.linked_namespaces)
+        return setting.replace(env=network.linked_namespaces)
     if setting.cudnn_benchmark and setting.on_gpu:
         return setting.replace(env=_benchmarking)
     if setting.mps:

@@ -20,7 +20,7 @@ from scalelab.results.format import Sample
 from scalelab.strategies.job import Job, Placed, Worker, for_training, trainable
 from scalelab.timing.devices import worker_at
 from scalelab.timing.emulated_link import emulated_link
-from scalelab.timing.links import limit_link
+from scalelab.timing.network import limit_link
 from scalelab.timing.setting import Setting
 from scalelab.timing.timer import Timer
 from scalelab.workloads.batches import Batch, Fetcher, map_tensors, shuffled

@@ -12,7 +12,7 @@ import pytest
 
 from scalelab import workload
 from scalelab.results.nccl import telling_lines, transports
-from scalelab.timing import links, mps, remote
+from scalelab.timing import mps, network, remote
 from scalelab.timing.experiment import measure
 from scalelab.timing.pool import Unavailable
 from scalelab.timing.runner import Runner
@@ -24,7 +24,7 @@ from tests.timing.test_pool import gone
 
 def linked(pool):
     try:
-        return pool.at(links.linked_namespaces)
+        return pool.at(network.linked_namespaces)
     except Unavailable as reason:
         pytest.skip(str(reason))
 
@@ -35,12 +35,12 @@ def test_no_sync_and_float16_send_less_over_a_real_limited_link(pool):
         setting = remote._settings[0]
         runner = Runner(setting, remote._rank(), remote._group(setting))
         runner.run(2)
-        before = psutil.net_io_counters(pernic=True)[links.LINK].bytes_sent
+        before = psutil.net_io_counters(pernic=True)[network.LINK].bytes_sent
         runner.run(4)
-        limiter = subprocess.check_output([links._tool("tc"), "qdisc", "show", "dev", links.LINK], text=True)
+        limiter = subprocess.check_output([network._tool("tc"), "qdisc", "show", "dev", network.LINK], text=True)
         assert "tbf" in limiter and "rate 777Mbit" in limiter
-        assert set(psutil.net_if_addrs()) >= {"lo", links.LINK}
-        return (psutil.net_io_counters(pernic=True)[links.LINK].bytes_sent - before) / 4
+        assert set(psutil.net_if_addrs()) >= {"lo", network.LINK}
+        return (psutil.net_io_counters(pernic=True)[network.LINK].bytes_sent - before) / 4
 
     def gradients_sent(**options):
         ranks, given = {"processes": 2, "timeout_s": 200}, {"workers": 2, "link_mbit_s": 777, "micro_batches": 4}
@@ -53,7 +53,7 @@ def test_no_sync_and_float16_send_less_over_a_real_limited_link(pool):
     inside = linked(pool)
     sent = gradients_sent(), gradients_sent(no_sync=True), gradients_sent(half=True)
     assert sent == pytest.approx((4, 1, 2), rel=0.25)
-    assert links.LINK not in psutil.net_if_addrs()
+    assert network.LINK not in psutil.net_if_addrs()
 
     namespaces = set(inside.call(os.readlink, "/proc/self/ns/net", processes=2, timeout_s=200))
     assert len(namespaces | {str(Path("/proc/self/ns/net").readlink())}) == 3
@@ -64,7 +64,7 @@ def test_no_sync_and_float16_send_less_over_a_real_limited_link(pool):
 def test_a_killed_caller_leaves_no_namespace(pool):
     linked(pool)
     pool.close_envs()
-    code = "from scalelab.timing.links import *\nwith linked_namespaces():\n print(flush=True); input()"
+    code = "from scalelab.timing.network import *\nwith linked_namespaces():\n print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
         caller.stdout.readline()
         holders = [child.pid for child in psutil.Process(caller.pid).children()]
@@ -73,7 +73,7 @@ def test_a_killed_caller_leaves_no_namespace(pool):
 
 
 def test_without_iproute2_the_link_is_emulated_and_labelled(monkeypatch, untimed):
-    monkeypatch.setattr(links.shutil, "which", lambda *_, **__: None)
+    monkeypatch.setattr(network.shutil, "which", lambda *_, **__: None)
     [point] = measure([Setting("slow", workload("mlp"), workers=2, link_mbit_s=100)], CPU, "", 2, 1, 1).points
     assert point.tags["link_mbit_s"] == 100 and ("iproute2" in point.tags["emulated"] or sys.platform != "linux")
 
