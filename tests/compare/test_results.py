@@ -3,12 +3,13 @@
 import json
 import math
 import random
+from pathlib import Path
 
 import pytest
 from scipy import stats
 
 import scalelab
-from scalelab.compare.pairing import WORK, unpaired_ratio
+from scalelab.compare.rows import WORK, unpaired_ratio
 from scalelab.results import paths
 from scalelab.results.format import save_result
 from scalelab.results.paths import STUDIES
@@ -24,7 +25,7 @@ def compare(tmp_path):
     def run(a, b):
         for folder, result in (("before", a), ("after", b)):
             save_result(result, tmp_path / folder / f"{result.study}.json")
-        return scalelab.compare_results(tmp_path / "before", tmp_path / "after" / f"{b.study}.json")
+        return scalelab.compare_results(tmp_path / "before", tmp_path / "after")
 
     return run
 
@@ -41,8 +42,11 @@ def test_a_diagnosis_before_and_after_a_fix(compare):
     found = compare(stored(ONE, STARVED), stored(ONE, HEALTHY))
     [result] = (answer := found.as_dict())["results"]
     assert (answer["a"], answer["b"]) == ("before", "after")
-    assert answer["answer"].startswith("B is faster than A.") and "from input to scales-well" in answer["answer"]
-    assert result["overview"]["findings"] == {"a": "input-bound", "b": "none"}
+    assert (
+        answer["answer"].startswith("B on 2 CPU cores ran 3.00× faster than A")
+        and "from input to scales-well" in answer["answer"]
+    )
+    assert result["overview"]["verdict"] == {"a": "input", "b": "scales-well"} and "input adds" in result["overview"]
     assert list(found.table.outcome) == ["cannot tell", "faster"]
     assert found.table.ratio_low[1] < 3 < found.table.ratio_high[1] < 3.1
 
@@ -84,6 +88,35 @@ def test_settings_find_their_counterparts_in_any_order(compare, study):
     found = compare(a, b)
     assert list(found.table.ratio.dropna()) == pytest.approx([1] * found.table.ratio.count())
     assert not found.table.duplicated(["experiment", "setting"]).any() and "counterpart" not in str(found)
+
+
+def test_settings_pair_across_batches_and_machines_unless_those_are_swept(compare):
+    b = reference("gpu-sharing")
+    for point in b.experiments["many"].points:
+        point.global_batch *= 2
+        point.worker_kind = "cores"
+        point.tags["batch"] *= 2
+    assert "counterpart" not in str(compare(reference("gpu-sharing"), b))
+    b = reference("batch-lr")
+    for point in b.experiments["throughput"].points:
+        point.global_batch += 1
+    assert "throughput" not in set(compare(reference("batch-lr"), b).table.experiment)
+
+
+@pytest.mark.parametrize("tags", [[{}, {"amp": True}], [{"lr": 0.1}, {"lr": 0.2}], [{"batch": 1}, {"batch": 2}]])
+def test_namesakes_that_differ_in_one_tag_are_kept_apart(compare, tags):
+    result = reference("raft-split")
+    [point] = result.experiments["stages"].points
+    result.experiments["stages"].points = [point.model_copy(update={"tags": each}, deep=True) for each in tags]
+    slow_down(result.experiments["stages"].points[1:], 3)
+    assert list(compare(result, result).table.query("experiment == 'stages'").ratio) == pytest.approx([1, 1])
+
+
+@pytest.mark.parametrize(("commit", "ratios"), [("8b926ee", [0.18, 0.15]), ("18ee313", [2.22, 2.17])])
+def test_a_difference_that_an_earlier_version_stored_opens(commit, ratios):
+    difference = scalelab.load_answer(Path(__file__).parent / "stored" / f"{commit}.json")
+    assert list(difference.table.ratio) == pytest.approx(ratios, abs=0.01)
+    difference.show()
 
 
 def test_times_are_better_when_lower_and_targets_must_match(compare):

@@ -2,6 +2,7 @@ import inspect
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -10,6 +11,7 @@ import scalelab
 from scalelab.cli import cli
 from scalelab.results import paths
 from scalelab.results.format import save_result
+from scalelab.results.words import number
 from scalelab.studies import batch_lr, interconnect
 from tests.diagnose.test_causes import chain, stored
 from tests.explain.test_notebook import run_copy
@@ -89,22 +91,38 @@ def diagnosed(tmp_path, *times, **options):
 @pytest.mark.parametrize(
     ("one", "two", "lack"),
     [
-        ({"as is": 0.1, "replayed": 0.04}, chain(0.15, 0.04, 0.04, (0.04, 0.04), 0.04), "faster data loading"),
-        ({"as is": 0.1, "replayed": 0.1}, chain(0.15, 0.15, 0.15, (0.15, 0.15), 0.1), "more than 2 cores"),
+        ({"as is": 0.1, "replayed": 0.04}, chain(0.15, 0.04, 0.04, (0.04, 0.04), 0.04), "needs faster data loading"),
+        ({"as is": 0.1, "replayed": 0.1}, chain(0.15, 0.15, 0.15, (0.15, 0.15), 0.1), "needs more cores"),
     ],
 )
-def test_a_job_that_waits_for_input_or_cores_meets_its_nodes_ceiling(tmp_path, one, two, lack):
+def test_a_job_that_waits_for_input_or_cores_may_gain_nothing_from_a_full_node(tmp_path, one, two, lack):
     answer, measured, node, last = diagnosed(tmp_path, one, two)
     assert measured["samples_per_s"] == pytest.approx(20 / 0.15, rel=0.001)
-    assert node["samples_per_s"] < 1.4 * measured["samples_per_s"] and last["efficiency"] < 0.25 and lack in answer
+    assert node["low"] < measured["samples_per_s"] and node["at_most"]
+    assert lack in answer and f"as little as {number(last['low'])}" in answer and "doubling" not in answer
 
 
-def test_stragglers_grow_with_the_count_unless_one_rank_is_always_late(tmp_path):
-    one = {"as is": 0.1, "replayed": 0.1}
-    _, two, eight, last = diagnosed(tmp_path, one, chain(0.105, 0.105, 0.105, (0.1, 0.1), 0.1))
-    assert [row["step_s"] for row in (two, eight, last)] == pytest.approx([0.105, 0.112, 0.127], abs=0.001)
-    _, two, _, last = diagnosed(tmp_path, one, chain(0.13, 0.13, 0.13, (0.1, 0.13), 0.1))
-    assert last["step_s"] == pytest.approx(two["step_s"], rel=0.001) and last["at_most"]
+def test_one_worker_that_waits_for_input_is_warned_of(tmp_path):
+    answer, _, node, _ = diagnosed(tmp_path, {"as is": 0.1, "replayed": 0.04}, {})
+    assert "needs faster data loading" in answer and "doubling" not in answer and node["low"] < 100
+
+
+def test_a_measured_slowdown_stays_and_nothing_is_added_to_it(tmp_path):
+    times = {"as is": 0.1, "replayed": 0.1}, chain(0.13, 0.13, 0.13, (0.1, 0.13), 0.1)
+    _, two, _, last = diagnosed(tmp_path, *times)
+    assert (two["step_s"], last["step_s"]) == pytest.approx((0.13, 0.13), rel=0.001) and last["at_most"]
+
+
+def test_a_node_that_is_slower_than_one_worker_leaves_that_worker_its_step():
+    _, rows = forecast(grad_mb=0, node_samples_per_s=25, workers=[1, 2])
+    assert [(row["samples_per_s"], row["efficiency"]) for row in rows.values()] == [(50, 1), (25, 0.25)]
+
+
+@pytest.mark.parametrize(("commit", "said"), [("8b926ee", "waits for its input"), ("18ee313", "needs faster data")])
+def test_a_forecast_that_an_earlier_version_stored_opens_with_its_warning(commit, said):
+    answer = scalelab.load_answer(Path(__file__).parent / "stored" / f"{commit}.json")
+    assert said in " ".join(str(answer).split())
+    answer.show()
 
 
 def test_ranks_that_share_a_card_say_nothing_of_a_node(tmp_path):

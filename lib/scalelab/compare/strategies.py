@@ -1,12 +1,13 @@
 """`compare_strategies`: the reader's own model and data under each strategy."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pandas as pd
-from pydantic import Field
+from pydantic import BaseModel, BeforeValidator, Field
 from torch import Tensor, nn
 
 from scalelab import strategies as ways
@@ -19,22 +20,28 @@ from scalelab.results import points as read
 from scalelab.results.findings import busy_machine
 from scalelab.results.format import Result, new_result, save_result
 from scalelab.results.paths import PathLike
+from scalelab.results.privacy import shareable
+from scalelab.results.stats import exact
 from scalelab.results.table import table
 from scalelab.results.words import interval, sentences
-from scalelab.studies.parameters import COMMON, checked
 from scalelab.studies.runs import report_result
 from scalelab.timing.experiment import measure
 from scalelab.timing.machine import describe_machine, worker_counts
 from scalelab.timing.setting import Setting
 from scalelab.workloads.recipe import workload
 
-EXPERIMENT, BLOCK_S = "strategies", 0.05
-ARGUMENTS = COMMON | {
-    "batch": types.Count,
-    "workers": types.WorkerCounts,
-    "scaling": Literal["weak", "strong"],
-    "strategies": Annotated[list[Literal["loop", "threads", "dataparallel", "ddp"]], types.Listed, Field(min_length=1)],
-}
+EXPERIMENT = "strategies"
+
+
+class _Arguments(BaseModel, allow_inf_nan=False):
+    batch: types.Count
+    workers: types.WorkerCounts | None
+    scaling: Literal["weak", "strong"]
+    strategies: Annotated[list[Literal["loop", "threads", "dataparallel", "ddp"]], types.Listed, Field(min_length=1)]
+    device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(lambda name: str(name).removesuffix(":0"))]
+    rounds: types.Repeats
+    timeout_s: types.Seconds
+    block_s: float = 0.05
 
 
 def compare_strategies(
@@ -60,25 +67,20 @@ def compare_strategies(
     loss: called as loss(model(input), target), and a mean over the batch. The default is cross-entropy.
     optimizer: a function from parameters to an optimizer. The default is SGD with momentum.
     """
-    machine = describe_machine(device)
-    given: dict[str, Any] = {"batch": batch, "workers": worker_counts(machine, 4) if workers is None else workers}
-    given |= {"scaling": scaling, "strategies": strategies, "device": device, "rounds": rounds, "timeout_s": timeout_s}
-    p = checked(
-        given | {"block_s": BLOCK_S, "data": data if isinstance(data, str | Path) else None},
-        ARGUMENTS,
-        "compare_strategies",
-    )
-    one = Setting("single", workload(model, data, loss=loss, optimizer=optimizer), batch=p["batch"])
-    many = one.vary(tags={"scaling": scaling}, **{"batch" if scaling == "weak" else "global_batch": p["batch"]})
-    names = dict.fromkeys(p["strategies"])
-    settings = [
-        one,
-        *(many.vary(name, strategy=getattr(ways, name), workers=n) for name in names for n in p["workers"][1:]),
-    ]
-    result = new_result("own-model", "custom", {name: value for name, value in p.items() if value is not None}, machine)
+    given = types.validated(_Arguments, locals(), "compare_strategies")
+    machine = describe_machine(given.device)
+    given.workers = given.workers or worker_counts(machine, 4)
+    one = Setting("single", workload(model, data, loss=loss, optimizer=optimizer), batch=given.batch)
+    many = one.vary(tags={"scaling": scaling}, **{"batch" if scaling == "weak" else "global_batch": given.batch})
+    settings = [one]
+    for name in dict.fromkeys(given.strategies):
+        settings += [many.vary(name, getattr(ways, name), workers=count) for count in given.workers[1:]]
+    result = new_result("own-model", "custom", given.model_dump(), machine)
+    if isinstance(data, str | Path):
+        result.parameters["data"] = shareable(data)
     try:
         result.experiments[EXPERIMENT] = measure(
-            settings, machine, "Comparing strategies", p["rounds"], BLOCK_S, p["timeout_s"]
+            settings, machine, "Comparing strategies", given.rounds, given.block_s, given.timeout_s
         )
     except RunFailed as failure:
         failure.add_note("If only one strategy refuses this model, leave it out of `strategies`.")
@@ -90,16 +92,15 @@ class Comparison:
     """Made by `compare_strategies`. Displays as a table and two plots in a notebook, and prints as text."""
 
     def __init__(self, result: Result) -> None:
-        self.result, self._runs = result, result.experiments[EXPERIMENT]
-        self._gains = [read.maybe(read.speedup, point, read.pick(self._runs, "single")) for point in self._runs.points]
+        self.result = result
+        self._runs = result.experiments[EXPERIMENT]
+        self._gains = [read.maybe(read.speedup, point, self._runs.points[0]) for point in self._runs.points]
 
     @property
     def table(self) -> pd.DataFrame:
         """One row per setting, with its speed-up over one worker and that ratio's 95% interval."""
-        ends = {"speedup": "value", "speedup_low": "low", "speedup_high": "high"}
-        return table(self._runs).assign(
-            **{name: [gain and getattr(gain, end) for gain in self._gains] for name, end in ends.items()}
-        )
+        speedups = pd.DataFrame((gain or exact(math.nan)).columns("speedup") for gain in self._gains)
+        return table(self._runs).join(speedups)
 
     def save(self, path: str | Path) -> None:
         """Write the raw samples as a result file."""
@@ -112,29 +113,22 @@ class Comparison:
     def _overview(self) -> pd.DataFrame:
         rows = []
         for point, gain in zip(self._runs.points, self._gains, strict=True):
-            rate = read.maybe(read.samples_per_s, point)
+            row = {"strategy": point.name, "workers": point.workers, "global batch": point.global_batch}
+            if gain:
+                row["samples/s"] = interval(read.samples_per_s(point))
+                row["speed-up"] = interval(gain, "×")
             outcome = ["cannot tell", "faster", "slower"][gain.side_of(1)] if gain else point.note
-            rows.append(
-                {
-                    "strategy": point.name,
-                    "workers": point.workers,
-                    "global batch": point.global_batch,
-                    "samples/s": interval(rate) if rate else "",
-                    "speed-up": interval(gain, "×") if gain and point.workers > 1 else "",
-                    "against one worker": "" if gain and point.workers == 1 else outcome,
-                }
-            )
-        return pd.DataFrame(rows)
+            rows.append(row | {"against one worker": "" if gain and point.workers == 1 else outcome})
+        return pd.DataFrame(rows).fillna("")
 
     def _said(self) -> list[str]:
-        points, one = self._runs.points, read.select(self._runs, "single")
-        widest = read.select(self._runs, workers=max(point.workers for point in points))
-        shared = "these workers share one device, so they can gain only what one worker leaves idle"
-        said = sentences(
-            *(partial(statement, point, one, points) for point in widest),
-            lambda: "" if all(map(read.adds_compute, widest)) else shared,
-        )
-        return said + [f"{f.message} {f.remedy}" for f in busy_machine(self.result.experiments, self.result.machine)]
+        points = self._runs.points
+        widest = read.select(self._runs, workers=points[-1].workers)
+        said = sentences(*(partial(statement, point, points[:1], points) for point in widest))
+        if not all(map(read.adds_compute, widest)):
+            said.append("These workers share one device, so they can gain only what one worker leaves idle.")
+        busy = busy_machine(self.result.experiments, self.result.machine)
+        return said + [f"{finding.message} {finding.remedy}" for finding in busy]
 
     def _ipython_display_(self) -> None:
         display.show_html(display.bullets(self._said()) + display.table_html(self._overview()), repr(self))
