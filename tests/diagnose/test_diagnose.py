@@ -17,8 +17,8 @@ from scalelab.diagnose import launch
 from scalelab.diagnose.cluster import Cluster
 from scalelab.diagnose.rounds import Rounds
 from scalelab.diagnose.wire import SETTINGS
+from scalelab.timing.environments import Unavailable
 from scalelab.timing.network import SUBNET, linked_namespaces
-from scalelab.timing.pool import Unavailable
 from tests.helpers import without_pictures
 
 pytestmark = pytest.mark.slow

@@ -75,6 +75,20 @@ def test_inputs_from_results_and_files(tmp_path):
     assert found.critical_batch == batch_lr.critical_batch(rules)[0].value
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hello", "not the plain text of an nccl-tests table"),
+        ("8 2 float sum -1 40.0 0.00 0.00", "with a large message"),
+        ("# Rank 0 Pid 1 on a device 0\n100000000 1 float sum -1 5000 20.00 30.00", "run on one host"),
+    ],
+)
+def test_nccl_tests_output_that_shows_no_link_between_nodes_is_refused(tmp_path, text, message):
+    (tmp_path / "tests.txt").write_text(text)
+    with pytest.raises(scalelab.BadInput, match=message):
+        forecast(inter=tmp_path / "tests.txt")
+
+
 def test_a_full_nodes_rate_is_the_ceiling_of_its_workers():
     answer, rows = forecast(gpus_per_node=8, grad_mb=0, node_samples_per_s=150, workers=[2, 4, 8, 32])
     assert [row["samples_per_s"] for row in rows.values()] == pytest.approx([100, 150, 150, 600])

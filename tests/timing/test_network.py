@@ -13,8 +13,8 @@ import pytest
 from scalelab import workload
 from scalelab.results.nccl import telling_lines, transports
 from scalelab.timing import mps, network, remote
+from scalelab.timing.environments import Unavailable
 from scalelab.timing.experiment import measure
-from scalelab.timing.pool import Unavailable
 from scalelab.timing.runner import Runner
 from scalelab.timing.setting import Setting
 from scalelab.timing.timeline import overlap, read_kernels, window

@@ -19,8 +19,7 @@ from scalelab.timing.machine import describe_machine
 from scalelab.timing.rounds import run_rounds
 from scalelab.timing.runner import batches, index_batches
 from scalelab.timing.setting import Setting
-from scalelab.timing.training import _evaluate, _scheduled, noise_scale, train, try_rates
-from scalelab.workloads.own import with_test_set
+from scalelab.timing.training import _evaluate, _scheduled, noise_scale, train, try_rates, with_test_set
 from tests import helpers
 
 CPU = Worker(torch.device("cpu"))

@@ -104,7 +104,8 @@ def judge(a: Result, b: Result, experiment: str, pair: Pair) -> Row:
         rise = unpaired_ratio(values["B"], values["A"])
         row.ratio = rise if row.unit == "samples/s" else rise.inverse()
 
-    if work := _other_work(a, b, experiment, pair):
+    work = _other_work(a, b, experiment, pair)
+    if work:
         row.outcome = "different work"
         notes.append(f"They differ in {', '.join(work)}.")
     elif row.ratio and row.ratio.side_of(1) and not notes:

@@ -71,10 +71,12 @@ def compare_strategies(
     machine = describe_machine(given.device)
     given.workers = given.workers or worker_counts(machine, 4)
     one = Setting("single", workload(model, data, loss=loss, optimizer=optimizer), batch=given.batch)
-    many = one.vary(tags={"scaling": scaling}, **{"batch" if scaling == "weak" else "global_batch": given.batch})
+    many = one.vary(tags={"scaling": scaling})
+    if scaling == "strong":
+        many = many.vary(global_batch=given.batch)
     settings = [one]
     for name in dict.fromkeys(given.strategies):
-        settings += [many.vary(name, getattr(ways, name), workers=count) for count in given.workers[1:]]
+        settings += [many.vary(name, strategy=getattr(ways, name), workers=count) for count in given.workers[1:]]
     result = new_result("own-model", "custom", given.model_dump(), machine)
     if isinstance(data, str | Path):
         result.parameters["data"] = shareable(data)

@@ -77,7 +77,8 @@ def _of_diagnoses(a: Result, b: Result) -> Iterator[str]:
         "the models' sizes differ": ours.facts.get("grad_bytes") != theirs.facts.get("grad_bytes"),
         "without a DataLoader, samples were counted along the first axis": "no-loader" in ours.notes | theirs.notes,
     }
-    if seen := "; ".join(filter(signs.get, signs)):
+    seen = "; ".join(filter(signs.get, signs))
+    if seen:
         yield f"Check that a sample is the same work in both: {seen}."
     if before.verdict == after.verdict:
         yield f"The verdict stays {after.verdict}."
@@ -87,15 +88,18 @@ def _of_diagnoses(a: Result, b: Result) -> Iterator[str]:
 
 def _of_settings(rows: list[Row]) -> Iterator[str]:
     counts = Counter(row.outcome for row in rows)
-    if fair := [row.ratio.value for row in rows if row.ratio and not row.note]:
+    fair = [row.ratio.value for row in rows if row.ratio and not row.note]
+    if fair:
         clear = " and ".join(f"{outcome} in {counts[outcome]}" for outcome in ("faster", "slower") if counts[outcome])
         yield f"B is {clear or 'not clearly faster or slower in any'} of {plural(len(fair), 'comparable setting')}."
         yield f"The median is {number(statistics.median(fair))}× A's speed."
     else:
         yield "We cannot tell which is faster. No setting can be fairly compared."
-    if drifting := counts["may be drift"]:
+    drifting = counts["may be drift"]
+    if drifting:
         yield f"In {drifting}, they differ, but maybe only by the {DRIFT}× that two runs can drift apart."
-    if other := counts["different work"]:
+    other = counts["different work"]
+    if other:
         yield f"In {plural(other, 'setting')}, they did different work: measure both with the same parameters."
 
 
@@ -104,7 +108,8 @@ def _cautions(a: Result, b: Result, paired: int) -> Iterator[str]:
         yield "A result names only the class of your model, so check that both timed the same one."
     for name, theirs in b.experiments.items():
         code = theirs.notes.get("source", ""), inputs(theirs, "variables") | inputs(theirs, "modules")
-        if name in a.experiments and (changed := changes(a.experiments[name], *code, a.parameters)):
+        changed = changes(a.experiments[name], *code, a.parameters) if name in a.experiments else []
+        if changed:
             yield f"In “{name}”, {', '.join(changed)} changed from A to B. Check that a sample is the same work."
     if a.study == "interconnect" and not (a.parameters.get("link_mbit_s") and b.parameters.get("link_mbit_s")):
         yield "Each run chooses its own link rates, and only equal ones are paired. -p link_mbit_s fixes them."
@@ -115,5 +120,6 @@ def _cautions(a: Result, b: Result, paired: int) -> Iterator[str]:
             yield f"{side} is a smoke run, which only checks that everything runs."
         if repeats_samples(result):
             yield f"{side}'s workers repeat each other's samples, so only one worker's share of them is counted."
-        if alone := sum(len(compared_points(result, name)) for name in result.experiments) - paired:
+        alone = sum(len(compared_points(result, name)) for name in result.experiments) - paired
+        if alone:
             yield f"Left out for want of a counterpart: {plural(alone, 'setting')} of {side}."

@@ -29,7 +29,8 @@ def forecast(**given: Any) -> Any:
     from scalelab.forecast.forecast import forecast_scaling
 
     for name in ("intra", "inter"):
-        if (typed := given.pop(f"{name}_gbytes_s")) is not None:
+        typed = given.pop(f"{name}_gbytes_s")
+        if typed is not None:
             if given[name]:
                 raise BadInput(f"Give --{name} or --{name}-gbytes-s, and not both.")
             given[name] = typed

@@ -100,7 +100,8 @@ def forecast_scaling(
     elif given.fewest_steps:
         raise BadInput("`fewest_steps` needs `critical_batch`.")
     scenario.workers = given.workers or scenario.doublings()[1:] or [2]
-    if obstacle := scenario.obstacle(max(scenario.workers)):
+    obstacle = scenario.obstacle(max(scenario.workers))
+    if obstacle:
         raise BadInput(obstacle)
     if given.node_samples_per_s:
         _measure_node(scenario, given.node_samples_per_s)

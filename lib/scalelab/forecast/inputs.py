@@ -92,7 +92,8 @@ def _fitted_link(path: Path, within_node: bool) -> Link:
     runs = _result(path, "interconnect", "all-reduce").experiments["all-reduce"]
     links = []
     for name in interconnect.transport_names(runs):
-        if (within_node or re.search("socket|TCP", name)) and (fit := maybe(interconnect.fitted, runs, name)):
+        fit = maybe(interconnect.fitted, runs, name)
+        if fit and (within_node or re.search("socket|TCP", name)):
             source = f"“{name}” in an interconnect result, measured on one machine"
             links.append(Link(gbytes_s=fit[1].value / 1e9, latency_s=fit[0].value, source=source))
     if not links:
@@ -137,7 +138,8 @@ def read_diagnosis(given: PathLike) -> DiagnosedJob:
         raise BadInput(f"{given} was measured while other programs used {breakdown.busy}. Diagnose again.")
     if not one or not experiment.facts["batch_known"]:
         raise BadInput(f"{given} has no step of one worker with a known batch: diagnose one worker too.")
-    if sharding := experiment.notes.get("sharding"):
+    sharding = experiment.notes.get("sharding")
+    if sharding:
         raise BadInput(f"{given} is of a script under {sharding}, and the forecast models only DDP.")
 
     curve = {float(one.global_batch): causes.mean_step(one).value}

@@ -79,7 +79,8 @@ class Scenario(Stored):
 
     def all_reduce_s(self, workers: int) -> float:
         """One ring through all the workers, at the pace of its slowest link."""
-        transfer_s = delay_s = 0.0
+        transfer_s = 0.0
+        delay_s = 0.0
         nodes = math.ceil(workers / self.gpus_per_node)
         for link, ends in ((self.intra, min(workers, self.gpus_per_node)), (self.inter, nodes)):
             if link and ends > 1:
@@ -122,7 +123,8 @@ class Scenario(Stored):
 
         one_batch = self.global_batch or batch
         one_s = self.computing_s(1)
-        sooner = to_accuracy_s = None
+        sooner = None
+        to_accuracy_s = None
         if self.critical_batch:  # steps = fewest × (1 + critical / batch), as the batch-lr study fits it
             per_fewest_s = (1 + self.critical_batch / global_batch) * step_s
             sooner = (1 + self.critical_batch / one_batch) * one_s / per_fewest_s

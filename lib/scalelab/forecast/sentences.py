@@ -26,7 +26,8 @@ def answer(scenario: Scenario) -> str:
 
     gains = scenario.gains()
     would = "would reach the target accuracy" if scenario.critical_batch else "would train"
-    if point := scenario.diminishing_returns():
+    point = scenario.diminishing_returns()
+    if point:
         gain = gains[point]
         doubled = f"only {math.floor(100 * gain) / 100:.2f}× faster" if gain >= 1 else f"{1 / gain:.2f}× slower"
         said += f" Returns diminish at {plural(point, 'worker')}: twice as many {would} {doubled}."

@@ -3,6 +3,6 @@
 from scalelab import _on_first_use
 
 _HOMES = dict.fromkeys(("single", "loop", "threads", "dataparallel", "ddp"), "parallel")
-_HOMES |= {"many_models": "many.methods", "all_reduce": "exchange"}
+_HOMES |= {"many_models": "many.strategy", "all_reduce": "collectives"}
 __all__ = list(_HOMES)
 __getattr__ = _on_first_use(__name__, _HOMES)

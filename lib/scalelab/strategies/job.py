@@ -101,7 +101,7 @@ class Job:
         return [work(0)] + [future.result() for future in futures]
 
     def shard(self, batch: Batch, index: int) -> Batch:
-        return own[index] if (own := getattr(batch, "shards", ())) else shard(batch, index, len(self.workers))
+        return batch.shards[index] if isinstance(batch, Placed) else shard(batch, index, len(self.workers))
 
     def backpropagate(self, model: Any, batch: Batch, index: int = 0, mark: Any = None) -> None:
         """Copy, forward and backward on one worker. Only the first marks its phases, unless `mark` is given."""
@@ -120,7 +120,8 @@ class Job:
 
     def average_and_update(self, gradients: list[Any] | None = None) -> None:
         """Average the replicas' gradients on the first worker, update there, and send the new weights back."""
-        (first, *others), weights = self.workers, self.weights
+        first, *others = self.workers
+        weights = self.weights
         for worker in others:
             first.wait_for(worker)
         for weight, *parts in zip(weights[0], *gradients or ([w.grad for w in own] for own in weights), strict=True):

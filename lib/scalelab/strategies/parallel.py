@@ -70,14 +70,14 @@ def ddp(
     """A process per worker. Gradients are all-reduced in every backward pass, or with `no_sync` in the last alone."""
     model = nn.parallel.DistributedDataParallel(job.model, process_group=job.group, bucket_cap_mb=bucket_mb)
 
-    def exchange(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def all_reduce(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         reduced = (fp16_compress_hook if half else allreduce_hook)(group, bucket)
         if job.on_bucket:
             job.on_bucket(bucket.buffer().nbytes / (2 if half else 1), bucket.is_last())
         return reduced
 
     if half or job.on_bucket:
-        model.register_comm_hook(job.group, exchange)
+        model.register_comm_hook(job.group, all_reduce)
     return _accumulating(job, model, micro_batches, _marks_under_ddp(job), model.no_sync if no_sync else nullcontext)
 
 
@@ -85,7 +85,8 @@ def _marks_under_ddp(job: Job) -> Callable[[str], None]:
     """DDP's backward() returns after the all-reduce. What follows the last gradient is sync that was not hidden."""
     if job.mark is no_mark:
         return no_mark
-    weights, arrivals = job.weights[0], itertools.count(1)
+    weights = job.weights[0]
+    arrivals = itertools.count(1)
     for weight in weights:
         weight.register_post_accumulate_grad_hook(
             lambda _: job.mark("backward") if next(arrivals) % len(weights) == 0 else None

@@ -85,7 +85,7 @@ def gradient_bytes(study: Study, net: Workload) -> int:
 
 def all_reduces(study: Study, message_bytes: int) -> list[Setting]:
     """One all-reduce between two processes over each transport that this machine offers, and the same with none."""
-    from scalelab.strategies.exchange import all_reduce
+    from scalelab.strategies.collectives import all_reduce
 
     size: dict[str, Any] = {"message_bytes": message_bytes, "tags": {"message_bytes": message_bytes}}
     alone = Setting("no transport", self_contained("all-reduce"), all_reduce, batch=1, phases=False, **size)

@@ -21,7 +21,8 @@ class Clock:
             return
         if len(self._events) == len(self.marks):
             self._events.append(torch.cuda.Event(enable_timing=True))
-        (event := self._events[len(self.marks)]).record(self.stream)
+        event = self._events[len(self.marks)]
+        event.record(self.stream)
         self.marks.append((phase, event))
 
     def spans(self) -> list[tuple[Any, float]]:

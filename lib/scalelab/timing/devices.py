@@ -9,7 +9,7 @@ from scalelab.results.format import CPU_KINDS, WorkerKind
 from scalelab.strategies.job import Worker
 
 PARTITIONS = 2
-SM_GRANULE = 8  # Hopper hands out multiprocessors in eights, and that suits earlier cards too
+SM_GRANULE = 8  # Hopper hands out multiprocessors in eights, and that suits earlier GPUs too
 
 
 @cache
@@ -24,7 +24,7 @@ def worker_at(kind: WorkerKind, index: int) -> Worker:
 
 
 def partition_size() -> int:
-    """The multiprocessors in each partition, or 0 where the card or its driver cannot be partitioned."""
+    """The multiprocessors in each partition, or 0 where the GPU or its driver cannot be partitioned."""
     try:
         return _partitions()[0]
     except (ImportError, AttributeError, RuntimeError):

@@ -1,7 +1,5 @@
 """Measures a list of settings: finds each its place on this machine, times them, and takes what else they ask for."""
 
-from collections import Counter
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from scalelab.errors import BadInput, RunFailed
@@ -11,8 +9,9 @@ from scalelab.results.points import traits
 from scalelab.results.privacy import scrub
 from scalelab.timing import mps, network, timeline
 from scalelab.timing.devices import partition_size
+from scalelab.timing.environments import Unavailable, with_variables
 from scalelab.timing.machine import allowed_cpus
-from scalelab.timing.pool import OutOfMemory, Placement, Pool, Unavailable, WorkerEnv, worker_pool
+from scalelab.timing.pool import OutOfMemory, Pool, worker_pool
 from scalelab.timing.rounds import run_rounds
 from scalelab.timing.setting import Setting
 
@@ -25,9 +24,10 @@ def measure(
     if not given or not all(isinstance(each, Setting) for each in given):
         raise BadInput(f"{title} must yield one or more Settings, and nothing else.")
     settings = [each.on(machine) for each in given]
-    [(twin, count)] = Counter(frozenset(traits(each.as_point()).items()) for each in settings).most_common(1)
-    if count > 1:
-        raise BadInput(f"{count} settings called “{dict(twin)['name']}” look alike. Give each its own name or tags.")
+    looks = [traits(each.as_point()) for each in settings]
+    for look in looks:
+        if looks.count(look) > 1:
+            raise BadInput(f"Several settings called “{look['name']}” look alike. Give each its own name or tags.")
     with worker_pool() as pool:
         wanted = [each for each in settings if not each.skip]
         facts = {"allowed_cores": len(allowed_cpus())} if len(allowed_cpus()) > machine.cores else {}
@@ -45,28 +45,34 @@ def measure(
     return experiment
 
 
-def _lacks(pool: Pool, env: WorkerEnv) -> str:
-    """Open an environment. Returns why this machine cannot, or nothing."""
-    try:
-        pool.at(env)
-    except Unavailable as reason:
-        return scrub(str(reason))
-    return ""
+def _last_line(failure: RunFailed) -> str:
+    return scrub(str(failure).splitlines()[-1])
 
 
 def _no_mps(pool: Pool, timeout_s: float) -> str:
-    if reason := _lacks(pool, mps.private_mps):
-        return reason
     try:
         [joined] = pool.at(mps.private_mps).call(mps.joined_mps, timeout_s=timeout_s)
+    except Unavailable as reason:
+        return scrub(str(reason))
     except RunFailed as failure:
-        return f"A worker could not use MPS: {scrub(str(failure).splitlines()[-1])}"
+        return f"A worker could not use MPS: {_last_line(failure)}"
     return "" if joined else "No MPS server answered the workers."
 
 
-def _benchmarking() -> AbstractContextManager[Placement]:
-    """Workers apart. A process keeps the kernel that cuDNN first chose for a shape, in whichever mode it chose."""
-    return nullcontext(lambda rank: ([], {}))
+# Workers apart. A process keeps the kernel that cuDNN first chose for a shape, in whichever mode it chose.
+_BENCHMARKING = with_variables(lambda rank: {})
+
+
+def _limited(setting: Setting, pool: Pool) -> Setting:
+    """Over a real limited link where the machine allows one, and else over an emulated one."""
+    why = "You asked for it."
+    if not setting.emulate_link:
+        try:
+            pool.at(network.linked_namespaces)
+            return setting.replace(env=network.linked_namespaces)
+        except Unavailable as reason:
+            why = scrub(str(reason))
+    return setting.replace(emulate_link=True, tags=setting.tags | {"emulated": why})
 
 
 def _placed(setting: Setting, pool: Pool, no_mps: str, partition_sms: int) -> Setting:
@@ -75,11 +81,9 @@ def _placed(setting: Setting, pool: Pool, no_mps: str, partition_sms: int) -> Se
     if setting.kind == "partitions" and not (partition_sms and setting.workers <= 2 and not setting.processes):
         return setting.replace(skip="This needs a GPU that splits in two partitions, which one process drives.")
     if setting.link_mbit_s:
-        if why := "You asked for it." if setting.emulate_link else _lacks(pool, network.linked_namespaces):
-            return setting.replace(emulate_link=True, tags=setting.tags | {"emulated": why})
-        return setting.replace(env=network.linked_namespaces)
+        return _limited(setting, pool)
     if setting.cudnn_benchmark and setting.on_gpu:
-        return setting.replace(env=_benchmarking)
+        return setting.replace(env=_BENCHMARKING)
     if setting.mps:
         return setting.replace(env=mps.private_mps, skip=no_mps)
     return setting.replace(env=mps.without_mps) if setting.mps is False and setting.on_gpu else setting
@@ -94,8 +98,9 @@ def _add_extras(setting: Setting, point: Point, pool: Pool, timeout_s: float) ->
     except OutOfMemory:
         point.note = "It was timed, but its further facts ran out of memory."
     try:
-        if setting.timeline and (kernels := pool.call(timeline.profiled_kernels, setting, timeout_s=timeout_s)[0]):
+        kernels = setting.timeline and pool.call(timeline.profiled_kernels, setting, timeout_s=timeout_s)[0]
+        if kernels:
             point.facts |= timeline.overlap(kernels)
             point.kernels = timeline.window(kernels, TIMELINE_US)
     except RunFailed as failure:  # some clusters forbid profiling
-        point.note = f"The profiler failed: {scrub(str(failure).splitlines()[-1])}"
+        point.note = f"The profiler failed: {_last_line(failure)}"

@@ -12,7 +12,8 @@ import psutil
 from scalelab.errors import BadInput
 from scalelab.results.format import Gpu, Machine, WorkerKind
 
-CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def allowed_cpus() -> list[int]:
@@ -36,8 +37,8 @@ def _cgroup_numbers(root: Path, membership: Path, *choices: str) -> Iterator[lis
 
 def cgroup_quota(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float | None:
     """The tightest CPU quota, in cores."""
-    found = _cgroup_numbers(root, membership, "cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")
-    return min((quota / period for quota, period in found if quota > 0), default=None)
+    quotas = _cgroup_numbers(root, membership, "cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")
+    return min((quota / period for quota, period in quotas if quota > 0), default=None)
 
 
 def usable_cores() -> int:
@@ -54,7 +55,7 @@ def gpu_count() -> int:
     import torch  # here, because what draws a stored result has no torch
 
     if torch.cuda.is_available():
-        torch.cuda.init()  # until then torch counts with NVML, which sees cards where MIG offers one instance
+        torch.cuda.init()  # until then torch counts with NVML, which sees GPUs where MIG offers one instance
     return torch.cuda.device_count() if torch.cuda.is_initialized() else 0
 
 
@@ -65,13 +66,16 @@ def describe_machine(device: str = "auto") -> Machine:
     count = gpu_count() if device != "cpu" else 0
     if device == "cuda" and not count:
         raise BadInput("device is cuda, but torch sees no CUDA GPU on this machine.")
-    cards = [torch.cuda.get_device_properties(index) for index in range(count)]
+    gpus = [
+        Gpu(name=gpu.name, memory_bytes=gpu.total_memory, multiprocessors=gpu.multi_processor_count)
+        for gpu in map(torch.cuda.get_device_properties, range(count))
+    ]
     return Machine(
         system=f"{platform.system()} {platform.machine()}",
         cpu=_cpu_name(),
         cores=usable_cores(),
         memory_bytes=usable_memory_bytes(),
-        gpus=[Gpu(name=c.name, memory_bytes=c.total_memory, multiprocessors=c.multi_processor_count) for c in cards],
+        gpus=gpus,
         python=platform.python_version(),
         torch=str(torch.__version__),
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-# Cached blocks above this share of a card go back to the driver after a block, so that other settings fit.
+# Cached blocks above this share of a GPU go back to the driver after a block, so that other settings fit.
 CACHE_SHARE = 0.25
 
 
@@ -37,7 +37,8 @@ def watch_process() -> Callable[[], int] | None:
 
 def gpu_used_bytes() -> int:
     """What all processes hold of the first GPU, once this one has a context there and has run a matrix product."""
-    (ones := torch.ones(8, 8, device="cuda")).mm(ones).sum().item()
+    ones = torch.ones(8, 8, device="cuda")
+    ones.mm(ones).sum().item()
     free, total = torch.cuda.mem_get_info()
     return total - free
 

@@ -1,4 +1,4 @@
-"""Worker environments with and without NVIDIA's Multi-Process Service. Neither changes any setting of the card."""
+"""Worker environments with and without NVIDIA's Multi-Process Service. Neither changes any setting of the GPU."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from scalelab.timing.pool import Placement, Unavailable
+from scalelab.timing.environments import Placement, Unavailable, held
 
 CONTROL = "nvidia-cuda-mps-control"
 # The shell waits on our pipe, so the daemon is stopped however scalelab ends. $0 is the control program.
@@ -32,7 +32,8 @@ rm -rf -- "$CUDA_MPS_PIPE_DIRECTORY"
 
 def _control() -> str:
     beside_driver = str(Path(shutil.which("nvidia-smi") or "/usr/bin/nvidia-smi").parent)
-    if path := shutil.which(CONTROL) or shutil.which(CONTROL, path=beside_driver):
+    path = shutil.which(CONTROL) or shutil.which(CONTROL, path=beside_driver)
+    if path:
         return path
     raise Unavailable(f"MPS needs {CONTROL}, which comes with NVIDIA's Linux driver and is missing here.")
 
@@ -52,24 +53,12 @@ def without_mps() -> Iterator[Placement]:
 @contextmanager
 def private_mps() -> Iterator[Placement]:
     """A daemon that only our workers can find."""
-    control, gpu, folder = _control(), _first_gpu(), tempfile.mkdtemp(prefix="scalelab-")
-    additions = gpu | {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
-    with subprocess.Popen(
-        ["sh", "-c", KEEPER, control],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | additions,
-        start_new_session=True,
-    ) as keeper:
-        assert keeper.stdin and keeper.stdout
-        try:
-            if (said := keeper.stdout.readline().strip()) != "ready":
-                raise Unavailable(f"The MPS daemon did not start ({said}).")
-            yield lambda rank: ([], additions)
-        finally:  # Popen alone would not wait after Ctrl-C
-            keeper.stdin.close()
-            keeper.wait()
+    control = _control()
+    additions = _first_gpu()
+    folder = tempfile.mkdtemp(prefix="scalelab-")
+    additions |= {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+    with held(["sh", "-c", KEEPER, control], "The MPS daemon did not start", os.environ | additions):
+        yield lambda rank: ([], additions)
 
 
 def joined_mps() -> bool:

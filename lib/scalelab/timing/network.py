@@ -3,22 +3,25 @@
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
-from scalelab.timing.pool import Placement, Unavailable, WorkerEnv
+from scalelab.timing.environments import Placement, Unavailable, held, with_variables
 from scalelab.timing.processes import NCCL_LOG
 
 LINK = "scalelab0"  # exists only inside our own namespaces, so no command here can touch the host's network
 SUBNET = "10.213.0"
 # Above the 64 KiB in which TCP hands packets down, which the limiter would otherwise have to cut up.
-LEAST_BURST_BYTES, BURST_S, QUEUE_BYTES = 96 * 1024, 0.001, 16 * 2**20
+LEAST_BURST_BYTES = 96 * 1024
+BURST_S = 0.001
+QUEUE_BYTES = 16 * 2**20
 
 
 def _tool(name: str) -> str:
-    if path := shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin"):
-        return path
-    raise Unavailable(f"The {name} command of {'iproute2' if name in ('ip', 'tc') else 'util-linux'} is missing.")
+    path = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+    if not path:
+        raise Unavailable(f"The {name} command is missing. iproute2 has ip and tc, and util-linux unshare and nsenter.")
+    return path
 
 
 def _run(command: list[str]) -> None:
@@ -52,22 +55,19 @@ def linked_namespaces() -> Iterator[Placement]:
     """
     if sys.platform != "linux":
         raise Unavailable("Network namespaces need Linux.")
-    ip, unshare, nsenter = _tool("ip"), _tool("unshare"), _tool("nsenter")
+    ip, unshare, nsenter = map(_tool, ("ip", "unshare", "nsenter"))
     with ExitStack() as holders:
 
         def hold(command: list[str]) -> int:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            script = ["sh", "-c", "echo ready; exec cat"]
-            holder = holders.enter_context(subprocess.Popen([*command, *script], start_new_session=True, **pipes))  # type: ignore[call-overload]
-            if (said := holder.stdout.readline().decode(errors="replace").strip()) != "ready":
-                raise Unavailable(f"This user may not create network namespaces ({said}).")
-            return holder.pid
+            waiting = [*command, "sh", "-c", "echo ready; exec cat"]
+            return holders.enter_context(held(waiting, "This user may not create network namespaces"))
 
         user = ["--user", "--preserve-credentials"]
         try:  # a user namespace needs no privileges, and root can do without one
             first = hold([unshare, "--map-root-user", "--net"])
         except Unavailable:
-            first, user = hold([unshare, "--net"]), []
+            first = hold([unshare, "--net"])
+            user = []
 
         def inside(pid: int) -> list[str]:
             return [nsenter, "--target", str(pid), "--net", *user]
@@ -83,10 +83,6 @@ def linked_namespaces() -> Iterator[Placement]:
         yield lambda rank: (inside(pids[rank]), interfaces | _over_sockets(rank))
 
 
-def _with_variables(of_rank: Callable[[int], dict[str, str]]) -> WorkerEnv:
-    return lambda: nullcontext(lambda rank: ([], NCCL_LOG | of_rank(rank)))
-
-
-nccl_sockets = _with_variables(_over_sockets)
-nccl_shared_memory = _with_variables(lambda rank: {"NCCL_P2P_DISABLE": "1"})
-nccl_default = _with_variables(lambda rank: {})
+nccl_sockets = with_variables(lambda rank: NCCL_LOG | _over_sockets(rank))
+nccl_shared_memory = with_variables(lambda rank: NCCL_LOG | {"NCCL_P2P_DISABLE": "1"})
+nccl_default = with_variables(lambda rank: NCCL_LOG)

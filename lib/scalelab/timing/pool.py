@@ -14,13 +14,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 
 from scalelab.errors import BadInput, RunFailed
+from scalelab.timing.environments import Placement, WorkerEnv
 from scalelab.timing.processes import ON_LOOPBACK, how_it_ended, kill, own_imports, start, tail
 
 STARTUP_LIMIT_S = 300  # importing torch from a cold network file system can take minutes
@@ -34,24 +35,16 @@ class TimedOut(RunFailed):
     pass
 
 
-class Unavailable(Exception):
-    """This machine cannot provide a worker environment. The message is a sentence that says why."""
-
-
-# For each rank, the command to start its Python under, and additions to its environment.
-Placement = Callable[[int], tuple[list[str], dict[str, str]]]
-# Somewhere special to start workers, such as network namespaces or an MPS server. It lasts as long as its block.
-WorkerEnv = Callable[[], AbstractContextManager[Placement]]
-
-
 class Pool:
     """Worker processes, started when first needed. Any failure ends them all; the next call starts new ones."""
 
     def __init__(self, place: Placement = lambda rank: ([], {})) -> None:
-        self._place, self._envs, self._open_envs = place, dict[WorkerEnv, Pool](), ExitStack()
+        self._place = place
+        self._envs: dict[WorkerEnv, Pool] = {}
+        self._open_envs = ExitStack()
         self.least = 0  # to start together, which takes no longer than one
         self._ready = 0  # of the processes have done their imports
-        self.processes: list[subprocess.Popen[bytes]] = []
+        self.processes: list[Any] = []  # each a Popen with both pipes
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._replies: queue.Queue[tuple[int, Any]] = queue.Queue()
 
@@ -63,10 +56,12 @@ class Pool:
 
     def at(self, env: WorkerEnv | None) -> "Pool":
         """The pool of a worker environment, which is opened on first use."""
-        if env is not None and env not in self._envs:
-            self._envs[env] = pool = Pool(self._open_envs.enter_context(env()))
-            self._open_envs.callback(pool.close)
-        return self if env is None else self._envs[env]
+        if env is None:
+            return self
+        if env not in self._envs:
+            self._envs[env] = Pool(self._open_envs.enter_context(env()))
+            self._open_envs.callback(self._envs[env].close)
+        return self._envs[env]
 
     def close_envs(self) -> None:
         self._envs = {}
@@ -86,7 +81,6 @@ class Pool:
             self._collect(range(self._ready, len(self.processes)), STARTUP_LIMIT_S)
             self._ready = len(self.processes)
             for process in self.processes[:processes]:
-                assert process.stdin
                 with suppress(OSError):  # a dead worker is reported below, with its output
                     process.stdin.write(request)
                     process.stdin.flush()
@@ -97,8 +91,10 @@ class Pool:
 
     def begin(self, count: int) -> None:
         """Start workers, and do not wait for them."""
-        environment = os.environ | own_imports()
-        environment |= {
+        environment = {
+            **os.environ,
+            **own_imports(),
+            **ON_LOOPBACK,
             # The same at every worker count; a setting that wants more threads asks for them.
             "OMP_NUM_THREADS": "1",
             "MKL_NUM_THREADS": "1",
@@ -112,16 +108,17 @@ class Pool:
             prefix, additions = self._place(rank)
             process = start(
                 [*prefix, sys.executable, "-u", "-P", "-m", "scalelab.timing.serve", str(rank), str(self.folder)],
-                environment | ON_LOOPBACK | additions,
+                environment | additions,
                 self.log(rank),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )
             self.processes.append(process)
-            threading.Thread(target=_read_replies, args=(rank, process, self._replies), daemon=True).start()
+            threading.Thread(target=_read_replies, args=(rank, process.stdout, self._replies), daemon=True).start()
 
     def _collect(self, ranks: range, timeout_s: float) -> list[Any]:
-        deadline, values = time.monotonic() + timeout_s, dict[int, Any]()
+        deadline = time.monotonic() + timeout_s
+        values: dict[int, Any] = {}
         while len(values) < len(ranks):
             try:
                 rank, reply = self._replies.get(timeout=0.2)
@@ -142,7 +139,8 @@ class Pool:
 
     def _check_alive(self) -> None:
         for rank, process in enumerate(self.processes):
-            if (status := process.poll()) == -9:
+            status = process.poll()
+            if status == -9:
                 raise OutOfMemory("The system killed the worker, as it does when memory runs out.")
             if status is not None:
                 raise RunFailed(f"Worker {rank} died {how_it_ended(status)}. Its last output:\n{tail(self.log(rank))}")
@@ -166,18 +164,19 @@ class Pool:
         for process in self.processes:
             process.wait()
             with suppress(OSError):
-                assert process.stdin
                 process.stdin.close()
         if self._folder:
             self._folder.cleanup()
-        self.processes, self._ready, self._folder, self._replies = [], 0, None, queue.Queue()
+        self.processes = []
+        self._ready = 0
+        self._folder = None
+        self._replies = queue.Queue()
 
 
-def _read_replies(rank: int, process: "subprocess.Popen[bytes]", replies: "queue.Queue[tuple[int, Any]]") -> None:
-    assert process.stdout
-    with process.stdout, suppress(EOFError, OSError, pickle.UnpicklingError):
+def _read_replies(rank: int, pipe: IO[bytes], replies: "queue.Queue[tuple[int, Any]]") -> None:
+    with pipe, suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
-            replies.put((rank, pickle.load(process.stdout)))
+            replies.put((rank, pickle.load(pipe)))
 
 
 _open: list[Pool] = []  # the one pool, while there is one
@@ -190,7 +189,8 @@ def worker_pool() -> Iterator[Pool]:
     if _open:
         yield _open[0]
         return
-    _open.append(pool := Pool())
+    pool = Pool()
+    _open.append(pool)
     with ExitStack() as closing:
         closing.callback(pool.close_envs)
         closing.callback(pool.close)
@@ -203,10 +203,12 @@ def keep_workers() -> None:
     # Importing torchvision sets this variable, to what each worker finds for itself.
     surroundings = [Path.cwd(), list(sys.path), os.environ | {"TORCHINDUCTOR_CACHE_DIR": ""}]
     if not _open:
-        (kept := ExitStack()).enter_context(worker_pool())
+        kept = ExitStack()
+        kept.enter_context(worker_pool())
         atexit.register(kept.close)
     elif _started_in != surroundings:
         _open[0].close()
         _open[0].close_envs()
-    _started_in[:], _open[0].least = surroundings, 2
+    _started_in[:] = surroundings
+    _open[0].least = 2
     _open[0].begin(0)

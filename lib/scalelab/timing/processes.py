@@ -12,8 +12,12 @@ from typing import Any
 
 import psutil
 
-READ_BYTES, TAIL_CHARACTERS, TAIL_LINES = 2**20, 4000, 40
-MOST_STACKS, INNER_FRAMES, OUTER_FRAMES = 8, 20, 4
+READ_BYTES = 2**20
+TAIL_CHARACTERS = 4000
+TAIL_LINES = 40
+MOST_STACKS = 8
+INNER_FRAMES = 20
+OUTER_FRAMES = 4
 # What faulthandler prints for a thread, and after a fatal signal.
 STACK = re.compile(r"((?:Stack|Thread 0x|Current thread 0x).*\(most recent call first\):)\r?\n((?:  .*\n)*)")
 MODULE_LIST = re.compile(r"^Extension modules: .*", re.MULTILINE)
@@ -44,7 +48,8 @@ def kill(pid: int) -> None:
         if hasattr(os, "killpg"):
             os.killpg(pid, signal.SIGKILL)
         else:
-            for member in [*(leader := psutil.Process(pid)).children(recursive=True), leader]:
+            leader = psutil.Process(pid)
+            for member in [*leader.children(recursive=True), leader]:
                 member.kill()
 
 

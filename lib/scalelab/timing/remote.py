@@ -36,7 +36,8 @@ def _gpus(setting: Setting) -> list[int]:
 def install(settings: dict[int, Setting], processes: int, rendezvous: str) -> None:
     """Take an experiment's settings, and join its process groups. The rendezvous is a file, so no port listens."""
     _settings.update(settings)
-    if wanted := sorted({(s.workers, s.backend) for s in settings.values() if s.processes}):
+    wanted = sorted({(each.workers, each.backend) for each in settings.values() if each.processes})
+    if wanted:
         dist.init_process_group("gloo", store=dist.FileStore(rendezvous, processes), rank=_rank(), world_size=processes)
         for size, backend in wanted:
             _groups[size, backend] = dist.new_group(list(range(size)), backend=backend)
@@ -44,11 +45,14 @@ def install(settings: dict[int, Setting], processes: int, rendezvous: str) -> No
 
 def prepare(index: int) -> dict[str, float]:
     """Build a setting and run two steps: the first sets libraries up, and in the second DDP rebuilds its buckets."""
-    setting, start = _settings[index], time.perf_counter()
+    setting = _settings[index]
+    start = time.perf_counter()
+    peak = None
     if setting.on_gpu:
         torch.cuda.init()
-    peak = memory.watch_gpus(_gpus(setting)) if setting.on_gpu else None
-    runner = _runners[index] = Runner(setting, _rank(), _group(setting))
+        peak = memory.watch_gpus(_gpus(setting))
+    runner = Runner(setting, _rank(), _group(setting))
+    _runners[index] = runner
     runner.run(1)
     facts = {"startup_s": time.perf_counter() - start}
     peak = peak or memory.watch_process()

@@ -11,11 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from scalelab.errors import RunFailed
-from scalelab.results.format import Experiment, Sample
+from scalelab.results.format import Experiment, Point, Sample, Status
 from scalelab.results.privacy import scrub
 from scalelab.results.run import progress
 from scalelab.timing import remote, telemetry
-from scalelab.timing.pool import OutOfMemory, Pool, TimedOut, WorkerEnv, worker_pool
+from scalelab.timing.environments import WorkerEnv
+from scalelab.timing.pool import OutOfMemory, Pool, TimedOut, worker_pool
 from scalelab.timing.setting import Setting
 
 SHORT_STEP_S = 0.05  # on a CPU, only a step below this is slowed by caches that other settings left cold
@@ -57,14 +58,23 @@ def run_rounds(settings: list[Setting], title: str, rounds: int, block_s: float,
     )
 
 
+def _give_up(point: Point, status: Status, note: str) -> None:
+    point.status = status
+    point.note = note
+    point.samples = []
+
+
 class _Rounds:
     """The settings of one experiment in a pool, whose workers may have to be replaced on the way."""
 
     def __init__(
         self, pool: Pool, settings: list[Setting], gpu_watch: telemetry.GpuWatch, block_s: float, timeout_s: float
     ) -> None:
-        self.pool, self.settings, self.gpu_watch = pool, settings, gpu_watch
-        self.block_s, self.timeout_s = block_s, timeout_s
+        self.pool = pool
+        self.settings = settings
+        self.gpu_watch = gpu_watch
+        self.block_s = block_s
+        self.timeout_s = timeout_s
         self.points = [setting.as_point() for setting in settings]
         self.installed: dict[WorkerEnv | None, int] = {}  # how many workers of each have the settings
         self.step_s: dict[int, float] = {}  # of the settings that are warm in the present workers
@@ -72,7 +82,8 @@ class _Rounds:
 
     def attempt(self, index: int, number: int | None) -> None:
         """Warm a setting up if it is cold, then measure round `number`. No memory or time left marks its point."""
-        setting, point = self.settings[index], self.points[index]
+        setting = self.settings[index]
+        point = self.points[index]
         if point.status != "ok" or any(run.reached is False for run in point.samples):  # it can get no average now
             return
         if setting.budget_s and self.spent_s[index] >= setting.budget_s:
@@ -89,11 +100,11 @@ class _Rounds:
             self.installed.pop(setting.env, None)
             self.step_s = {i: s for i, s in self.step_s.items() if self.settings[i].env is not setting.env}
             if isinstance(failure, OutOfMemory):
-                point.status, point.note, point.samples = "out-of-memory", scrub(str(failure)), []
-            elif setting.kind == "partitions" and "CUDNN_STATUS" in str(failure):  # it picks kernels for the whole card
-                point.status, point.note, point.samples = "skipped", "cuDNN cannot run these sizes on a partition.", []
+                _give_up(point, "out-of-memory", scrub(str(failure)))
+            elif setting.kind == "partitions" and "CUDNN_STATUS" in str(failure):  # it picks kernels for the whole GPU
+                _give_up(point, "skipped", "cuDNN cannot run these sizes on a partition.")
             elif NO_COMPILER.search(str(failure)):
-                point.status, point.note, point.samples = "skipped", "torch.compile found no compiler to use here.", []
+                _give_up(point, "skipped", "torch.compile found no compiler to use here.")
             elif isinstance(failure, TimedOut) and setting.budget_s:
                 self.spent_s[index] = math.inf
                 self._out_of_budget(index)
@@ -104,7 +115,8 @@ class _Rounds:
     def _install(self, env: WorkerEnv | None) -> None:
         pool = self.pool.at(env)
         own = {index: each for index, each in enumerate(self.settings) if each.env is env and not each.skip}
-        processes, rendezvous = max(each.process_count for each in own.values()), str(pool.folder / uuid.uuid4().hex)
+        processes = max(each.process_count for each in own.values())
+        rendezvous = str(pool.folder / uuid.uuid4().hex)
         pool.call(remote.install, own, processes, rendezvous, processes=processes, timeout_s=self.timeout_s)
         self.installed[env] = processes
 
@@ -115,9 +127,12 @@ class _Rounds:
             point.status = "timeout"
 
     def _call(self, function: Callable[..., Any], index: int, *args: Any) -> list[Any]:
-        setting, start = self.settings[index], time.monotonic()
-        pool, timeout_s = self.pool.at(setting.env), setting.budget_s or self.timeout_s
-        replies = pool.call(function, index, *args, processes=setting.process_count, timeout_s=timeout_s)
+        setting = self.settings[index]
+        start = time.monotonic()
+        timeout_s = setting.budget_s or self.timeout_s
+        replies = self.pool.at(setting.env).call(
+            function, index, *args, processes=setting.process_count, timeout_s=timeout_s
+        )
         self.spent_s[index] += time.monotonic() - start
         return replies
 
@@ -133,19 +148,23 @@ class _Rounds:
         self.step_s[index] = step_s
 
     def _measure(self, index: int, number: int) -> Sample:
-        setting, step_s = self.settings[index], self.step_s[index]
+        setting = self.settings[index]
+        step_s = self.step_s[index]
         if setting.target_accuracy:
             runs = self._call(remote.train_once, index, number)
             return runs[0].model_copy(update={"round": number, "elapsed_s": max(run.elapsed_s for run in runs)})
         steps = max(1, round(self.block_s / step_s))
-        if loaders := setting.loader_workers:
+        loaders = setting.loader_workers
+        if loaders:
             steps = loaders * max(BATCHES_PER_LOADER, round(steps / loaders))
         # On a GPU the untimed step also refills the allocator's cache.
         replies = self._call(remote.block, index, steps, int(setting.on_gpu or step_s < SHORT_STEP_S))
         sample, started = replies[0]
-        sample.round, sample.elapsed_s = number, max(each.elapsed_s for each, _ in replies)
+        sample.round = number
+        sample.elapsed_s = max(each.elapsed_s for each, _ in replies)
         sample.cpu_cores = sum(each.cpu_cores for each, _ in replies)
-        if setting.on_gpu and (trace := self.gpu_watch.trace(started, sample.elapsed_s, setting.workers)):
+        trace = self.gpu_watch.trace(started, sample.elapsed_s, setting.workers)
+        if setting.on_gpu and trace:
             sample.gpu_utilization_pct = statistics.fmean(pct for _, pct in trace)
             sample.trace = trace if setting.trace else []
         return sample

@@ -37,12 +37,13 @@ def index_batches(size: int, setting: Setting, rank: int, seed: int) -> Iterator
 
 
 def _from_devices(fetcher: Fetcher, workers: list[Worker]) -> Callable[[Tensor], Batch]:
-    """Every device holds the data, or each step would copy shards between cards, and blame the strategy for it."""
+    """Every device holds the data, or each step would copy shards between GPUs, and blame the strategy for it."""
     by_device = {worker.device: worker for worker in reversed(workers)}
     held = {at: Fetcher(TensorDataset(*on.take(fetcher.data.tensors)), fetcher.collate) for at, on in by_device.items()}
 
     def fetch(indices: Tensor) -> Batch:
-        batch, parts = Placed(held[workers[0].device][indices]), indices.tensor_split(len(workers))
+        batch = Placed(held[workers[0].device][indices])
+        parts = indices.tensor_split(len(workers))
         batch.shards = [held[worker.device][part] for worker, part in zip(workers, parts, strict=True)]
         return batch
 
@@ -50,9 +51,11 @@ def _from_devices(fetcher: Fetcher, workers: list[Worker]) -> Callable[[Tensor],
 
 
 def batches(setting: Setting, workers: list[Worker], rank: int, seed: int) -> Iterator[Batch]:
-    if (data := setting.workload.data()) is None:
+    data = setting.workload.data()
+    if data is None:
         return itertools.repeat((None, None))
-    fetcher, indices = Fetcher(data, setting.workload.collate), index_batches(len(data), setting, rank, seed)
+    fetcher = Fetcher(data, setting.workload.collate)
+    indices = index_batches(len(data), setting, rank, seed)
     on_device = setting.data_on_device and type(data) is TensorDataset
     fetch = _from_devices(fetcher, workers) if on_device else fetcher.__getitem__
     if setting.loader_workers is None:
@@ -79,19 +82,21 @@ class Runner:
         """`first` is the first worker to use, where that is not the first of its kind."""
         self.setting = setting
         own = [rank] if setting.processes else range(first, first + setting.workers)
-        # Processes that share a card each have a context of their own, and use its default stream.
-        shares_card = setting.processes and setting.kind == "shared-gpu"
-        workers = [worker_at(setting.kind, 0 if shares_card else index) for index in own]
+        # Processes that share a GPU each have a context of their own, and use its default stream.
+        shares_gpu = setting.processes and setting.kind == "shared-gpu"
+        workers = [worker_at(setting.kind, 0 if shares_gpu else index) for index in own]
         self.timer = Timer(workers, setting.phases)
         self._claim_resources()
         torch.manual_seed(seed)
         with workers[0].active():
             model = for_training(setting.workload.model().to(workers[0].device))
-            optimizer = (setting.workload.optimizer or SGD)(weights) if (weights := trainable(model)) else None
+            weights = trainable(model)
+            optimizer = (setting.workload.optimizer or SGD)(weights) if weights else None
             for settings in optimizer.param_groups if optimizer and setting.lr else []:
                 settings["lr"] = setting.lr
             loss = setting.workload.loss or torch.nn.functional.cross_entropy
-            link = emulated_link(workers[0], rate) if (rate := setting.link_mbit_s) and setting.emulate_link else None
+            emulated_mbit_s = setting.emulate_link and setting.link_mbit_s
+            link = emulated_link(workers[0], emulated_mbit_s) if emulated_mbit_s else None
             self.job = Job(model, loss, optimizer, workers, ExitStack(), self.timer.mark, group, link)
             self.step = setting.strategy(self.job, **setting.options)
             self.batches = batches(setting, workers, rank, seed)
@@ -125,7 +130,8 @@ class Runner:
                 device = self.job.workers[0].device if self.setting.backend == "nccl" else "cpu"
                 dist.all_reduce(torch.zeros(1, device=device), group=self.job.group)  # all ranks start together
             loaders_before_s = _children_cpu_s() if loaders else 0
-            started, sample = time.time(), self.run(steps)
+            started = time.time()
+            sample = self.run(steps)
         if loaders:
             sample.cpu_cores = (sample.cpu_cores or 0) + (_children_cpu_s() - loaders_before_s) / sample.elapsed_s
             _wait_until_children_sleep()
@@ -138,7 +144,8 @@ class Runner:
         if self.neighbour is None:
             yield
             return
-        neighbour, done = self.neighbour, threading.Event()
+        neighbour = self.neighbour
+        done = threading.Event()
 
         def keep_busy() -> None:
             while not done.is_set():
@@ -165,7 +172,9 @@ def _children_cpu_s() -> float:
 
 def _wait_until_children_sleep(limit_s: float = 10) -> None:
     """Loader workers go on until their queues are full, and would take cores from the next setting."""
-    children, deadline, quiet = psutil.Process().children(), time.monotonic() + limit_s, 0
+    children = psutil.Process().children()
+    deadline = time.monotonic() + limit_s
+    quiet = 0
     with suppress(psutil.Error):
         while quiet < 3 and time.monotonic() < deadline:
             quiet = 0 if any(child.status() == psutil.STATUS_RUNNING for child in children) else quiet + 1

@@ -22,7 +22,8 @@ from scalelab.timing.processes import NO_MEMORY
 
 def main(rank: str, folder: str) -> None:
     # The pipes move to private descriptors, so that a print() in the user's model lands in the log.
-    request_pipe, reply_pipe = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    request_pipe = os.fdopen(os.dup(0), "rb")
+    reply_pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     requests: queue.Queue[bytes] = queue.Queue()

@@ -18,7 +18,8 @@ DEFAULT_BATCH = 64
 
 
 def _as_tag(value: Any) -> Tag:
-    return found if isinstance(found := shareable(value), Tag) else str(found)
+    shown = shareable(value)
+    return shown if isinstance(shown, Tag) else str(shown)
 
 
 class _Fields(BaseModel):
@@ -58,7 +59,7 @@ class _Fields(BaseModel):
     budget_s: Seconds | None = None  # for a setting that may crawl: it gets no further round after this long
     needs_gpu: bool = False
     skip: str = ""  # why it cannot run here
-    env: Any = None  # a pool.WorkerEnv, where its processes start
+    env: Any = None  # an environments.WorkerEnv, where its processes start
 
 
 class Setting:
@@ -99,7 +100,8 @@ class Setting:
     def on(self, machine: Machine) -> "Setting":
         """With all that follows from the strategy and the machine filled in."""
         strategy = self.strategy or (strategies.ddp if self.workers > 1 else strategies.single)
-        plain, kind = getattr(strategy, "func", strategy), self.kind or worker_kind(machine, self.workers)
+        plain = getattr(strategy, "func", strategy)
+        kind = self.kind or worker_kind(machine, self.workers)
         own = list(inspect.signature(strategy).parameters)[1:]
         if "num_workers" in self.options.keys() - own:
             raise BadInput(f"Setting {self.name!r}: a DataLoader's num_workers is called loader_workers here.")
@@ -114,18 +116,23 @@ class Setting:
         wants_gpu = self.needs_gpu or self.mps or self.timeline or self.backend == "nccl" or kind not in CPU_KINDS
         no_gpu = "This needs a GPU." if wants_gpu else ""
         no_gpu = "nn.DataParallel does nothing without a GPU." if plain is strategies.dataparallel else no_gpu
-        total = self.global_batch or (self.batch or DEFAULT_BATCH) * self.workers
-        found = {"strategy": strategy, "kind": kind, "processes": processes, "global_batch": total}
-        # NCCL refuses two ranks on one GPU, so those talk through the host, as CPU ranks do.
-        found["backend"] = self.backend or ("nccl" if kind == "gpus" else "gloo")
-        found["skip"] = self.skip or self.workload.skip or (no_gpu if kind in CPU_KINDS or not machine.gpus else "")
+        filled = self.replace(
+            strategy=strategy,
+            kind=kind,
+            processes=processes,
+            global_batch=self.global_batch or (self.batch or DEFAULT_BATCH) * self.workers,
+            # NCCL refuses two ranks on one GPU, so those talk through the host, as CPU ranks do.
+            backend=self.backend or ("nccl" if kind == "gpus" else "gloo"),
+            skip=self.skip or self.workload.skip or (no_gpu if kind in CPU_KINDS or not machine.gpus else ""),
+        )
         if self.target_accuracy:
-            found |= {"loader_workers": self.loader_workers or 0, "data_on_device": not self.loader_workers}
-        return self.replace(**found)
+            return filled.replace(loader_workers=self.loader_workers or 0, data_on_device=not self.loader_workers)
+        return filled
 
     def replace(self, **fields: Any) -> "Setting":
         """For the library's own use: unchecked, and with no other field following."""
-        (changed := object.__new__(Setting))._given = self._given
+        changed = object.__new__(Setting)
+        changed._given = self._given
         changed._fields = self._fields.model_copy(update=fields)
         return changed
 

@@ -13,8 +13,9 @@ import pynvml
 from scalelab.timing.machine import allowed_cpus
 
 POLL_S = 0.05
-# NVML averages over a window of about 0.2 s on current cards, and publishes it a window later. Older ones take 1 s.
-NVML_LAG_S, SLOWEST_NVML_S = 0.4, 1.2
+# NVML averages over a window of about 0.2 s on current GPUs, and publishes it a window later. Older ones take 1 s.
+NVML_LAG_S = 0.4
+SLOWEST_NVML_S = 1.2
 IDLE_PCT = 3
 
 
@@ -33,12 +34,12 @@ class GpuWatch:
 
     def trace(self, started: float, elapsed_s: float, gpus: int) -> list[tuple[float, float]]:
         """The readings that describe a block alone. A short block has none."""
-        found = [
+        within = [
             (round(at - started, 3), statistics.fmean(values[:gpus]))
             for at, values in self.readings
             if values and NVML_LAG_S <= at - started <= elapsed_s
         ]
-        return found if len(found) >= 3 else []
+        return within if len(within) >= 3 else []
 
     def others_pct(self) -> float | None:
         """Utilisation while our workers rest, once our own last work has left NVML's window."""
@@ -62,13 +63,15 @@ def watch_gpus(uuids: list[str]) -> Iterator[GpuWatch]:
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             handles = [pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids]
-    watch, done = GpuWatch(handles), threading.Event()
+    watch = GpuWatch(handles)
+    done = threading.Event()
 
     def poll() -> None:
         while handles and not done.wait(POLL_S):
             watch.readings.append((time.time(), watch.read()))
 
-    (thread := threading.Thread(target=poll, daemon=True)).start()
+    thread = threading.Thread(target=poll, daemon=True)
+    thread.start()
     try:
         yield watch
     finally:
@@ -80,7 +83,8 @@ def watch_gpus(uuids: list[str]) -> Iterator[GpuWatch]:
 
 def busy_cpu_s() -> dict[int, float]:
     """For each of our cores, a counter of the time that it gave to anyone, a hypervisor's other guests included."""
-    cores, uses = psutil.cpu_times(percpu=True), ("user", "nice", "system", "steal")
+    cores = psutil.cpu_times(percpu=True)
+    uses = ("user", "nice", "system", "steal")
     return {at: sum(getattr(cores[at], use, 0.0) for use in uses) for at in allowed_cpus() if at < len(cores)}
 
 
@@ -89,7 +93,8 @@ def own_cpu_s(worker_pids: list[int]) -> float:
     own_s = float(sum(psutil.Process().cpu_times()[:4]))  # with the children that have ended
     for pid in worker_pids:
         with suppress(psutil.Error):
-            for process in [worker := psutil.Process(pid), *worker.children(recursive=True)]:
+            worker = psutil.Process(pid)
+            for process in [worker, *worker.children(recursive=True)]:
                 with suppress(psutil.Error):
                     own_s += sum(process.cpu_times()[:4])
     return own_s
@@ -97,11 +102,12 @@ def own_cpu_s(worker_pids: list[int]) -> float:
 
 def busiest_others(seconds: float = 0.2) -> list[tuple[float, str, int]]:
     """The cores, name and id of each process that is busy now, and is not this one or a child of it."""
-    own = {(this := psutil.Process()).pid, *(child.pid for child in this.children(recursive=True))}
+    this = psutil.Process()
+    own = {this, *this.children(recursive=True)}
 
     def used_s() -> dict[tuple[str, int], float]:
-        found = (each.info for each in psutil.process_iter(["name", "pid", "cpu_times"]) if each.pid not in own)
-        return {(each["name"], each["pid"]): sum(each["cpu_times"][:2]) for each in found if each["cpu_times"]}
+        others = (each.info for each in psutil.process_iter(["name", "pid", "cpu_times"]) if each not in own)
+        return {(each["name"], each["pid"]): sum(each["cpu_times"][:2]) for each in others if each["cpu_times"]}
 
     before = used_s()
     time.sleep(seconds)

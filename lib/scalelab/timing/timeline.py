@@ -19,7 +19,8 @@ def profiled_kernels(setting: Setting) -> list[Kernel]:
         runner.run(3)
     runner.close()
     with tempfile.TemporaryDirectory(prefix="scalelab-") as folder:
-        profiler.export_chrome_trace(str(file := Path(folder) / "trace.json"))
+        file = Path(folder) / "trace.json"
+        profiler.export_chrome_trace(str(file))
         return read_kernels(file)
 
 
@@ -32,7 +33,8 @@ def read_kernels(path: Path) -> list[Kernel]:
 
 def overlap(kernels: list[Kernel]) -> dict[str, float]:
     """The share of time with any kernel running, and how many ran at once during that time."""
-    busy_us, first_us = 0.0, kernels[0][1]
+    busy_us = 0.0
+    first_us = kernels[0][1]
     reached = first_us
     for _, start_us, duration_us in kernels:
         busy_us += max(0.0, start_us + duration_us - max(start_us, reached))
@@ -43,7 +45,8 @@ def overlap(kernels: list[Kernel]) -> dict[str, float]:
 
 def window(kernels: list[Kernel], length_us: float) -> list[Kernel]:
     """What ran for `length_us` from the middle kernel's start. Streams and time count from 0."""
-    streams, origin = sorted({stream for stream, *_ in kernels}), kernels[len(kernels) // 2][1]
+    streams = sorted({stream for stream, *_ in kernels})
+    origin = kernels[len(kernels) // 2][1]
     return [
         (streams.index(stream), round(start_us - origin, 1), round(duration_us, 1))
         for stream, start_us, duration_us in kernels

@@ -18,7 +18,8 @@ class Timer:
     """Times blocks of steps, and their phases if asked."""
 
     def __init__(self, workers: list[Worker], phases: bool) -> None:
-        self.workers, self.clock = workers, Clock(workers[0].stream)
+        self.workers = workers
+        self.clock = Clock(workers[0].stream)
         self.mark = self.clock.mark if phases else no_mark
 
     def _synchronize(self) -> None:
@@ -29,7 +30,8 @@ class Timer:
         mark = self.mark
         self._synchronize()
         self.clock.marks.clear()
-        cpu_start, start = time.process_time(), time.perf_counter()
+        cpu_start = time.process_time()
+        start = time.perf_counter()
         mark("start")
         for _ in range(steps):
             batch = next(batches)
@@ -38,7 +40,8 @@ class Timer:
             if self.clock.marks and self.clock.marks[-1][0] == "load":  # the strategy marks no phases
                 mark("step")
         self._synchronize()
-        elapsed_s, cpu_s = time.perf_counter() - start, time.process_time() - cpu_start
+        elapsed_s = time.perf_counter() - start
+        cpu_s = time.process_time() - cpu_start
 
         phases_s: dict[str, float] = defaultdict(float)
         for phase, seconds in self.clock.spans():

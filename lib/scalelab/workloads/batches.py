@@ -19,7 +19,8 @@ class Fetcher(Dataset[Batch]):
     """A data set whose items are whole batches, asked for by a tensor of indices."""
 
     def __init__(self, data: Any, collate: Any) -> None:
-        self.data, self.collate = data, collate or default_collate
+        self.data = data
+        self.collate = collate or default_collate
 
     def __getitem__(self, indices: Tensor) -> Batch:
         plain = type(self.data) is TensorDataset and self.collate is default_collate
@@ -41,19 +42,20 @@ def as_tensors(data: Any, collate: Any, most: int | None = None) -> Batch:
     """A data set's inputs and targets, or those of `most` samples spread evenly over it."""
     whole = type(data) is TensorDataset and collate in (None, default_collate) and len(data.tensors) == 2
     stride = math.ceil(len(data) / (most or len(data)))
-    found = data[::stride] if whole else Fetcher(data, collate)[torch.arange(0, len(data), stride)]
-    return map_tensors(Tensor.detach, tuple(found))
+    batch = data[::stride] if whole else Fetcher(data, collate)[torch.arange(0, len(data), stride)]
+    return map_tensors(Tensor.detach, tuple(batch))
 
 
 def shuffled(size: int, count: int, seed: int) -> Iterator[Tensor]:
     """Indices into `size` samples, `count` at a time, from one random permutation after another."""
-    generator, pending = torch.Generator().manual_seed(seed), torch.empty(0, dtype=torch.long)
+    generator = torch.Generator().manual_seed(seed)
+    pending = torch.empty(0, dtype=torch.long)
     while True:
         epochs = -((len(pending) - count) // size)
         if epochs > 0:
             pending = torch.cat([pending, *(torch.randperm(size, generator=generator) for _ in range(epochs))])
-        indices, pending = pending[:count], pending[count:]
-        yield indices
+        yield pending[:count]
+        pending = pending[count:]
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:

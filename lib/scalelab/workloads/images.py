@@ -21,8 +21,10 @@ NAMED = ("fashion-mnist", "cifar10")
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 FOLDER_SIDE = 32
 # Every worker holds the images as floats. These caps keep that near 150 MB, whatever the source.
-MAX_TRAIN, MAX_TEST = 10_000, 2_000
+MAX_TRAIN = 10_000
+MAX_TEST = 2_000
 
+Labelled = list[tuple[Path, int]]  # files, each with its class
 Split = tuple[Tensor, Tensor]  # uint8 images with channels first, and labels
 
 
@@ -44,36 +46,33 @@ def checked(data: str) -> str:
 @lru_cache(maxsize=1)
 def load_images(data: str) -> Images:
     if data == "fashion-mnist":
-        train, test = _fashion_mnist()
+        splits = map(_fashion_mnist, ("train", "test"))
     elif data == "cifar10":
-        train, test = _cifar10(train=True, count=MAX_TRAIN), _cifar10(train=False, count=MAX_TEST)
+        splits = map(_cifar10, (True, False), (MAX_TRAIN, MAX_TEST))
     else:
-        train, test = (_read_all(files) for files in list_folder(data))
-    return Images(*(TensorDataset(x.float().div_(127.5).sub_(1), y.long()) for x, y in (train, test)))
+        splits = map(_read_all, list_folder(data))
+    return Images(*(TensorDataset(x.float().div_(127.5).sub_(1), y.long()) for x, y in splits))
 
 
-def _fashion_mnist() -> list[Split]:
+def _fashion_mnist(split: str) -> Split:
     with np.load(paths.FASHION_MNIST) as arrays:
-        return [
-            (torch.from_numpy(arrays[f"{split}_images"])[:, None], torch.from_numpy(arrays[f"{split}_labels"]))
-            for split in ("train", "test")
-        ]
+        return torch.from_numpy(arrays[f"{split}_images"])[:, None], torch.from_numpy(arrays[f"{split}_labels"])
 
 
 def _cifar10(train: bool, count: int) -> Split:
     from torchvision.datasets import CIFAR10
 
     try:
-        found = CIFAR10(paths.DOWNLOADS, train=train, download=True)
+        cifar = CIFAR10(paths.DOWNLOADS, train=train, download=True)
     except (OSError, RuntimeError) as error:
         raise BadInput(
             f"CIFAR-10 could not be downloaded ({error}). Put cifar-10-python.tar.gz into {paths.DOWNLOADS}, "
             "or use fashion-mnist, which needs no network."
         ) from error
-    return torch.from_numpy(found.data[:count]).permute(0, 3, 1, 2).contiguous(), torch.tensor(found.targets[:count])
+    return torch.from_numpy(cifar.data[:count]).permute(0, 3, 1, 2).contiguous(), torch.tensor(cifar.targets[:count])
 
 
-def list_folder(data: str) -> tuple[list[tuple[Path, int]], list[tuple[Path, int]]]:
+def list_folder(data: str) -> tuple[Labelled, Labelled]:
     """The training and test files of a folder, with labels. Without a test folder, a sixth is held out."""
     root = Path(data).expanduser()
     if not root.is_dir():
@@ -85,7 +84,7 @@ def list_folder(data: str) -> tuple[list[tuple[Path, int]], list[tuple[Path, int
     if len(names) < 2:
         raise BadInput(f"{train_root} needs at least two class folders with images in them, and has {len(names)}.")
 
-    def labelled(parent: Path) -> list[tuple[Path, int]]:
+    def labelled(parent: Path) -> Labelled:
         files = [(file, label) for label, name in enumerate(names) for file in image_files(parent / name)]
         random.Random(0).shuffle(files)
         return files
@@ -94,11 +93,12 @@ def list_folder(data: str) -> tuple[list[tuple[Path, int]], list[tuple[Path, int
     test = labelled(held_out) if held_out and "train" in parts else []
     if not test:
         cut = max(1, len(train) // 6)
-        train, test = train[cut:], train[:cut]
+        test = train[:cut]
+        train = train[cut:]
     return train[:MAX_TRAIN], test[:MAX_TEST]
 
 
-def _read_all(files: list[tuple[Path, int]]) -> Split:
+def _read_all(files: Labelled) -> Split:
     return torch.stack([read_image(file, FOLDER_SIDE) for file, _ in files]), torch.tensor([y for _, y in files])
 
 
@@ -124,9 +124,9 @@ def image_files(folder: Path) -> list[Path]:
 def _entries(folder: Path) -> list[Path]:
     """What a folder holds, less what file managers leave there, with frame2 before frame10."""
     try:
-        found = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
+        entries = [entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX"))]
     except FileNotFoundError:
         return []
     except OSError as error:
         raise BadInput(f"{folder} cannot be read: {error.strerror}.") from error
-    return sorted(found, key=lambda entry: re.sub(r"\d+", lambda digits: digits[0].zfill(20), entry.name))
+    return sorted(entries, key=lambda entry: re.sub(r"\d+", lambda digits: digits[0].zfill(20), entry.name))

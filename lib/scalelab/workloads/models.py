@@ -32,16 +32,24 @@ def deep_mlp(shape: Shape, classes: int, width: int = 64) -> nn.Module:
 def cnn(shape: Shape, classes: int) -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in [(shape[0], 32), (32, 64), (64, 128)]:
-        layers += [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
-        layers += [nn.MaxPool2d(2)]
+        layers += [
+            nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+        ]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * (shape[1] // 8) * (shape[2] // 8), classes))
 
 
 def tiny_cnn(shape: Shape, classes: int) -> nn.Module:
     """Cheap enough to be trained a hundred times on one core. Without BatchNorm, a split batch computes the same."""
-    layers = nn.Conv2d(shape[0], 16, 4, stride=4), nn.ReLU(), nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.ReLU()
     return nn.Sequential(
-        *layers, nn.Flatten(), nn.Linear(32 * math.prod((n // 4 + 1) // 2 for n in shape[1:]), classes)
+        nn.Conv2d(shape[0], 16, 4, stride=4),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * math.prod((n // 4 + 1) // 2 for n in shape[1:]), classes),
     )
 
 
@@ -50,7 +58,8 @@ def resnet18(shape: Shape, classes: int) -> nn.Module:
 
     model = models.resnet18(num_classes=classes)
     # The usual stem for small images: the ImageNet one would leave 8×8 pixels to the first block.
-    model.conv1, model.maxpool = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False), nn.Identity()
+    model.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+    model.maxpool = nn.Identity()
     return model
 
 

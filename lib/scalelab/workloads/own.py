@@ -3,7 +3,6 @@
 import copy
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from torch.utils import data as torch_data
 from torch.utils.data import Subset, TensorDataset
 
 from scalelab.errors import BadInput
-from scalelab.workloads.recipe import Workload
 
 
 def builder(model: Any, sizes: dict[str, int]) -> Callable[[], nn.Module]:
@@ -39,13 +37,15 @@ def builder(model: Any, sizes: dict[str, int]) -> Callable[[], nn.Module]:
 def samples(data: Any) -> tuple[Any, Any]:
     """A map-style data set, and the function that collates its items if that is not torch's own."""
     if isinstance(data, torch_data.DataLoader):
-        if (batches := data.batch_sampler) is None:
+        batches = data.batch_sampler
+        if batches is None:
             raise BadInput("The DataLoader has no batch_size. Pass its samples instead.")
-        found, plain = samples(data.dataset)[0], (torch_data.SequentialSampler, torch_data.RandomSampler)
+        dataset = samples(data.dataset)[0]
+        plain = (torch_data.SequentialSampler, torch_data.RandomSampler)
         if type(batches) is not torch_data.BatchSampler or type(batches.sampler) not in plain:
             # Another sampler may hold samples out, and those must not be trained on.
-            found = Subset(found, [index for batch in batches for index in batch])
-        return found, data.collate_fn
+            dataset = Subset(dataset, [index for batch in batches for index in batch])
+        return dataset, data.collate_fn
     if isinstance(data, tuple | list) and len(data) == 2 and all(isinstance(x, Tensor | np.ndarray) for x in data):
         if len(data[0]) != len(data[1]):
             raise BadInput(f"data has {len(data[0])} inputs but {len(data[1])} targets.")
@@ -58,13 +58,3 @@ def samples(data: Any) -> tuple[Any, Any]:
 def _from_numpy(array: np.ndarray) -> Tensor:
     """In the types that torch's layers and losses take, which NumPy's defaults are not."""
     return torch.tensor(array, dtype=torch.get_default_dtype() if array.dtype.kind == "f" else torch.long)
-
-
-def with_test_set(found: Workload) -> Workload:
-    """Data that comes without a test set gives up a random sixth for one."""
-    if found.test:
-        return found
-    order = torch.randperm(len(data := found.data()), generator=torch.Generator().manual_seed(0))
-    parts = order.tensor_split([max(1, len(order) // 6)])
-    test, train = (TensorDataset(*data[x]) if type(data) is TensorDataset else Subset(data, x.tolist()) for x in parts)
-    return replace(found, data=lambda: train, test=lambda: test)

@@ -39,11 +39,14 @@ def workload(
     if not name:
         name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
     if isinstance(data, str | os.PathLike):
-        source, collate = images.checked(os.fspath(data)), None
-        train, test = lambda: images.load_images(source).train, lambda: images.load_images(source).test
+        source = images.checked(os.fspath(data))
+        collate = None
+        train = lambda: images.load_images(source).train  # noqa: E731
+        test = lambda: images.load_images(source).test  # noqa: E731
     else:
         samples, collate = own.samples(data)
-        train, test = lambda: samples, None
+        train = lambda: samples  # noqa: E731
+        test = None
     build = models.built_in(model, train, collate, sizes) if isinstance(model, str) else own.builder(model, sizes)
     return Workload(name.replace("<lambda>", "your model"), build, train, test, loss, optimizer, collate, skip)
 

@@ -23,5 +23,6 @@ def lacking(user: str) -> str:
 
 
 def require(user: str) -> None:
-    if reason := lacking(user):
+    reason = lacking(user)
+    if reason:
         raise Lacking(reason)

@@ -14,16 +14,17 @@ from torch.func import functional_call, stack_module_state, vmap
 
 from scalelab.errors import BadInput
 from scalelab.strategies.job import trainable
-from scalelab.strategies.many.methods import Plan
+from scalelab.strategies.many.methods import SharedTraining
 
 MODULE_INTERNALS = set(vars(nn.Module())) - {"_buffers", "training"}
 # Of one weight's gradient, and of the whole gradient. Rounding stays well below these, and another function well above.
-OWN_TOLERANCE, WHOLE_TOLERANCE = 1e-2, 1e-4
+OWN_TOLERANCE = 1e-2
+WHOLE_TOLERANCE = 1e-4
 
 
-def first_batch(plan: Plan) -> tuple[Tensor, Tensor]:
-    indices = torch.arange(plan.batch, device=plan.inputs.device) % len(plan.inputs)
-    return plan.inputs[indices], plan.targets[indices]
+def first_batch(shared: SharedTraining) -> tuple[Tensor, Tensor]:
+    indices = torch.arange(shared.batch, device=shared.inputs.device) % len(shared.inputs)
+    return shared.inputs[indices], shared.targets[indices]
 
 
 def _snapshot(value: Any, tensors: bool) -> Any:
@@ -44,18 +45,19 @@ def _host_state(model: nn.Module) -> list[Any]:
     return [_snapshot(model, tensors=True), random.getstate(), numpy_state[1].tobytes(), numpy_state[2]]
 
 
-def of_one_model(spare: nn.Module, plan: Plan) -> dict[str, str]:
+def of_one_model(spare: nn.Module, shared: SharedTraining) -> dict[str, str]:
     """Run a copy that is not trained afterwards. Returns what rules out "graph" methods, "vmap" methods or both."""
-    inputs, targets = first_batch(plan)
+    inputs, targets = first_batch(shared)
 
     def one_pass() -> None:
-        value = plan.loss(spare(inputs.clone()), targets)
+        value = shared.loss(spare(inputs.clone()), targets)
         if value.dim():
             raise BadInput(f"loss must return one number, and returned the shape {tuple(value.shape)}.")
         value.backward()
 
     one_pass()  # an error in the model itself is raised here, plainly
-    before, host_random = _host_state(spare), torch.get_rng_state()
+    before = _host_state(spare)
+    host_random = torch.get_rng_state()
     one_pass()
     if _host_state(spare) != before:
         why = "the model changes Python state or draws Python's random numbers, which would happen once for all"
@@ -83,7 +85,8 @@ def _comparable(models: list[nn.Module]) -> Iterator[None]:
     cudnn: Any = torch.backends.cudnn  # reading its allow_tf32 raises once a program has used the newer switches
     tf32 = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
     fast_attention = torch.backends.mha.get_fastpath_enabled()
-    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+    cudnn.conv.fp32_precision = "ieee"
+    cudnn.rnn.fp32_precision = "ieee"
     torch.backends.mha.set_fastpath_enabled(False)  # eval mode would take it, and it has no gradient
     try:
         for part, _ in modes:
@@ -96,30 +99,31 @@ def _comparable(models: list[nn.Module]) -> Iterator[None]:
             part.training = training
 
 
-def check_stack(models: list[nn.Module], plan: Plan) -> None:
+def check_stack(models: list[nn.Module], shared: SharedTraining) -> None:
     """Raise unless a stack of these models gives each its own gradients. A stack runs only the first one's code."""
     if any(getattr(part, "padding_idx", None) is not None for part in models[0].modules()):
         raise ValueError("vmap would train the padding row of an embedding")
     if any(_snapshot(model, tensors=False) != _snapshot(models[0], tensors=False) for model in models[1:]):
         raise ValueError("the copies have different attributes")
-    inputs, targets = first_batch(plan)
+    inputs, targets = first_batch(shared)
 
     def gradients(loss: Any, weights: list[Tensor]) -> tuple[Tensor, ...]:
         with torch.random.fork_rng([inputs.device] if inputs.is_cuda else []):  # all draw the same random numbers
             return torch.autograd.grad(loss().sum(), weights)
 
     with _comparable(models):
-        template, state = copy.deepcopy(models[0]), stack_module_state(models)
+        template = copy.deepcopy(models[0])
+        state = stack_module_state(models)
         losses = vmap(
-            lambda own: plan.loss(functional_call(template, own, (inputs.clone(),)), targets), randomness="same"
+            lambda own: shared.loss(functional_call(template, own, (inputs.clone(),)), targets), randomness="same"
         )
         together = gradients(lambda: losses(state), [weight for weight in state[0].values() if weight.requires_grad])
         apart = [
-            gradients(lambda model=model: plan.loss(model(inputs.clone()), targets), trainable(model))
+            gradients(lambda model=model: shared.loss(model(inputs.clone()), targets), trainable(model))
             for model in models
         ]
     expected = [torch.stack(each).reshape(len(models), -1) for each in zip(*apart, strict=True)]
     slack = WHOLE_TOLERANCE * torch.cat(expected, dim=1).norm(dim=1)
-    for found, wanted in zip(together, expected, strict=True):
-        if not ((found.reshape_as(wanted) - wanted).norm(dim=1) <= OWN_TOLERANCE * wanted.norm(dim=1) + slack).all():
+    for stacked, wanted in zip(together, expected, strict=True):
+        if not ((stacked.reshape_as(wanted) - wanted).norm(dim=1) <= OWN_TOLERANCE * wanted.norm(dim=1) + slack).all():
             raise ValueError("a stack gave other gradients, as it does with hooks or with tensors that are not buffers")

@@ -73,21 +73,24 @@ def train_many(
     lr, seeds: one for each copy, or one for all. A seed also sets the order of the copy's batches. Default 0, 1, 2…
     method: where to start in the list of methods, instead of at the fastest.
     """
-    p = types.validated(_Arguments, locals() | {"lr": np.atleast_1d(lr).tolist()}, "train_many")
-    own_seeds = p.seeds or list(range(len(p.lr)))
-    count = max(len(p.lr), len(own_seeds))
-    if {len(p.lr), len(own_seeds)} - {1, count}:
-        raise BadInput(f"train_many: there are {len(p.lr)} learning rates but {len(own_seeds)} seeds.")
-    if p.momentum and p.optimizer == "adam":
+    given = types.validated(_Arguments, locals() | {"lr": np.atleast_1d(lr).tolist()}, "train_many")
+    seeds = given.seeds or range(len(given.lr))
+    try:
+        copies = [(int(seed), float(rate)) for seed, rate in np.broadcast(seeds, given.lr)]
+    except ValueError:
+        raise BadInput(f"train_many: there are {len(given.lr)} learning rates but {len(seeds)} seeds.") from None
+    if given.momentum and optimizer == "adam":
         raise BadInput("train_many: momentum is for sgd only.")
-    copies = list(zip(own_seeds * (count // len(own_seeds)), p.lr * (count // len(p.lr)), strict=True))
 
-    where, net = _device(device), workload(model, data)
+    where = _device(device)
+    net = workload(model, data)
     gpus = [where] if where.type == "cuda" else []
     with torch.cuda.device(where) if gpus else nullcontext(), torch.random.fork_rng(gpus), torch.enable_grad():
         inputs, targets = map_tensors(lambda tensor: tensor.to(where), as_tensors(net.data(), net.collate))
-        plan = methods.Plan(inputs, targets, p.batch, loss, p.optimizer, p.momentum, p.weight_decay)
-        trained = _fastest(net, plan, copies, p.steps, p.method)
+        shared = methods.SharedTraining(
+            inputs, targets, given.batch, loss, optimizer, given.momentum, given.weight_decay
+        )
+        trained = _fastest(net, shared, copies, given.steps, method)
     if trained.note:
         warnings.warn(trained.note, stacklevel=2)
     return trained
@@ -103,17 +106,19 @@ def _device(device: str | torch.device) -> torch.device:
     raise BadInput(f"train_many: device cannot be {device!r}. Torch sees {torch.cuda.device_count()} GPU(s).")
 
 
-def _built(net: Workload, plan: methods.Plan, seed: int) -> nn.Module:
-    model = methods.seeded(net.model, seed, plan.inputs.device)
+def _built(net: Workload, shared: methods.SharedTraining, seed: int) -> nn.Module:
+    model = methods.seeded(net.model, seed, shared.inputs.device)
     if any(map(nn.parameter.is_lazy, model.parameters())):  # its weights are drawn at its first call
         with torch.no_grad():
-            model.eval()(checks.first_batch(plan)[0])
+            model.eval()(checks.first_batch(shared)[0])
         model.train()
     return model
 
 
-def _members(net: Workload, plan: methods.Plan, copies: list[tuple[int, float]]) -> list[methods.Member]:
-    members = [methods.Member(_built(net, plan, seed), seed, lr) for seed, lr in copies]
+def _members(
+    net: Workload, shared: methods.SharedTraining, copies: list[tuple[int, float]]
+) -> list[methods.SeededModel]:
+    members = [methods.SeededModel(_built(net, shared, seed), seed, lr) for seed, lr in copies]
     weights = [id(weight) for member in members for weight in trainable(member.model)]
     if len(set(weights)) < len(weights):
         raise BadInput("train_many: model must build a new module at each call. Its copies share trainable weights.")
@@ -121,21 +126,23 @@ def _members(net: Workload, plan: methods.Plan, copies: list[tuple[int, float]])
 
 
 def _fastest(
-    net: Workload, plan: methods.Plan, copies: list[tuple[int, float]], steps: int, first: str | None
+    net: Workload, shared: methods.SharedTraining, copies: list[tuple[int, float]], steps: int, first: str | None
 ) -> Trained:
     """Go down the list of methods until one runs."""
-    found, names = checks.of_one_model(_built(net, plan, copies[0][0]), plan), list(methods.METHODS)
+    obstacles = checks.of_one_model(_built(net, shared, copies[0][0]), shared)
+    names = list(methods.METHODS)
     names = names[names.index(first or names[0]) :]
-    reasons = ["CUDA graphs need a GPU"] if first and "graph" in first and not plan.inputs.is_cuda else []
-    for name in (name for name in names if plan.inputs.is_cuda or "graph" not in name):
-        if ruled_out := [why for word, why in found.items() if word in name]:
+    reasons = ["CUDA graphs need a GPU"] if first and "graph" in first and not shared.inputs.is_cuda else []
+    for name in (name for name in names if shared.inputs.is_cuda or "graph" not in name):
+        ruled_out = [why for word, why in obstacles.items() if word in name]
+        if ruled_out:
             reasons += ruled_out
             continue
-        members = _members(net, plan, copies)
+        members = _members(net, shared, copies)
         try:
             if "vmap" in name:
-                checks.check_stack([member.model for member in members], plan)
-            losses = _train(methods.METHODS[name](members, plan), plan, steps)
+                checks.check_stack([member.model for member in members], shared)
+            losses = _train(methods.METHODS[name](members, shared), shared, steps)
             break
         except Exception as error:  # a model can be unfit for vmap or for a capture in any number of ways
             if name == names[-1]:
@@ -145,8 +152,9 @@ def _fastest(
     return Trained([member.model for member in members], losses, name, note)
 
 
-def _train(own: list[methods.Trainer], plan: methods.Plan, steps: int) -> Tensor:
-    advances, curves = [methods.advancing(trainer, plan, methods.STEPS_PER_GRAPH) for trainer in own], []
+def _train(own: list[methods.Trainer], shared: methods.SharedTraining, steps: int) -> Tensor:
+    advances = [methods.advancing(trainer, shared, methods.STEPS_PER_GRAPH) for trainer in own]
+    curves = []
     with progress("Training", steps, delay_s=2) as bar:
         for done in range(0, steps, methods.STEPS_PER_GRAPH):
             count = min(methods.STEPS_PER_GRAPH, steps - done)

@@ -19,7 +19,9 @@ class MovingImages(torch.utils.data.Dataset[tuple[Tensor, int]]):
     """Mosaics of 16 images that slide at a steady speed and wrap around. A clip is uint8 (frames, 3, side, side)."""
 
     def __init__(self, data: str, frames: int, side: int) -> None:
-        self.images, self.frames, self.side = load_images(data).train, frames, side
+        self.images = load_images(data).train
+        self.frames = frames
+        self.side = side
 
     def __len__(self) -> int:
         return 10 * CLASSES
@@ -39,7 +41,8 @@ class FrameFolders(torch.utils.data.Dataset[tuple[Tensor, int]]):
     """The first frames of each of the user's clips."""
 
     def __init__(self, folder: str, frames: int, side: int) -> None:
-        self.clips, self.side = list_clips(folder, frames), side
+        self.clips = list_clips(folder, frames)
+        self.side = side
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -54,14 +57,14 @@ def list_clips(folder: str, frames: int) -> list[tuple[list[Path], int]]:
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise BadInput(f"{folder!r} is not a folder.")
-    found = [
+    listed = [
         (image_files(clip), label % CLASSES)
         for label, parent in enumerate(subfolders(root) or [root])
         for clip in subfolders(parent) or [parent]
     ]
-    clips = [(files[:frames], label) for files, label in found if len(files) >= frames]
+    clips = [(files[:frames], label) for files, label in listed if len(files) >= frames]
     if not clips:
-        longest = max(len(files) for files, _ in found)
+        longest = max(len(files) for files, _ in listed)
         raise BadInput(
             f"No clip in {folder} has the {frames} frames that {frames - 1} pairs need; the longest has {longest}. "
             "A clip is a folder of image files."

@@ -51,6 +51,7 @@ def flow_i3d(classes: int) -> nn.Module:
     ]:
         layers.append(pool)
         for widths in stage:
-            layers.append(block := Inception(width, widths))
+            block = Inception(width, widths)
+            layers.append(block)
             width = block.outputs
     return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(width, classes))

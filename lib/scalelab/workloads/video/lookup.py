@@ -23,7 +23,8 @@ def pooled_correlations(first: Tensor, second: Tensor, levels: int) -> list[Tens
 
 def correlations_of_pooled(first: Tensor, second: Tensor, levels: int) -> list[Tensor]:
     """The same pyramid in the features' own precision. Averaging is linear, so it can come first, where it is cheap."""
-    queries, pyramid = first.flatten(2).mT / first.shape[1] ** 0.5, []
+    queries = first.flatten(2).mT / first.shape[1] ** 0.5
+    pyramid = []
     for level in range(levels):
         second = functional.avg_pool2d(second, 2) if level else second
         pyramid.append((queries @ second.flatten(2)).view(-1, 1, *second.shape[2:]))
@@ -42,11 +43,13 @@ def with_windows(pyramid: list[Tensor], radius: int) -> list[Level]:
 
 def look_up(levels: list[Level], positions: Tensor, dtype: torch.dtype, multiple: int) -> Tensor:
     """The correlations in a window around each position, then zeros up to a `multiple` of channels."""
-    (pairs, _, height, width), centres = positions.shape, positions.permute(0, 2, 3, 1).reshape(-1, 1, 1, 2)
+    pairs, _, height, width = positions.shape
+    centres = positions.permute(0, 2, 3, 1).reshape(-1, 1, 1, 2)
     parts = [
         sample(level.float(), torch.addcmul(window, centres, scale)).view(pairs, height, width, -1).to(dtype)
         for level, window, scale in levels
     ]
-    if missing := -len(parts) * parts[0].shape[-1] % multiple:
+    missing = -len(parts) * parts[0].shape[-1] % multiple
+    if missing:
         parts.append(parts[0].new_zeros(pairs, height, width, missing))
     return torch.cat(parts, dim=-1).permute(0, 3, 1, 2)

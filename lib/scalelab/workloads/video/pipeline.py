@@ -59,14 +59,16 @@ class Video:
 
     def pipeline(self, **savings: Any) -> Workload:
         """RAFT and then I3D, with these `Savings`."""
-        name, chosen = f"raft_{self.raft} + i3d", Savings(**savings) if savings else None
+        name = f"raft_{self.raft} + i3d"
+        chosen = Savings(**savings) if savings else None
         return Workload(name, lambda: nn.Sequential(self.flow(chosen), FlowClassifier(chosen)), self.clips)
 
     def cached_flow(self, count: int, device: str) -> Workload:
         """I3D alone, on flow that RAFT computed beforehand and that waits in host memory: every epoch but the first."""
 
         def data() -> TensorDataset:
-            flow, (clips, labels) = self.flow().to(device), self.first_clips(count)
+            flow = self.flow().to(device)
+            clips, labels = self.first_clips(count)
             flows = [flow(clip[None].to(device)).to("cpu", CACHE_DTYPE) for clip in clips]
             return TensorDataset(torch.cat(flows), labels)
 
@@ -80,7 +82,8 @@ class Video:
         clips = self.first_clips(batch)[0].to(device)
         reference = self.flow().to(device)(clips[:2])
         other = self.flow(Savings(**savings)).to(device)(clips)[:2] if savings else reference.to(CACHE_DTYPE)
-        errors, flow_px = (other - reference).norm(dim=1), reference.norm(dim=1).mean().item()
+        errors = (other - reference).norm(dim=1)
+        flow_px = reference.norm(dim=1).mean().item()
         return {"flow_error_px": errors.mean().item(), "worst_flow_error_px": errors.max().item(), "flow_px": flow_px}
 
 
@@ -105,7 +108,7 @@ class FlowClassifier(nn.Module):
     def forward(self, flow: Tensor) -> Tensor:
         if not flow.is_cuda:
             return self.i3d(flow.float())
-        # bfloat16 needs no loss scaling. Cards before Ampere get float16, which is good for timing only.
+        # bfloat16 needs no loss scaling. GPUs before Ampere get float16, which is good for timing only.
         dtype = torch.bfloat16 if torch.cuda.get_device_capability(flow.device)[0] >= 8 else torch.float16
         with torch.autocast("cuda", dtype):
             return self.i3d(flow).float()

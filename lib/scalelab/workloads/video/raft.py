@@ -37,7 +37,8 @@ class Flow(nn.Module):
 
     def __init__(self, raft: Any, iterations: int) -> None:
         super().__init__()
-        self.raft, self.iterations = raft, iterations
+        self.raft = raft
+        self.iterations = iterations
 
     def train(self, mode: bool = True) -> "Flow":
         return super().train(False)  # frozen includes BatchNorm's statistics
@@ -91,7 +92,8 @@ class TunedFlow(Flow):
         if savings.aligned:
             swap(raft.update_block, nn.Conv2d, Aligned)
         super().__init__(raft.to(dtype=self.dtype, memory_format=self.layout), iterations)
-        self.savings, self.look_up = savings, lookup.look_up
+        self.savings = savings
+        self.look_up = lookup.look_up
         if "look_up" in savings.compiled:
             self.look_up = torch.compile(lookup.look_up, dynamic=False)
         for name in set(savings.compiled) - {"look_up", "i3d_stem"}:
@@ -111,11 +113,13 @@ class TunedFlow(Flow):
     def refine(self, clips: Tensor) -> Tensor:
         from torchvision.models.optical_flow._utils import make_coords_grid, upsample_flow
 
-        raft, frames = self.raft, (clips / 127.5 - 1).to(self.dtype)
+        raft = self.raft
+        frames = (clips / 127.5 - 1).to(self.dtype)
         before = self.as_input(frames[:, :-1].flatten(0, 1))
         if self.savings.encode_once:
             features = raft.feature_encoder(self.as_input(frames.flatten(0, 1))).unflatten(0, frames.shape[:2])
-            first, second = features[:, :-1].flatten(0, 1), features[:, 1:].flatten(0, 1)
+            first = features[:, :-1].flatten(0, 1)
+            second = features[:, 1:].flatten(0, 1)
         else:
             both = torch.cat([before, frames[:, 1:].flatten(0, 1)])
             first, second = raft.feature_encoder(self.as_input(both)).chunk(2)
@@ -123,7 +127,8 @@ class TunedFlow(Flow):
         levels = lookup.with_windows(correlate(first, second, raft.corr_block.num_levels), raft.corr_block.radius)
 
         hidden, context = raft.context_encoder(before).tensor_split([raft.update_block.hidden_state_size], dim=1)
-        hidden, context = self.as_input(hidden.tanh()), self.as_input(context.relu())
+        hidden = self.as_input(hidden.tanh())
+        context = self.as_input(context.relu())
         if self.savings.merged_gates:
             context = raft.update_block.read(context)
         multiple = ALIGNMENT if self.savings.aligned else 1
@@ -141,7 +146,8 @@ class TunedFlow(Flow):
 
 def _captured(function: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[Tensor], Tensor]:
     """`function` as a CUDA graph, for inputs shaped like `example`."""
-    inputs, graph = example.clone(), torch.cuda.CUDAGraph()
+    inputs = example.clone()
+    graph = torch.cuda.CUDAGraph()
     function(inputs)  # cuDNN chooses its kernels on the first call, which a capture cannot hold
     with torch.cuda.graph(graph):
         outputs = function(inputs)

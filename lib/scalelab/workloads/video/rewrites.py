@@ -29,12 +29,15 @@ class Aligned(nn.Module):
 
     def __init__(self, layer: nn.Conv2d) -> None:
         super().__init__()
-        self.outputs, more_in, more_out = layer.out_channels, *(-n % ALIGNMENT for n in layer.weight.shape[1::-1])
+        self.outputs = layer.out_channels
+        more_in = -layer.weight.shape[1] % ALIGNMENT
+        more_out = -self.outputs % ALIGNMENT
         bias = None if layer.bias is None else functional.pad(layer.bias, (0, more_out))
         self.layer = _frozen(layer, functional.pad(layer.weight, (0, 0, 0, 0, 0, more_in, 0, more_out)), bias)
 
     def forward(self, features: Tensor) -> Tensor:
-        if missing := self.layer.in_channels - features.shape[1]:
+        missing = self.layer.in_channels - features.shape[1]
+        if missing:
             features = functional.pad(features, (0, 0, 0, 0, 0, missing))
         return self.layer(features)[:, : self.outputs]
 
@@ -44,12 +47,15 @@ class _MergedGru(nn.Module):
 
     def __init__(self, gru: Any, motion_channels: int) -> None:
         super().__init__()
-        layers, self.size = (gru.convz, gru.convr, gru.convq), gru.convz.out_channels
-        weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
+        layers = (gru.convz, gru.convr, gru.convq)
+        self.size = gru.convz.out_channels
+        weight = torch.cat([layer.weight for layer in layers])
+        bias = torch.cat([layer.bias for layer in layers])
         of_hidden, of_context, of_motion = weight.tensor_split([self.size, -motion_channels], dim=1)
         gates, candidate = torch.cat([of_hidden, of_motion], dim=1).split(2 * self.size)
         self.of_context = _frozen(gru.convz, of_context, bias)
-        self.gates, self.candidate = _frozen(gru.convz, gates, None), _frozen(gru.convq, candidate, None)
+        self.gates = _frozen(gru.convz, gates, None)
+        self.candidate = _frozen(gru.convq, candidate, None)
 
     def forward(self, hidden: Tensor, from_context: Tensor, motion: Tensor) -> Tensor:
         for_gates, for_candidate = from_context.split(2 * self.size, dim=1)
@@ -63,8 +69,10 @@ class MergedUpdate(nn.Module):
 
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.motion_encoder, self.flow_head = block.motion_encoder, block.flow_head
-        self.hidden_state_size, motion_channels = block.hidden_state_size, block.motion_encoder.out_channels
+        self.motion_encoder = block.motion_encoder
+        self.flow_head = block.flow_head
+        self.hidden_state_size = block.hidden_state_size
+        motion_channels = block.motion_encoder.out_channels
         self.grus: Any = nn.ModuleList(_MergedGru(gru, motion_channels) for gru in block.recurrent_block.children())
 
     def read(self, context: Tensor) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Steps that are nothing but an exchange."""
+"""Steps that are nothing but a collective."""
 
 import torch
 import torch.distributed as dist
