@@ -101,7 +101,8 @@ class Job:
         return [work(0)] + [future.result() for future in futures]
 
     def shard(self, batch: Batch, index: int) -> Batch:
-        return batch.shards[index] if isinstance(batch, Placed) else shard(batch, index, len(self.workers))
+        placed = getattr(batch, "shards", ())
+        return placed[index] if placed else shard(batch, index, len(self.workers))
 
     def backpropagate(self, model: Any, batch: Batch, index: int = 0, mark: Any = None) -> None:
         """Copy, forward and backward on one worker. Only the first marks its phases, unless `mark` is given."""
