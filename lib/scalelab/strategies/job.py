@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from scalelab.workloads.batches import Batch, map_tensors, shard
 
 Step = Callable[[Batch], None]
-Link = Callable[[float, bool], None]  # is told a bucket's bytes, and whether it is a backward pass's last
+BucketHook = Callable[[float, bool], None]  # is told a bucket's bytes, and whether it is a backward pass's last
 
 
 class Placed(tuple[Any, Any]):
@@ -74,7 +74,7 @@ class Job:
     cleanup: ExitStack  # unwound when the job ends
     mark: Callable[[str], None] = no_mark  # ends the named phase
     group: Any = None  # the process group, where each worker is a process
-    link: Link | None = None  # an emulated one between those processes
+    on_bucket: BucketHook | None = None  # emulates a link between those processes
 
     @cached_property
     def replicas(self) -> list[nn.Module]:
@@ -101,7 +101,8 @@ class Job:
         return [work(0)] + [future.result() for future in futures]
 
     def shard(self, batch: Batch, index: int) -> Batch:
-        return own[index] if (own := getattr(batch, "shards", ())) else shard(batch, index, len(self.workers))
+        placed = getattr(batch, "shards", ())
+        return placed[index] if placed else shard(batch, index, len(self.workers))
 
     def backpropagate(self, model: Any, batch: Batch, index: int = 0, mark: Any = None) -> None:
         """Copy, forward and backward on one worker. Only the first marks its phases, unless `mark` is given."""
@@ -120,7 +121,8 @@ class Job:
 
     def average_and_update(self, gradients: list[Any] | None = None) -> None:
         """Average the replicas' gradients on the first worker, update there, and send the new weights back."""
-        (first, *others), weights = self.workers, self.weights
+        first, *others = self.workers
+        weights = self.weights
         for worker in others:
             first.wait_for(worker)
         for weight, *parts in zip(weights[0], *gradients or ([w.grad for w in own] for own in weights), strict=True):
