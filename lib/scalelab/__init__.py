@@ -35,7 +35,7 @@ _HOMES = {
     "forecast_scaling": "forecast.forecast",
     "load_result": "results.format",
     "load_table": "results.table",
-    "open_study": "studies.cells",
+    "open_study": "studies.shipped",
     "probes": "studies.probes",
     "strategies": "strategies",
     "train_many": "strategies.many.train",
@@ -59,15 +59,18 @@ def load_answer(path: str | os.PathLike[str]) -> Any:
     from scalelab.errors import BadInput
     from scalelab.results.format import read_stored, validate_stored
 
-    if (kind := str((stored := read_stored(path)).get("study"))) not in _ANSWERS:
+    stored = read_stored(path)
+    kind = str(stored.get("study"))
+    if kind not in _ANSWERS:
         raise BadInput(f"{path} holds a result of {kind!r}, and not one of a tool: {', '.join(_ANSWERS)}.")
-    answer = getattr(import_module(f"scalelab.{_ANSWERS[kind]}"), kind.capitalize())
-    result = validate_stored(stored, answer.STORED, path)
+    answer_class = getattr(import_module(f"scalelab.{_ANSWERS[kind]}"), kind.capitalize())
+    result = validate_stored(stored, answer_class.STORED, path)
     try:
-        (found := answer(result)).as_dict()
+        answer = answer_class(result)
+        answer.as_dict()
     except (LookupError, ValueError, TypeError) as error:
         raise BadInput(f"{path} is an incomplete {kind} ({error!r}).") from None
-    return found
+    return answer
 
 
 def __dir__() -> list[str]:

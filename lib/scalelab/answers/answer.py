@@ -1,4 +1,4 @@
-"""What a diagnosis, an explanation, a forecast and a difference share: each is text, JSON, a file and a page."""
+"""What the tools' answers share: each is text, JSON, a file and a page."""
 
 import textwrap
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from typing import Any, ClassVar, get_args
 
 from scalelab.errors import BadInput
 from scalelab.report import needs_jupyter
-from scalelab.report.notebooks import read_notebook, with_parameters
+from scalelab.report.notebooks import Summary, read_notebook, with_parameters
 from scalelab.results.findings import Finding, Severity
 from scalelab.results.format import Stored, save_result
 from scalelab.results.paths import NOTEBOOKS, PathLike, expanded
-from scalelab.results.run import Run, inside_a_run, running
+from scalelab.results.run import NotebookRun, inside_a_run, running
 
 
 def paragraph(text: str, indent: str = "") -> str:
@@ -51,32 +51,35 @@ class Answer:
 
     def report(self, folder: PathLike) -> Path:
         """Write the result file, and the page and notebook that show it. Returns the page's path."""
-        out, name = expanded(folder), self.result.study
-        if inside_a_run(page := out / f"{name}.html"):
+        name = self.result.study
+        out = expanded(folder)
+        page = out / f"{name}.html"
+        if inside_a_run(page):
             return page
-        self.save(stored := out / f"{name}.json")
+        self.save(out / f"{name}.json")
         page.unlink(missing_ok=True)  # an earlier page would pass for this one
         needs_jupyter()
         from scalelab.report.execute import execute
         from scalelab.report.pages import write_index, write_page
 
-        with running(Run()):
-            executed = execute(
-                with_parameters(read_notebook(NOTEBOOKS / f"{name}.ipynb"), {"stored": stored.name}), out
-            )
-        (kind, title, answer), indexed = self._heading(), (out / "index.html").exists()
-        write_page(executed, name, out, {"kind": kind, "title": title, "answer": answer, "tool": True}, indexed)
-        if indexed:
+        notebook = with_parameters(read_notebook(NOTEBOOKS / f"{name}.ipynb"), {"stored": f"{name}.json"})
+        with running(NotebookRun()):
+            notebook = execute(notebook, out)
+        kind, title, answer = self._heading()
+        has_index = (out / "index.html").exists()
+        write_page(notebook, out, Summary(name=name, kind=kind, title=title, answer=answer, tool=True), has_index)
+        if has_index:
             write_index(out, {})
         return page
 
     def show(self, part: str | None = None) -> None:
         """In a notebook, show "answer", one of `PARTS`, or all of them."""
-        from scalelab.answers import display
+        from scalelab.report import display
 
-        if part not in (None, "answer", *self.PARTS):
-            raise BadInput(f"There is no part {part!r}. There are answer, {', '.join(self.PARTS)}.")
-        for each in [part] if part else ["answer", *self.PARTS]:
+        parts = ["answer", *self.PARTS]
+        if part and part not in parts:
+            raise BadInput(f"There is no part {part!r}. There are {', '.join(parts)}.")
+        for each in [part] if part else parts:
             getattr(self, f"_show_{each}")(display)
 
     def _show_answer(self, display: Any) -> None:

@@ -10,8 +10,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from scalelab import strategies as ways
-from scalelab.answers import display
 from scalelab.errors import RunFailed
+from scalelab.report import display
 from scalelab.report.labels import statement
 from scalelab.report.views import Views
 from scalelab.results import arguments as types

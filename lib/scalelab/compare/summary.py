@@ -118,7 +118,7 @@ def _cautions(a: Result, b: Result, paired: int) -> list[str]:
     if a.study not in (*STUDIES, causes.STUDY):
         said.append("A result names only the class of your model, so check that both timed the same one.")
     for name, theirs in b.experiments.items():
-        code = theirs.notes.get("source", ""), inputs(theirs, "variables") | inputs(theirs, "modules")
+        code = theirs.notes.get("source", ""), inputs(theirs).digests
         if name in a.experiments and (changed := changes(a.experiments[name], *code, a.parameters)):
             said.append(f"In “{name}”, {', '.join(changed)} changed from A to B. Check that a sample is the same work.")
     if a.study == "interconnect" and not (a.parameters.get("link_mbit_s") and b.parameters.get("link_mbit_s")):

@@ -11,5 +11,6 @@ class NoJupyter(RunFailed):
 
 def needs_jupyter(otherwise: str = "") -> None:
     """A cluster node may have been given only what measuring needs."""
-    if missing := [name for name in ("papermill", "nbconvert", "ipykernel", "jinja2") if not find_spec(name)]:
-        raise NoJupyter(f"A page needs packages that are missing: pip install {' '.join(missing)}.{otherwise}")
+    missing = " ".join(name for name in ("papermill", "nbconvert", "ipykernel") if not find_spec(name))
+    if missing:
+        raise NoJupyter(f"A page needs packages that are missing: pip install {missing}.{otherwise}")

@@ -1,16 +1,56 @@
-"""Shows figures, sentences and tables in a notebook. Everything that came from a result file is escaped."""
+"""Shows figures, sentences, findings and tables in a notebook. Only an argument called `html` is not escaped."""
 
 import sys
-from html import escape
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jinja2
 import pandas as pd
 
+from scalelab.results.findings import Finding
 from scalelab.results.words import number
 
-# Inline, because JupyterLab has none of the report's style sheet.
-BOX = "border-left:4px solid {};padding:.3em .9em;margin:.6em 0;max-width:46em"
-BLUE, AMBER = "#0072B2", "#E69F00"
+BLUE = "#0072B2"
+AMBER = "#E69F00"
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("scalelab.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+
+
+def part(macro: str, *arguments: object) -> str:
+    """The HTML of a macro in templates/parts.html. It is a plain string, so callers can join it to their own."""
+    return str(getattr(TEMPLATES.get_template("parts.html").module, macro)(*arguments))
+
+
+def box(text: str, colour: str = BLUE, lead: str = "") -> str:
+    return part("box", text, colour, lead)
+
+
+def bullets(items: Iterable[str]) -> str:
+    return part("bullets", items, BLUE)
+
+
+def code(text: str) -> str:
+    return part("code", text)
+
+
+def folded(summary: str, html: str) -> str:
+    return part("folded", summary, html)
+
+
+def wrapped_table(rows: Sequence[Sequence[str]], columns: list[str]) -> str:
+    """For cells that hold sentences."""
+    return part("wrapped_table", rows, columns)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value.is_integer() else number(value)
+    return str(value)
+
+
+def table_html(table: pd.DataFrame) -> str:
+    return table.map(_cell, na_action="ignore").astype(object).fillna("").to_html(index=False, border=0)
 
 
 def shell() -> Any:
@@ -21,9 +61,7 @@ def shell() -> Any:
 def show_html(html: str, text: str, role: str = "") -> None:
     """Outside a notebook the text is printed. A page repeats an output with a `role` at its top."""
     if shell():
-        # The classes keep JupyterLab from typesetting what stands between two dollar signs in a user's text.
-        data = {"text/html": f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>', "text/plain": text}
-        shell().display_pub.publish(data, metadata={"scalelab": role})
+        shell().display_pub.publish({"text/html": part("output", html), "text/plain": text}, {"scalelab": role})
     elif text:
         print(text)
 
@@ -32,31 +70,19 @@ def show_caution(text: str) -> None:
     show_html(box(text, AMBER, "Caution:"), text, "caution")
 
 
-def show_panel(panel: Any) -> None:
-    if shell():
+def show_findings(findings: list[Finding]) -> None:
+    show_html(part("findings", findings, BLUE, AMBER), "\n".join(finding.message for finding in findings))
+
+
+def show_panels(panels: list[Any], otherwise: str = "") -> None:
+    if otherwise and not panels:
+        show_html(box(otherwise), otherwise)
+    for panel in panels if shell() else []:
         metadata = {"image/png": {"width": 500, "alt": panel.title}}
         shell().display_pub.publish({"image/png": panel.base64, "text/plain": f"Figure: {panel.title}"}, metadata)
 
 
-def box(text: str, colour: str = BLUE, lead: str = "") -> str:
-    strong = f"<strong>{escape(lead)}</strong> " if lead else ""
-    return f'<p style="{BOX.format(colour)}">{strong}{escape(text)}</p>'
-
-
-def folded(summary: str, html: str) -> str:
-    return f'<details><summary>{escape(summary)}</summary><div style="overflow-x:auto">{html}</div></details>'
-
-
-def show_table(table: pd.DataFrame) -> None:
-    show_html(f'<div style="overflow-x:auto">{table_html(table)}</div>', table.to_string(index=False))
-
-
-def table_html(table: pd.DataFrame) -> str:
-    def cell(value: Any) -> str:
-        if pd.isna(value):
-            return ""
-        if isinstance(value, float):
-            return f"{value:,.0f}" if value.is_integer() else number(value)
-        return str(value)
-
-    return table.map(cell).to_html(index=False, border=0)
+def show_table(rows: Sequence[Any], columns: list[str], folded_under: str = "") -> None:
+    table = pd.DataFrame(rows, columns=columns)
+    html = table_html(table)
+    show_html(folded(folded_under, html) if folded_under else part("scrolling", html), table.to_string(index=False))

@@ -1,6 +1,5 @@
 """Runs a notebook with papermill."""
 
-import json
 import logging
 import sys
 from pathlib import Path
@@ -12,10 +11,10 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbconvert.filters import strip_ansi
 
-from scalelab import errors
+from scalelab.errors import BadInput, Lacking, RunFailed
 from scalelab.report.notebooks import Notebook
 
-KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
+OWN_ERRORS = {"BadInput": BadInput, "NotMeasured": BadInput, "Lacking": Lacking, "RunFailed": RunFailed}
 
 
 class _OwnKernel(AsyncKernelManager):
@@ -26,14 +25,12 @@ class _OwnKernel(AsyncKernelManager):
         self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
 
 
-def execute(notebook: Notebook, folder: Path) -> Any:
+def execute(notebook: Notebook, folder: Path) -> Notebook:
     """The notebook with new outputs, run in `folder`. Progress and warnings go to the terminal, and are not kept."""
-    logging.getLogger("papermill").setLevel(logging.ERROR)
-    cells = [cell | {"id": f"cell-{number}"} for number, cell in enumerate(notebook["cells"])]
-    metadata = {"kernelspec": KERNEL, "language_info": {"name": "python"}}
+    logging.getLogger("papermill").setLevel("ERROR")
     try:
         executed = papermill.execute_notebook(
-            nbformat.reads(json.dumps({"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": cells}), 4),
+            nbformat.reads(notebook.as_text(), 4),
             None,
             cwd=folder,
             progress_bar=False,
@@ -43,13 +40,11 @@ def execute(notebook: Notebook, folder: Path) -> Any:
             extra_arguments=["--log-level=CRITICAL"],
         )
     except papermill.PapermillExecutionError as error:
-        if error.ename in ("BadInput", "Lacking", "RunFailed", "NotMeasured"):
-            raise getattr(errors, error.ename, errors.BadInput)(error.evalue) from None
+        if error.ename in OWN_ERRORS:
+            raise OWN_ERRORS[error.ename](error.evalue) from None
         trace = strip_ansi("\n".join(error.traceback))
-        raise errors.RunFailed(f"Its notebook stopped at code cell {error.exec_count}:\n{trace}") from None
-    executed.metadata = nbformat.from_dict(metadata)
-    for cell in executed.cells:
-        cell.metadata = nbformat.NotebookNode(tags=cell.metadata.get("tags", []))
-        if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
-    return executed
+        raise RunFailed(f"Its notebook stopped at code cell {error.exec_count}:\n{trace}") from None
+    notebook = Notebook(cells=executed.cells)
+    for cell in notebook.code_cells:
+        cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    return notebook

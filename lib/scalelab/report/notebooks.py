@@ -1,41 +1,89 @@
-"""Reads a notebook and sets its parameters. This needs no Jupyter."""
+"""Reads a notebook and sets its parameters. This needs no Jupyter, so `scalelab measure` can use it."""
 
 import ast
-import copy
 import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AliasPath, BaseModel, BeforeValidator, Field
 
 from scalelab.errors import BadInput
 
-Notebook = dict[str, Any]  # nbformat's JSON, with each source as one string
 HEADING = re.compile(r"\s*#\s*parameters", re.IGNORECASE)  # how a running notebook knows its parameters cell
 OPENING = re.compile(r"""(?m)^[^#\n]*\b(?:Study|open_study)\(\s*(?:["']([^"']+)["'])?""")
-ALWAYS = ("profile", "stored", "rounds", "block_s", "timeout_s")
+ALWAYS = {"profile", "stored", "rounds", "block_s", "timeout_s"}  # the parameters of every study
+KERNEL = {
+    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+    "language_info": {"name": "python"},
+}
+
+
+class Summary(BaseModel):
+    """What heads a page, and stands for it in the index. The page's notebook keeps it."""
+
+    kind: str = "A notebook"
+    title: str = ""
+    answer: str = ""
+    cautions: list[str] = []
+    tool: bool = False  # a tool's page shows no code
+    profile: str = ""
+    measured_at: str = ""
+    machine: str = ""
+    name: str = ""  # of the page and the result file
+    notebook: str = ""  # the file's name
+    digest: str = ""  # of the cells as scalelab wrote them
+
+
+class CellMetadata(BaseModel):
+    tags: list[str] = []
+
+
+class Cell(BaseModel, extra="allow"):
+    cell_type: str
+    source: Annotated[str, BeforeValidator("".join)]
+    metadata: CellMetadata = CellMetadata()
+    outputs: list[dict[str, Any]] = []
+
+
+class Notebook(BaseModel):
+    cells: list[Cell]
+    summary: Summary = Field(Summary(), validation_alias=AliasPath("metadata", "scalelab"))
+
+    @property
+    def code_cells(self) -> list[Cell]:
+        return [cell for cell in self.cells if cell.cell_type == "code"]
+
+    @property
+    def key_figure(self) -> dict[str, Any] | None:
+        """The first picture of the cell that is tagged so, or else of any."""
+        cells = sorted(self.cells, key=lambda cell: "key-figure" not in cell.metadata.tags)
+        return next((each for cell in cells for each in cell.outputs if "image/png" in each.get("data", {})), None)
+
+    def as_text(self) -> str:
+        """In Jupyter's format, for the Python that runs scalelab."""
+        cells = [
+            {"metadata": {}} | cell.model_dump(exclude_unset=True) | {"id": f"cell-{number}"}
+            for number, cell in enumerate(self.cells)
+        ]
+        metadata = KERNEL | {"scalelab": self.summary.model_dump()}
+        whole = {"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": cells}
+        return json.dumps(whole, indent=1, ensure_ascii=False) + "\n"
 
 
 def read_notebook(path: Path) -> Notebook:
     try:
-        notebook = json.loads(path.read_bytes())
-        for each in notebook["cells"]:
-            each["source"] = "".join(each["source"])
-            each.setdefault("metadata", {})
+        return Notebook.model_validate(json.loads(path.read_bytes()))
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, TypeError):
         raise BadInput(f"{path} is not a Jupyter notebook of format 4, or is damaged.") from None
-    return notebook
 
 
-def new_cell(source: str) -> dict[str, Any]:
-    return {"cell_type": "code", "metadata": {}, "source": source, "outputs": [], "execution_count": None}
-
-
-def code_cells(notebook: Notebook) -> list[dict[str, Any]]:
-    return [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
+def new_cell(source: str) -> Cell:
+    return Cell(cell_type="code", source=source, outputs=[], execution_count=None)
 
 
 def plain_python(source: str) -> str:
@@ -54,57 +102,71 @@ def statements(source: str) -> list[ast.stmt]:
     return []
 
 
-def assignments(source: str) -> list[tuple[str, ast.expr | None]]:
-    """The names that a cell sets, each with its value where it is set on its own."""
-    found: list[tuple[str, ast.expr | None]] = []
-    for line in (line for line in statements(source) if isinstance(line, ast.Assign | ast.AnnAssign)):
-        targets = line.targets if isinstance(line, ast.Assign) else [line.target]
-        names = [node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
-        found += [(n.id, line.value if targets == [n] else None) for n in names if isinstance(n.ctx, ast.Store)]
-    return [(name, value) for name, value in found if not name.startswith("_")]
+def assignments(source: str) -> dict[str, Any]:
+    """The names that a cell sets, each with the syntax tree of its value where it is set on its own."""
+    values = {}
+    for line in statements(source):
+        if isinstance(line, ast.Assign | ast.AnnAssign):
+            targets = line.targets if isinstance(line, ast.Assign) else [line.target]
+            for node in (node for target in targets for node in ast.walk(target)):
+                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id[0] != "_":
+                    values[node.id] = line.value if targets == [node] else None
+    return values
 
 
-def parameter_cells(notebook: Notebook) -> list[dict[str, Any]]:
+def parameter_cells(notebook: Notebook) -> list[Cell]:
     """Down to the study's own cell, those that are tagged or headed so, or that set what every study has."""
-    found = []
-    for cell in code_cells(notebook):
-        tags, names = set(cell["metadata"].get("tags", [])), {name for name, _ in assignments(cell["source"])}
-        if tags & {"parameters", "injected-parameters"} or HEADING.match(cell["source"]) or names & set(ALWAYS):
-            found.append(cell)
-        if OPENING.search(cell["source"]):
+    cells = []
+    for cell in notebook.code_cells:
+        tagged = {"parameters", "injected-parameters"}.intersection(cell.metadata.tags)
+        if tagged or HEADING.match(cell.source) or ALWAYS.intersection(assignments(cell.source)):
+            cells.append(cell)
+        if OPENING.search(cell.source):
             break
-    return found
+    return cells
 
 
 def declared(notebook: Notebook) -> dict[str, Any]:
     """The parameters, with their values where those are written out."""
-    found: dict[str, Any] = {}
-    for name, value in (each for cell in parameter_cells(notebook) for each in assignments(cell["source"])):
-        found[name] = None
-        with suppress(ValueError, TypeError):
-            found[name] = ast.literal_eval(value)  # type: ignore[arg-type]
-    return found
+    values: dict[str, Any] = {}
+    for cell in parameter_cells(notebook):
+        for name, tree in assignments(cell.source).items():
+            values[name] = None
+            with suppress(ValueError, TypeError):
+                values[name] = ast.literal_eval(tree)
+    return values
+
+
+def _with_value(source: str, name: str, value: object) -> str:
+    old = assignments(source).get(name)
+    if not old:
+        return f"{source}\n{name} = {value!r}"
+    lines = source.encode().splitlines(keepends=True)  # the parser counts bytes
+    start = lines[old.lineno - 1][: old.col_offset]
+    end = lines[old.end_lineno - 1][old.end_col_offset :]
+    lines[old.lineno - 1 : old.end_lineno] = [start, repr(value).encode(), end]
+    return b"".join(lines).decode()
 
 
 def with_parameters(notebook: Notebook, values: Mapping[str, Any]) -> Notebook:
-    """A copy whose own parameters cell holds these values, so that it can be edited and run like the original."""
-    if not (cells := parameter_cells(notebook := copy.deepcopy(notebook))):
-        notebook["cells"].insert(0, cell := new_cell(""))
-        cells = [cell]
-    placed = set()
+    """A copy whose own parameters cell holds these values, so that it can be edited and run like the original.
+
+    papermill would set them in a further cell, too late for a parameter that is worked out from another.
+    """
+    notebook = notebook.model_copy(deep=True)
+    if not parameter_cells(notebook):
+        notebook.cells.insert(0, new_cell("# Parameters"))
+    cells = parameter_cells(notebook)
+    for name, value in values.items():
+        for cell in [cell for cell in cells if name in assignments(cell.source)] or cells[-1:]:
+            cell.source = _with_value(cell.source, name, value)
     for cell in cells:
-        text = cell["source"].encode()  # the parser counts bytes
-        starts = [0, *(found.end() for found in re.finditer(b"\n", text))]
-        for name, old in reversed(assignments(cell["source"])):
-            if name in values and old and old.end_lineno and old.end_col_offset:
-                start, end = starts[old.lineno - 1] + old.col_offset, starts[old.end_lineno - 1] + old.end_col_offset
-                text = text[:start] + repr(values[name]).encode() + text[end:]
-                placed.add(name)
-        cell["source"] = ("" if HEADING.match(cell["source"]) else "# Parameters\n") + text.decode()
-    cells[-1]["source"] += "".join(f"\n{name} = {value!r}" for name, value in values.items() if name not in placed)
+        if not HEADING.match(cell.source):
+            cell.source = f"# Parameters\n{cell.source}"
     return notebook
 
 
-def study_name(notebook: Notebook) -> str:
+def study_name(notebook: Notebook) -> str | None:
     """The name of the notebook's study, where it is written out."""
-    return next((call[1] or "" for cell in code_cells(notebook) if (call := OPENING.search(cell["source"]))), "")
+    call = OPENING.search("\n".join(cell.source for cell in notebook.code_cells))
+    return call[1] if call else None

@@ -46,7 +46,8 @@ WorkerCounts = Annotated[Counts, AfterValidator(_from_one)]
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def refuse_unknown(given: Iterable[str], known: list[str], owner: str, noun: str = "parameter") -> None:
+def refuse_unknown(given: Iterable[str], known: Iterable[str], owner: str, noun: str = "parameter") -> None:
+    known = dict.fromkeys(known)
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1)

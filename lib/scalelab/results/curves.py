@@ -1,5 +1,6 @@
 """Two curves against batch size: where a step stops being free, and where a larger batch stops saving steps."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,8 +20,9 @@ class Knee:
     def words(self, noun: str = "sample") -> str:
         if self.where == "within":
             return f"About {rounded(self.batch)[0]} {noun}s are enough to keep a worker fully busy."
-        smallest = "Even the smallest batch keeps a worker mostly busy."
-        return smallest if self.where == "below" else "Even the largest batch may not keep a worker fully busy."
+        if self.where == "below":
+            return "Even the smallest batch keeps a worker mostly busy."
+        return "Even the largest batch may not keep a worker fully busy."
 
 
 def knee(points: list[Point]) -> Knee:
@@ -28,7 +30,8 @@ def knee(points: list[Point]) -> Knee:
     points = sorted(ok(points), key=lambda point: point.global_batch)
     if len(points) < 2:
         raise NotMeasured("A knee needs at least two batch sizes that ran.")
-    floor_s, best = step_times(points[0]), rates(max(points, key=lambda point: samples_per_s(point).value))
+    floor_s = step_times(points[0])
+    best = rates(max(points, key=lambda point: samples_per_s(point).value))
     batch = geometric(floor_s[number] * best[number] for number in floor_s if number in best)
     if batch.value < 2 * points[0].global_batch:
         return Knee(batch, "below")
@@ -37,8 +40,7 @@ def knee(points: list[Point]) -> Knee:
 
 def fit_critical_batch(steps: dict[int, float]) -> tuple[float, float]:
     """Fit steps = fewest × (1 + critical / batch) on a log scale (McCandlish et al.). Returns (critical, fewest)."""
-    batches, logs = np.array(list(steps), dtype=float), np.log(list(steps.values()))
-    candidates = np.geomspace(batches.min() / 30, batches.max() * 30, 2000)
-    log_fewest = logs - np.log1p(candidates[:, None] / batches)
-    best = int(log_fewest.var(axis=1).argmin())
-    return float(candidates[best]), float(np.exp(log_fewest[best].mean()))
+    candidates = np.geomspace(min(steps) / 30, max(steps) * 30, 2000)
+    log_fewest = np.log(list(steps.values())) - np.log1p(candidates[:, None] / list(steps))
+    best = log_fewest.var(axis=1).argmin()
+    return float(candidates[best]), math.exp(log_fewest[best].mean())

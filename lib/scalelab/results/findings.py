@@ -6,7 +6,7 @@ from typing import Any, Literal
 from scalelab.results.format import Experiment, Machine
 
 BUSY_CORE_SHARE = 0.1  # of the cores that the job wants; an idle system's own work stays far below it
-BUSY_GPU_PCT = 10  # a desktop drawn on the same card stays below it
+BUSY_GPU_PCT = 10  # a desktop drawn on the same GPU stays below it
 Severity = Literal["problem", "warning", "info"]
 
 
@@ -59,11 +59,11 @@ def other_load(experiment: Experiment, machine: Machine) -> str:
     used += [round(sample.cpu_cores or 0) for point in experiment.points for sample in point.samples]
     allowed = experiment.facts.get("allowed_cores", machine.cores)
     wanted = experiment.facts.get("wanted_cores", max(used, default=1))
-    cores, pct, loads = experiment.other_cpu_cores or 0, experiment.other_gpu_pct or 0, []
-    if crowds(cores, wanted, allowed):
-        loads.append(f"{cores:.1f} of the {allowed:.0f} CPU cores")
-    if pct > BUSY_GPU_PCT:
-        loads.append(f"{pct:.0f}% of a GPU")
+    loads = []
+    if crowds(experiment.other_cpu_cores or 0, wanted, allowed):
+        loads.append(f"{experiment.other_cpu_cores:.1f} of the {allowed:.0f} CPU cores")
+    if (experiment.other_gpu_pct or 0) > BUSY_GPU_PCT:
+        loads.append(f"{experiment.other_gpu_pct:.0f}% of a GPU")
     return " and ".join(loads)
 
 

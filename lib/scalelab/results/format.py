@@ -9,15 +9,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
 from scalelab import __version__
 from scalelab.errors import BadInput
+from scalelab.results.migrations import migrate
 from scalelab.results.paths import STUDIES, PathLike, expanded, located
 from scalelab.results.privacy import shareable
 
 FORMAT = 1
-ANSWERS = ("diagnosis", "explanation", "forecast", "difference", "tuning")  # the tools' kinds of result
+NOT_RESULTS = ("explanation", "forecast", "difference", "tuning")  # answers that `load_result` does not read
+ANSWERS = ("diagnosis", *NOT_RESULTS)  # what the tools store
 
 WorkerKind = Literal["gpus", "partitions", "shared-gpu", "cores", "shared-cores"]
 CPU_KINDS = ("cores", "shared-cores")
@@ -26,8 +28,8 @@ Tag = str | int | float | bool
 Place = tuple[str, int]  # a file and a line
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+class Record(BaseModel, extra="forbid", allow_inf_nan=False):
+    pass
 
 
 class Gpu(Record):
@@ -60,6 +62,10 @@ class Sample(Record):
     accuracy: float | None = None
     noise_scale: float | None = None
     rank_step_s: list[PositiveFloat] = []  # each rank's own step, where the ranks did not wait for each other
+
+    @property
+    def step_s(self) -> float:
+        return self.elapsed_s / self.steps
 
 
 class Point(Record):
@@ -123,59 +129,73 @@ class Result(Stored):
     parameters: dict[str, Any]
     machine: Machine
     measured_at: str
-    experiments: dict[str, Experiment] = Field(default_factory=dict)
+    experiments: dict[str, Experiment] = {}
 
 
 S = TypeVar("S", bound=Stored)
 
 
 def new_result(study: str, profile: str, parameters: dict[str, Any], machine: Machine) -> Result:
-    now, kept = datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"), shareable(parameters)
-    return Result(scalelab=__version__, study=study, profile=profile, parameters=kept, machine=machine, measured_at=now)
+    return Result(
+        scalelab=__version__,
+        study=study,
+        profile=profile,
+        parameters=shareable(parameters),
+        machine=machine,
+        measured_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M UTC}",
+    )
 
 
 def load_result(path: PathLike) -> Result:
     """Read the result file of a study, a diagnosis or `compare_strategies`."""
-    if (stored := read_stored(path)).get("study") in ANSWERS and stored["study"] != "diagnosis":
+    stored = read_stored(path)
+    if stored.get("study") in NOT_RESULTS:
         raise BadInput(f"{path} holds no measurements, but scalelab's {stored['study']}. load_answer reads it.")
     return validate_stored(stored, Result, path)
 
 
+def load_study(path: PathLike, study: str) -> Result:
+    """A stored result, or a folder's, refused unless it is of `study`."""
+    path = located(path)
+    result = load_result(path / f"{study}.json" if path.is_dir() else path)
+    if result.study != study:
+        raise BadInput(f"{path} holds a result of {result.study!r}, not of {study}.")
+    return result
+
+
 def stored_in(folder: Path) -> dict[str, Path]:
     """A folder's result files, by study. They are named STUDY.json, so other JSON files are passed over."""
-    files = sorted(file for file in folder.glob("*.json") if file.is_file())
-    return {file.stem: file for file in files if file.stem in (*STUDIES, *ANSWERS) or _study_in(file) == file.stem}
-
-
-def _study_in(file: Path) -> str | None:
-    with suppress(BadInput):
-        return read_stored(file).get("study")
-    return None
+    files = {}
+    for file in filter(Path.is_file, folder.glob("*.json")):
+        with suppress(BadInput):
+            if file.stem in STUDIES + ANSWERS or read_stored(file).get("study") == file.stem:
+                files[file.stem] = file
+    return {study: files[study] for study in in_order(sorted(files))}
 
 
 def load_results(path: PathLike) -> list[Result]:
     """A file's result, or those of the studies and the diagnosis in a folder."""
-    if not os.path.isdir(folder := located(path)):  # noqa: PTH112  It never raises
+    if not os.path.isdir(located(path)):  # noqa: PTH112  It never raises
         return [load_result(path)]
-    found = {name: file for name, file in stored_in(folder).items() if name not in ANSWERS[1:]}
-    if not found:
+    results = [load_result(file) for study, file in stored_in(located(path)).items() if study not in NOT_RESULTS]
+    if not results:
         raise BadInput(f"{path} holds none of a study's or a diagnosis's result files, which are named STUDY.json.")
-    return [load_result(found[name]) for name in in_order(found)]
+    return results
 
 
 def in_order(names: Iterable[str]) -> list[str]:
     """The shipped studies first."""
-    return sorted(names, key=lambda name: STUDIES.index(name) if name in STUDIES else len(STUDIES))
+    return sorted(names, key=lambda name: [*STUDIES, name].index(name))
 
 
 def read_stored(path: PathLike) -> dict[str, Any]:
     path = located(path)
     try:
-        stored = json.loads(path.read_bytes())
+        stored = json.loads(path.read_bytes(), object_hook=migrate)
     except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+        raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not JSON, or is damaged: {error}.") from error
+        raise BadInput(f"{path} is not JSON, or is damaged: {error}.") from None
     if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
         raise BadInput(f"{path} is not a scalelab result: it has no format number.")
     if stored["format"] != FORMAT:
@@ -188,7 +208,7 @@ def validate_stored(stored: dict[str, Any], kind: type[S], path: PathLike) -> S:
         return kind.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
-        raise BadInput(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+        raise BadInput(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
 def save_result(result: Stored, path: PathLike) -> None:

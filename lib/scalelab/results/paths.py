@@ -26,7 +26,8 @@ def expanded(given: PathLike) -> Path:
 
 def located(given: PathLike) -> Path:
     """The path. Unless the user has their own, "reference" is the shipped GPU results and "examples" the examples."""
-    path, (first, _, rest) = expanded(given), os.fspath(given).replace(os.sep, "/").partition("/")
+    path = expanded(given)
+    first, _, rest = os.fspath(given).replace(os.sep, "/").partition("/")
     if first == "reference" and not Path(first).is_dir():
         return REFERENCE / rest.lstrip("/")
     example = ROOT / "data" / path

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from scalelab.results.format import Experiment, Point, Result
@@ -14,8 +15,8 @@ STATUS_WORDS = {"out-of-memory": "out of memory", "timeout": "over the time limi
 
 
 def splits_batch(point: Point) -> bool:
-    """Whether its workers were given one batch to split. The first release tagged only those that were not."""
-    return bool(point.facts.get("split", point.workers > 1 and point.tags.get("scaling") != "weak"))
+    """Whether its workers were given one batch to split."""
+    return bool(point.facts.get("split"))
 
 
 def traits(point: Point) -> dict[str, Any]:
@@ -35,18 +36,20 @@ def select(experiment: Experiment, name: str | None = None, /, **wanted: Any) ->
 
 def pick(experiment: Experiment, name: str | None = None, /, most: str = "", **wanted: Any) -> Point:
     """The one such point, or of several the one with the `most` of a field or tag."""
-    if not (found := select(experiment, name, **wanted)):
+    points = select(experiment, name, **wanted)
+    if not points:
         raise NotMeasured(f"This run has no setting “{name}”{f' with {wanted}' if wanted else ''}.")
     if most:
-        return max(found, key=lambda point: traits(point).get(most) or 0)
-    if len(found) > 1:
-        raise NotMeasured(f"This run has {len(found)} settings called “{name}”, where one was expected.")
-    return found[0]
+        return max(points, key=lambda point: traits(point).get(most) or 0)
+    if len(points) > 1:
+        raise NotMeasured(f"This run has {len(points)} settings called “{name}”, where one was expected.")
+    return points[0]
 
 
 def baseline_of(point: Point, candidates: list[Point]) -> Point:
     """The candidate that a point was varied from: it has the same tags, and then as much else in common as any."""
-    own, partitioned = traits(point), point.worker_kind == "partitions"
+    own = traits(point)
+    partitioned = point.worker_kind == "partitions"
     for key in [key for key in point.tags if key != "lr" and len({each.tags.get(key) for each in candidates}) > 1]:
         candidates = [each for each in candidates if each.tags.get(key) == own[key]]
     candidates = [each for each in candidates if (each.worker_kind == "partitions") == partitioned] or candidates
@@ -72,10 +75,8 @@ def ok(points: list[Point]) -> list[Point]:
 
 def maybe(quantity: Callable[..., Any], *args: Any) -> Any:
     """The quantity, or None where it was not measured."""
-    try:
+    with suppress(NotMeasured):
         return quantity(*args)
-    except NotMeasured:
-        return None
 
 
 def missed_seeds(point: Point) -> int:
@@ -89,13 +90,14 @@ def trains(point: Point) -> bool:
 
 def to_target(point: Point, field: str = "elapsed_s") -> dict[int, float]:
     """By seed, and only if every seed reached the target: an average over the lucky ones would flatter the setting."""
-    if missed := missed_seeds(point):
+    missed = missed_seeds(point)
+    if missed:
         raise NotMeasured(f"“{point.name}” missed the target in {missed} of {len(point.samples)} seeds.")
     return {run.round: getattr(run, field) for run in point.samples}
 
 
 def step_times(point: Point) -> dict[int, float]:
-    return {sample.round: sample.elapsed_s / sample.steps for sample in usable(point).samples}
+    return {sample.round: sample.step_s for sample in usable(point).samples}
 
 
 def rates(point: Point) -> dict[int, float]:
@@ -118,6 +120,11 @@ def speedup(point: Point, baseline: Point) -> Estimate:
     return ratio(rates(point), rates(baseline))
 
 
+def step_ratio(point: Point, baseline: Point) -> Estimate:
+    """How many times as long a step takes."""
+    return ratio(step_times(point), step_times(baseline))
+
+
 def phase_pct(point: Point, phase: str) -> Estimate:
     timed = [sample.phases_s for sample in usable(point).samples if sample.phases_s]
     return mean(100 * phases.get(phase, 0) / sum(phases.values()) for phases in timed).clipped(0, 100)
@@ -129,10 +136,10 @@ def phase_shares(point: Point) -> dict[str, float]:
 
 
 def gpu_pct(point: Point) -> Estimate:
-    readings = [sample.gpu_utilization_pct for sample in usable(point).samples]
-    if len(known := [pct for pct in readings if pct is not None]) < 2:
+    readings = [each.gpu_utilization_pct for each in usable(point).samples if each.gpu_utilization_pct is not None]
+    if len(readings) < 2:
         raise NotMeasured("NVML gave no utilisation for this setting.")
-    return mean(known).clipped(0, 100)
+    return mean(readings).clipped(0, 100)
 
 
 def cpu_cores(point: Point) -> Estimate:

@@ -47,7 +47,8 @@ def hide_secrets(text: str) -> str:
     text = without(environments_secrets(), text)
     text = KNOWN_SECRET.sub(SECRET, text)
     with suppress(RuntimeError):
-        if len((home := Path.home()).parts) > 1:
+        home = Path.home()
+        if len(home.parts) > 1:
             text = re.sub(rf"(?<![\w.]){re.escape(str(home))}(?![\w-])", "~", text)
     return text
 
@@ -86,7 +87,8 @@ def shareable(value: Any, name: str = "") -> Any:
     if isinstance(value, str | os.PathLike):
         if re.search("(token|secret|password|api_?key)$", name, re.IGNORECASE):
             return SECRET
-        path = Path(text := os.fspath(value))  # taken whole, since its folders' names can hold spaces
+        text = os.fspath(value)
+        path = Path(text)  # taken whole, since its folders' names can hold spaces
         return scrub(f"…/{path.name}") if path.is_absolute() or text.startswith("~") else only_hosts(hide_secrets(text))
     if isinstance(value, list | tuple | range):
         flags = [item if isinstance(item, str) and item.startswith("--") else "" for item in value]

@@ -12,27 +12,28 @@ from tqdm import tqdm
 RUN = "SCALELAB_RUN"
 
 
-class Run(NamedTuple):
+class NotebookRun(NamedTuple):
     results: str = ""  # the folder in which a study leaves its result
     checkpoints: str = ""  # the folder in which it keeps finished experiments, to resume from
     stored: str = ""  # or the result that it shows instead of measuring
     fresh: bool = False
 
 
-def current_run() -> Run | None:
-    return Run(*json.loads(os.environ[RUN])) if RUN in os.environ else None
+def current_run() -> NotebookRun:
+    """Its fields are empty where scalelab does not run the notebook."""
+    return NotebookRun(*json.loads(os.environ.get(RUN, "[]")))
 
 
-def running(run: Run) -> Any:
+def running(run: NotebookRun) -> Any:
     """A context for running the notebook."""
     return patch.dict(os.environ, {RUN: json.dumps(run)})
 
 
 def inside_a_run(page: Path) -> bool:
     """A cell that asks for a page is run again to make it, and must not then ask for another."""
-    if current_run():
+    if RUN in os.environ:
         print(f"{page.name} is not written here, because scalelab is already running this notebook.", file=sys.stderr)
-    return current_run() is not None
+    return RUN in os.environ
 
 
 def progress(title: str, total: int, delay_s: float = 0) -> "tqdm[Any]":

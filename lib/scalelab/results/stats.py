@@ -49,10 +49,10 @@ def exact(value: float) -> Estimate:
 
 
 def mean(values: Iterable[float]) -> Estimate:
-    found = list(values)
-    if len(found) < 2:
+    values = list(values)
+    if len(values) < 2:
         raise NotMeasured("Fewer than two rounds gave a value.")
-    return around(statistics.fmean(found), statistics.stdev(found) / math.sqrt(len(found)), len(found) - 1)
+    return around(statistics.fmean(values), statistics.stdev(values) / math.sqrt(len(values)), len(values) - 1)
 
 
 def around(centre: float, error: float, freedom: float) -> Estimate:

@@ -1,14 +1,16 @@
 """Results as tidy tables: a row for each setting, or for each of its samples."""
 
-import statistics
+from contextlib import suppress
+from statistics import fmean
 from typing import Any, Literal
 
 import pandas as pd
 
 from scalelab.errors import BadInput
-from scalelab.results import points as read
 from scalelab.results.format import Experiment, Point, load_results
 from scalelab.results.paths import PathLike
+from scalelab.results.points import cpu_cores, gpu_pct, maybe, samples_per_s, step_s, trains
+from scalelab.results.stats import NotMeasured
 from scalelab.results.words import machine_line
 
 Row = dict[str, Any]
@@ -50,27 +52,26 @@ def counts_samples(point: Point, experiment: Experiment) -> bool:
 
 def _setting(point: Point, experiment: Experiment) -> Row:
     row = _identity(point) | {"rounds": len(point.samples)}
-    with_intervals = {"step_s": read.step_s}
-    if counts_samples(point, experiment):
-        with_intervals["samples_per_s"] = read.samples_per_s
-    for name, quantity in with_intervals.items():
-        if found := read.maybe(quantity, point):
-            row |= found.columns(name)
-    for name, quantity in {"gpu_pct": read.gpu_pct, "cpu_cores": read.cpu_cores}.items():
-        row[name] = found.value if (found := read.maybe(quantity, point)) else None
-    if runs := [sample for sample in point.samples if sample.reached is not None]:
-        row["runs_reached"] = sum(bool(run.reached) for run in runs)
-        row["steps"] = statistics.fmean(run.steps for run in runs)
+    with suppress(NotMeasured):
+        row |= step_s(point).columns("step_s")
+        if counts_samples(point, experiment):
+            row |= samples_per_s(point).columns("samples_per_s")
+    for quantity in (gpu_pct, cpu_cores):
+        row[quantity.__name__] = getattr(maybe(quantity, point), "value", None)
+    if trains(point):
+        row["runs_reached"] = sum(bool(run.reached) for run in point.samples)
+        row["steps"] = fmean(run.steps for run in point.samples)
     for phase in point.samples[0].phases_s if point.samples else []:
-        row[f"{phase}_s"] = statistics.fmean(sample.phases_s.get(phase, 0) for sample in point.samples)
+        row[f"{phase}_s"] = fmean(sample.phases_s.get(phase, 0) for sample in point.samples)
     return row | point.facts | {"note": point.note or None}
 
 
 def _samples(point: Point, experiment: Experiment) -> list[Row]:
-    rows = []
-    for sample in point.samples:
-        step_s = sample.elapsed_s / sample.steps
-        row = _identity(point) | sample.model_dump(exclude={"phases_s", "trace", "rank_step_s"}) | {"step_s": step_s}
-        row["samples_per_s"] = point.global_batch / step_s if counts_samples(point, experiment) else None
-        rows.append(row | {f"{phase}_s": seconds for phase, seconds in sample.phases_s.items()})
-    return rows
+    return [
+        _identity(point)
+        | sample.model_dump(exclude={"phases_s", "trace", "rank_step_s"})
+        | {"step_s": sample.step_s}
+        | {"samples_per_s": point.global_batch / sample.step_s if counts_samples(point, experiment) else None}
+        | {f"{phase}_s": seconds for phase, seconds in sample.phases_s.items()}
+        for sample in point.samples
+    ]

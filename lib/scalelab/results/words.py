@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import astuple
 
 from scalelab.results.format import Experiment, Machine, Point
+from scalelab.results.points import maybe
 from scalelab.results.stats import Estimate, NotMeasured
 
 Sentence = Callable[[], str]
@@ -18,7 +20,8 @@ def number(value: float, digits: int = 3) -> str:
 
 def rounded(estimate: Estimate, unit: str = "") -> list[str]:
     """The value and the interval's ends: two digits, three if the interval is narrow, more to tell the ends apart."""
-    value, low, high = values = estimate.value, estimate.low, estimate.high
+    values = astuple(estimate)
+    value, low, high = values
     if value <= 0 or low == high or high - low > value:
         return [f"{each:.0f}" if unit == "%" else number(each, 2) for each in values]
     places = 0 if unit == "%" else 1 - math.floor(math.log10(value))
@@ -56,8 +59,8 @@ def versus(subject: str, baseline: str, speedup: Estimate, headline: bool = Fals
     value, low, high = rounded(gap, "×")
     if not side:
         return f"we cannot tell {subject} from {baseline}" + (f" ({low} to {high}× the speed)" if headline else "")
-    gap_text, ends = (f"{value}×", f" ({low} to {high})") if headline else (times(gap.value), "")
-    return f"{subject} ran {gap_text} {'faster' if side > 0 else 'slower'} than {baseline}{ends}"
+    than = f"{'faster' if side > 0 else 'slower'} than {baseline}"
+    return f"{subject} ran {value}× {than} ({low} to {high})" if headline else f"{subject} ran {times(gap.value)} {than}"
 
 
 def sentence(clause: str) -> str:
@@ -70,17 +73,16 @@ def sentences(*writers: Sentence) -> list[str]:
     said = []
     for write in writers:
         try:
-            said.append(sentence(text) if (text := write()) else "")
+            said.append(write())
         except NotMeasured as reason:
             said.append(f"Not measured: {reason}")
-    return [text for text in dict.fromkeys(said) if text]
+    return list(dict.fromkeys(sentence(text) for text in said if text))
 
 
 def prose(lead: Sentence, *more: Sentence) -> str:
     """An answer, and then whichever further sentences can be written."""
-    first, *rest = [" ".join(sentences(write)) for write in (lead, *more)]
-    first = first.replace("Not measured:", "This run cannot answer the question.")
-    return " ".join([first, *(text for text in rest if text and not text.startswith("Not measured:"))])
+    answer = " ".join(sentences(lead)).replace("Not measured:", "This run cannot answer the question.")
+    return " ".join([answer, *map(sentence, filter(None, map(maybe, more)))])
 
 
 def workers_noun(point: Point) -> str:
@@ -97,7 +99,8 @@ def workers_noun(point: Point) -> str:
 
 def workers_were(points: list[Point], experiment: Experiment, machine: Machine) -> str:
     """What stood behind the word "worker", for the foot of a figure."""
-    cpu, gpu = machine.cpu.replace("(R)", "").replace("(TM)", ""), machine.gpus[0].name if machine.gpus else "GPU"
+    cpu = machine.cpu.replace("(R)", "").replace("(TM)", "")
+    gpu = machine.gpus[0].name if machine.gpus else "GPU"
     nouns = {
         "gpus": f"separate GPUs, {gpu}",
         "partitions": f"partitions of one {gpu}, {experiment.facts.get('partition_sms', 0):.0f} SMs each",
@@ -106,7 +109,8 @@ def workers_were(points: list[Point], experiment: Experiment, machine: Machine) 
         "shared-cores": f"processes or threads sharing CPU cores ({cpu})",
     }
     kinds = {each.worker_kind for each in points if each.workers > 1 or each.worker_kind not in ("gpus", "shared-gpu")}
-    kinds -= {"cores"} if "shared-cores" in kinds else set()
+    if "shared-cores" in kinds:
+        kinds.discard("cores")
     return f"Workers: {'; '.join(nouns[kind] for kind in sorted(kinds))}" if kinds else f"Worker: one whole {gpu}"
 
 

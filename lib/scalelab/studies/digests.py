@@ -4,7 +4,6 @@ import ast
 import dis
 import hashlib
 import inspect
-import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -14,12 +13,26 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import scalelab
+from pydantic import BaseModel
+
 from scalelab.report.notebooks import statements
 from scalelab.results.format import Experiment
 
-LIBRARY = Path(scalelab.__file__).parent
-MOST, DEEPEST = 100, 30  # a longer list is data, and counts by its length
+LIBRARY = Path(__file__).parents[1]
+MOST = 100  # a longer list is data, and counts by its length
+DEEPEST = 30
+
+
+class Inputs(BaseModel):
+    """What an experiment rested on when it was measured."""
+
+    variables: dict[str, str] = {}  # digests, by name
+    modules: dict[str, str] = {}  # digests, by file
+    experiments: dict[str, str] = {}  # ids, by name
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return self.variables | self.modules
 
 
 def digest(value: Any) -> str:
@@ -32,8 +45,9 @@ def library() -> str:
 
 def _names(code: CodeType) -> Iterator[str]:
     yield from (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
-        yield from _names(inner)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
 
 
 def _parts(value: Any) -> tuple[Any, list[Any]]:
@@ -44,10 +58,12 @@ def _parts(value: Any) -> tuple[Any, list[Any]]:
     if kind.__module__.startswith("scalelab.studies"):  # experiments that build on each other are followed as they run
         return None, []
     if isinstance(value, FunctionType):
-        text, parts = value.__qualname__, [value.__defaults__]
+        text = value.__qualname__
+        parts = [value.__defaults__]
         with suppress(OSError, ValueError):  # no source, or an empty cell
             parts += [each.cell_contents for each in value.__closure__ or []]
-            text = inspect.getsource(value) if value.__module__ == "__main__" else text
+            if value.__module__ == "__main__":
+                text = inspect.getsource(value)
         return text, parts
     if isinstance(value, type):
         return None, [*value.__bases__, *(v for k, v in vars(value).items() if callable(v) or k[0] != "_")]
@@ -67,50 +83,54 @@ def describe(value: Any, seen: dict[int, Any] | None = None, depth: int = DEEPES
     """A digest of a value. `seen` takes every value that is met on the way, with its digest."""
     seen = {} if seen is None else seen
     if id(value) not in seen:
-        seen[id(value)], (own, parts) = (value, ""), _parts(value) if depth else (None, [])
+        seen[id(value)] = value, ""  # for a value that holds itself
+        own, parts = _parts(value) if depth else (None, [])
         seen[id(value)] = value, digest([own, *(describe(part, seen, depth - 1) for part in parts)])
     return seen[id(value)][1]
 
 
 def variables(function: Any) -> dict[str, str]:
     """The notebook's variables that a function reads, itself or through other functions and classes."""
-    found, namespace, pending = dict[str, str](), function.__globals__, [function]
-    while pending:
-        for name in set(_names(pending.pop().__code__)) & namespace.keys() - found.keys():
-            found[name] = describe(namespace[name], seen := dict[int, Any]())
-            pending += [f for f, _ in seen.values() if isinstance(f, FunctionType) and f.__globals__ is namespace]
-    return found
+    namespace = function.__globals__
+    digests: dict[str, str] = {}
+    functions = [function]
+    for reader in functions:
+        for name in set(_names(reader.__code__)) & namespace.keys() - digests.keys():
+            seen: dict[int, Any] = {}
+            digests[name] = describe(namespace[name], seen)
+            functions += [f for f, _ in seen.values() if isinstance(f, FunctionType) and f.__globals__ is namespace]
+    return digests
 
 
-def own_modules(names: list[str] | None = None) -> dict[str, str]:
-    """The files of the user's own modules: of those that are imported, or of these."""
+def own_modules(names: Iterable[str]) -> dict[str, str]:
+    """The digests of those of these modules, or modules' files, that are the user's own."""
     targets = [folder for folder in sys.path if folder and any(Path(folder).glob("*.dist-info"))]
     installed = (sys.prefix, sys.base_prefix, str(LIBRARY), *targets)
-    found = {}
-    for name in [name for name in sys.modules if name[0] != "_"] if names is None else names:
+    digests = {}
+    for name in [name.removesuffix(".py") for name in names if name[0] != "_"]:
         with suppress(ImportError, ValueError, AttributeError, OSError):
-            file: Any = find_spec(name := name.removesuffix(".py")).origin  # type: ignore[union-attr]
+            file: Any = find_spec(name).origin  # type: ignore[union-attr]
             if file.endswith(".py") and not file.startswith(installed) and "-packages" not in file:
-                found[f"{name}.py"] = digest(Path(file).read_bytes())
-    return found
+                digests[f"{name}.py"] = digest(Path(file).read_bytes())
+    return digests
 
 
-def inputs(experiment: Experiment, kind: str) -> dict[str, Any]:
-    """What it rested on when it was measured: digests of "variables" and "modules", or ids of "experiments"."""
-    return json.loads(experiment.notes.get("inputs", "{}")).get(kind, {})
+def inputs(experiment: Experiment) -> Inputs:
+    return Inputs.model_validate_json(experiment.notes.get("inputs", "{}"))
 
 
 def definitions(source: str) -> list[ast.stmt]:
     """A cell's code up to its last function or class. The views below that measure nothing."""
-    found = statements(source)
-    while found and not isinstance(found[-1], ast.FunctionDef | ast.ClassDef):
-        found.pop()
-    return found
+    code = statements(source)
+    while code and not isinstance(code[-1], ast.FunctionDef | ast.ClassDef):
+        code.pop()
+    return code
 
 
 def changes(experiment: Experiment, source: str, now: dict[str, str], ignored: Iterable[str] = ()) -> list[str]:
     """What differs between the code that measured an experiment, and this cell with these digests."""
-    then, before = inputs(experiment, "variables") | inputs(experiment, "modules"), experiment.notes.get("source")
-    changed = [name for name in then if now.get(name, then[name]) != then[name] and name not in ignored]
-    same = not (before and source) or [*map(ast.dump, definitions(before))] == [*map(ast.dump, definitions(source))]
-    return changed if same else ["its cell", *changed]
+    changed = [name for name, then in inputs(experiment).digests.items() if now.get(name, then) != then]
+    before = experiment.notes.get("source")
+    if before and source and [*map(ast.dump, definitions(before))] != [*map(ast.dump, definitions(source))]:
+        changed.insert(0, "its cell")
+    return [name for name in changed if name not in ignored]

@@ -1,8 +1,7 @@
 """A study's experiments: measures each, takes it from a stopped run, and knows when its samples have gone stale."""
 
-import json
+import secrets
 import sys
-import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -10,86 +9,99 @@ from typing import Any, NamedTuple
 
 from scalelab.errors import BadInput
 from scalelab.results.format import Experiment, Result, load_result, save_result, six_digits
-from scalelab.results.run import Run
+from scalelab.results.run import NotebookRun
 from scalelab.results.words import machine_line
 from scalelab.studies import digests
-from scalelab.studies.digests import changes, inputs
+from scalelab.studies.digests import Inputs, changes, describe, inputs, own_modules, variables
+from scalelab.timing.pool import keep_workers, worker_pool
 
 
-class Cell(NamedTuple):
+class ExperimentCell(NamedTuple):
     body: Callable[[], Any]
     source: str
     options: dict[str, Any]  # rounds, block_s and timeout_s
 
 
 class Experiments:
-    def __init__(self, result: Result, run: Run) -> None:
-        self.result, self.done, self._run, self.cells = result, result.experiments, run, dict[str, Cell]()
-        self.open: list[Experiment] = []  # for each that is being measured, the facts and the ids that it has gathered
-        self._kept: Result | None = None
+    def __init__(self, result: Result, run: NotebookRun) -> None:
+        self.result = result
+        self.done = result.experiments
+        self.cells: dict[str, ExperimentCell] = {}
+        self.gathered = Experiment(points=[])  # by the one being measured: facts, and the ids of those that it read
+        self._run = run
+        self._unfinished: Result | None = None  # what a stopped run would resume from
 
     def edits(self, name: str, ignored: Iterable[str] = (), of: Experiment | None = None) -> list[str]:
         """What has changed in the notebook, and in the user's modules, since an experiment was measured."""
-        if name not in self.cells or not (then := of or self.done.get(name)):
+        then = of or self.done.get(name)
+        cell = self.cells.get(name)
+        if not (then and cell):
             return []
-        now = digests.own_modules(list(inputs(then, "modules"))) | digests.variables(self.cells[name].body)
-        used = [f"“{each}”" for each in inputs(then, "experiments") if self.edits(each, ignored)]
-        return changes(then, self.cells[name].source, now, ignored) + used
+        now = own_modules(inputs(then).modules) | variables(cell.body)
+        used = [f"“{each}”" for each in inputs(then).experiments if self.edits(each, ignored)]
+        return changes(then, cell.source, now, ignored) + used
 
     def replaced(self, experiment: Experiment) -> list[str]:
         """The experiments that it used, and that have been measured again since or are due to be."""
-        used, done = inputs(experiment, "experiments"), self.done
-        return [n for n in used if n not in done or done[n].notes.get("id") != used[n] or self.replaced(done[n])]
+        return [
+            name
+            for name, used_id in inputs(experiment).experiments.items()
+            if name not in self.done or self.done[name].notes.get("id") != used_id or self.replaced(self.done[name])
+        ]
 
     def measure(self, name: str) -> None:
         from scalelab.timing.experiment import measure
-        from scalelab.timing.pool import keep_workers, worker_pool
 
-        (body, source, options), title = self.cells[name], f"{self.result.study}: {name}"
+        body, source, options = self.cells[name]
+        before = variables(body)
+        outer = self.gathered  # a body that reads another experiment may have that one measured
+        self.gathered = gathered = Experiment(points=[])
         if self._run.results:
             keep_workers()
-        before = digests.variables(body)
-        self.open.append(gathered := Experiment(points=[]))
         try:
             with worker_pool():
-                if not isinstance(found := body(), Experiment):
-                    settings = list(found) if isinstance(found, Iterable) else [found]
-                    found = measure(settings, self.result.machine, title, **options)
+                experiment = body()
+                if not isinstance(experiment, Experiment):
+                    settings = list(experiment) if isinstance(experiment, Iterable) else [experiment]
+                    experiment = measure(settings, self.result.machine, f"{self.result.study}: {name}", **options)
         finally:
-            self.open.pop()
+            self.gathered = outer
         # What the body itself changes, such as a cache, is no edit.
-        steady = dict(sorted(before.items() & digests.variables(body).items()))
-        rests_on = {"variables": steady, "modules": digests.own_modules(), "experiments": gathered.notes}
-        found.facts |= gathered.facts
-        found.notes |= {"source": source, "id": uuid.uuid4().hex[:12], "inputs": json.dumps(rests_on)}
+        steady = dict(sorted(before.items() & variables(body).items()))
+        rests_on = Inputs(variables=steady, modules=own_modules(list(sys.modules)), experiments=gathered.notes)
+        experiment.facts |= gathered.facts
+        experiment.notes.update(source=source, id=secrets.token_hex(6), inputs=rests_on.model_dump_json())
         # Rounded now, so that a page says the same when it is made again from the file.
-        self._keep(name, Experiment.model_validate(six_digits(found.model_dump(mode="json"))))
+        self._keep(name, Experiment(**six_digits(experiment.model_dump(mode="json"))))
 
     def resume(self, name: str, parameters: dict[str, Any]) -> bool:
         """Take an experiment from a stopped run of the same library, parameters and machine, if it is not stale."""
-        if self._run.checkpoints and not self._kept:
+        if not self._run.checkpoints or name in self.done:
+            return False
+        if not self._unfinished:
             machine = machine_line(self.result.machine)  # rounded, since total memory differs from boot to boot
-            identity = digests.digest([digests.library(), digests.describe(parameters), machine])
+            identity = describe([digests.library(), parameters, machine])
             self._checkpoint = Path(self._run.checkpoints, f"{self.result.study}.{identity}.json")
-            self._kept = self.result.model_copy(update={"experiments": {}})
+            self._unfinished = self.result.model_copy(deep=True)
             with suppress(BadInput):  # no checkpoint, or a damaged one
-                self._kept = self._kept if self._run.fresh else load_result(self._checkpoint)
-        if not self._kept or name in self.done or not (kept := self._kept.experiments.get(name)):
+                if not self._run.fresh:
+                    self._unfinished = load_result(self._checkpoint)
+        kept = self._unfinished.experiments.get(name)
+        if not kept or kept.notes["source"] != self.cells[name].source or self.edits(name, of=kept) or self.replaced(kept):
             return False
-        if kept.notes.get("source") != self.cells[name].source or self.edits(name, of=kept) or self.replaced(kept):
-            return False
-        self.result.measured_at = when = self._kept.measured_at
+        self.result.measured_at = when = self._unfinished.measured_at
         print(f"{self.result.study}: resuming with {name} of {when}. --fresh starts anew.", file=sys.stderr)
         self._keep(name, kept)
         return True
 
     def _keep(self, name: str, experiment: Experiment) -> None:
         self.done[name] = experiment
-        if self._kept:
-            self._kept.experiments[name] = experiment
-            save_result(self._kept, self._checkpoint)
+        if self._unfinished:
+            self._unfinished.experiments[name] = experiment
+            save_result(self._unfinished, self._checkpoint)
         self.hand_over()
 
     def hand_over(self) -> None:
-        if self._run.results:
+        """Leave the result for the scalelab that runs this notebook."""
+        if self._run.results and self.done:
             save_result(self.result, Path(self._run.results, f"{self.result.study}.json"))

@@ -6,24 +6,25 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, create_model
+from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
-from scalelab.report import display
+from scalelab.report.display import show_caution
 from scalelab.report.notebooks import ALWAYS, HEADING, assignments
-from scalelab.results import arguments as types
+from scalelab.results.arguments import Ascending, Count, Counts, Listed, Number, Repeats, Seconds, Sweep, Text, WorkerCounts, absolute, refuse_unknown, validated
 from scalelab.results.format import Result
 from scalelab.results.privacy import shareable
 from scalelab.studies.digests import describe
 from scalelab.studies.verdicts import shipped_name
 
 PROFILES = {"smoke": (2, 0.01), "quick": (16, 0.05), "full": (32, 0.05)}  # rounds and block_s
+PAPERMILLS = "# Parameters\n"  # how the cell begins that papermill adds
 PLAIN = (str, int, float, list, tuple, os.PathLike, type(None))
 COMMON = {
     "profile": Literal["smoke", "quick", "full"],
     "device": Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(lambda name: str(name).removesuffix(":0"))],
-    "rounds": types.Repeats,
-    "block_s": types.Seconds,
-    "timeout_s": types.Seconds,
+    "rounds": Repeats,
+    "block_s": Seconds,
+    "timeout_s": Seconds,
 }
 
 
@@ -43,25 +44,25 @@ def _model(model: Any) -> Any:
     return model
 
 
-Even = Annotated[types.Count, Field(multiple_of=2)]
-Rate = Annotated[float, types.Number, Field(ge=1, le=100_000)]
+Even = Annotated[Count, Field(multiple_of=2)]
+Rate = Annotated[float, Number, Field(ge=1, le=100_000)]
 # A shipped study's parameter has the kind of its default, unless it is listed here.
-BY_DEFAULT = {bool: bool, int: types.Count, float: types.Seconds, list: types.Counts}
+BY_DEFAULT = {bool: bool, int: Count, float: Seconds, list: Counts}
 SHIPPED = {
     **dict.fromkeys(("model", "sweep_model", "crop_model"), Annotated[Any, AfterValidator(_model)]),
-    **dict.fromkeys(("seeds", "models", "pair_batch"), types.Repeats),
-    **dict.fromkeys(("batches", "sweep_batches", "op_batches", "message_kib"), types.Sweep),
+    **dict.fromkeys(("seeds", "models", "pair_batch"), Repeats),
+    **dict.fromkeys(("batches", "sweep_batches", "op_batches", "message_kib"), Sweep),
     "data": Annotated[Any, AfterValidator(_images)],
-    "workers": types.WorkerCounts,
-    "max_steps": Annotated[types.Count, Field(ge=30)],
-    "target_accuracy": Annotated[float, types.Number, Field(gt=0, lt=1)] | None,
-    "link_mbit_s": Annotated[list[Rate], types.Listed, types.Ascending, Field(min_length=1)] | None,
+    "workers": WorkerCounts,
+    "max_steps": Annotated[Count, Field(ge=30)],
+    "target_accuracy": Annotated[float, Number, Field(gt=0, lt=1)] | None,
+    "link_mbit_s": Annotated[list[Rate], Listed, Ascending, Field(min_length=1)] | None,
     "clips": Even,
-    "split_pairs": Annotated[list[Even], types.Listed, types.Ascending, Field(min_length=1)],
-    "side": Annotated[types.Count, Field(ge=128, multiple_of=8)],
+    "split_pairs": Annotated[list[Even], Listed, Ascending, Field(min_length=1)],
+    "side": Annotated[Count, Field(ge=128, multiple_of=8)],
     "raft": Literal["large", "small"],
-    "weights": Annotated[types.Text, AfterValidator(lambda text: text if text.isalpha() else types.absolute(text))],
-    "frames_folder": Annotated[types.Text, AfterValidator(types.absolute)] | None,
+    "weights": Annotated[Text, AfterValidator(lambda text: text if text.isalpha() else absolute(text))],
+    "frames_folder": Annotated[Text, AfterValidator(absolute)] | None,
 }
 
 
@@ -69,13 +70,14 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], result: Result, liv
     """Every parameter's value. A live result records them, and a stored one supplies them."""
     rounds, block_s = PROFILES.get(result.profile, PROFILES["quick"])
     common = {"device": "auto", "rounds": rounds, "block_s": block_s, "timeout_s": 300}
-    values = dict.fromkeys(given) | common | defaults
-    values |= (given := {name: value for name, value in given.items() if value is not None})
+    values = given | common | defaults
+    given = {name: value for name, value in given.items() if value is not None}
+    values |= given | {"profile": result.profile}
     if not live:
         for name, then in result.parameters.items():  # a path or an object was not stored whole, so the given one stays
             kept = name in given and (shareable(given[name], name) == then or re.search("…/|<secret>", str(then)))
             values[name] = given[name] if kept else then
-        return values | {"profile": result.profile}
+        return values
     kinds: dict[str, Any] = COMMON
     if shipped_name(result.study) and defaults:
         from scalelab.workloads import vision
@@ -83,15 +85,15 @@ def resolve(given: dict[str, Any], defaults: dict[str, Any], result: Result, liv
         kinds = {name: SHIPPED.get(name) or BY_DEFAULT.get(type(each), Any) for name, each in defaults.items()} | kinds
         # Without torchvision, the largest of our own models stands in for one of its models.
         values |= {n: "cnn" for n in defaults.keys() - given if defaults[n] in vision.MODELS and vision.lacking(n)}
-    values = checked(values | {"profile": result.profile}, kinds, result.study)
+    values = checked(values, kinds, result.study)
     result.parameters = shareable({name: value for name, value in values.items() if name != "profile"})
     return values
 
 
 def checked(values: Mapping[str, Any], kinds: Mapping[str, Any], study: str) -> dict[str, Any]:
     fields: dict[str, Any] = {name: (kinds[name], ...) for name in kinds if name in values}
-    config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
-    return dict(values) | dict(types.validated(create_model("Parameters", __config__=config, **fields), values, study))
+    model = create_model("Parameters", __config__={"allow_inf_nan": False, "protected_namespaces": ()}, **fields)
+    return {**values, **dict(validated(model, values, study))}
 
 
 def names_in(namespace: Mapping[str, Any]) -> list[str]:
@@ -102,16 +104,22 @@ def names_in(namespace: Mapping[str, Any]) -> list[str]:
     return [name for name in dict.fromkeys(names) if name in namespace and name not in ("In", "study")]
 
 
+def latest_names(namespace: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """What the parameters cell set when it last ran, and what papermill's cell set after it."""
+    *_, before, last = [PAPERMILLS, PAPERMILLS, *filter(HEADING.match, namespace.get("In", []))]
+    if last.startswith(PAPERMILLS) and not before.startswith(PAPERMILLS):
+        return list(assignments(before)), list(assignments(last))
+    return list(assignments(last)), []
+
+
 def check_spelling(namespace: Mapping[str, Any], known: list[str], study: str) -> None:
     """Where a study lists its parameters, one that papermill adds must be among them. The reader may add their own."""
-    cells = [cell for cell in namespace.get("In", []) if HEADING.match(cell)]
-    injected = len(cells) > 1 and cells[-1].startswith("# Parameters\n") and not cells[-2].startswith("# Parameters\n")
-    own = [name for name, _ in assignments(cells[-1 - injected])] if cells else []
-    if injected:
-        types.refuse_unknown([name for name, _ in assignments(cells[-1])], [*known, *own], study)
-    for name in (name for name in own if name not in known):
-        for close in difflib.get_close_matches(name, known, n=1, cutoff=0.85):
-            display.show_caution(f"{name} is not a parameter of {study}. Did you mean {close}?")
+    own, injected = latest_names(namespace)
+    refuse_unknown(injected, known + own, study)
+    for name in own:
+        close = difflib.get_close_matches(name, known, cutoff=0.85)
+        if close and name not in known:
+            show_caution(f"{name} is not a parameter of {study}. Did you mean {close[0]}?")
 
 
 def watch(namespace: dict[str, Any], filled: Mapping[str, Any]) -> Callable[[], list[str]]:

@@ -5,10 +5,10 @@ from importlib import import_module
 from typing import Any
 
 from scalelab.report.labels import statement
-from scalelab.results import points as read
 from scalelab.results.findings import busy_machine
 from scalelab.results.format import Result
 from scalelab.results.paths import STUDIES
+from scalelab.results.points import samples_per_s
 from scalelab.results.stats import NotMeasured
 from scalelab.results.words import interval, prose, sentences
 
@@ -22,21 +22,24 @@ def shipped_name(study: str) -> str:
 
 def module_of(study: str) -> Any:
     """It has `answer`, which rests on the experiment `HEADLINE`, and as `EXPLAINED` its own figures."""
-    return (name := shipped_name(study)) and import_module(f"scalelab.studies.{name.replace('-', '_')}")
+    name = shipped_name(study)
+    return name and import_module(f"scalelab.studies.{name.replace('-', '_')}")
 
 
 def has_own(result: Result) -> bool:
-    return bool(study := module_of(result.study)) and study.HEADLINE in result.experiments
+    return getattr(module_of(result.study), "HEADLINE", None) in result.experiments
 
 
 def _general_answer(result: Result) -> str:
     """The first experiment's settings against the first one's name, or if all have that name, against the first."""
-    if not (points := next((each.points for each in result.experiments.values() if each.points), [])):
+    points = next((each.points for each in result.experiments.values() if each.points), [])
+    if not points:
         raise NotMeasured("It has no experiment.")
     if len(points) == 1:
-        return f"“{points[0].name}” ran at {interval(read.samples_per_s(points[0]), ' samples per second')}"
+        return f"“{points[0].name}” ran at {interval(samples_per_s(points[0]), ' samples per second')}"
     baselines = [point for point in points if point.name == points[0].name]
-    baselines = points[:1] if baselines == points else baselines
+    if baselines == points:
+        baselines = points[:1]
     others = [point for point in points if point not in baselines and point.status != "skipped"]
     said = sentences(*(partial(statement, point, baselines, points) for point in others[-MOST_SENTENCES:]))
     return " ".join(said) or "only one setting could run here"
@@ -47,6 +50,6 @@ def verdict(result: Result) -> tuple[str, list[str]]:
     cautions = [f"{each.message} {each.remedy}" for each in busy_machine(result.experiments, result.machine)]
     if result.profile == "smoke":
         cautions.append("The smoke profile only checks that everything runs. It is too short to answer the question.")
-    return module_of(result.study).answer(result) if has_own(result) else prose(
-        partial(_general_answer, result)
-    ), cautions
+    if has_own(result):
+        return module_of(result.study).answer(result), cautions
+    return prose(partial(_general_answer, result)), cautions
