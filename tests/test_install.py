@@ -62,7 +62,15 @@ def test_help_imports_nothing_heavy(python):
     imported = {
         line.rpartition("|")[2].strip() for line in python("-X", "importtime", "-m", "scalelab", "--help").splitlines()
     }
-    assert "click" in imported and not imported & {"torch", "numpy", "pandas", "pydantic", "matplotlib", "papermill"}
+    assert "click" in imported and not imported & {
+        "torch",
+        "numpy",
+        "pandas",
+        "pydantic",
+        "matplotlib",
+        "seaborn",
+        "papermill",
+    }
 
 
 def test_notebooks_are_copied_and_edits_kept(python, tmp_path):
@@ -86,7 +94,7 @@ def test_without_torchvision_only_what_needs_it_is_left_out(python, tmp_path):
     assert "cnn" in python(
         "-c", "import scalelab; print(scalelab.open_study('interconnect').result.parameters['model'])"
     )
-    code = "from scalelab import cli; cli.STUDIES = ('raft-split',); cli.main()"
+    code = "from scalelab import cli, study_commands; study_commands.STUDIES = ('raft-split',); cli.main()"
     assert "Left out: raft-split" in python("-c", code, "measure")
     python("-m", "scalelab", "measure", "gpu-sharing", "--profile", "smoke", "-p", "device", "cpu")
     pair = load_result(tmp_path / "results" / "measured" / "gpu-sharing.json").experiments["pair"].points[0]

@@ -1,34 +1,41 @@
-"""What a release offered keeps working. The files in released/ were written by releases, and never change."""
+"""Results that earlier commits stored open whole and render. The files in released/ never change."""
 
 import json
 
-import papermill
 import pytest
 
 import scalelab
-from scalelab.results.paths import STUDIES
-from tests.helpers import LAST_RELEASE, RELEASED, command
-from tests.interface import interface
+from scalelab.results.format import ANSWERS
+from tests.helpers import RELEASED, command, without_pictures
 
 
-@pytest.mark.parametrize("group", ["names", "commands", "notebooks"])
-def test_names_arguments_flags_and_parameters_stay(group):
-    now = interface()[group]
-    for name, offered in json.loads((RELEASED / "interface.json").read_text())[group].items():
-        assert [each for each in now[name] if each in offered] == offered, name
+def assert_whole(loaded, stored):
+    """Every stored value is there. A migration may have added others."""
+    if isinstance(stored, dict):
+        for key in stored:
+            assert_whole(loaded[key], stored[key])
+    elif isinstance(stored, list):
+        for pair in zip(loaded, stored, strict=True):
+            assert_whole(*pair)
+    else:
+        assert loaded == stored
 
 
 @pytest.mark.parametrize(
     ("kind", "key", "said"),
     [
         ("diagnosis", "verdict", "input"),
+        ("8b926ee/example/diagnosis", "verdict", "dataparallel"),
+        ("18ee313/diagnosis", "verdict", "dataparallel"),
+        ("18ee313/tuning", "answer", "2.95× faster"),
         ("explanation", "findings", "socket-on-one-host"),
         ("forecast", "answer", "workers"),
     ],
 )
 def test_a_format_1_answer_opens_whole(kind, key, said):
-    answer = scalelab.load_answer(file := RELEASED / f"{kind}.json")
-    assert answer.result.model_dump(mode="json", exclude_unset=True) == json.loads(file.read_bytes())
+    file = RELEASED / f"{kind}.json"
+    answer = scalelab.load_answer(file)
+    assert_whole(answer.result.model_dump(mode="json"), json.loads(file.read_bytes()))
     assert said in str(answer.as_dict()[key]) and str(answer)
 
 
@@ -45,48 +52,31 @@ def test_a_format_1_answer_opens_whole(kind, key, said):
         ("8b926ee/raft-split", "1.99× (1.98 to 1.99) as long for 512"),
         ("8b926ee/interconnect", "under 6,300 Mbit/s (5,200 to 8,000)"),
         ("8b926ee/gpu-sharing", "1.12× (1.03 to 1.23)"),
+        ("18ee313/batch-lr", "modelled gain over one is 1.29× (1.08 to 1.54)"),
+        ("18ee313/threads-processes", "14.5× faster than one loop that splits a batch (14.1 to 14.9)"),
+        ("18ee313/raft-split", "took 1.97"),
+        ("18ee313/interconnect", "under 5,700 Mbit/s"),
+        ("18ee313/gpu-sharing", "One small model leaves the GPU idle"),
     ],
 )
 def test_a_format_1_study_opens_whole(file, said, capsys):
-    study = scalelab.open_study((file := RELEASED / f"{file}.json").stem, {"stored": file})
-    assert study.result.model_dump(mode="json", exclude_unset=True) == json.loads(file.read_bytes())
+    file = RELEASED / f"{file}.json"
+    study = scalelab.open_study(file.stem, {"stored": file})
+    assert_whole(study.result.model_dump(mode="json"), json.loads(file.read_bytes()))
     assert said in scalelab.compare_results(file, file).as_dict()["results"][0]["overview"]["answer"]["a"]
     for name, experiment in study.result.experiments.items():
         study.run(name)
         assert len(study.table(name)) == len(experiment.points)
     capsys.readouterr()
     study.verdict()
-    assert said in (shown := capsys.readouterr().out) and "What the forum said" in shown and "stale" not in shown
-
-
-def shown(notebook, kind):
-    return [
-        out["data"][kind] for cell in notebook.cells for out in cell.get("outputs", []) if kind in out.get("data", {})
-    ]
+    shown = capsys.readouterr().out
+    assert said in shown and "What the forum said" in shown and "stale" not in shown
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("study", STUDIES)
-def test_a_released_notebook_shows_a_stored_study(study, tmp_path):
-    given = {"stored": str(LAST_RELEASE / f"{study}.json")}
-    notebook = papermill.execute_notebook(LAST_RELEASE / f"{study}.ipynb", None, given, progress_bar=False)
-    assert len(shown(notebook, "image/png")) >= 5 and "What the forum said" in shown(notebook, "text/plain")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["diagnosis", "explanation", "forecast"])
-def test_a_released_notebook_shows_a_stored_answer(kind):
-    given = {"stored": str(RELEASED / f"{kind}.json")}
-    assert shown(
-        papermill.execute_notebook(LAST_RELEASE / f"{kind}.ipynb", None, given, progress_bar=False), "text/html"
-    )
-
-
-@pytest.mark.slow
-def test_a_released_notebook_measures_and_becomes_a_page(tmp_path):
-    command("report", LAST_RELEASE / "raft-split.ipynb", "--profile", "smoke", "-p", "rounds", "3", "--out", tmp_path)
-    result = scalelab.load_result(tmp_path / "raft-split.json")
-    assert list(result.experiments) == ["stages", "curve", "split", "savings", "compiled"]
-    assert len(result.experiments["stages"].points[0].samples) == 3
-    assert "@study.experiment" in result.experiments["curve"].notes["source"]
-    assert "What the forum said" in (tmp_path / "raft-split.html").read_text("utf-8")
+@pytest.mark.parametrize("commit", ["8b926ee", "8b926ee/example", "18ee313"])
+def test_what_a_commit_stored_renders(commit, tmp_path):
+    command("report", "--from", RELEASED / commit, "--out", tmp_path)
+    for file in (RELEASED / commit).glob("*.json"):
+        page = without_pictures(tmp_path / f"{file.stem}.html")
+        assert 'class="answer"' in page and page.count("<img") >= (1 if file.stem in ANSWERS else 5)

@@ -25,7 +25,9 @@ def cli() -> None:
     """Find out by experiment why more GPUs, processes or threads made training slower."""
 
 
-def _add_tool(command: Any, page_help: str = "Also write a page with plots here.", default_out: str | None = None) -> None:
+def _add_tool(
+    command: Any, page_help: str = "Also write a page with plots here.", default_out: str | None = None
+) -> None:
     """Give a tool's command --out and --json, and print the answer that it returns."""
     find_answer = command.callback
 

@@ -103,7 +103,7 @@ def _to_measure(studies: tuple[str, ...], profile: str | None, pairs: Any, fresh
     """A parameter goes to each notebook that has it. Those of the shipped studies are checked before any runs."""
     from scalelab.report.notebooks import declared
     from scalelab.results.arguments import refuse_unknown
-    from scalelab.studies.parameters import COMMON, checked
+    from scalelab.studies.parameters import COMMON
     from scalelab.studies.shipped import open_study
 
     tasks = [_task(each) for each in dict.fromkeys(studies or STUDIES)]
@@ -121,7 +121,6 @@ def _to_measure(studies: tuple[str, ...], profile: str | None, pairs: Any, fresh
             # The notebook runs in its own folder, so a path that was typed here must say where it starts.
             moved = is_path and task.folder != Path.cwd() and isinstance(saved[name], str | None)
             task.values[name] = os.path.realpath(text) if moved else _typed(name, text, saved[name])
-        checked({name: value for name, value in task.values.items() if value is not None}, COMMON, task.name)
         if pairs and task.home == NOTEBOOKS and task.name in STUDIES:
             with suppress(Lacking):  # running it says so
                 open_study(task.name, task.values)
@@ -140,7 +139,9 @@ def _typed(name: str, text: str, saved: Any) -> Any:
         items = text.strip("[]() ").split("," if "," in text or isinstance(first, str) else None)
         return [_typed(name, item, first) for item in map(str.strip, items) if item]
     if isinstance(saved, int | float) and not isinstance(value, int | float | None):
-        raise BadInput(f"{name} cannot be {text!r}: it is {'true or false' if isinstance(saved, bool) else 'a number'}.")
+        raise BadInput(
+            f"{name} cannot be {text!r}: it is {'true or false' if isinstance(saved, bool) else 'a number'}."
+        )
     return list(value) if isinstance(value, tuple) else value
 
 

@@ -1,5 +1,6 @@
 """The general views, on made-up samples."""
 
+import math
 from unittest.mock import Mock
 
 import pytest
@@ -8,6 +9,7 @@ from scalelab import BadInput
 from scalelab.report import display, plot
 from scalelab.report.views import Views
 from scalelab.results.format import Experiment, Point, Sample, new_result
+from scalelab.results.stats import Estimate, exact
 from tests.helpers import CPU
 
 
@@ -66,8 +68,22 @@ def test_bars_show_every_setting_and_say_why_one_is_missing(views):
 def test_lines_follow_a_tag_and_a_setting_without_it_is_a_level(views):
     sweep, drawn = views([*WIDTHS[::2], point("limit", 2)])
     sweep.lines(x="width", y="step_ms")
-    series = {name: [(at, round(each.value, -2)) for at, each in own] for name, own in drawn[0][0].items()}
-    assert series == {"one": [(8, 1000), (64, 6000)], "limit": [(None, 2000)]}
+    rows, places, *_ = drawn[0]
+    assert [(name, round(each.value, -2)) for name, each in rows] == [("one", 1000), ("one", 6000), ("limit", 2000)]
+    assert places == [8, 64, None]
+
+
+def test_seaborn_draws_our_own_estimates_and_intervals():
+    rows = [("a", Estimate(2, 1.9, 3)), ("a", Estimate(4, 4, 4.5)), ("a", "out of memory"), ("b", exact(5))]
+    with plot.panel("", "") as bars:
+        plot.bars(bars.axes, rows, "")
+    assert [(bar.get_center()[1], bar.get_width()) for bar in bars.axes.patches] == [(0, 2), (1, 4), (3, 5)]
+    whiskers = [{x for x in line.get_xdata() if not math.isnan(x)} for line in bars.axes.lines]
+    assert list(filter(None, whiskers)) == [{1.9, 3}, {4, 4.5}]
+    with plot.panel("", "") as lines:
+        plot.lines(lines.axes, rows, [1, 2, 4, 1], "", "", "", {}, {})
+    assert lines.axes.lines[0].get_xydata().tolist() == [[1, 2], [2, 4]]
+    assert [each[:, 1].tolist() for each in lines.axes.collections[0].get_segments()] == [[1.9, 3], [4, 4.5]]
 
 
 def test_phases_are_shares_of_the_step(views):

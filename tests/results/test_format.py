@@ -77,8 +77,11 @@ def test_format_1_opens_whole(tmp_path):
     "torch": "2.11.0"}, "experiments": {"strategies": {"other_cpu_cores": 0.5, "other_gpu_pct": 2, "facts": {"mig": 0},
     "points": [{"name": "ddp", "workload": "mlp", "strategy": "ddp", "workers": 2, "worker_kind": "gpus",
     "global_batch": 16, "threads": 2, "loader_workers": 1, "tags": {"lr": 0.1}, "status": "timeout", "note": "Stopped.",
-    "facts": {"peak_bytes": 64}, "log": ["via SHM"], "kernels": [[0, 1.5, 2.5]], "samples": [{"round": 0, "steps": 4,
+    "facts": {"peak_bytes": 64},
+    "log": ["via SHM"], "kernels": [[0, 1.5, 2.5]], "samples": [{"round": 0, "steps": 4,
     "elapsed_s": 0.5, "phases_s": {"load": 0.1}, "cpu_cores": 1.5, "gpu_utilization_pct": 50, "trace": [[0.4, 50]],
     "reached": true, "accuracy": 0.8, "noise_scale": 100}]}]}}}"""
     (tmp_path / "old.json").write_text(text)
-    assert load_result(tmp_path / "old.json").model_dump(mode="json", exclude_unset=True) == json.loads(text)
+    migrated = json.loads(text)
+    migrated["experiments"]["strategies"]["points"][0]["facts"]["split"] = 1
+    assert load_result(tmp_path / "old.json").model_dump(mode="json", exclude_unset=True) == migrated

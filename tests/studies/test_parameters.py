@@ -57,8 +57,8 @@ def test_a_stored_path_loses_its_folders(tmp_path):
 @pytest.mark.parametrize("profile", ["smoke", "quick", "full"])
 @pytest.mark.parametrize(("cores", "gpus"), [(1, 0), (2, 0), (12, 0), (8, 1), (8, 2), (64, 6), (64, 8)])
 def test_every_profile_fills_every_parameter_on_every_machine(study, profile, cores, gpus, monkeypatch):
-    cards = [Gpu(name="card", memory_bytes=2**34, multiprocessors=80)] * gpus
-    machine = CPU.model_copy(update={"cores": cores, "gpus": cards})
+    devices = [Gpu(name="a GPU", memory_bytes=2**34, multiprocessors=80)] * gpus
+    machine = CPU.model_copy(update={"cores": cores, "gpus": devices})
     monkeypatch.setattr("scalelab.studies.study.describe_machine", lambda _: machine)
     values = open_study(study, {"profile": profile}).result.parameters
     listed = notebooks.declared(notebooks.read_notebook(paths.NOTEBOOKS / f"{study}.ipynb"))
@@ -69,9 +69,9 @@ def test_every_profile_fills_every_parameter_on_every_machine(study, profile, co
 
 @pytest.mark.parametrize("file", sorted(paths.NOTEBOOKS.glob("*.ipynb")), ids=lambda file: file.stem)
 def test_a_shipped_notebook_has_no_outputs_and_imports_only_public_names(file):
-    cells = notebooks.code_cells(notebooks.read_notebook(file))
-    assert not any(cell["outputs"] or cell["execution_count"] for cell in cells)
-    assert not any("from scalelab." in cell["source"] or "import scalelab." in cell["source"] for cell in cells)
+    cells = notebooks.read_notebook(file).code_cells
+    assert not any(cell.outputs or cell.execution_count for cell in cells)
+    assert not any("from scalelab." in cell.source or "import scalelab." in cell.source for cell in cells)
 
 
 def test_a_typo_in_the_parameters_cell_counts_only_until_it_is_corrected():

@@ -251,7 +251,7 @@ def test_figures_mark_what_ran_out_of_memory(said, study, monkeypatch):
     texts = []
     monkeypatch.setattr(display, "shell", lambda: True)
     monkeypatch.setattr(display, "show_html", lambda *_: None)
-    monkeypatch.setattr(display, "show_panel", lambda _: None)
+    monkeypatch.setattr(display, "show_panels", lambda _: None)
     monkeypatch.setattr(
         "matplotlib.figure.Figure.savefig",
         lambda figure, *_, **__: texts.extend(figure.findobj(lambda each: hasattr(each, "get_text"))),

@@ -8,7 +8,18 @@ import pandas as pd
 
 from scalelab.errors import BadInput
 from scalelab.report import display
-from scalelab.report.labels import INTERVALS, Marks, Quantity, Rows, axis, label, quantity, statement, why_missing
+from scalelab.report.labels import (
+    INTERVALS,
+    Curves,
+    Marks,
+    Quantity,
+    Rows,
+    axis,
+    label,
+    quantity,
+    statement,
+    why_missing,
+)
 from scalelab.results.arguments import refuse_unknown
 from scalelab.results.curves import knee
 from scalelab.results.format import Experiment, Point, Result
@@ -86,10 +97,14 @@ class Views:
         if against:
             name = label(baselines[0], self.runs.points) if len(baselines) == 1 else against
             measure = measure._replace(label=f"{measure.label} relative to “{name}”")
-        return measure, [(label(point, points, known), maybe(estimate, point) or why_missing(point)) for point in points]
+        return measure, [
+            (label(point, points, known), maybe(estimate, point) or why_missing(point)) for point in points
+        ]
 
-    def draw(self, title: str, points: list[Point], paint: Any, *data: Any, note: str = INTERVALS, rows: int = 0) -> None:
-        """Show a figure whose foot says what the workers were. `paint` is a function of axes, or names one of plot's."""
+    def draw(
+        self, title: str, points: list[Point], paint: Any, *data: Any, note: str = INTERVALS, rows: int = 0
+    ) -> None:
+        """Show a figure with the workers at its foot. `paint` is a function of axes, or its name in plot."""
         if all(point.status == "skipped" for point in points):
             self.say(f"Not measured: {points[0].note if points else 'no setting matches.'}")
         elif display.shell():
@@ -119,8 +134,8 @@ class Views:
         *,
         against: Choice = None,
         title: str = "",
-        marks: Marks = {},
-        curves: Mapping[str, Any] = {},
+        marks: Marks = {},  # noqa: B006  These two are only read
+        curves: Curves = {},  # noqa: B006
         **where: Any,
     ) -> None:
         """A line for each name, along a field or tag. `marks` are upright lines, and `curves` modelled ones."""
@@ -130,7 +145,6 @@ class Views:
             return self.bars(y, against=against, title=title, **where)
         measure, rows = self._rows(y, against, points, x)
         title = title or f"{self.name}: {measure.label} by {axis(x)}"
-        curves = {name: dict(curve) for name, curve in curves.items()}
         self.draw(
             title, points, "lines", rows, places, axis(x), measure.axis, measure.unit, marks, curves, note=_note(rows)
         )

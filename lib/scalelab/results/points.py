@@ -30,8 +30,14 @@ def traits(point: Point) -> dict[str, Any]:
 
 def select(experiment: Experiment, name: str | None = None, /, **wanted: Any) -> list[Point]:
     """The points with this name and these fields or tags, whatever their status."""
-    named = [point for point in experiment.points if name in (None, point.name)]
-    return [point for point in named if all(traits(point).get(key) == value for key, value in wanted.items())]
+    if name is not None:
+        wanted["name"] = name
+    return [point for point in experiment.points if wanted.items() <= traits(point).items()]
+
+
+def named(experiment: Experiment, names: list[str], **wanted: Any) -> list[Point]:
+    """The points that ran under any of these names, in the names' order."""
+    return [point for name in names for point in ok(select(experiment, name, **wanted))]
 
 
 def pick(experiment: Experiment, name: str | None = None, /, most: str = "", **wanted: Any) -> Point:

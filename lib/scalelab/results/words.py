@@ -60,7 +60,9 @@ def versus(subject: str, baseline: str, speedup: Estimate, headline: bool = Fals
     if not side:
         return f"we cannot tell {subject} from {baseline}" + (f" ({low} to {high}× the speed)" if headline else "")
     than = f"{'faster' if side > 0 else 'slower'} than {baseline}"
-    return f"{subject} ran {value}× {than} ({low} to {high})" if headline else f"{subject} ran {times(gap.value)} {than}"
+    return (
+        f"{subject} ran {value}× {than} ({low} to {high})" if headline else f"{subject} ran {times(gap.value)} {than}"
+    )
 
 
 def sentence(clause: str) -> str:

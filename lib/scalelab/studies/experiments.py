@@ -87,7 +87,12 @@ class Experiments:
                 if not self._run.fresh:
                     self._unfinished = load_result(self._checkpoint)
         kept = self._unfinished.experiments.get(name)
-        if not kept or kept.notes["source"] != self.cells[name].source or self.edits(name, of=kept) or self.replaced(kept):
+        if (
+            not kept
+            or kept.notes["source"] != self.cells[name].source
+            or self.edits(name, of=kept)
+            or self.replaced(kept)
+        ):
             return False
         self.result.measured_at = when = self._unfinished.measured_at
         print(f"{self.result.study}: resuming with {name} of {when}. --fresh starts anew.", file=sys.stderr)

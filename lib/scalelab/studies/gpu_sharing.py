@@ -3,17 +3,17 @@
 from typing import Any
 
 from scalelab.report.views import Views
-from scalelab.results import paths
-from scalelab.results import points as read
-from scalelab.results.format import Point, Result, load_result
-from scalelab.results.points import experiment_of, maybe, ok, pick
-from scalelab.results.stats import Estimate, ratio
+from scalelab.results.format import Point, Result, load_study
+from scalelab.results.paths import REFERENCE
+from scalelab.results.points import experiment_of, gpu_pct, maybe, ok, pick, speedup, step_ratio
+from scalelab.results.stats import Estimate
 from scalelab.results.words import interval, number, prose, versus
 
 
 def _time_of_many(result: Result) -> tuple[Estimate, str]:
-    runs, count = experiment_of(result, "many"), result.parameters["models"]
-    longer = ratio(*(read.step_times(pick(runs, "processes", models=each)) for each in (count, 1)))
+    runs = experiment_of(result, "many")
+    count = result.parameters["models"]
+    longer = step_ratio(pick(runs, "processes", models=count), pick(runs, "processes", models=1))
     return longer, f"{count} processes trained {count} models in {interval(longer, '×')} the time of one"
 
 
@@ -25,17 +25,22 @@ def _kernels(axes: Any, point: Point) -> None:
 
 
 def timeline(run: Views) -> list[str]:
-    said, note = [], "Each bar is a kernel, in one profiled stretch. The profiler slows launches."
-    for point in (point for point in ok(run.runs.points) if point.kernels):
-        run.draw(f"What the GPU runs: {point.name}", [point], _kernels, point, note=note, rows=3)
-        busy, at_once = point.facts["busy_pct"], number(point.facts["kernels_at_once"], 2)
-        said.append(f"Under “{point.name}”, kernels ran {busy:.0f}% of the time, on average {at_once} at once.")
-    return [*said, *dict.fromkeys(point.note for point in ok(run.runs.points) if point.note)]
+    note = "Each bar is a kernel, in one profiled stretch. The profiler slows launches."
+    points = ok(run.runs.points)
+    said = []
+    for point in points:
+        if point.kernels:
+            run.draw(f"What the GPU runs: {point.name}", [point], _kernels, point, note=note, rows=3)
+            said.append(
+                f"Under “{point.name}”, kernels ran {point.facts['busy_pct']:.0f}% of the time, "
+                f"on average {number(point.facts['kernels_at_once'], 2)} at once."
+            )
+    return [*said, *dict.fromkeys(point.note for point in points)]
 
 
 def answer(result: Result) -> str:
     if not result.machine.gpus:
-        stored = load_result(paths.REFERENCE / "gpu-sharing.json")
+        stored = load_study(REFERENCE, "gpu-sharing")
         lead, _, evidence = answer(stored).partition(". ")
         source = f"That takes a GPU to show. In a stored run on one {stored.machine.gpus[0].name}, {evidence}"
         return prose(lambda: f"{lead}. {source}", lambda: f"here, on CPU cores, {_time_of_many(result)[1]}")
@@ -44,15 +49,16 @@ def answer(result: Result) -> str:
         longer, clause = _time_of_many(result)
         if longer.high >= (1 + result.parameters["models"]) / 2:
             return f"More processes did not come that cheap here, so measure before you add any. {clause}"
-        busy = maybe(lambda: read.gpu_pct(pick(experiment_of(result, "timeline"), "in turn")))
+        busy = maybe(lambda: gpu_pct(pick(experiment_of(result, "timeline"), "in turn")))
         if not busy or busy.high >= 50:
             return f"Run your models side by side, though this GPU's utilisation showed no gaps to fill. {clause}"
         lead = "One small model leaves the GPU idle most of the time, so run several side by side to fill the gaps"
         return f"{lead}. {clause}. Trained in turn, they kept the GPU busy {busy.value:.0f}% of the time"
 
     def mps() -> str:
-        served, apart = (pick(experiment_of(result, "narrow"), name) for name in ("processes under MPS", "processes"))
-        return f"with a long, narrow kernel, {versus('processes under MPS', 'without it', read.speedup(served, apart))}"
+        runs = experiment_of(result, "narrow")
+        gain = speedup(pick(runs, "processes under MPS"), pick(runs, "processes"))
+        return f"with a long, narrow kernel, {versus('processes under MPS', 'without it', gain)}"
 
     return prose(why, mps)
 

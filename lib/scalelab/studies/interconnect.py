@@ -1,20 +1,26 @@
 """What an interconnect result says."""
 
-import statistics
 from functools import partial
 
 import numpy as np
 
 from scalelab.links import link
 from scalelab.report.views import Views
-from scalelab.results import points as read
 from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.nccl import transports
-from scalelab.results.points import MATERIAL, experiment_of, maybe, ok, pick, select
+from scalelab.results.points import (
+    MATERIAL,
+    experiment_of,
+    maybe,
+    ok,
+    pick,
+    select,
+    speedup,
+    step_times,
+    usable,
+)
 from scalelab.results.stats import Estimate, NotMeasured, geometric, mean, ratio
 from scalelab.results.words import interval, number, prose, sentences, times, versus, workers_noun
-
-SOCKETS = ("NCCL, sockets", "Gloo, loopback TCP")
 
 
 def _mbit_s(point: Point) -> float:
@@ -27,7 +33,7 @@ def transport_names(runs: Experiment) -> list[str]:
 
 def fitted(runs: Experiment, name: str) -> tuple[Estimate, Estimate]:
     """A transport's latency in seconds and its bus bandwidth in bytes per second, fitted round by round."""
-    times = {float(p.tags["message_bytes"]): read.step_times(p) for p in ok(select(runs, name))}
+    times = {float(p.tags["message_bytes"]): step_times(p) for p in ok(select(runs, name))}
     fits = [link.fit_link({n: each[round_] for n, each in times.items()}) for round_ in next(iter(times.values()), [])]
     if len(times) < 2 or not all(fits):
         raise NotMeasured(f"For {name}, these message sizes do not separate latency from bandwidth.")
@@ -37,22 +43,23 @@ def fitted(runs: Experiment, name: str) -> tuple[Estimate, Estimate]:
 def all_reduce(run: Views) -> list[str]:
     def fit(name: str) -> str:
         latency, bandwidth = fitted(run.runs, name)
-        latency_ms, mbit_s = number(1e3 * latency.value, 2), number(8e-6 * bandwidth.value, 2)
+        said = f"“{name}” carries {number(8e-6 * bandwidth.value, 2)} Mbit/s after {number(1e3 * latency.value, 2)} ms"
         used = " and ".join(transports([line for point in select(run.runs, name) for line in point.log]))
-        return f"“{name}” carries {mbit_s} Mbit/s after {latency_ms} ms" + (f". Its log shows {used}" if used else "")
+        return f"{said}. Its log shows {used}" if used else said
 
     shared = "the two ranks take turns on one GPU, so these are the transports of two GPUs and not their speed"
     fits = [partial(fit, name) for name in transport_names(run.runs)]
-    return sentences(*fits, lambda: shared if select(run.runs, worker_kind="shared-gpu") else "")
+    return [*sentences(*fits), shared if select(run.runs, worker_kind="shared-gpu") else ""]
 
 
 def _computing_s(runs: Experiment) -> dict[int, float]:
     """By round, two workers' step with no time on the wire: the fast link's, less its sync phase.
 
-    That counts DDP's own bookkeeping. It is at least the step with no exchange, as sync also holds waits for a peer.
+    That counts DDP's own bookkeeping. It is at least the step with no all-reduce, as sync also holds waits for a peer.
     """
-    fast, apart = read.usable(pick(runs, "fast link")), read.step_times(pick(runs, "no exchange"))
-    return {s.round: max(apart[s.round], s.elapsed_s / s.steps - s.phases_s.get("sync", 0)) for s in fast.samples}
+    fast = usable(pick(runs, "fast link")).samples
+    apart_s = step_times(pick(runs, "no exchange"))
+    return {each.round: max(apart_s[each.round], each.step_s - each.phases_s.get("sync", 0)) for each in fast}
 
 
 def predicted_s(runs: Experiment, rate_mbit_s: float) -> dict[int, float]:
@@ -63,14 +70,17 @@ def predicted_s(runs: Experiment, rate_mbit_s: float) -> dict[int, float]:
 
 def measured_break_even(runs: Experiment) -> Estimate:
     """Where the line through the limited steps, against seconds per bit, meets the step of one worker."""
-    limited, one = ok(select(runs, "limited link")), read.step_times(pick(runs, "one worker"))
-    gains = [read.speedup(point, pick(runs, "one worker")).value for point in limited]
+    limited = ok(select(runs, "limited link"))
+    one = pick(runs, "one worker")
+    one_s = step_times(one)
+    gains = [speedup(point, one).value for point in limited]
     if not gains or not min(gains) < 1 < max(gains):
         raise NotMeasured("The measured rates do not lie on both sides of a break-even.")
-    slowness, times = [1 / _mbit_s(point) for point in limited], [read.step_times(point) for point in limited]
-    lines = {n: statistics.linear_regression(slowness, [each[n] for each in times]) for n in one}
-    slope = statistics.fmean(line.slope for line in lines.values())
-    room = mean(one[n] - line.intercept for n, line in lines.items())
+    # With a column for each round, this fits a line for each.
+    over_one_s = [[step_times(point)[n] - one_s[n] for n in one_s] for point in limited]
+    slopes, intercepts = np.polyfit([1 / _mbit_s(point) for point in limited], over_one_s, 1)
+    slope = float(slopes.mean())
+    room = mean(-intercepts)
     if room.low <= 0 or slope <= 0:
         raise NotMeasured("The steps were too noisy to place the break-even.")
     return room.inverse().scaled(slope)
@@ -81,48 +91,53 @@ def _slowest(runs: Experiment) -> Point:
 
 
 def break_even(run: Views) -> list[str]:
-    runs, slowest = run.runs, _slowest(run.runs)
+    runs = run.runs
+    slowest = _slowest(runs)
     smooth = np.geomspace(_mbit_s(slowest), _mbit_s(pick(runs, "limited link", most="link_mbit_s")))
-    curve = [(rate, 1000 * statistics.geometric_mean(predicted_s(runs, rate).values())) for rate in smooth]
+    curve = {rate: 1000 * geometric(predicted_s(runs, rate).values()).value for rate in smooth}
     marks = {"break-even": maybe(measured_break_even, runs)}
     run.lines("link_mbit_s", "step_ms", title="Step time by link rate", marks=marks, curves={"predicted": curve})
-    error = ratio(predicted_s(runs, _mbit_s(slowest)), read.step_times(slowest))
+    error = ratio(predicted_s(runs, _mbit_s(slowest)), step_times(slowest))
     emulated = "The link was emulated with the delay that the prediction assumes, so their agreement tests little."
-    return sentences(
-        lambda: f"two workers break even at {interval(measured_break_even(runs), ' Mbit/s')}",
-        lambda: f"on the slowest link, the prediction is off by {error.value - 1:+.0%}",
-        lambda: f"{emulated} {slowest.tags['emulated']}" if "emulated" in slowest.tags else "",
-    )
+    return [
+        *sentences(lambda: f"two workers break even at {interval(measured_break_even(runs), ' Mbit/s')}"),
+        f"on the slowest link, the prediction is off by {error.value - 1:+.0%}",
+        f"{emulated} {slowest.tags['emulated']}" if "emulated" in slowest.tags else "",
+    ]
 
 
 def answer(result: Result) -> str:
     runs = experiment_of(result, "break-even")
 
     def here() -> str:
-        gain = read.speedup(fast := pick(runs, "fast link"), pick(runs, "one worker"))
+        fast = pick(runs, "fast link")
+        gain = speedup(fast, pick(runs, "one worker"))
         lead = "This machine's link is fast enough, so use both workers"
-        if gain.side_of(1) <= 0:
+        if gain.low <= 1:
             lead = "Even on this machine's link a second worker does not clearly pay, so exchange less often or use one"
         return f"{lead}: {versus(workers_noun(fast), 'one', gain, headline=True)}"
 
     def asker() -> str:
-        if not (rate := maybe(measured_break_even, runs)):
+        rate = maybe(measured_break_even, runs)
+        if not rate:
             return "This run did not find the link rate at which two workers start to lose"
         return f"With a model and workers like these, the asker's link must have been under {interval(rate, ' Mbit/s')}"
 
     def slowest() -> str:
         slow = _slowest(runs)
         where = f"{'an emulated' if 'emulated' in slow.tags else 'a'} link of {_mbit_s(slow):,g} Mbit/s"
-        return f"on {where}, {versus('two', 'one', read.speedup(slow, pick(runs, 'one worker')))}"
+        return f"on {where}, {versus('two', 'one', speedup(slow, pick(runs, 'one worker')))}"
 
     def sockets() -> str:
-        links, rate = experiment_of(result, "all-reduce"), measured_break_even(runs)
-        carried = fitted(links, SOCKETS[0] if select(links, SOCKETS[0]) else SOCKETS[1])[1].scaled(8e-6)
-        blame = "Sockets alone are not that slow" if carried.low > rate.high else "Sockets alone may be that slow"
-        return f"{blame}: here they carry {number(carried.value, 2)} Mbit/s"
+        links = experiment_of(result, "all-reduce")
+        _, bandwidth = fitted(links, "NCCL, sockets" if select(links, "NCCL, sockets") else "Gloo, loopback TCP")
+        carried = bandwidth.scaled(8e-6)
+        verb = "are not" if carried.low > measured_break_even(runs).high else "may be"
+        return f"Sockets alone {verb} that slow: here they carry {number(carried.value, 2)} Mbit/s"
 
     def no_sync() -> str:
-        gain = read.speedup(*(pick(experiment_of(result, "remedies"), name) for name in ("no_sync()", "as posted")))
+        remedies = experiment_of(result, "remedies")
+        gain = speedup(pick(remedies, "no_sync()"), pick(remedies, "as posted"))
         return (
             f"on a slow link use no_sync(), which made steps {times(gain.value)} faster" if gain.low > MATERIAL else ""
         )

@@ -10,7 +10,21 @@ from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 from scalelab.report.display import show_caution
 from scalelab.report.notebooks import ALWAYS, HEADING, assignments
-from scalelab.results.arguments import Ascending, Count, Counts, Listed, Number, Repeats, Seconds, Sweep, Text, WorkerCounts, absolute, refuse_unknown, validated
+from scalelab.results.arguments import (
+    Ascending,
+    Count,
+    Counts,
+    Listed,
+    Number,
+    Repeats,
+    Seconds,
+    Sweep,
+    Text,
+    WorkerCounts,
+    absolute,
+    refuse_unknown,
+    validated,
+)
 from scalelab.results.format import Result
 from scalelab.results.privacy import shareable
 from scalelab.studies.digests import describe
@@ -99,7 +113,7 @@ def checked(values: Mapping[str, Any], kinds: Mapping[str, Any], study: str) -> 
 def names_in(namespace: Mapping[str, Any]) -> list[str]:
     """What the cells headed "# Parameters" have set. Without such a cell, every variable that holds a plain value."""
     plain = [name for name, value in namespace.items() if isinstance(value, PLAIN) and value != [] and name[0] != "_"]
-    headed = [name for cell in namespace.get("In", []) if HEADING.match(cell) for name, _ in assignments(cell)]
+    headed = [name for cell in filter(HEADING.match, namespace.get("In", [])) for name in assignments(cell)]
     names = [*headed, *(name for name in plain if name in ALWAYS or not headed)]
     return [name for name in dict.fromkeys(names) if name in namespace and name not in ("In", "study")]
 

@@ -1,19 +1,33 @@
-"""The model behind batch-lr's advice: time to target = measured steps × (one worker's measured step + the exchange)."""
+"""The model behind batch-lr's advice: time to target = measured steps × (one worker's measured step + all-reduce)."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from scalelab.links.link import PRESETS
-from scalelab.results import points as read
 from scalelab.results.format import Point, Result
-from scalelab.results.points import MATERIAL, experiment_of, maybe, ok, pick, select
+from scalelab.results.points import (
+    MATERIAL,
+    adds_compute,
+    experiment_of,
+    maybe,
+    named,
+    ok,
+    pick,
+    select,
+    step_s,
+    step_times,
+    to_target,
+)
 from scalelab.results.stats import Estimate, NotMeasured, geometric, ratio
 
 COUNTS = [1, 2, 4, 8]
-SLOW, FAST, OWN = "1 Gbit/s Ethernet", "NVLink", "this machine's link"
+SLOW = "1 Gbit/s Ethernet"
+FAST = "NVLink"
+OWN = "this machine's link"
 LINKS = {SLOW: "ethernet-1g", FAST: "nvlink-a100"}
-RULES = ["tuned", "fixed", "square root", "linear", WARMED := "linear with warm-up"]
+WARMED = "linear with warm-up"
+RULES = ["tuned", "fixed", "square root", "linear", WARMED]
 
 
 class Plan(NamedTuple):
@@ -27,10 +41,10 @@ class Plan(NamedTuple):
 
 
 def reached(result: Result) -> list[Point]:
-    runs = experiment_of(result, "rules")
-    if not (found := [point for name in RULES for point in select(runs, name) if maybe(read.to_target, point)]):
+    runs = [run for run in named(experiment_of(result, "rules"), RULES) if maybe(to_target, run)]
+    if not runs:
         raise NotMeasured("No batch and rate reached the target with every seed.")
-    return found
+    return runs
 
 
 def warmup_steps(result: Result, run: Point) -> int:
@@ -38,12 +52,13 @@ def warmup_steps(result: Result, run: Point) -> int:
 
 
 def _own_s(result: Result, workers: int) -> float:
-    if not read.adds_compute(own := pick(experiment_of(result, "exchange"), "all-reduce", workers=workers)):
+    own = pick(experiment_of(result, "exchange"), "all-reduce", workers=workers)
+    if not adds_compute(own):
         raise NotMeasured("Workers that share a device add no compute, so they cannot check the model.")
-    return read.step_s(own).value
+    return step_s(own).value
 
 
-def exchange_s(result: Result, workers: int, link: str) -> float:
+def all_reduce_s(result: Result, workers: int, link: str) -> float:
     """A ring all-reduce, of which the backward pass hides nothing. The slow link is no faster than this machine's."""
     grad_bytes = experiment_of(result, "exchange").facts["grad_bytes"]
     if link == OWN:
@@ -56,11 +71,14 @@ def exchange_s(result: Result, workers: int, link: str) -> float:
 
 def best(result: Result, workers: int, link: str) -> Plan:
     """Of every batch and rate whose share for a worker lies within the measured batches."""
-    runs, extra_s, plans = reached(result), exchange_s(result, workers, link), []
+    runs = reached(result)
+    extra_s = all_reduce_s(result, workers, link)
+    plans = []
     sweep = ok(select(experiment_of(result, "throughput"), "one worker", workload=runs[0].workload))
-    curve = dict(sorted((point.global_batch, list(read.step_times(point).values())) for point in sweep))
+    curve = dict(sorted((point.global_batch, list(step_times(point).values())) for point in sweep))
     for run in runs:
-        share, steps = run.global_batch / workers, read.to_target(run, "steps")
+        share = run.global_batch / workers
+        steps = to_target(run, "steps")
         if curve and share.is_integer() and min(curve) <= share <= max(curve):
             rounds = [np.interp(share, list(curve), times) + extra_s for times in zip(*curve.values(), strict=True)]
             parts = np.array_split(rounds, min(len(rounds), len(steps)))
@@ -77,6 +95,6 @@ def gain(result: Result, plan: Plan) -> Estimate:
 
 def worthwhile(result: Result, link: str) -> Plan:
     """The fewest workers that come near the best time. More than one must clearly gain."""
-    more = [plan for count in COUNTS[1:] if (plan := maybe(best, result, count, link)) and gain(result, plan).low > 1]
-    plans = [best(result, 1, link), *more]
+    more = [maybe(best, result, count, link) for count in COUNTS[1:]]
+    plans = [best(result, 1, link), *(plan for plan in more if plan and gain(result, plan).low > 1)]
     return next(plan for plan in plans if plan.typical_s <= MATERIAL * min(each.typical_s for each in plans))

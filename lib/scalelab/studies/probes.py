@@ -35,7 +35,8 @@ def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment
     from scalelab.timing.training import try_rates
 
     pilot = one.vary(batch=batches[0], target_accuracy=1, max_steps=one.max_steps // 3).on(study.machine)
-    points, limits = list[Point](), [one.max_steps]
+    points: list[Point] = []
+    limits = [one.max_steps]
     with progress(f"{study.result.study}: learning rates", len(batches) + 1) as bar:
         accuracies = [runs[0].accuracy for runs in _call(study, try_rates, pilot, PILOT_RATES, TUNING_SEEDS[:1])]
         accuracy, lr = max(zip(accuracies, PILOT_RATES, strict=True))
@@ -51,14 +52,14 @@ def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment
                     point.samples = runs
             except OutOfMemory as failure:
                 tried = [tried[0].model_copy(update={"status": "out-of-memory", "note": scrub(str(failure))})]
-            if finished := [
-                each for each in tried if sum(bool(run.reached) for run in each.samples) == len(TUNING_SEEDS)
-            ]:
+            finished = [each for each in tried if sum(bool(run.reached) for run in each.samples) == len(TUNING_SEEDS)]
+            if finished:
                 best = min(finished, key=lambda point: sum(run.steps for run in point.samples))
                 limits.append(min(limits[-1], STEP_LIMIT * max(run.steps for run in best.samples)))
             else:
                 best = max(tried, key=lambda point: max((run.accuracy or 0 for run in point.samples), default=0))
-            best.name, lr = "best", float(best.tags["lr"])
+            best.name = "best"
+            lr = float(best.tags["lr"])
             points += tried
             bar.update()
     return Experiment(points=points, facts={"target_accuracy": target, "step_limit": limits[:2][-1]})
@@ -77,7 +78,7 @@ def best_plan(study: Study, workers: int) -> dict[str, Any]:
 
 
 def gradient_bytes(study: Study, net: Workload) -> int:
-    """The size of one exchange, which is also recorded."""
+    """The size of one all-reduce, which is also recorded."""
     size = _call(study, lambda: sum(each.nbytes for each in net.model().parameters() if each.requires_grad))
     study.record(grad_bytes=size)
     return size
@@ -89,29 +90,31 @@ def all_reduces(study: Study, message_bytes: int) -> list[Setting]:
 
     size: dict[str, Any] = {"message_bytes": message_bytes, "tags": {"message_bytes": message_bytes}}
     alone = Setting("no transport", self_contained("all-reduce"), all_reduce, batch=1, phases=False, **size)
-    found = [gloo := alone.vary("Gloo, loopback TCP", workers=2, processes=True, backend="gloo")]
+    gloo = alone.vary("Gloo, loopback TCP", workers=2, processes=True, backend="gloo")
+    settings = [gloo]
     if study.machine.gpus:
-        found.append(gloo.vary("NCCL, sockets", backend="nccl", env=network.nccl_sockets))
-    if len(study.machine.gpus) > 1:  # on one card NCCL refuses two ranks of the same host, and only those can use these
-        found.append(gloo.vary("NCCL, without P2P", backend="nccl", env=network.nccl_shared_memory))
-        found.append(gloo.vary("NCCL, its own choice", backend="nccl", env=network.nccl_default))
-    return [*found, alone]
+        settings.append(gloo.vary("NCCL, sockets", backend="nccl", env=network.nccl_sockets))
+    if len(study.machine.gpus) > 1:  # on one GPU NCCL refuses two ranks of the same host, and only those can use these
+        settings.append(gloo.vary("NCCL, without P2P", backend="nccl", env=network.nccl_shared_memory))
+        settings.append(gloo.vary("NCCL, its own choice", backend="nccl", env=network.nccl_default))
+    return [*settings, alone]
 
 
 def link_rates(study: Study, one: Setting, apart: Setting, given: list[float] | None = None) -> list[float]:
-    """Rates on both sides of the break-even, from a pilot run of one worker and of two that exchange nothing."""
+    """Rates on both sides of the break-even, from a pilot run of one worker and of two that make no all-reduce."""
     from scalelab.timing.experiment import measure
 
     grad_bytes = gradient_bytes(study, one.workload)
-    study.record(exchanges=(exchanges := apart.options.get("micro_batches", 1)))
+    per_step = apart.options.get("micro_batches", 1)
+    study.record(exchanges=per_step)
     if given:
         return given
-    p = study.result.parameters
-    pilot = measure([one, apart], study.machine, f"{study.result.study}: pilot", 2, p["block_s"], p["timeout_s"])
+    limits = [study.result.parameters[name] for name in ("block_s", "timeout_s")]
+    pilot = measure([one, apart], study.machine, f"{study.result.study}: pilot", 2, *limits)
     one_s, two_s = (maybe(step_s, point) for point in pilot.points)
     if not (one_s and two_s):
         raise RunFailed("The pilot run ran out of memory. Choose a smaller model or worker_batch.")
-    middle = link.break_even_mbit_s(max(one_s.value - two_s.value, one_s.value / 4), exchanges, grad_bytes)
+    middle = link.break_even_mbit_s(max(one_s.value - two_s.value, one_s.value / 4), per_step, grad_bytes)
     return sorted({max(1.0, float(f"{middle * factor:.2g}")) for factor in (1 / 3, 2 / 3, 1.5, 3)})
 
 

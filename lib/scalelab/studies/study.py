@@ -100,7 +100,9 @@ class Study:
     def _source(self, body: Any) -> str:
         """The cell that is running, or in a script the function."""
         # IPython's In has a cell under %%time as one string.
-        history = shell().history_manager.input_hist_raw if "get_ipython" in self._namespace else self._namespace.get("In")
+        history = (
+            shell().history_manager.input_hist_raw if "get_ipython" in self._namespace else self._namespace.get("In")
+        )
         with suppress(OSError):
             return history[-1] if history else inspect.getsource(body)
         return ""

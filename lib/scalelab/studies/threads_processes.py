@@ -1,9 +1,17 @@
 """What a threads-processes result says."""
 
 from scalelab.report.views import Views
-from scalelab.results import points as read
 from scalelab.results.format import Experiment, Point, Result
-from scalelab.results.points import experiment_of, ok, pick, select, speedup
+from scalelab.results.points import (
+    adds_compute,
+    experiment_of,
+    named,
+    pick,
+    samples_per_s,
+    speedup,
+    step_times,
+    usable,
+)
 from scalelab.results.stats import Estimate, NotMeasured, ratio
 from scalelab.results.words import prose, sentence, times, versus, workers_noun
 
@@ -32,22 +40,23 @@ def causes_of_gap(runs: Experiment) -> dict[str, Estimate]:
     whole = pick(runs, "loop", workers=split.workers, scaling="weak")
 
     def computing(point: Point) -> dict[int, float]:
-        return {s.round: 1 - s.phases_s.get("sync", 0) / sum(s.phases_s.values()) for s in read.usable(point).samples}
+        return {s.round: 1 - s.phases_s.get("sync", 0) / sum(s.phases_s.values()) for s in usable(point).samples}
 
     def computing_s(point: Point) -> dict[int, float]:
-        return {number: share * read.step_times(point)[number] for number, share in computing(point).items()}
+        return {number: share * step_times(point)[number] for number, share in computing(point).items()}
 
-    launching, exchange = ratio(computing_s(whole), computing_s(apart)), ratio(computing(apart), computing(whole))
-    return dict(zip(CURES, (speedup(whole, split), launching, exchange), strict=True))
+    return {
+        "the batch": speedup(whole, split),
+        "launching in turn": ratio(computing_s(whole), computing_s(apart)),
+        "the exchange": ratio(computing(apart), computing(whole)),
+    }
 
 
 def gap(run: Views) -> list[str]:
-    rows = [
-        *causes_of_gap(run.runs).items(),
-        ("their product: the whole gap", speedup(*(points := _as_asked(run.runs)))),
-    ]
+    apart, split = _as_asked(run.runs)
+    rows = [*causes_of_gap(run.runs).items(), ("their product: the whole gap", speedup(apart, split))]
     axis = "the processes' speed relative to the loop's"
-    run.draw(f"Why {points[0].workers} processes differ from one loop", list(points), "bars", rows, axis, "×", rows=4)
+    run.draw(f"Why {apart.workers} processes differ from one loop", [apart, split], "bars", rows, axis, "×", rows=4)
     return []
 
 
@@ -55,14 +64,13 @@ def _fastest(result: Result) -> str:
     """A result without the experiment on recipes has the plain ones among its strategies."""
     runs = result.experiments.get("recipes") or experiment_of(result, "strategies")
     apart = pick(runs, "ddp", "workers", scaling="weak")
-    if not (
-        ran := ok([each for name in RECIPES for each in select(runs, name, workers=apart.workers, scaling="weak")])
-    ):
+    ran = named(runs, list(RECIPES), workers=apart.workers, scaling="weak")
+    if not ran:
         raise NotMeasured("No way in one process ran.")
-    best = max(ran, key=lambda point: read.samples_per_s(point).value)
-    gain, rival = speedup(best, pick(runs, "single")), versus("it", "the processes", speedup(best, apart))
-    found = f"The fastest single process used {RECIPES[best.name]} and whole batches"
-    return f"{found}. {sentence(versus('it', 'one worker', gain))} {sentence(rival)}"
+    best = max(ran, key=lambda point: samples_per_s(point).value)
+    over_one = sentence(versus("it", "one worker", speedup(best, pick(runs, "single"))))
+    over_processes = sentence(versus("it", "the processes", speedup(best, apart)))
+    return f"The fastest single process used {RECIPES[best.name]} and whole batches. {over_one} {over_processes}"
 
 
 def answer(result: Result) -> str:
@@ -70,12 +78,13 @@ def answer(result: Result) -> str:
 
     def why() -> str:
         apart, split = _as_asked(runs)
-        gain, causes = speedup(apart, split), causes_of_gap(runs)
+        gain = speedup(apart, split)
+        causes = causes_of_gap(runs)
         most = max(causes, key=lambda name: causes[name].value)
         lead = f"The largest cause is {most}, so {CURES[most]}"
-        if gain.side_of(1) <= 0:
+        if gain.low <= 1:
             lead = "Processes were not clearly faster here, so you can stay with one"
-        elif causes[most].side_of(1) <= 0:
+        elif causes[most].low <= 1:
             lead = "Use processes, though this run cannot tell why they are faster"
         noun = "CNN" if split.workload == "cnn" else f"model {split.workload}"
         subject = f"{apart.workers} processes with a whole batch each"
@@ -84,12 +93,10 @@ def answer(result: Result) -> str:
         return f"{lead}. On the {noun}, {clause}. That gap is {factors}"
 
     def stand_in() -> str:
-        apart = _as_asked(runs)[0]
-        return (
-            ""
-            if read.adds_compute(apart)
-            else f"these were {workers_noun(apart)}, so the exchange is not that of separate GPUs"
-        )
+        apart, _ = _as_asked(runs)
+        if adds_compute(apart):
+            return ""
+        return f"these were {workers_noun(apart)}, so the exchange is not that of separate GPUs"
 
     return prose(why, lambda: _fastest(result), stand_in)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from scalelab.report.views import Views
 from scalelab.results.format import load_study
 from scalelab.results.paths import REFERENCE
-from scalelab.results.words import sentences
+from scalelab.results.words import sentence, sentences
 from scalelab.studies.verdicts import module_of, shipped_name
 
 
@@ -16,7 +16,7 @@ class StudyViews(Views):
         if not own:
             self.bars()
         elif self.runs.points:
-            self.say(*sentences(lambda: " ".join(own(self))))
+            self.say(*sentences(lambda: " ".join(map(sentence, filter(None, own(self))))))
 
     def and_reference(self) -> Iterator["StudyViews"]:
         """This experiment and then, for a shipped study on a CPU, the same from its stored GPU run."""
