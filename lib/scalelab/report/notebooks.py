@@ -46,11 +46,12 @@ class Cell(BaseModel, extra="allow"):
     source: Annotated[str, BeforeValidator("".join)]
     metadata: CellMetadata = CellMetadata()
     outputs: list[dict[str, Any]] = []
+    execution_count: int | None = None
 
 
 class Notebook(BaseModel):
     cells: list[Cell]
-    summary: Summary = Field(Summary(), validation_alias=AliasPath("metadata", "scalelab"))
+    summary: Summary = Field(default=Summary(), validation_alias=AliasPath("metadata", "scalelab"))
 
     @property
     def code_cells(self) -> list[Cell]:
@@ -65,7 +66,7 @@ class Notebook(BaseModel):
     def as_text(self) -> str:
         """In Jupyter's format, for the Python that runs scalelab."""
         cells = [
-            {"metadata": {}} | cell.model_dump(exclude_unset=True) | {"id": f"cell-{number}"}
+            {"metadata": {}, **cell.model_dump(exclude_unset=True), "id": f"cell-{number}"}
             for number, cell in enumerate(self.cells)
         ]
         metadata = KERNEL | {"scalelab": self.summary.model_dump()}

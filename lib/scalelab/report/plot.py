@@ -56,7 +56,7 @@ def panel(title: str, workers: str, note: str = INTERVALS, rows: int = 0) -> Ite
     """Draw on the panel's axes inside the block. Its foot says what the `workers` were. `rows` sizes a bar chart."""
     with style.context(STYLE), sns.color_palette(COLOURS):
         figure = Figure()
-        body = figure.subfigures()
+        body: Any = figure.subfigures()  # so that the legend lies above the foot
         drawn = Panel(title, body.subplots())
         yield drawn
         figure.suptitle(textwrap.fill(title, 46, break_on_hyphens=False), x=0.012, ha="left")
@@ -65,7 +65,8 @@ def panel(title: str, workers: str, note: str = INTERVALS, rows: int = 0) -> Ite
         entries = {label: handle for handle, label in zip(*drawn.axes.get_legend_handles_labels(), strict=True)}
         longest = max(map(len, entries), default=0)
         columns = 4 if longest < 10 else 2 if longest < 27 else 1
-        body.legend(entries.values(), entries, ncols=columns, loc="outside lower left")
+        if entries:
+            body.legend(entries.values(), entries, ncols=columns, loc="outside lower left")
         figure.set_size_inches(5, (1.75 + 0.42 * rows if rows else 4.2) + 0.2 * math.ceil(len(entries) / columns))
         picture = io.BytesIO()
         figure.savefig(picture, format="png", metadata={"Software": None})
@@ -127,7 +128,8 @@ def lines(axes: Any, rows: Rows, places: list[Any], x: str, y: str, unit: str, m
         dashes=False,
         err_style="bars",
         err_kws={"elinewidth": 1, "capsize": 2.5},
-        markeredgewidth=0,
+        markeredgecolor="auto",
+        markersize=5.5,
         gid="values",
         ax=axes,
         **OWN_INTERVALS,

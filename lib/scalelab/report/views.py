@@ -139,11 +139,12 @@ class Views:
         **where: Any,
     ) -> None:
         """A line for each name, along a field or tag. `marks` are upright lines, and `curves` modelled ones."""
-        points = [point for point in self._where(where, x) if point.status != "skipped"]
-        places = [traits(point).get(x) for point in points]
-        if {*map(type, places)} - {type(None)} not in ({int}, {float}, {int, float}):
+        points = self._where(where, x)
+        tried = [point for point in points if point.status != "skipped"]
+        places = [traits(point).get(x) for point in tried]
+        if set(places) <= {None} or any(isinstance(place, str | bool) for place in places):
             return self.bars(y, against=against, title=title, **where)
-        measure, rows = self._rows(y, against, points, x)
+        measure, rows = self._rows(y, against, tried, x)
         title = title or f"{self.name}: {measure.label} by {axis(x)}"
         self.draw(
             title, points, "lines", rows, places, axis(x), measure.axis, measure.unit, marks, curves, note=_note(rows)

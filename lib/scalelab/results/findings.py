@@ -68,6 +68,7 @@ def other_load(experiment: Experiment, machine: Machine) -> str:
 
 
 def busy_machine(experiments: dict[str, Experiment], machine: Machine) -> list[Finding]:
-    loads = [f"{load} during “{name}”" for name, each in experiments.items() if (load := other_load(each, machine))]
-    message = f"Other programs used {', '.join(loads)}. That slows many workers more than one, so distrust those times."
-    return [Finding("busy-machine", "warning", message, "Stop the other programs and measure again.")] if loads else []
+    loads = {name: other_load(experiment, machine) for name, experiment in experiments.items()}
+    used = ", ".join(f"{load} during “{name}”" for name, load in loads.items() if load)
+    message = f"Other programs used {used}. That slows many workers more than one, so distrust those times."
+    return [Finding("busy-machine", "warning", message, "Stop the other programs and measure again.")] if used else []
