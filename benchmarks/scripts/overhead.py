@@ -17,9 +17,9 @@ weight, loader = torch.ones(1, device=device, requires_grad=True), DataLoader(ra
 optimizer = torch.optim.SGD([weight], 0)
 own = torch.autograd.backward, DataLoader.__iter__
 
-probe = Probe({"one_machine": False})
+probe = Probe(None)
 probe.attach()
-probe.until = probe.timed_from = 0  # so that it never stops to ask for orders
+probe._until = probe._timed_from = 0  # so that it never stops to ask for orders
 probed = torch.autograd.backward, DataLoader.__iter__
 
 
@@ -34,9 +34,9 @@ def block(functions: tuple) -> float:
 
 
 block(probed)
-probe.watch.stop()
+probe.watch.report()  # which ends the watch
 probe.clock = Clock(torch.cuda.current_stream() if device.type == "cuda" else None)
-probe.timing, probe.thread = True, threading.get_ident()
+probe._timing, probe._thread = True, threading.get_ident()
 added_us = statistics.median(block(probed) - block(own) for _ in range(100))
 assert block(probed) and len(probe.clock.marks) >= 3 * STEPS
 print(added_us)

@@ -1,6 +1,7 @@
 """What `diagnose_script` and its command make of their arguments. No script is started."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -19,9 +20,9 @@ def asked(monkeypatch):
     """The worker counts, the budget and the start-up limit of each diagnosis."""
     calls = []
 
-    def diagnose(cluster, budget, counts, parameters, say):
+    def diagnose(cluster, budget, counts, parameters):
         calls.append((counts, parameters["budget_s"], budget.startup_s))
-        return experiment.Diagnosed(stored(ONE, {}), None, None)
+        return SimpleNamespace(result=lambda: stored(ONE, {}))
 
     monkeypatch.setattr(experiment, "diagnose", diagnose)
     return calls

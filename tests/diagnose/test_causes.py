@@ -1,13 +1,11 @@
-"""A diagnosis's arithmetic, verdicts and planning, on stored samples."""
+"""A diagnosis's arithmetic, verdicts and findings, on stored samples."""
 
-import random
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from scalelab.diagnose import listing, plan, samples, steps
+from scalelab.diagnose import listing
 from scalelab.diagnose.diagnosis import Diagnosis
+from scalelab.report import display
 from scalelab.results.format import Experiment, LineCost, Machine, Point, Sample, new_result
 
 MACHINE = Machine(system="", cpu="", cores=2, memory_bytes=1, gpus=[], python="", torch="")
@@ -183,82 +181,6 @@ def test_a_model_on_several_cards_is_not_single_device():
     assert found["verdict"] == "cannot-tell" and "over 2 GPUs" in found["answer"] and "model-spread" in findings
 
 
-@pytest.mark.parametrize(
-    ("cpus", "quota", "each"), [([[0, 1], [2, 3]], None, 2), ([[0, 1], [0, 1]], None, 1), ([[0, 1], [2, 3]], 2, 1)]
-)
-def test_ranks_that_are_bound_to_cores_have_those_to_themselves(cpus, quota, each):
-    cluster = SimpleNamespace(descriptions=[{"machine": 0, "cores": 8, "quota": quota}])
-    launch = SimpleNamespace(cluster=cluster, hellos=[{"node": 0, "cpus": own} for own in cpus])
-    assert plan.cores_per_rank(launch) == each
-
-
-@pytest.mark.parametrize("period", [7, 10, 16])
-def test_a_block_holds_whole_periods_of_a_stall(period):
-    rng = random.Random(period)
-    steady = [rng.uniform(0.045, 0.055) for _ in range(3 * period)]
-    assert steps.block_length([time + 0.3 if at % period == 2 else time for at, time in enumerate(steady)], 4) == period
-    assert steps.block_length(steady, 4) == 4
-
-
-def test_of_a_collective_the_wait_stays_and_the_exchange_goes():
-    early = steps.split({"spans": [("compute", 1), ("collective", 5), ("backward-end", 1)]}, 1)
-    late = steps.split({"spans": [("compute", 4), ("collective", 2), ("backward-end", 1)]}, 1)
-    assert (steps.joint_s([early, late], [0]), steps.own_s(early, [0]), steps.own_s(late, [0])) == (5, 2, 5)
-
-
-def rank(indices, contents, length, model_rows=4):
-    batches = [(done, 4, contents[4 * done : 4 * done + 4]) for done in range(4)]
-    loader = {"batches": batches, "indices": [indices[at : at + 4] for at in range(0, 16, 4)], "length": length}
-    loader |= {"streams": False, "batch_size": 4, "samples": 400, "draws_at_random": False, "drawn": 4 * length}
-    inputs = [
-        (done, [model_rows, 9], [sample + indices[0] + model_rows for sample in seen]) for done, _, seen in batches
-    ]
-    return {"sharding": "", "loader": loader, "inputs": inputs}
-
-
-A, B = list(range(16)), list(range(100, 116))
-
-
-@pytest.mark.parametrize(
-    ("ranks", "datasets", "kind"),
-    [
-        ([rank(A, A, 100), rank(A, A, 100)], None, "samples"),
-        ([rank(A, A, 50), rank(B, B, 50)], None, ""),
-        ([rank(A, A, 50), rank(B, A, 50)], None, ""),  # a sampler, over samples made up from one seed
-        ([rank(A, A, 100), rank(A, B, 100)], [[1, 2], [1, 2]], "samples"),  # each rank augments differently
-        ([rank(A, A, 100), rank(B, B, 100)], [[1, 2], [1, 2]], "epochs"),
-        ([rank(A, A, 100), rank(A, B, 100)], [[1, 2], [3, 4]], ""),  # each rank has a data set of its own
-        ([rank(A, A, 100), rank(A, B, 100)], [[1, 1], [1, 1]], ""),  # samples are noise, whatever the index
-        ([rank(A, A, 100, 2), rank(B, A, 100, 2)], None, ""),  # each rank takes its half of the batch
-    ],
-)
-def test_whether_ranks_repeat_each_other(ranks, datasets, kind):
-    assert samples.repetition(ranks, 1, lambda: [(each, []) for each in datasets]) == kind
-
-
-def test_subsets_repeat_each_other_if_they_overlap():
-    ranks = [rank(A, A, 100), rank(B, B, 100)]
-    assert samples.repetition(ranks, 1, lambda: [([1, 2], [0, 1, 2, 4]), ([1, 2], [0, 2, 3, 4])]) == "epochs"
-    assert samples.repetition(ranks, 1, lambda: [([1, 2], [0, 2, 4, 6]), ([1, 2], [1, 3, 5, 7])]) == ""
-
-
-def test_batches_that_a_rank_hands_out_or_skips_are_not_its_own():
-    ranks = [rank(A, A, 100), rank(B, A, 100)]
-    for each in ranks:
-        each["loader"]["batches"] *= 2
-    assert (samples.global_batch(ranks, 1), samples.repetition(ranks, 1, None)) == (8, "")
-    ranks[1]["loader"] = None
-    assert samples.global_batch(ranks, 1) == 8
-
-
-def test_a_batch_along_the_second_axis():
-    def launch(shape):
-        return [{"loader": None, "inputs": [(0, shape, []), (1, shape, [])]}]
-
-    assert samples.time_major([launch([32, 64]), launch([32, 16])]) == [2, 0.5]
-    assert samples.time_major([launch([64, 8]), launch([32, 8])]) == [1, 1]
-
-
 def with_lines(result, *lines, **places):
     """Each line is (its stack's numbers, kind, seconds), and then any other fields."""
     experiment = result.experiments["script"]
@@ -284,7 +206,7 @@ def test_a_step_that_scales_well_and_is_mostly_waste_says_so_first():
     assert [found["lines"][0][key] for key in ("line", "code", "ranks")] == [50, "line(50) # <b>", [0, 1]]
     assert sum(each["seconds"] for each in found["lines"]) == pytest.approx(found["step_s"])
     assert "train.py:50  line(50)" in str(diagnosis)
-    page = listing.source_html(diagnosis._found, diagnosis.result.experiments["script"], diagnosis.findings)
+    page = display.part("source", listing.source_rows(diagnosis.breakdown, diagnosis.findings), "")
     assert "line(50) # &lt;b&gt;" in page and "120 ms" in page and "line(30)" not in page
 
 
@@ -350,12 +272,6 @@ def test_a_stream_is_split_if_each_rank_reads_less_of_it(steps, strong, verdict)
 
 
 def test_ranks_that_draw_their_own_samples_do_not_read_one_stream():
-    def moments(rows):
-        return {"0": (len(rows), rows.mean(0), rows.var(0))}
-
-    ours, theirs, noise = np.random.default_rng(0).normal(size=(3, 500, 64))
-    assert samples.streams_differ(moments(ours), moments(theirs))
-    assert not samples.streams_differ(moments(ours), moments(ours[::-1] + 0.3 * noise))
     notes = {"streams-differ": "yes"}
     found, _, findings = answer(ONE, {"as is": 0.04}, notes=notes, stream_steps_1=64, stream_steps_2=64)
     assert (found["verdict"], findings["epoch-not-split"]["severity"]) == ("scales-well", "info")
@@ -365,16 +281,6 @@ def test_an_update_that_is_written_by_hand_is_no_waste():
     result = with_lines(stored(*WASTEFUL), ([12], "other", 0.12), *TRAINING)[0].result
     result.experiments["script"].source["train.py"][12] = "weight -= lr * weight.grad"
     assert "costly-line" not in {finding.id for finding in Diagnosis(result).findings}
-
-
-def test_ranks_train_apart_if_their_weights_move_differently():
-    def apart(*moves):
-        return samples.train_apart(
-            [{"grad_bytes": 1, "weight_sums": [(r, r + m) for m in own]} for r, own in enumerate(moves)]
-        )
-
-    assert apart([1, 2, 3, 4], [1, 3, 5, 7]) and not apart([1, 2, 3, 4], [1, 2, 3, 4])
-    assert not apart([1, 2, 3, 4], [1, 2, 5, 7]) and not apart([0, 0], [0, 0])  # a split model; a learning rate of 0
 
 
 @pytest.mark.parametrize(

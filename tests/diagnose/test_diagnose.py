@@ -13,10 +13,11 @@ import psutil
 import pytest
 
 import scalelab
-from scalelab.diagnose import launch
-from scalelab.harness.cluster import Cluster
-from scalelab.diagnose.rounds import Rounds
-from scalelab.diagnose.wire import SETTINGS
+from scalelab.harness import launch
+from scalelab.harness.bench import Bench
+from scalelab.harness.load import Load
+from scalelab.harness.node import Node
+from scalelab.sandbox.inside.settings import VARIABLE
 from scalelab.timing.environments import Unavailable
 from scalelab.timing.network import SUBNET, linked_namespaces
 from tests.helpers import without_pictures
@@ -26,14 +27,14 @@ pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).parent / "scripts"
 CHAIN = {"input", "communication", "imbalance", "contention", "fixed-cost"}
 # The command line with three rounds, however noisy the machine is.
-QUICK_CLI = "from scalelab import cli; from scalelab.diagnose import load, rounds; rounds.MOST_ROUNDS = 3; "
-QUICK_CLI += "load.MOST_REPEATED_S = 0; cli.main()"
+QUICK_CLI = "from scalelab import cli; from scalelab.diagnose import experiment; experiment.MOST_ROUNDS = 3; "
+QUICK_CLI += "from scalelab.harness import bench; bench.MOST_REPEATED_S = 0; cli.main()"
 
 
 @pytest.fixture(autouse=True)
 def nothing_is_left(monkeypatch, tmp_path):  # tmp_path first, so that it is not made inside the private folder
-    monkeypatch.setattr("scalelab.diagnose.rounds.MOST_ROUNDS", 3)
-    monkeypatch.setattr("scalelab.harness.load.MOST_REPEATED_S", 0)
+    monkeypatch.setattr("scalelab.diagnose.experiment.MOST_ROUNDS", 3)
+    monkeypatch.setattr("scalelab.harness.bench.MOST_REPEATED_S", 0)
     with tempfile.TemporaryDirectory() as private:
         monkeypatch.setenv("TMPDIR", private)
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", f"{private}/compiled")
@@ -45,7 +46,7 @@ def nothing_is_left(monkeypatch, tmp_path):  # tmp_path first, so that it is not
 
 def script_processes(private):
     found = psutil.process_iter(["environ"])
-    return [process for process in found if private in (process.info["environ"] or {}).get(SETTINGS, "")]
+    return [process for process in found if private in (process.info["environ"] or {}).get(VARIABLE, "")]
 
 
 def diagnose(script, *args, **options):
@@ -186,7 +187,7 @@ def test_faults_that_hold_whatever_the_timings(args, fault, mark):
 @pytest.mark.parametrize("stays", [False, True])
 def test_disturbed_rounds_are_repeated_unless_the_load_stays(stays, monkeypatch):
     """The counter of others' time is made up: it runs until the second try at a round, or for good."""
-    rounds, counter, own_round = [], [0.0], Rounds._round
+    rounds, counter, own_round = [], [0.0], Bench.measure
 
     def others_cpu_s(_):
         counter[0] += 1000 * (stays or len(rounds) < 2)
@@ -194,13 +195,15 @@ def test_disturbed_rounds_are_repeated_unless_the_load_stays(stays, monkeypatch)
 
     def counted(self, groups, number):
         rounds.append(number)
-        monkeypatch.setattr("scalelab.harness.load.MOST_REPEATED_S", 600 if len(rounds) < 3 else 0)
+        monkeypatch.setattr("scalelab.harness.bench.MOST_REPEATED_S", 600 if len(rounds) < 3 else 0)
         own_round(self, groups, number)
 
-    monkeypatch.setattr(Cluster, "others_cpu_s", others_cpu_s)
-    monkeypatch.setattr(Rounds, "_round", counted)
+    monkeypatch.setattr(Load, "_others_s", others_cpu_s)
+    monkeypatch.setattr(Bench, "measure", counted)
     monkeypatch.setattr("scalelab.timing.telemetry.busiest_others", lambda: [(1.0, "indexer", 4321)])
-    monkeypatch.setattr("scalelab.diagnose.diagnosis.say", (said := []).append)
+    said = []
+    monkeypatch.setattr("scalelab.harness.load.warn", said.append)
+    monkeypatch.setattr("scalelab.harness.startup.say", said.append)
     answer, measured = diagnose("single.py", "--read-s", 0.02, workers=[1])
     assert rounds == ([0, 0, 0, 1, 2] if stays else [0, 0, 1, 2]) and len(measured.points[0].samples) == 3
     assert answer["verdict"] == ("cannot-tell" if stays else "single-device")
@@ -237,7 +240,7 @@ def test_a_failing_script_is_quoted(fate, message, monkeypatch):
         """Runs out when the script has got far enough, however long a busy machine takes for that."""
         if fate == "never-update":
             return 0 if self.passes > 5 else 600
-        return 0 if "own words" in self.cluster.call(0, "outputs", self.number)[0] else 600
+        return 0 if "own words" in self.cluster.call(0, Node.outputs, self.number)[0] else 600
 
     monkeypatch.setattr(launch, "LEAST_PATIENCE_S", 10 if fate == "hang" else 600)
     if fate.startswith("never"):
@@ -284,11 +287,10 @@ def test_two_machines_under_torchrun(tmp_path):
 
 @pytest.mark.gpu
 def test_data_parallel_on_one_card():
-    answer, measured = diagnose("single.py", "--replicas", "0,0", workers=None)
+    answer, _ = diagnose("single.py", "--replicas", "0,0", workers=None)
     assert (answer["scaling_mode"], batches(answer)) == ("strong", [(1, 4), (2, 4)])
     assert set(ids(answer, "causes")) == {"input", "dataparallel", "contention", "fixed-cost"}
-    [parts] = [point for point in measured.points if point.name == "parts"]
-    assert {"scatter", "replicate", "gather"} < set(parts.samples[0].phases_s) and "shared-gpu" in ids(answer)
+    assert "shared-gpu" in ids(answer)
 
 
 @pytest.mark.gpu

@@ -170,3 +170,12 @@ def test_it_signals_only_its_own_processes(own, monkeypatch):
 )
 def test_an_opened_host(given, host, covers):
     assert hosts.parse(given).covers(hosts.parse(host)) == covers
+
+
+def test_an_empty_path_fails_as_it_does_unguarded(tmp_path):
+    """CUDA does not start otherwise."""
+    code = "import os\ntry: os.unlink('')\nexcept OSError as error: print(type(error).__name__)"
+    printed = []
+    with closing(guard.Guard(tmp_path, guard.Permissions([], []), {}, bool)) as guarded:
+        guarded.start(lambda: printed.append(subprocess.check_output([sys.executable, "-c", code], text=True)))
+    assert printed == ["FileNotFoundError\n"]

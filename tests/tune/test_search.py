@@ -6,20 +6,21 @@ from types import SimpleNamespace
 
 import pytest
 
+from scalelab.cures import Cure
+from scalelab.harness.budget import Budget
 from scalelab.harness.failures import Crashed
-from scalelab.harness.launch import Budget
-from scalelab.diagnose.warmup import StepStats
+from scalelab.harness.messages import Recorded
+from scalelab.harness.training import Training
 from scalelab.results.format import Experiment, Point, Sample
 from scalelab.tune import numerics, search
-from scalelab.cures import Cure
 from scalelab.tune.stored import NUDGED, PROOF, gain_in
 from scalelab.tune.summary import Summary
 from scalelab.tune.versions import Version, _lengthen
+from tests.harness.test_samples import LOADER, WATCHED
 
 
 def record(off=0.0):
-    times = {"first_steps_s": 1, "compiling_s": 0, "epoch_end_s": 0}
-    return [{"losses": [repr(2 + off), "1.0"], "moves": [[repr(1 + off)]], "repeats_draws": False} | times]
+    return [Recorded([2 + off, 1.0], [[1 + off]], set(), False, 1, 0, False, False, 0)]
 
 
 class Bench:
@@ -27,12 +28,12 @@ class Bench:
 
     def __init__(self, step_s, off, seconds, nudged_off):
         self.step_s, self.off, self.nudged_off, self.budget = step_s, off, nudged_off, Budget(seconds, 1)
-        self.say, self.stop, self.started = print, lambda *_: None, []
+        self.stop, self.started = lambda *_: None, []
 
     def start(self, version, timed=True):
         self.started.append(version.arguments)
         version.records = record(self.nudged_off if version.nudge else self.off(set(version.arguments)))
-        version.run = SimpleNamespace(stats=SimpleNamespace(step_s=0.1, load_share=0), waste=[])
+        version.training = SimpleNamespace(step_s=0.1, load_share=0, waste=[])
 
     def compare(self, versions, *_, proof=False):
         self.budget._began -= 10
@@ -56,7 +57,7 @@ def run(monkeypatch):
         ]
         monkeypatch.setattr(search, "CURES", made[::-1])
         (bench := Bench(step_s, off, seconds, nudged_off)).start(original := Version("original"))
-        script = SimpleNamespace(original=original.run, now=original.run, on_gpu=True, exact=exact)
+        script = SimpleNamespace(original=original.training, now=original.training, on_gpu=True, exact=exact)
         (found := search.Search(bench, script, original)).run()
         return found
 
@@ -64,15 +65,17 @@ def run(monkeypatch):
 
 
 def test_a_change_that_a_later_one_makes_needless_is_dropped(run):
-    found = run({"first": "no", "second": "no"}, lambda has: 0.5 if "second" in has else 0.9 if "first" in has else 1)
-    assert list(found.kept) == ["second"] and found.bench.started[1] == ["first"]
+    found = run(
+        {"first": "exact", "second": "exact"}, lambda has: 0.5 if "second" in has else 0.9 if "first" in has else 1
+    )
+    assert list(found.kept) == ["second"] and found.versions.started[1] == ["first"]
     assert found.outcomes["first"].why.startswith("It did not help beside the other changes")
     assert gain_in(found.experiments[PROOF]).value == pytest.approx(2, rel=0.01)
 
 
 @pytest.mark.parametrize("step_s", [lambda _: 1, lambda has: 0.5 if has == {"cure"} else 1], ids=["never", "by luck"])
 def test_without_a_gain_that_holds_there_is_no_patch(run, step_s):
-    found = run({"cure": "no"}, step_s)
+    found = run({"cure": "exact"}, step_s)
     assert not found.kept and PROOF not in found.experiments and not found.best.arguments
     assert found.outcomes["cure"].status == "rejected" and "did not help" in found.outcomes["cure"].why
 
@@ -80,7 +83,7 @@ def test_without_a_gain_that_holds_there_is_no_patch(run, step_s):
 @pytest.mark.parametrize(("original_s", "claim"), [(1, (2.5, 2, 1 / 0.3)), (0.6, (2, 2, 2))], ids=["alone", "with all"])
 def test_a_patched_script_that_changes_its_pace_is_claimed_at_its_mean(run, original_s, claim):
     times = {(): 1, ("cure",): 0.5, ("proof",): original_s, ("cure", "proof"): 0.3}
-    found = run({"cure": "no"}, lambda has: times[tuple(sorted(has))])
+    found = run({"cure": "exact"}, lambda has: times[tuple(sorted(has))])
     found.experiments[PROOF].facts["batch_known"] = 0
     stored = SimpleNamespace(experiments=found.experiments, diagnosis=None, outcomes=[], extra_warmup_s=0)
     stored.machine = SimpleNamespace(cores=2)
@@ -89,9 +92,10 @@ def test_a_patched_script_that_changes_its_pace_is_claimed_at_its_mean(run, orig
 
 def test_a_proof_outlasts_the_empty_queue_of_loader_workers_that_barely_keep_up():
     def block_steps(keeps_up, most_s):
-        stats = StepStats(1, 0.05, [{"loader": {"steerable": True, "workers": 14}}], 1, "", keeps_up={"{}": keeps_up})
-        _lengthen(SimpleNamespace(stats=stats), 1, most_s)
-        return stats.block_steps
+        ranks = [WATCHED._replace(loader=LOADER._replace(workers=14))]
+        training = Training(None, 1, 0.05, ranks, keeps_up={None: keeps_up})
+        _lengthen(training, 1, most_s)
+        return training.block_steps
 
     assert [block_steps(False, 6), block_steps(False, 2), block_steps(False, 0), block_steps(True, 6)] == [
         84,
@@ -108,15 +112,15 @@ def faster(has):
 @pytest.mark.parametrize(
     ("rounds", "off", "exact", "outcome"),
     [
-        ("no", 0, True, "exact"),
-        ("no", 0.01, False, "computes something else"),
-        ("may", 0, False, "exact"),
-        ("may", 0.01, False, "rounding"),
-        ("may", 0.01, True, "computes something else"),
-        ("yes", 0, False, "rounding"),
-        ("yes", 0, True, "lowers the precision"),
-        ("yes", 0.5, False, "computes something else"),
-        ("yes", math.nan, False, "NaN"),
+        ("exact", 0, True, "exact"),
+        ("exact", 0.01, False, "computes something else"),
+        ("measured", 0, False, "exact"),
+        ("measured", 0.01, False, "rounding"),
+        ("measured", 0.01, True, "computes something else"),
+        ("rounding", 0, False, "rounding"),
+        ("rounding", 0, True, "lowers the precision"),
+        ("rounding", 0.5, False, "computes something else"),
+        ("rounding", math.nan, False, "NaN"),
     ],
 )
 def test_a_faster_cure_must_compute_the_same(run, rounds, off, exact, outcome):
@@ -125,12 +129,12 @@ def test_a_faster_cure_must_compute_the_same(run, rounds, off, exact, outcome):
 
 
 def test_where_any_rounding_grows_fast_a_rounding_cure_gets_that_much_room(run):
-    found = run({"cure": "yes"}, faster, lambda has: 0.5 if has else 0, nudged_off=0.4)
+    found = run({"cure": "rounding"}, faster, lambda has: 0.5 if has else 0, nudged_off=0.4)
     assert list(found.kept) == ["cure"] and found.checks.shown[NUDGED].loss_gap == pytest.approx(0.2)
 
 
 def test_an_exact_cure_gets_no_room_from_a_rounding_one_before_it(run):
-    found = run({"half": "yes", "workers": "no"}, faster, lambda has: 0.001 * len(has))
+    found = run({"half": "rounding", "workers": "exact"}, faster, lambda has: 0.001 * len(has))
     assert list(found.kept) == ["half"] and "computes something else" in found.outcomes["workers"].why
 
 
@@ -143,7 +147,7 @@ def summary_of(found):
 
 
 def test_a_cure_that_is_not_shown_safe_is_timed_and_stays_out_of_the_headline(run):
-    found = run({"doubtful": "no", "safe": "no"}, faster, unsafe=["doubtful"])
+    found = run({"doubtful": "exact", "safe": "exact"}, faster, unsafe=["doubtful"])
     summary = summary_of(found)
     assert found.best.arguments == summary.arguments == ["safe"]
     assert summary.speedup.value == pytest.approx(2, rel=0.01)
@@ -153,8 +157,8 @@ def test_a_cure_that_is_not_shown_safe_is_timed_and_stays_out_of_the_headline(ru
 
 
 def test_advice_needs_a_gain_and_says_if_it_changed_the_result(run):
-    assert run({"cure": "no"}, lambda _: 1, unsafe=["cure"]).outcomes["cure"].status == "rejected"
-    advice = run({"cure": "no"}, faster, lambda has: len(has), unsafe=["cure"]).outcomes["cure"]
+    assert run({"cure": "exact"}, lambda _: 1, unsafe=["cure"]).outcomes["cure"].status == "rejected"
+    advice = run({"cure": "exact"}, faster, lambda has: len(has), unsafe=["cure"]).outcomes["cure"]
     assert (advice.status, advice.why) == ("advice", "Check this. As it was timed, it did change what is trained.")
 
 
@@ -164,18 +168,18 @@ def test_a_crash_is_listed_and_the_search_goes_on(run):
             raise Crashed("It crashed.\n  | RuntimeError: BCELoss is unsafe to autocast")
         return 0
 
-    found = run({"bad": "yes", "good": "no"}, faster, off)
+    found = run({"bad": "rounding", "good": "exact"}, faster, off)
     assert list(found.kept) == ["good"]
     assert found.outcomes["bad"].why == "With it, the script crashed: RuntimeError: BCELoss is unsafe to autocast"
 
 
 def test_a_short_budget_takes_the_likeliest_and_lists_the_rest(run):
-    found = run(dict.fromkeys("abcd", "no"), faster, seconds=30)
+    found = run(dict.fromkeys("abcd", "exact"), faster, seconds=30)
     assert [each.status for each in found.outcomes.values()] == ["kept", "kept", "untried", "untried"]
     assert list(found.kept) == ["a", "b"] and PROOF in found.experiments
 
 
 def test_an_overflow_that_the_original_has_too_is_no_difference():
-    original = [{"losses": ["inf", "2.0"], "moves": [["0.0"], ["1.0"]]}]
+    original = [record()[0]._replace(losses=[math.inf, 2], moves=[[0], [1]])]
     assert numerics.gap(original, original) == (0, 0)
-    assert numerics.gap(original, [original[0] | {"losses": ["inf", "2.2"]}]).loss == pytest.approx(0.1)
+    assert numerics.gap(original, [original[0]._replace(losses=[math.inf, 2.2])]).loss == pytest.approx(0.1)

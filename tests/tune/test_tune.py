@@ -12,8 +12,10 @@ import torch
 
 import scalelab
 from scalelab import BadInput, RunFailed
-from scalelab.tune import edits, experiment, search, versions
 from scalelab.cures import CURES, Cure, loading
+from scalelab.cures.source import edits
+from scalelab.harness.launch import Launch
+from scalelab.tune import experiment, search, versions
 from tests.diagnose.test_diagnose import nothing_is_left, snapshot  # noqa: F401
 from tests.explain.test_notebook import run_copy
 from tests.helpers import assert_shareable, in_process
@@ -30,7 +32,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(versions, "LONG_EPOCH_END_S", 600)
     monkeypatch.setattr(search, "PROOF_BLOCK_S", 0.1)
     monkeypatch.setattr(search, "SURE_GAIN", 0)
-    monkeypatch.setattr(search.Search, "_helps", lambda *_: True)
+    monkeypatch.setattr(search.Search, "_no_help", lambda *_: "")
     return folder
 
 
@@ -55,9 +57,9 @@ def test_a_patch_over_two_files_from_the_command_line(project, monkeypatch, caps
     def typo(script):
         return [edits.set_keyword(*script.call("optimizer", "SGD"), "fuzed", "True")]
 
-    more = [Cure(each.__name__, "", None, each, lambda _: [], "no", ()) for each in (other_rate, typo)]
+    more = [Cure(each.__name__, "", None, each, lambda _: [], "exact", ()) for each in (other_rate, typo)]
     only(monkeypatch, "gc-in-loop", "loader-workers", more=more)
-    monkeypatch.setattr(loading, "_workers", lambda _: 2)
+    monkeypatch.setattr(loading, "_more_workers", lambda _: 2)
     before, out = snapshot(project), tmp_path / "out"
     words = ["--json", "--budget", 900, "--out", out, sys.executable, "train.py", "--token", "hunter2hunter2"]
     assert in_process(monkeypatch, "tune", *words) == 0
@@ -107,7 +109,7 @@ for epoch in range({epochs}):
 def test_workers_that_get_one_seed_are_seen_by_the_rule_and_by_the_check(project, monkeypatch):
     Path("train.py").write_text(CROPS.format(seeding="lambda _: np.random.seed(0)", epochs=1, scale=1))
     only(monkeypatch, "loader-workers")
-    monkeypatch.setattr(loading, "_workers", lambda _: 2)
+    monkeypatch.setattr(loading, "_more_workers", lambda _: 2)
     found = scalelab.tune_script(sys.executable, ["train.py"], budget_s=900, out="out")
     answer, said = found.as_dict(), advice(found)["loader-workers"]
     assert (answer["patch"], answer["speedup"], answer["changes"], said["where"]["line"]) == (None, None, [], 7)
@@ -126,7 +128,7 @@ def test_a_change_that_shows_only_in_the_second_epoch_is_caught(project, monkeyp
         return [edits.replace(file, name, "0")]
 
     Path("train.py").write_text(CROPS.format(seeding=None, epochs=2, scale="(1 + epoch)"))
-    only(monkeypatch, more=[Cure("other-scale", "", None, other_scale, lambda _: [], "no", ())])
+    only(monkeypatch, more=[Cure("other-scale", "", None, other_scale, lambda _: [], "exact", ())])
     found = scalelab.tune_script(sys.executable, ["train.py"], budget_s=900, out="out")
     assert found.result.crossed_epoch and "computes something else" in outcomes(found.as_dict())["other-scale"]
 
@@ -151,7 +153,7 @@ def test_with_nothing_to_gain_there_is_no_patch_and_an_earlier_one_goes(project,
 @slow
 @pytest.mark.parametrize("together", [True, False])
 def test_the_users_own_ideas_are_compared_by_samples(project, monkeypatch, together):
-    monkeypatch.setattr(versions, "fit_together", lambda *_: together)
+    monkeypatch.setattr(Launch, "has_room_for", lambda *_: together)
     monkeypatch.setattr(versions, "LAUNCHES_IN_TURN", 2)
     found = scalelab.tune_script(sys.executable, ["train.py"], tries=["--batch 12", "--no-such-flag"], budget_s=900)
     answer, proof = found.as_dict(), found.result.experiments["proof"]

@@ -60,7 +60,8 @@ class Facts(BaseModel):
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Facts":
-        return cls(**experiment.facts, **{topic.replace("-", "_"): text for topic, text in experiment.notes.items()})
+        notes = {topic.replace("-", "_"): text for topic, text in experiment.notes.items()}
+        return cls.model_validate(experiment.facts | notes)
 
     def add_to(self, experiment: Experiment) -> None:
         for name, value in self.model_dump(exclude_unset=True, exclude_none=True).items():

@@ -5,7 +5,7 @@ from itertools import chain, product
 from operator import attrgetter
 from typing import NamedTuple
 
-from scalelab.causes import breakdown as causes
+from scalelab.causes.breakdown import STUDY
 from scalelab.results.format import Point, Result, Tag
 from scalelab.results.words import plural
 
@@ -22,7 +22,7 @@ class Pair(NamedTuple):
 def compared_points(result: Result, experiment: str) -> list[Point]:
     """Of a diagnosis, only the script as it is. A search's rejected trials were cut short."""
     points = result.experiments[experiment].points
-    if result.study == causes.STUDY:
+    if result.study == STUDY:
         return [point for point in points if point.name == "as is"]
     return [point for point in points if point.status != "skipped" and point.name != "trial"]
 

@@ -14,6 +14,7 @@ from scalelab.answers.harmless import printable
 from scalelab.compare.rows import DRIFT, Row
 from scalelab.compare.summary import summarise
 from scalelab.errors import BadInput
+from scalelab.report import display
 from scalelab.results.format import Result, Stored, load_results
 from scalelab.results.paths import PathLike, located
 from scalelab.results.privacy import scrub
@@ -117,14 +118,14 @@ class Difference(Answer):
                 lines += ["", *aligned([[printable(name), *COLUMNS[1:]], *map(_cells, rows)], str.ljust)]
         return "\n".join(lines)
 
-    def _show_overview(self, display: Any) -> None:
+    def _show_overview(self) -> None:
         for summary in self._summaries:
             boxes = [display.box(summary.answer, lead=f"{summary.study}:")] if self._several else []
             boxes += [display.box(text, display.AMBER, "Caution:") for text in summary.cautions]
             rows = [[what, *sides.values()] for what, sides in summary.overview.items()]
             display.show_html("".join(boxes) + display.wrapped_table(rows, ["", "A", "B"]), summary.answer)
 
-    def _show_settings(self, display: Any) -> None:
+    def _show_settings(self) -> None:
         from scalelab.compare.figures import ratios
 
         for summary, results in zip(self._summaries, self.result.pairs, strict=True):

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
-from scalelab.causes import breakdown as causes
+from scalelab.causes.breakdown import STUDY, Breakdown
 from scalelab.compare.pairing import Pair
 from scalelab.results.findings import other_load
 from scalelab.results.format import Point, Result
@@ -50,7 +50,7 @@ def unpaired_ratio(top: list[float], bottom: list[float]) -> Estimate:
 
 
 def repeats_samples(result: Result) -> bool:
-    return result.study == causes.STUDY and causes.breakdown(result).verdict in ("duplicate-data", "epoch-not-split")
+    return result.study == STUDY and Breakdown(result).verdict in ("duplicate-data", "epoch-not-split")
 
 
 def _targets(result: Result) -> set[float]:

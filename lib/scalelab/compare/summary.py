@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from scalelab.answers.times import duration, durations
-from scalelab.causes import breakdown as causes
+from scalelab.causes.breakdown import EXPERIMENT, STUDY, Breakdown
 from scalelab.compare.pairing import Pair, compared_points, pairs
 from scalelab.compare.rows import DRIFT, Row, judge, repeats_samples
 from scalelab.results.findings import busy_machine
@@ -36,7 +36,7 @@ def summarise(a: Result, b: Result) -> Summary:
         before, after = (result.parameters.get(name, "default") for result in (a, b))
         if before != after:
             overview[f"given {name}"] = {"a": str(before), "b": str(after)}
-    answer = _of_diagnoses(a, b) if a.study == causes.STUDY else _of_settings(rows)
+    answer = _of_diagnoses(a, b) if a.study == STUDY else _of_settings(rows)
     return Summary(a.study, " ".join(filter(None, answer)), list(_cautions(a, b, len(rows))), overview, rows)
 
 
@@ -44,9 +44,9 @@ def _described(result: Result) -> dict[str, str]:
     if not any(experiment.points for experiment in result.experiments.values()):
         raise ValueError("it holds no experiment")
     facts = {"machine": machine_line(result.machine), "measured": result.measured_at}
-    if result.study != causes.STUDY:
+    if result.study != STUDY:
         return facts | {"profile": result.profile, "answer": verdict(result)[0]}
-    breakdown = causes.breakdown(result)
+    breakdown = Breakdown(result)
     facts |= {"verdict": breakdown.verdict, "workers": workers_noun(breakdown.top), "step": duration(breakdown.step_s)}
     if breakdown.speedup and breakdown.efficiency:
         facts["speed-up"] = interval(breakdown.speedup, "×")
@@ -59,8 +59,8 @@ def _described(result: Result) -> dict[str, str]:
 
 
 def _of_diagnoses(a: Result, b: Result) -> Iterator[str]:
-    before, after = map(causes.breakdown, (a, b))
-    row = judge(a, b, causes.EXPERIMENT, Pair("", before.top, after.top))
+    before, after = map(Breakdown, (a, b))
+    row = judge(a, b, EXPERIMENT, Pair("", before.top, after.top))
     first = f"A on {workers_noun(before.top)}"
     second = f"B on {workers_noun(after.top)}"
     if row.ratio and row.outcome in ("faster", "slower"):
@@ -71,7 +71,7 @@ def _of_diagnoses(a: Result, b: Result) -> Iterator[str]:
     yield row.note
 
     # A diagnosis stores no arguments, so these are the only signs that two did not train the same thing.
-    ours, theirs = (result.experiments[causes.EXPERIMENT] for result in (a, b))
+    ours, theirs = (result.experiments[EXPERIMENT] for result in (a, b))
     signs = {
         "the scripts' names differ": a.parameters.get("script") != b.parameters.get("script"),
         "the models' sizes differ": ours.facts.get("grad_bytes") != theirs.facts.get("grad_bytes"),
@@ -104,10 +104,10 @@ def _of_settings(rows: list[Row]) -> Iterator[str]:
 
 
 def _cautions(a: Result, b: Result, paired: int) -> Iterator[str]:
-    if a.study not in (*STUDIES, causes.STUDY):
+    if a.study not in (*STUDIES, STUDY):
         yield "A result names only the class of your model, so check that both timed the same one."
     for name, theirs in b.experiments.items():
-        code = theirs.notes.get("source", ""), inputs(theirs, "variables") | inputs(theirs, "modules")
+        code = theirs.notes.get("source", ""), inputs(theirs).digests
         changed = changes(a.experiments[name], *code, a.parameters) if name in a.experiments else []
         if changed:
             yield f"In “{name}”, {', '.join(changed)} changed from A to B. Check that a sample is the same work."

@@ -209,7 +209,7 @@ class _Attempt:
         done = 0
         all_quiet = True
         turns = chosen.next_round(done, scales)
-        for done in bench.rounds(turns, lambda: chosen.fits(max(1, plan.FEWEST_ROUNDS - done) + 1)):
+        for done in bench.rounds(turns, lambda number: chosen.fits(max(1, plan.FEWEST_ROUNDS - number) + 1)):
             if bench.was_busy and all_quiet and done > plan.FEWEST_ROUNDS:  # the quiet rounds will do
                 done -= 1
                 bench.forget(list(chain(*turns)), done)

@@ -131,8 +131,8 @@ def _limits(breakdown: Breakdown) -> Iterator[Finding]:
     elif failed or facts.workers:
         yield Finding("counts-left-out", "info", (facts.workers + failed).strip(), "")
     if facts.apart and baseline == "script":
-        message = f"The worker counts ran one after the other, because {facts.apart}. The machine's speed may have changed meanwhile."
-        yield Finding("not-interleaved", "info", message, "")
+        message = f"The worker counts ran one after the other, because {facts.apart}."
+        yield Finding("not-interleaved", "info", f"{message} The machine's speed may have changed meanwhile.", "")
     if facts.restarts:
         message = f"The script had to be started {plural(facts.restarts, 'more time')} to get enough steps."
         yield Finding("restarted", "info", message, "With more epochs, a diagnosis is quicker.")

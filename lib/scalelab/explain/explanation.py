@@ -28,6 +28,7 @@ from scalelab.explain import (
 from scalelab.explain.files import expanded, find
 from scalelab.explain.reading import read_file
 from scalelab.explain.record import Evidence, Facts, Parts
+from scalelab.report import display
 from scalelab.results.findings import Finding
 from scalelab.results.format import Stored, six_digits
 from scalelab.results.paths import PathLike
@@ -167,19 +168,19 @@ class Explanation(Answer):
             read[10:] = [f"  and {len(read) - 10} more files"]
         return "\n".join([*lines, "Read:", *read])
 
-    def _show_findings(self, display: Any) -> None:
+    def _show_findings(self) -> None:
         for finding in self.findings:
             remedy, _, form = finding.remedy.partition("\n")
             display.show_findings([replace(finding, remedy="") if form else finding])
             if form:
                 display.show_html(display.box(remedy) + display.code(form), finding.remedy)
 
-    def _show_figures(self, display: Any) -> None:
+    def _show_figures(self) -> None:
         from scalelab.explain.figures import figures
 
         display.show_panels(figures(self.result.files), "These files hold nothing to plot.")
 
-    def _show_files(self, display: Any) -> None:
+    def _show_files(self) -> None:
         for each in self.result.files:
             facts = [(name, _text(value)) for name, value in each.facts.items() if name != "series"]
             display.show_table(

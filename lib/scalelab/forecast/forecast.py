@@ -13,6 +13,7 @@ from scalelab.answers.times import duration, long_duration
 from scalelab.errors import BadInput
 from scalelab.forecast import inputs, sentences
 from scalelab.forecast.model import MeasuredNode, Row, Scenario
+from scalelab.report import display
 from scalelab.results.arguments import Count, Counts, Number, validated
 from scalelab.results.paths import PathLike
 from scalelab.results.words import number
@@ -169,13 +170,13 @@ class Forecast(Answer):
         table = self._table.to_string(index=False, col_space=9)
         return "\n".join([paragraph(self._answer), "", table, "", "Assumptions:", *notes])
 
-    def _show_figures(self, display: Any) -> None:
+    def _show_figures(self) -> None:
         from scalelab.forecast.figures import figures
 
         display.show_panels(figures(self.result))
 
-    def _show_table(self, display: Any) -> None:
+    def _show_table(self) -> None:
         display.show_table(self._table.to_numpy(), list(self._table))
 
-    def _show_assumptions(self, display: Any) -> None:
+    def _show_assumptions(self) -> None:
         display.show_html(display.bullets(self._assumptions), "\n".join(self._assumptions))

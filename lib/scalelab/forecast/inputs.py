@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, TypeAdapter
 
-from scalelab.causes import breakdown as causes
+from scalelab.causes.breakdown import EXPERIMENT, STUDY, Breakdown
+from scalelab.causes.chain import mean_step, measured
 from scalelab.errors import BadInput
 from scalelab.forecast.model import Curve, MeasuredNode
 from scalelab.links import nccl_tests
@@ -130,10 +131,10 @@ def read_critical_batch(given: PathLike) -> tuple[float, float]:
 
 def read_diagnosis(given: PathLike) -> DiagnosedJob:
     """One worker's step with its input, and at a smaller batch too if the script scales strongly."""
-    result = _result(given, causes.STUDY, causes.EXPERIMENT)
-    experiment = result.experiments[causes.EXPERIMENT]
-    breakdown = causes.breakdown(result)
-    one = causes.measured(experiment, "as is", 1)
+    result = _result(given, STUDY, EXPERIMENT)
+    experiment = result.experiments[EXPERIMENT]
+    breakdown = Breakdown(result)
+    one = measured(experiment, "as is", 1)
     if breakdown.busy:
         raise BadInput(f"{given} was measured while other programs used {breakdown.busy}. Diagnose again.")
     if not one or not experiment.facts["batch_known"]:
@@ -142,7 +143,7 @@ def read_diagnosis(given: PathLike) -> DiagnosedJob:
     if sharding:
         raise BadInput(f"{given} is of a script under {sharding}, and the forecast models only DDP.")
 
-    curve = {float(one.global_batch): causes.mean_step(one).value}
+    curve = {float(one.global_batch): mean_step(one).value}
     cost_s = {cause.id: cause.seconds.value for cause in breakdown.causes}
     top = breakdown.top
     alone_s = breakdown.ideal_s

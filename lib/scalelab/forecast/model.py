@@ -19,7 +19,7 @@ DOUBT = 0.07  # of a step, for each doubling away from what was measured; docs/f
 Curve = list[tuple[PositiveFloat, PositiveFloat]]  # one worker's (batch, step_s), in order
 
 
-class MeasuredNode(Record, extra="ignore"):  # some stored forecasts hold figures that the model no longer uses
+class MeasuredNode(Record):
     """What is known of several workers on one node."""
 
     workers: PositiveInt = 1

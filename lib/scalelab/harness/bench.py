@@ -36,14 +36,14 @@ class Bench:
         self.restarts = 0
         self._broken = False
 
-    def rounds(self, groups: Sequence[Sequence[Trial]], has_time: Callable[[], bool]) -> Iterator[int]:
-        """As `in_rounds`. A round that other programs have disturbed is repeated if there is time."""
+    def rounds(self, groups: Sequence[Sequence[Trial]], has_time: Callable[[int], bool]) -> Iterator[int]:
+        """As `in_rounds`. A round that other programs have disturbed is repeated if there is time for that round."""
 
         def is_spoilt(order: list[Trial], number: int) -> bool:
             began_s = self.budget.spent()
             self.measure(order, number)
             may_repeat = self.load.repeated_s < min(MOST_REPEATED_S, REPEATED_SHARE * self.budget.seconds)
-            if not (self.was_busy and may_repeat and has_time()):
+            if not (self.was_busy and may_repeat and has_time(number)):
                 return False
             self.forget(order, number)
             self.repeats_s.append(self.budget.spent() - began_s)
@@ -132,7 +132,7 @@ class Bench:
     def experiment(self, points: list[Point], trainings: list[Training]) -> Experiment:
         """With the facts that tell whether the machine was busy."""
         stretches = self.stretches + self.last_stretches
-        facts = {
+        facts: dict[str, float] = {
             "wanted_cores": max(training.wanted_cores for training in trainings),
             "allowed_cores": max([stretch.cores for stretch in stretches] or [self.load.cluster.nodes[0].cores]),
             "batch_known": all(training.global_batch for training in trainings),

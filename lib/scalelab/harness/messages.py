@@ -133,7 +133,7 @@ class Block(NamedTuple):
 
 
 class Traced(NamedTuple):
-    costs: list[tuple[int, LineKey, float, float]]  # the backward pass, the line, its seconds and its trace events
+    costs: list[tuple[int, LineKey, float, int]]  # the backward pass, the line, its seconds and its trace events
     elements: list[int]  # in the model's input, by backward pass
     collective_bytes: int
 

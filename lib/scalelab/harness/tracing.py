@@ -110,7 +110,7 @@ def conclude(traced: Trace, kept: list[int], untraced_s: float) -> bool:
         is_regular = rare and (len(stalls) > 2 or not np.median(cost))  # any two stalls look regular
         every = _period(stalls, kept) if is_regular else 1
         line = LineCost(
-            stack=stack,
+            stack=list(stack),
             kind=kind,
             part=part,
             samples_s=_samples(cost, np.isin(kept, stalls), every),

@@ -1,13 +1,13 @@
 """Measures settings side by side: in rounds, each in a new random order, so that drift hits all of them alike."""
 
 import math
-import random
 import re
 import statistics
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from scalelab.errors import RunFailed
@@ -17,6 +17,7 @@ from scalelab.results.run import progress
 from scalelab.timing import remote, telemetry
 from scalelab.timing.environments import WorkerEnv
 from scalelab.timing.pool import OutOfMemory, Pool, TimedOut, worker_pool
+from scalelab.timing.schedule import in_rounds
 from scalelab.timing.setting import Setting
 
 SHORT_STEP_S = 0.05  # on a CPU, only a step below this is slowed by caches that other settings left cold
@@ -36,16 +37,18 @@ def run_rounds(settings: list[Setting], title: str, rounds: int, block_s: float,
         progress(title, len(settings) * (rounds + 1)) as bar,
     ):
         turns = _Rounds(pool, settings, gpu_watch, block_s, timeout_s)
-        other_gpu_pct = [gpu_watch.others_pct()]
-        # One that crawls may be killed with its workers, and should cost no other setting its warm-up.
-        for index in sorted(order, key=lambda index: not settings[index].budget_s):
-            turns.attempt(index, None)
-            bar.update()
-        others_before_s, timing_start = telemetry.others_cpu_s(pool.pids()), time.monotonic()
-        for number in range(rounds):
-            for index in random.sample(order, len(order)):
+
+        def measure(indices: list[int], number: int | None) -> None:
+            for index in indices:
                 turns.attempt(index, number)
                 bar.update()
+
+        other_gpu_pct = [gpu_watch.others_pct()]
+        # One that crawls may be killed with its workers, and should cost no other setting its warm-up.
+        measure(sorted(order, key=lambda index: not settings[index].budget_s), None)
+        others_before_s = telemetry.others_cpu_s(pool.pids())
+        timing_start = time.monotonic()
+        list(islice(in_rounds([order], measure), rounds))
         others_s = telemetry.others_cpu_s(pool.pids()) - others_before_s
         timed_s = time.monotonic() - timing_start
         other_gpu_pct.append(gpu_watch.others_pct())

@@ -142,7 +142,8 @@ class Summary:
         if self.result.extra_warmup_s > LONG_WARMUP_S:
             compiles = any(each.id == "torch-compile" for each in self.kept)
             what = "Compiling and warming up take" if compiles else "Warming up takes"
-            yield f"{what} {number(self.result.extra_warmup_s, 2)} s more, which {plural(self.repaid_after or 0, 'step')} repay."
+            steps = plural(self.repaid_after or 0, "step")
+            yield f"{what} {number(self.result.extra_warmup_s, 2)} s more, which {steps} repay."
         if any(each.numerics == "rounding" for each in self.kept):
             yield f"It rounds differently. {NO_PROOF}"
         else:
@@ -160,7 +161,8 @@ class Summary:
             clause = versus(f"the command with {point.name}", "the command as it is", self.gain(point), headline=True)
             yield sentence(f"{clause}, in {'samples' if known else 'steps'} per second")
             if self.batch_differs(point):
-                yield f"Its batch differs, which changes the training: {point.global_batch:,} samples, not {own.global_batch:,}."
+                sizes = f"{point.global_batch:,} samples, not {own.global_batch:,}"
+                yield f"Its batch differs, which changes the training: {sizes}."
             shapes = [each.tags.get("sample") for each in (point, own)]
             if all(shapes) and len(set(shapes)) > 1:
                 yield "Its samples differ in size, and each counts as one: {}, not {}.".format(*shapes)

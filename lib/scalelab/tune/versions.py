@@ -162,7 +162,7 @@ class Versions:
 
     def _side_by_side(self, bench: Bench, trials: list[Trial], seconds: float, settled: Settled) -> None:
         began_s = self.budget.spent()
-        for done in bench.rounds([trials], lambda: self.budget.left() > 2 * seconds):
+        for done in bench.rounds([trials], lambda _: self.budget.left() > 2 * seconds):
             base, *others = (trial.point() for trial in trials)
             is_late = (self.budget.spent() - began_s - sum(bench.repeats_s)) * (done + 1) / done > seconds
             if done >= FEWEST_ROUNDS and (

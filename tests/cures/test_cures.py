@@ -7,11 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from scalelab.tune import edits, patch
-from scalelab.cures import CURES, loading, waste
+from scalelab.cures import CURES, loading, threads
+from scalelab.cures.source import edits
 from scalelab.cures.source.edits import NoEdit
-from scalelab.harness.setup import Ddp, Setup
 from scalelab.cures.source.script import Script
+from scalelab.harness.setup import Ddp, Setup
+from scalelab.tune import patch
+from tests.harness.test_samples import LOADER
 
 BY_ID = {cure.id: cure for cure in CURES}
 AUTOCAST = 'with torch.autocast("cuda", dtype=torch.bfloat16):'
@@ -21,23 +23,22 @@ DDP = Ddp(calls_it=True, needless_search=True, bucket_views=False, bucket_mb=25,
 @pytest.fixture(autouse=True)
 def counts(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(loading, "_workers", lambda _: 8)
-    monkeypatch.setattr(waste, "_threads", lambda _: 2)
+    monkeypatch.setattr(loading, "_more_workers", lambda _: 8)
+    monkeypatch.setattr(threads, "_count", lambda _: 2)
 
 
-def script_of(folder, text, loader=None, **setup):
+def script_of(folder, text, **setup):
     (file := folder / "train.py").write_text(text := textwrap.dedent(text).lstrip("\n"))
     marks = [(topic, n) for n, line in enumerate(text.splitlines(), 1) for topic in re.findall(r"@([\w-]+)", line)]
     stacks = {topic: [(str(file), n) for each, n in reversed(marks) if each == topic] for topic, _ in marks}
     usual = {"stacks": stacks, "names": ["model"] * len(stacks.get("forward", [])), "files": []}
     usual |= {"optimizer": "AdamW", "has_bfloat16": True, "loading": SimpleNamespace(pins=False, changed=False)}
     usual |= {"model": None, "optimizer_names": None}
-    stats = SimpleNamespace(epoch_steps=1000, reports=[{"grad_bytes": 100 * 2**20}])
-    stats.loader = {"workers": 0, "streams": False, "persistent": False} | (loader or {})
-    run = SimpleNamespace(stats=stats, launch=SimpleNamespace(hellos=[{"device": "cuda"}]))
-    survey = SimpleNamespace(places={topic: (str(file), n) for topic, n in marks}, lines=[])
-    survey.notes = {"debug-variables": "CUDA_LAUNCH_BLOCKING=1"}
-    return Script(None, survey, run, [Setup(**usual | setup)], run)
+    launch = SimpleNamespace(on_gpu=True, first=SimpleNamespace())
+    training = SimpleNamespace(epoch_steps=1000, ranks=[SimpleNamespace(grad_bytes=100 * 2**20)], launch=launch)
+    vars(training).update(loader=LOADER, loader_workers=0, lines=[], debug_variables=["CUDA_LAUNCH_BLOCKING=1"])
+    training.places = {topic: (str(file), n) for topic, n in marks}
+    return Script(None, training, training, [Setup(**usual | setup)], training)
 
 
 def cured(script, *names):
@@ -228,7 +229,7 @@ def test_a_flag_that_an_edit_overrules_is_named(tmp_path):
 
 def test_workers_do_not_persist_over_a_data_set_that_changes(tmp_path):
     script = script_of(tmp_path, "DataLoader(data)  # @loader")
-    script.original.stats.epoch_steps = 20
+    script.original.epoch_steps = 20
     assert cured(script, "loader-workers")[0] == "DataLoader(data, num_workers=8, persistent_workers=True)"
     script.setup.loading.changed = True
     assert cured(script, "loader-workers")[0] == "DataLoader(data, num_workers=2)"
@@ -237,11 +238,11 @@ def test_workers_do_not_persist_over_a_data_set_that_changes(tmp_path):
 @pytest.mark.parametrize(
     ("trainer", "made", "text", "arguments"),
     [
-        ("transformers.trainer", "TrainingArguments('out')", "TrainingArguments('out', bf16=True)", []),
-        ("transformers.trainer", "parser.parse_args_into_dataclasses()", "", ["--bf16=true"]),
-        ("lightning.pytorch.", "L.Trainer(devices=1)", 'L.Trainer(devices=1, precision="bf16-mixed")', []),
-        ("lightning.pytorch.", "LightningCLI(Net)", "", ["--trainer.precision=bf16-mixed"]),
-        ("lightning.pytorch.", "hydra.utils.instantiate(cfg.trainer)", "", ["++trainer.precision=bf16-mixed"]),
+        ("transformers", "TrainingArguments('out')", "TrainingArguments('out', bf16=True)", []),
+        ("transformers", "parser.parse_args_into_dataclasses()", "", ["--bf16=true"]),
+        ("lightning", "L.Trainer(devices=1)", 'L.Trainer(devices=1, precision="bf16-mixed")', []),
+        ("lightning", "LightningCLI(Net)", "", ["--trainer.precision=bf16-mixed"]),
+        ("lightning", "hydra.utils.instantiate(cfg.trainer)", "", ["++trainer.precision=bf16-mixed"]),
     ],
 )
 def test_under_a_trainer_the_cure_is_its_own_argument(tmp_path, trainer, made, text, arguments):
@@ -262,7 +263,7 @@ def test_autocast_is_off_once_data_parallel_finds_a_second_gpu(tmp_path):
 @pytest.mark.parametrize("backend", ["nccl", "undefined", "cpu:gloo,cuda:nccl"])
 def test_gradients_go_in_bfloat16_whatever_the_backend_is_called(tmp_path, backend):
     script = script_of(tmp_path, "model = DDP(model)  # @ddp")
-    script.original.launch.hellos[0]["backend"] = backend
+    script.original.launch.first.backend = backend
     assert "default_hooks.bf16_compress_hook" in cured(script, "half-exchange")[0]
 
 

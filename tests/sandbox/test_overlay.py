@@ -12,16 +12,13 @@ from contextlib import chdir, closing, contextmanager
 
 import pytest
 
+from scalelab.sandbox import guard, hosts
 from scalelab.sandbox.inside.layer import real
 from scalelab.sandbox.inside.overlay import Overlay
-from scalelab.harness.node import Node
-from scalelab.harness.program import understand
-from scalelab.sandbox import guard, hosts
+from scalelab.sandbox.sandbox import Command, Sandbox
 from tests.diagnose.test_diagnose import snapshot
 
 pytestmark = pytest.mark.skipif(bool(guard.missing()), reason="needs the kernel's guard")
-SETTINGS = {"launch": 0, "variables": {}, "one_machine": True, "ranks": 0, "limit": None, "launcher": False}
-SETTINGS |= {"plugin": None, "arguments": [], "host": "127.0.0.1", "port": 1, "peers": {}}
 
 PRELUDE = "import glob, os, pickle, shutil, subprocess, sys, tarfile, tempfile, zipfile\nfrom pathlib import Path\n"
 FILE_WORK = [
@@ -93,23 +90,28 @@ def project(tmp_path):
 
 
 @contextmanager
-def node_for(words, project, writable=(), opened=(), judged=True):
-    program = understand(words[0], words[1:], module=False)
+def sandbox_in(project, writable=(), opened=(), judged=True):
     permissions = guard.Permissions(list(map(str, writable)), list(map(hosts.parse, opened)), judged)
-    with chdir(project), closing(Node(program, permissions, secrets.token_hex(6), 0)) as node:
-        yield node
+    with chdir(project), closing(Sandbox(secrets.token_hex(6), 0, dict(os.environ), permissions)) as sandbox:
+        yield sandbox
 
 
-def finished(node, launch=0):
-    node.start(SETTINGS | {"launch": launch}, [{}])
-    return node.launches[launch][0].wait(), (node.folder / str(launch) / "0.log").read_text()
+def finished(sandbox, words):
+    """A command's status and output, and the hosts and the write that were blocked."""
+    command = Command(sandbox, "0", {}, hosts.Host("127.0.0.1", 1))
+    try:
+        command.start(words, [{}])
+        status = command.processes[0].wait()
+        obstacles = command.obstacles()
+        write = obstacles.write and (*obstacles.write[:2], obstacles.write.advice())
+        return status, command.logs[0].read_text(), obstacles.hosts + obstacles.offline_hosts, write
+    finally:
+        command.stop()
 
 
 def launched(words, project, writable=(), **options):
-    """A command's status and output, and the hosts and the write that were blocked, when it runs as in a diagnosis."""
-    with node_for(words, project, writable, **options) as node:
-        status, output = finished(node)
-        return status, output, node.refused_hosts(0, output), node.blocked_write(0, output)
+    with sandbox_in(project, writable, **options) as sandbox:
+        return finished(sandbox, words)
 
 
 def python(code):
@@ -289,10 +291,9 @@ def test_nothing_changes_in_a_folder_that_a_cache_variable_names(variable, proje
 def test_a_launch_finds_what_the_user_and_earlier_launches_have_compiled(variable, project, monkeypatch):
     monkeypatch.setenv(variable, str(project / "run"))
     code = f"os.system('cd ${variable}; cat step-1/model.pt; cat kernel.so 2>&-; echo compiled > kernel.so')"
-    with node_for(python(code), project) as node:
-        assert finished(node, 0) == (0, "precious step-1/model.pt")
-        node.stop(0)
-        assert finished(node, 1) == (0, "precious step-1/model.ptcompiled\n")
+    with sandbox_in(project) as sandbox:
+        assert finished(sandbox, python(code))[:2] == (0, "precious step-1/model.pt")
+        assert finished(sandbox, python(code))[:2] == (0, "precious step-1/model.ptcompiled\n")
     assert not (project / "run" / "kernel.so").exists()
 
 

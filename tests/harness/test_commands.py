@@ -13,6 +13,7 @@ import pytest
 
 import scalelab
 from scalelab.harness.launch import Launch
+from scalelab.harness.node import Node
 from tests.diagnose.test_diagnose import SCRIPTS, batches, ids, nothing_is_left, snapshot  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -85,7 +86,7 @@ def test_a_script_that_needs_a_host_stops_until_it_is_opened(project):
 
 
 def test_a_script_that_refuses_a_count_in_words_of_its_own_is_not_started_again(monkeypatch):
-    monkeypatch.setattr("scalelab.diagnose.diagnosis.say", (said := []).append)
+    monkeypatch.setattr("scalelab.diagnose.experiment.say", (said := []).append)
     answer = diagnose(f"{TORCHRUN} train.py misconfigured")
     assert answer["baseline"] == "alone" and "asked for two cards" in ids(answer)["baseline-alone"]["message"]
     assert not [each for each in said if "starting it alone" in each]
@@ -101,22 +102,24 @@ def test_more_ranks_than_gpus_share_them_whatever_the_error_says(monkeypatch):
 @pytest.mark.parametrize("when", ["start", "rounds"])
 def test_a_hang_with_p2p_is_that_trials_finding(when, monkeypatch):
     def limit_s(launch):
-        return 0 if launch.may_hang and "hanging" in str(launch.cluster.call(0, "rank_outputs", launch.number)) else 600
+        return (
+            0 if launch.may_hang and "hanging" in str(launch.cluster.call(0, Node.rank_outputs, launch.number)) else 600
+        )
 
-    own_exchange = Launch._exchange
+    own_converse = Launch._converse
 
-    def exchange(launch, order, usual_s):
-        if launch.may_hang and "round" in order:
+    def converse(launch, order, *args):
+        if launch.may_hang and getattr(order, "round", None) is not None:
             monkeypatch.setattr("scalelab.harness.launch.LEAST_PATIENCE_S", 1)
-            for process in launch.cluster._node._members(launch.number):
+            for process in launch.cluster._node._pythons(launch.number):
                 process.suspend()
         try:
-            return own_exchange(launch, order, usual_s)
+            return own_converse(launch, order, *args)
         finally:
             monkeypatch.setattr("scalelab.harness.launch.LEAST_PATIENCE_S", 600)
 
     monkeypatch.setattr(Launch, "startup_limit_s", limit_s)
-    monkeypatch.setattr(Launch, "_exchange", exchange)
+    monkeypatch.setattr(Launch, "_converse", converse)
     monkeypatch.setattr(
         "scalelab.harness.node.Node.nccl_lines", lambda *_: ["Channel 00 : 0[0] -> 1[1] via SHM/direct"]
     )

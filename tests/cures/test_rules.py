@@ -13,16 +13,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from pydantic import TypeAdapter
 from torch.utils.data import DataLoader
 
+from scalelab.cures import CURES
+from scalelab.cures.source.script import Script
 from scalelab.harness.inside import source
+from scalelab.harness.inside.inspector import Inspector
 from scalelab.harness.inside.loaders import Loaders
 from scalelab.harness.inside.watch import Watch
-from scalelab.cures import CURES
-from scalelab.harness.setup import Setup
-from scalelab.harness.inside.inspector import Inspector
-from scalelab.cures.source.script import Script
 
 BY_ID = {cure.id: cure for cure in CURES}
 TRAINING = """
@@ -105,19 +103,16 @@ def trained(tmp_path, monkeypatch):
                 raise Enough(inspector.report())
 
         monkeypatch.setattr(torch.autograd, "backward", backward)
-        watch.listeners.append(inspector.hear)
         watch.start()
         with pytest.raises(Enough) as ended:
             runpy.run_path(str(path), run_name="__main__")
         lines = list(enumerate(path.read_text().splitlines(), 1))
         places = {topic: (str(path), number) for number, line in lines for topic in re.findall(r"@(\w+)", line)}
-        run = SimpleNamespace(stats=SimpleNamespace(loader={"workers": 0}))
-        run.launch = SimpleNamespace(hellos=[{"device": "cuda"}])
-        setup = TypeAdapter(Setup).validate_python(ended.value.args[0])
-        return Script(None, SimpleNamespace(places=places, lines=[]), run, [setup], run)
+        training = SimpleNamespace(loader_workers=0, launch=SimpleNamespace(on_gpu=True), places=places, lines=[])
+        return Script(None, training, training, list(ended.value.args), training)
 
     yield trained
-    watch.stop()
+    watch._patches.close()
     gc.enable()
     sys.modules.pop("helper", None)
 
@@ -327,12 +322,12 @@ def test_an_ordinary_script_passes_every_rule(trained):
     ("name", "facts", "words"),
     [
         ("bf16", {"data_parallel_gpus": 2}, "float16, unscaled"),
-        ("bf16", {"data_parallel_gpus": 2, "trainer": "transformers.trainer"}, "float16, unscaled"),
+        ("bf16", {"data_parallel_gpus": 2, "trainer": "transformers"}, "float16, unscaled"),
         ("half-exchange", {"has_bfloat16": False}, "only float16"),
         ("nccl", {"on_current_device": False}, "set_device"),
         ("pinned-memory", {"on_current_device": False}, "set_device"),
         ("torch-compile", {"callback": "ModelPruning"}, "ModelPruning"),
-        ("fused-optimizer", {"trainer": "lightning.pytorch."}, "Lightning"),
+        ("fused-optimizer", {"trainer": "lightning"}, "Lightning"),
     ],
 )
 def test_what_the_running_script_showed_makes_a_cure_advice(trained, name, facts, words):
@@ -347,7 +342,7 @@ def test_what_the_running_script_showed_makes_a_cure_advice(trained, name, facts
 )
 def test_the_trainers_argument_holds_for_all_that_it_is_given(trained, name, late):
     script = trained(late=late)
-    script.setup.trainer = "transformers.trainer"
+    script.setup.trainer = "transformers"
     assert_advice(name, script)
 
 

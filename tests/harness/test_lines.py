@@ -12,9 +12,10 @@ import pytest
 import torch
 from torch import nn
 
-from scalelab.diagnose import tracing
-from scalelab.harness.inside import nccl, source, tracer
+from scalelab.harness import shown, tracing
+from scalelab.harness.inside import rank_info, source, tracer
 from scalelab.harness.inside.tensors import is_batch
+from scalelab.results.format import Experiment
 from scalelab.timing import clock
 
 TEXT = Path(__file__).read_text().splitlines()
@@ -40,7 +41,7 @@ def traced(step, stream=None):
     if isinstance(stream, torch.cuda.Stream):
         torch.cuda.synchronize()
     found = Counter()
-    for _, stack, kind, _, seconds, _ in running.report(set())["costs"]:
+    for _, (stack, kind, _), seconds, _ in running.report(set()).costs:
         marks = [TEXT[line - 1].partition("  # ")[2] for file, line in stack if file == __file__]
         found[" > ".join(filter(None, marks)), kind] += seconds
     return {key: seconds for key, seconds in found.items() if seconds}
@@ -116,15 +117,16 @@ def concluded(ranks, untraced_s=1e9, elements=None):
     """Each rank is {(line, kind): [seconds, or (seconds, events), in each step]}."""
     costs = [
         {
-            ((("train.py", line),), kind, ""): {n: s if isinstance(s, tuple) else (s, 0) for n, s in enumerate(steps)}
+            (((("train.py", line),), kind, ""), n): cost if isinstance(cost, tuple) else (cost, 0)
             for (line, kind), steps in rank.items()
+            for n, cost in enumerate(steps)
         }
         for rank in ranks
     ]
     count = len(next(iter(ranks[0].values())))
-    found = tracing.Trace([], costs, elements or [[1] * count] * len(ranks))
+    found = tracing.Trace(costs, elements or [[1] * count] * len(ranks))
     once = tracing.conclude(found, list(range(count)), untraced_s)
-    return {line.stack[-1][1]: line for line in found.lines}, found.facts, once
+    return {line.stack[-1][1]: line for line in found.lines}, found.sizes._asdict(), once
 
 
 def test_waiting_is_charged_to_the_late_ranks_line_and_spread_over_its_period():
@@ -172,7 +174,7 @@ def test_looking_for_the_batch_copies_no_data_set():
 
 def test_a_function_that_is_watched_can_still_be_pickled_and_called_at_exit():
     program = (
-        "import atexit, gc, pickle; from scalelab.harness.inside.waste import Waste; Waste().attach(); "
+        "import atexit, gc, pickle; from scalelab.harness.inside.waste import WasteWatch as W; W().attach(); "
         "assert pickle.loads(pickle.dumps(gc.collect)) is gc.collect; atexit.register(gc.collect)"
     )
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
@@ -183,13 +185,15 @@ def test_a_linked_home_is_not_spelled_out(tmp_path, monkeypatch):
     (tmp_path / "nfs" / "ann").mkdir(parents=True)
     (tmp_path / "home").symlink_to(tmp_path / "nfs" / "ann")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    assert tracing.stored([], {"loader": (str(tmp_path / "home" / "t.py"), 1)})["places"] == {"loader": ("~/t.py", 1)}
+    experiment = Experiment(points=[])
+    shown.add_source(experiment, [], {"loader": (str(tmp_path / "home" / "t.py"), 1)})
+    assert experiment.places == {"loader": ("~/t.py", 1)}
 
 
 def test_nccl_takes_settings_from_its_file_unless_the_environment_has_them(tmp_path, monkeypatch):
     (file := tmp_path / "nccl.conf").write_text("# NCCL_NET=Socket\nNCCL_IB_DISABLE=1\nNCCL_P2P_DISABLE=1\n")
     monkeypatch.setenv("NCCL_CONF_FILE", str(file))
     monkeypatch.setenv("NCCL_P2P_DISABLE", "0")
-    found = nccl.settings()
+    found = rank_info.nccl_settings()
     assert (found["NCCL_IB_DISABLE"], found["NCCL_P2P_DISABLE"]) == (("1", "nccl.conf"), ("0", ""))
     assert "NCCL_NET" not in found
