@@ -113,3 +113,12 @@ def test_a_claim(views, given, outcome):
 def test_a_bad_choice_is_named(views, call, message):
     with pytest.raises(BadInput, match=message):
         call(views(WIDTHS)[0])
+
+
+def test_figures_are_drawn_when_no_setting_has_a_value(views):
+    failed = [each.model_copy(update={"status": "out-of-memory", "samples": []}) for each in WIDTHS]
+    sweep, drawn = views(failed)
+    sweep.bars()
+    sweep.lines("width")
+    sweep.phases()
+    assert {reason for rows, *_ in drawn for _, reason in rows} == {"out of memory"}

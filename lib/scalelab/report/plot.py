@@ -60,7 +60,7 @@ def panel(title: str, workers: str, note: str = INTERVALS, rows: int = 0) -> Ite
         drawn = Panel(title, body.subplots())
         yield drawn
         figure.suptitle(textwrap.fill(title, 46, break_on_hyphens=False), x=0.012, ha="left")
-        figure.supxlabel(textwrap.fill(f"{workers}. {note}", 76), x=0.012, ha="left", color=GREY)
+        figure.supxlabel(textwrap.fill(f"{workers}. {note}", 73), x=0.012, ha="left", color=GREY)
         drawn.axes.legend_ = None  # seaborn's would cover the data
         entries = {label: handle for handle, label in zip(*drawn.axes.get_legend_handles_labels(), strict=True)}
         longest = max(map(len, entries), default=0)
@@ -117,23 +117,24 @@ def lines(axes: Any, rows: Rows, places: list[Any], x: str, y: str, unit: str, m
     table = _tidy(rows, places)
     names = dict(rows)
     colours = dict(zip(names, cycle(COLOURS)))
-    sns.lineplot(
-        table.dropna(),
-        x="place",
-        y="value",
-        hue="setting",
-        palette=colours,
-        style="setting",
-        markers=dict(zip(names, cycle(MARKERS))),
-        dashes=False,
-        err_style="bars",
-        err_kws={"elinewidth": 1, "capsize": 2.5},
-        markeredgecolor="auto",
-        markersize=5.5,
-        gid="values",
-        ax=axes,
-        **OWN_INTERVALS,
-    )
+    if table.place.count():
+        sns.lineplot(
+            table.dropna(),
+            x="place",
+            y="value",
+            hue="setting",
+            palette=colours,
+            style="setting",
+            markers=dict(zip(names, cycle(MARKERS))),
+            dashes=False,
+            err_style="bars",
+            err_kws={"elinewidth": 1, "capsize": 2.5},
+            markeredgecolor="auto",
+            markersize=5.5,
+            gid="values",
+            ax=axes,
+            **OWN_INTERVALS,
+        )
     for (name, estimate), place in zip(rows, places, strict=True):
         if isinstance(estimate, Estimate):
             if place is None:
