@@ -19,7 +19,7 @@ LEADING = ("costly-line", "gc-in-loop", "empty-cache-in-loop", "anomaly-detectio
 def findings(breakdown: Breakdown) -> list[Finding]:
     others = [remedy for remedy in REMEDIES if remedy not in (sampler.REMEDY, *waste.REMEDIES)]
     tried = [finding for remedy in others for finding in remedy.findings(breakdown)]
-    tried.sort(key=lambda finding: finding.step_s_after or math.inf)
+    tried.sort(key=lambda finding: (finding.step_s_after or math.inf, not finding.id.startswith("input")))
     faults = [*_apart(breakdown), *sampler.REMEDY.findings(breakdown), *_whole_stream(breakdown)]
     last = [*waste.variable_findings(breakdown), *limits.findings(breakdown)]
     if breakdown.busy:  # these are facts about the script, but what they cost is not known
