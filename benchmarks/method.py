@@ -22,7 +22,7 @@ from scalelab.timing.machine import describe_machine
 from scalelab.timing.pool import worker_pool
 from scalelab.timing.rounds import run_rounds
 from scalelab.timing.setting import Setting
-from scalelab.timing.timer import Timer
+from scalelab.timing.timed_loop import Timer
 from scalelab.workloads.batches import Batch
 
 MOST_OVERHEAD_US, MOST_FALSE_ALARMS, FEWEST_FOUND = 50, 0.10, 0.80

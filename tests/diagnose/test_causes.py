@@ -1,6 +1,5 @@
 """A diagnosis's arithmetic, verdicts and findings, on stored samples."""
 
-
 import pytest
 
 from scalelab.diagnose import listing

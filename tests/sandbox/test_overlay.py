@@ -102,7 +102,7 @@ def finished(sandbox, words):
     try:
         command.start(words, [{}])
         status = command.processes[0].wait()
-        obstacles = command.obstacles()
+        obstacles = command.obstacles(failed=status != 0)
         write = obstacles.write and (*obstacles.write[:2], obstacles.write.advice())
         return status, command.logs[0].read_text(), obstacles.hosts + obstacles.offline_hosts, write
     finally:
@@ -184,6 +184,11 @@ def test_the_kernel_blocks_any_other_write_and_it_is_named(work, path, to_allow,
     if to_allow.endswith("/"):
         (project / to_allow).mkdir()
     assert launched(["bash", "-c", work], project, [blocked[1]])[0] == 0
+
+
+def test_a_script_that_says_a_file_is_missing_and_goes_on_was_not_blocked(project):
+    code = "os.makedirs('out'); print('out/last.pt does not exist, starting from scratch')"
+    assert launched(python(code), project)[3] is None
 
 
 def test_the_advice_names_the_weights_at_risk_and_a_safer_way(project):

@@ -14,7 +14,7 @@ from scalelab.errors import BadInput, RunFailed
 from scalelab.results.format import Gpu
 from scalelab.strategies.job import Worker
 from scalelab.strategies.parallel import ddp, single, threads
-from scalelab.timing import timer
+from scalelab.timing import timed_loop
 from scalelab.timing.machine import describe_machine
 from scalelab.timing.rounds import run_rounds
 from scalelab.timing.runner import batches, index_batches
@@ -34,9 +34,9 @@ def varied(setting=MLP, **changes):
 def test_phases_add_up_on_a_scripted_clock(monkeypatch):
     now = [0.0]
     scripted = SimpleNamespace(perf_counter=lambda: now[0], process_time=lambda: now[0] / 2)
-    monkeypatch.setattr(timer, "time", scripted)
+    monkeypatch.setattr(timed_loop, "time", scripted)
     monkeypatch.setattr("scalelab.timing.clock.time", scripted)
-    clock = timer.Timer([CPU], phases=True)
+    clock = timed_loop.Timer([CPU], phases=True)
 
     def loading():
         while True:

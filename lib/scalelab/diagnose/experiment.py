@@ -65,9 +65,10 @@ def diagnose(
             if any(len(trial.samples) >= 2 for trial in attempt.record.trials):
                 break
             raise RunFailed(f"{ending}\nA diagnosis needs about 30 steps or more: give it more epochs.") from None
-        finally:
-            attempt.stop()
+        attempt.stop()
         budget.refund(budget.spent())
+        load.repeated_s = 0
+    attempt.stop()
     return attempt.record
 
 

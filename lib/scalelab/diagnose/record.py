@@ -58,7 +58,7 @@ class Record:
 
     def _needed_s(self) -> float:
         """The budget that would have covered every trial, or 0 if this one has."""
-        lacks_baseline = self.unfinished and self.launches.smaller and len(self.trainings) == 1
+        lacks_baseline = self.unfinished and self.launches.smaller and all(t.training is self.top for t in self.trials)
         counts = [len(trial.samples) for trial in self.trials if not trial.ruled_out] or [0]
         if not lacks_baseline and min(counts) >= 2 and counts[0] >= FEWEST_ROUNDS:
             return 0

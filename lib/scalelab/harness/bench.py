@@ -106,7 +106,7 @@ class Bench:
 
     def _revive(self, training: Training) -> None:
         if not training.launch.is_alive:
-            training.restarts += 1
+            training.restarts_left -= 1
             self.restarts += 1
             training.launch.start()
             with self.budget.aside():

@@ -106,6 +106,7 @@ class Cluster:
         except queue.Empty:
             raise RunFailed(f"Another rank of this torchrun job has not answered for {limit_s} s.") from None
         if message is None:
+            self._from_agents.put((connection, None))  # so that no later call waits for it
             raise RunFailed("Another rank of this torchrun job has ended. Its own output says why.")
         return connection, message
 

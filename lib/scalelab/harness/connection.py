@@ -1,6 +1,7 @@
 """The one channel: records over TCP, from the script's processes and from other machines to the coordinator."""
 
 import dataclasses
+import io
 import pickle
 import socket
 from contextlib import closing, suppress
@@ -11,14 +12,23 @@ from typing import Any
 from scalelab.harness.messages import Address, Joins, Note
 
 
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, str):  # of a class of the script's, as the name of a module may be
+            return str, (str.__str__(value),)
+        if isinstance(value, Enum):  # some releases of Python 3.11 would call getattr
+            return type(value), (value.value,)
+        return NotImplemented
+
+
 class _OnlyRecords(pickle.Unpickler):
     """So that a message can run no code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        kind = module.startswith("scalelab.") and super().find_class(module, name)
-        if isinstance(kind, type) and (issubclass(kind, tuple | Enum) or dataclasses.is_dataclass(kind)):
+        kind = super().find_class(module, name) if module.startswith(("scalelab.", "builtins")) else None
+        if kind is str or dataclasses.is_dataclass(kind) or (isinstance(kind, type) and issubclass(kind, tuple | Enum)):
             return kind
-        raise pickle.UnpicklingError(f"{module}.{name} is none of scalelab's records")
+        raise RuntimeError(f"A message holds a {module}.{name}, which is none of scalelab's records.")
 
 
 class Connection:
@@ -29,8 +39,10 @@ class Connection:
         self.incoming = connected.makefile("rb")
 
     def send(self, message: object) -> None:
+        packed = io.BytesIO()
+        _Packer(packed).dump(message)
         with suppress(OSError):  # the reader notices that the other end has gone
-            self.socket.sendall(pickle.dumps(message))
+            self.socket.sendall(packed.getvalue())
 
     def receive(self) -> Any:
         """None once the other end has gone."""

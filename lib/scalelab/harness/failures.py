@@ -117,7 +117,7 @@ def death(cluster: Cluster, launch: int, passes: int) -> RunFailed:
     when = f"after {passes} or more backward passes" if passes else "before its first training step"
     kind, said = _ending(cluster, launch, when)
     is_crowded = len(cluster.inboxes) > 1 and (NO_MEMORY.search(said) or IN_USE.search(said))
-    obstacles = cluster.gather(Node.obstacles, launch)
+    obstacles = cluster.gather(Node.obstacles, launch, True)
     said += _closed_network(refused_hosts(obstacles, kind is Crashed))
     if kind is Ended and passes:
         return Ended(said)
@@ -144,4 +144,4 @@ def hang(cluster: Cluster, launch: int, what: str) -> Hung:
     outputs = outputs_of(cluster, launch, Node.rank_outputs) or outputs_of(cluster, launch)
     for rank, output in enumerate(outputs[:4]):
         what += quoted(output, f"Rank {rank}'s" if len(outputs) > 1 else "Its")
-    return Hung(what + _closed_network(refused_hosts(cluster.gather(Node.obstacles, launch))))
+    return Hung(what + _closed_network(refused_hosts(cluster.gather(Node.obstacles, launch, True))))

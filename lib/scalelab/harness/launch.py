@@ -240,6 +240,6 @@ class Launch:
 
     def stop(self) -> None:
         if self.is_alive:
-            self.obstacles += self.cluster.gather(Node.obstacles, self.number)
+            self.obstacles += self.cluster.gather(Node.obstacles, self.number, False)
             self.cluster.call_all(Node.stop, self.number)
             del self.cluster.inboxes[self.number]

@@ -76,8 +76,8 @@ class Node:
         logs = [log for command in self._of(launch) for log in command.folder.glob("nccl.*")]
         return telling_lines("\n".join(log.read_text(errors="replace") for log in logs))
 
-    def obstacles(self, launch: int) -> list[Obstacles]:
-        return [command.obstacles() for command in self._of(launch)]
+    def obstacles(self, launch: int, failed: bool) -> list[Obstacles]:
+        return [command.obstacles(failed) for command in self._of(launch)]
 
     def _of(self, launch: int) -> list[Command]:
         """A launch of a smaller count has no command on the last nodes."""

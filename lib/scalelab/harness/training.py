@@ -10,6 +10,7 @@ from scalelab.harness.messages import EPOCH_START_S, BlockReport, LoaderChange, 
 from scalelab.results.format import LineCost, Place
 
 BLOCK_STEPS = 4
+MOST_RESTARTS = 6
 FETCHING_SHARE = 0.15  # of a short step can go to taking a batch that is ready
 LONG_SAVE_S = 3  # a checkpoint beyond this and beyond ten steps is timed apart: no block could hold its period
 SHORT_EPOCH_STEPS = 12  # a block holds whole epochs up to here; the start of a longer one is timed apart
@@ -33,7 +34,7 @@ class Training:
     load_share: float = 0
     block_steps: int = 1
     period: int = 1  # of its stalls; a block holds whole ones
-    restarts: int = 0
+    restarts_left: float = MOST_RESTARTS
     counted_batches: int = 0  # in an epoch of a stream that has run out
     always_evaluates: bool = False  # it calls eval() in most steps, so that is no sign of an evaluation
     keeps_up: dict[LoaderChange | None, bool] = field(default_factory=dict)  # whether loader workers do

@@ -20,7 +20,6 @@ WARMUP_SHARE = 0.05  # of the budget; likewise
 WATCHED_STEPS = 8
 WATCH_S = 0.5
 FEWEST_STEPS = 12  # of a script that is worth starting again
-MOST_RESTARTS = 6
 
 
 def warm_up(launch: Launch) -> Training:
@@ -67,7 +66,7 @@ def first_look(launch: Launch) -> Training:
 
 def check_restartable(training: Training, ending: Ended) -> None:
     """A script that ends is started again, unless it is too short for that to lead anywhere."""
-    if training.launch.passes < FEWEST_STEPS * training.passes_per_step or training.restarts >= MOST_RESTARTS:
+    if training.launch.passes < FEWEST_STEPS * training.passes_per_step or training.restarts_left <= 0:
         raise ending
 
 

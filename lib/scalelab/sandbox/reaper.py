@@ -15,32 +15,32 @@ from scalelab.timing.processes import kill
 POLL_S = 0.02
 
 
-def _belongs(process: psutil.Process, leaders: list[int], folder: Path) -> bool:
-    """An orphan or a daemon is known by the folder of its settings."""
+def _belongs(process: psutil.Process, leaders: list[int], settings: Path) -> bool:
+    """An orphan or a daemon is known by its settings, which are that file or lie in that folder."""
     with suppress(psutil.Error, OSError):
-        return process.pid in leaders or process.environ().get(VARIABLE, "").startswith(f"{folder}/")
+        return process.pid in leaders or Path(process.environ().get(VARIABLE, "")).is_relative_to(settings)
     return False
 
 
-def members(leaders: list[int], folder: Path) -> set[psutil.Process]:
+def members(leaders: list[int], settings: Path) -> set[psutil.Process]:
     everyone: set[psutil.Process] = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process not in everyone and _belongs(process, leaders, folder):
+            if process not in everyone and _belongs(process, leaders, settings):
                 everyone |= {process, *process.children(recursive=True)}
     return everyone
 
 
-def is_member(pid: int, leaders: list[int], folder: Path) -> bool:
+def is_member(pid: int, leaders: list[int], settings: Path) -> bool:
     with suppress(psutil.Error):
         process = psutil.Process(pid)
-        return any(_belongs(each, leaders, folder) for each in [process, *process.parents()])
+        return any(_belongs(each, leaders, settings) for each in [process, *process.parents()])
     return False
 
 
-def end(leaders: list[int], folder: Path) -> None:
+def end(leaders: list[int], settings: Path) -> None:
     """With SIGKILL, because scripts answer gentler signals by saving a checkpoint or asking to be requeued."""
-    everyone = members(leaders, folder)
+    everyone = members(leaders, settings)
     for process in everyone:
         with suppress(psutil.Error):  # these two remove the others' shared memory, and end by themselves
             if not re.search("multiprocessing.resource_tracker|torch_shm_manager", str(process.cmdline())):

@@ -37,6 +37,10 @@ class Obstacles(NamedTuple):
     full_disk: str  # the folder that holds the layers, if it has no room
 
 
+def _refusals(log: Path) -> str:
+    return "\n".join(line for line in log.read_text(errors="replace").splitlines() if "Permission denied" in line)
+
+
 class Sandbox:
     """Sandboxes of one `name` share a folder, as the ranks of one machine do under torchrun."""
 
@@ -69,13 +73,14 @@ class Command:
     def __init__(self, sandbox: Sandbox, name: str, peers: Peers, server: hosts.Host) -> None:
         self.sandbox = sandbox
         self.folder = sandbox.folder / name
+        self._settings_file = self.folder / f"settings-{sandbox.index}"
         self.processes: list[subprocess.Popen[bytes]] = []
         self.logs: list[Path] = []
         self._permissions = sandbox.permissions._replace(hosts=[*sandbox.permissions.hosts, server])
         self._guard = Guard(self.folder, self._permissions, peers, lambda pid: reaper.is_member(pid, *self._signs()))
 
     def _signs(self) -> tuple[list[int], Path]:
-        return [process.pid for process in self.processes], self.folder
+        return [process.pid for process in self.processes], self._settings_file
 
     def _prepare(self, plugin: str, payload: Any) -> Variables:
         """Fills the folder. Returns the variables that lead the processes there."""
@@ -90,14 +95,14 @@ class Command:
                 with suppress(FileExistsError):
                     (temporary / entry.name).symlink_to(entry)
         writable, opened, judged, _ = self._permissions
-        settings = Settings(str(self.folder), writable, str(sandbox.compiled), opened, judged, plugin, payload)
-        settings_file = self.folder / f"settings-{sandbox.index}"
-        settings_file.write_bytes(pickle.dumps(settings))
+        hub = "HF_HUB_OFFLINE" if sandbox.closed_hubs else "HF_HUB_DISABLE_XET"  # Xet is native
+        settings = Settings(str(self.folder), writable, str(sandbox.compiled), opened, judged, hub, plugin, payload)
+        self._settings_file.write_bytes(pickle.dumps(settings))
         search_path = os.pathsep.join(os.get_exec_path(own))
         programs = self.folder / f"bin-{sandbox.index}"
         stand_ins.write(programs, search_path, [settings.folder, *writable])
         return {
-            VARIABLE: str(settings_file),
+            VARIABLE: str(self._settings_file),
             "PYTHONPATH": with_boot(own.get("PYTHONPATH", "")),
             "PYTHONUNBUFFERED": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
@@ -105,7 +110,6 @@ class Command:
             "PATH": f"{programs}{os.pathsep}{search_path}",
             "BASH_ENV": str(BOOT / "bash_env.sh"),
             "SCALELAB_OWN_BASH_ENV": own.get("BASH_ENV", ""),
-            "HF_HUB_OFFLINE" if sandbox.closed_hubs else "HF_HUB_DISABLE_XET": "1",  # Xet is native
         }
 
     def start(self, words: list[str], copies: list[Variables], plugin: str = "", payload: Any = None) -> None:
@@ -123,8 +127,9 @@ class Command:
 
         self._guard.start(start_all)
 
-    def obstacles(self) -> Obstacles:
-        output = "\n".join(log.read_text(errors="replace") for log in self.folder.glob("*.log"))
+    def obstacles(self, failed: bool) -> Obstacles:
+        """If it has `failed`, its last words count. If it goes on, only a refusal that it has printed does."""
+        output = "\n".join(map(processes.tail if failed else _refusals, self.folder.glob("*.log")))
         is_full = NO_SPACE.search(output) or shutil.disk_usage(self.folder).free < LEAST_FREE_BYTES
         return Obstacles(
             blocked.blocked_write(output, list(self._guard.files.denied), self.folder / "changed"),

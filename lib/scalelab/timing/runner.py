@@ -22,7 +22,7 @@ from scalelab.timing.devices import worker_at
 from scalelab.timing.emulated_link import emulated_link
 from scalelab.timing.network import limit_link
 from scalelab.timing.setting import Setting
-from scalelab.timing.timer import Timer
+from scalelab.timing.timed_loop import Timer
 from scalelab.workloads.batches import Batch, Fetcher, map_tensors, shuffled
 
 SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9, foreach=True)

@@ -52,6 +52,7 @@ class Versions:
         self.passes = passes_per_step
         self.period = period
         self.load = load
+        load.repeated_s = 0
         self.budget = like.budget
         self.together = True  # whether the versions fit side by side
         self.epoch_batches = FIRST_EPOCH_STEPS * passes_per_step  # so that the checked steps cross an epoch's end
@@ -127,6 +128,7 @@ class Versions:
     def adopt(self, version: Version, launch: Launch) -> None:
         """Prepares a launch that has been started for its blocks."""
         version.training = warmup.first_look(launch)
+        version.training.restarts_left = math.inf  # a short script may end in every block
         if len(launch.cluster.inboxes) == 1 and self.together and not launch.has_room_for(2):
             self._take_turns()
         warmup.observe(version.training)
@@ -140,7 +142,6 @@ class Versions:
         trainings = [version.training for version in versions]
         for training in trainings:
             _lengthen(training, block_s, proof * seconds / len(versions) / FEWEST_ROUNDS)
-            training.restarts = -MOST_ROUNDS  # a short script may need one for each
         bench = Bench(self.load, self.budget)
         self.load.watch_gpus(trainings[0].launch.ranks)
         if self.together:
@@ -162,7 +163,8 @@ class Versions:
 
     def _side_by_side(self, bench: Bench, trials: list[Trial], seconds: float, settled: Settled) -> None:
         began_s = self.budget.spent()
-        for done in bench.rounds([trials], lambda _: self.budget.left() > 2 * seconds):
+        spare_s = seconds + 3 * sum(trial.cost_s() for trial in trials)
+        for done in bench.rounds([trials], lambda _: self.budget.left() > spare_s):
             base, *others = (trial.point() for trial in trials)
             is_late = (self.budget.spent() - began_s - sum(bench.repeats_s)) * (done + 1) / done > seconds
             if done >= FEWEST_ROUNDS and (

@@ -35,6 +35,7 @@ def _stay_in_children(settings_file: str) -> None:
 
 def install(settings_file: str) -> None:
     settings: Settings = pickle.loads(Path(settings_file).read_bytes())
+    os.environ[settings.hub_variable] = "1"
     layer = Overlay(settings.folder, settings.writable)
     layer.install()
     native.install(layer, settings.folder, settings.compiled)

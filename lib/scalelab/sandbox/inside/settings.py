@@ -16,6 +16,7 @@ class Settings(NamedTuple):
     compiled: str  # the folder of the compilers' caches
     hosts: list[Host]
     judged: bool
+    hub_variable: str  # of Hugging Face's, which holds even if the command sets it
     plugin: str  # a module, whose install() gets the payload
     payload: Any
 
