@@ -163,3 +163,10 @@ def log_line(text: str) -> str:
 
     text = URL_PATH.sub(HIDDEN, privacy.hide_named(text))
     return _without_random_letters(ARGUMENT.sub(argument, QUOTED.sub(string, text)))
+
+
+def printable(text: str, most: int = 200) -> str:
+    """Safe for a terminal and for sharing, on one line, and not too long."""
+    text = " ".join("".join(char if char.isprintable() else " " for char in text[: 20 * most]).split())
+    text = log_line(text)
+    return text if len(text) <= most else text[: most - 1] + "…"

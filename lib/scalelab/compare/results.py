@@ -9,10 +9,10 @@ import pandas as pd
 
 from scalelab import __version__
 from scalelab.answers.answer import Answer, aligned, paragraph
+from scalelab.answers.harmless import printable
 from scalelab.compare.pairing import DRIFT, Row
 from scalelab.compare.summary import Summary, summarise
 from scalelab.errors import BadInput
-from scalelab.explain.record import printable
 from scalelab.results.format import Result, Stored, load_results
 from scalelab.results.paths import PathLike, located
 from scalelab.results.privacy import scrub

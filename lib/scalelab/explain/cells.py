@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from scalelab.answers.harmless import printable
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import printable
 
 DELIMITERS = ("\t", "|", ";", ",", "  ", " ")
 NUMBER = re.compile(

@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+from scalelab.answers.harmless import printable
 from scalelab.explain import headers
 from scalelab.explain.cells import unit_of, words
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import PREFERENCE, Measure
-from scalelab.explain.record import printable
 from scalelab.explain.tables import Table
 
 NO_TIMING = r"(?i)loss|acc|mem|util|score|power|price|\$|%"

@@ -10,6 +10,7 @@ from typing import Any
 
 from scalelab import __version__
 from scalelab.answers.answer import Answer, by_severity, paragraph
+from scalelab.answers.harmless import printable
 from scalelab.errors import BadInput
 from scalelab.explain import (
     gpu_findings,
@@ -26,7 +27,7 @@ from scalelab.explain import (
 )
 from scalelab.explain.files import expanded, find
 from scalelab.explain.reading import read_file
-from scalelab.explain.record import Evidence, Facts, Parts, printable
+from scalelab.explain.record import Evidence, Facts, Parts
 from scalelab.results.findings import Finding
 from scalelab.results.format import Stored, six_digits
 from scalelab.results.paths import PathLike

@@ -6,7 +6,8 @@ from itertools import chain, islice
 import numpy as np
 from matplotlib.colors import to_rgb
 
-from scalelab.explain.record import Evidence, Parts, printable
+from scalelab.answers.harmless import printable
+from scalelab.explain.record import Evidence, Parts
 from scalelab.explain.trace_findings import trace_jobs
 from scalelab.report import plot
 from scalelab.report.plot import COLOURS, GREY, MARKERS, PHASE_COLOURS, Panel, panel

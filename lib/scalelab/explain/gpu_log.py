@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scalelab.answers.harmless import printable
 from scalelab.explain import cells
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, Facts, Line, Parts, printable, quoted
+from scalelab.explain.record import Evidence, Facts, Line, Parts, quoted
 
 UTILIZATION = re.compile(r"utili[sz]ation[._ ]gpu", re.IGNORECASE)
 DMON = r"#\s*((?:Date\s+)?(?:Time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)"

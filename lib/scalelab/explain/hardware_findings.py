@@ -6,6 +6,7 @@ from itertools import combinations
 
 from scalelab.answers.times import duration
 from scalelab.explain.record import Evidence, Findings, Parts, listed
+from scalelab.links.nccl_tests import FULL_RATE_BYTES, RUN_TESTS
 from scalelab.results.findings import Finding, Severity
 from scalelab.results.link import PRESETS
 from scalelab.results.words import number, size
@@ -21,10 +22,8 @@ PATHS = {
     "C2C": "a chip-to-chip link",
 }
 MOST_COMBINATIONS = 20_000
-FULL_RATE_BYTES = 16 * 2**20  # a smaller message does not reach a link's bandwidth
 SLOW_GB_S, SLOW_NVLINK_GB_S = 5, 15  # below PCIe 3's usual rate, and below one lane of NVLink's
 EXAMPLE_GRAD_GB = 0.4
-RUN_TESTS = "Run all_reduce_perf -b 8 -e 1G -f 2 -g GPUS, with two or more."
 
 
 @cache

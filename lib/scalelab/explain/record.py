@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from scalelab.answers.harmless import log_line
+from scalelab.answers.harmless import printable
 from scalelab.explain.files import Unreadable
 from scalelab.results.findings import Finding, Quote, Severity
 from scalelab.results.format import Record
@@ -23,7 +23,6 @@ Labels = dict[str, str]  # what may tell a run from another
 Facts = dict[str, Any]
 Cited = tuple[Quote, ...]
 Findings = Iterator[Finding]
-LONGEST_QUOTE = 200
 
 
 class Timing(BaseModel):
@@ -113,13 +112,6 @@ def attempt(read: Callable[..., Iterable[Evidence]], *arguments: object) -> Part
         return list(read(*arguments))
     except Unreadable as reason:
         return [Evidence(kind="unknown", error=str(reason))]
-
-
-def printable(text: str, most: int = LONGEST_QUOTE) -> str:
-    """Safe for a terminal and for sharing, on one line, and not too long."""
-    text = " ".join("".join(char if char.isprintable() else " " for char in text[: 20 * most]).split())
-    text = log_line(text)
-    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def quoted(number: int, text: str) -> Line:

@@ -4,10 +4,11 @@ import re
 from itertools import pairwise, starmap
 from pathlib import Path
 
+from scalelab.answers.harmless import printable
 from scalelab.explain.cells import CARD, column_mark, words
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import BATCHES
-from scalelab.explain.record import Evidence, LoggedRun, Numbers, Parts, Timing, printable, quoted
+from scalelab.explain.record import Evidence, LoggedRun, Numbers, Parts, Timing, quoted
 from scalelab.explain.training_log import Reading, Section, Track, TrainingLog
 
 NUMBERS = (*BATCHES, "accumulation", "sharing", "shared")

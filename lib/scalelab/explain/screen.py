@@ -5,8 +5,9 @@ import re
 import numpy as np
 from msgspec import Struct
 
+from scalelab.answers.harmless import printable
 from scalelab.explain import gpu_log
-from scalelab.explain.record import Evidence, Facts, Parts, Quotes, printable, quoted
+from scalelab.explain.record import Evidence, Facts, Parts, Quotes, quoted
 
 GPU = r"\|\s*(\d{1,2})\s+([^|]{2,40}?)\s+(?:On|Off|WDDM|TCC|MCDM|N/A)?\s*\|\s*[\dA-Fa-f]{4,8}:\w\w:\w\w\.\d"
 USE = r"\|\s*(?:(\d{1,7})MiB\s*/\s*(\d{1,7})MiB|[^|]{0,30})\s*\|\s*(?:(\d{1,3})\s?%|N/A|ERR!|Not Supported)\s"

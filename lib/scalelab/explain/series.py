@@ -6,10 +6,11 @@ from collections import defaultdict
 from itertools import chain
 from typing import Any, NamedTuple
 
+from scalelab.answers.harmless import printable
 from scalelab.explain import headers
 from scalelab.explain.cells import card
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Curve, Facts, Labels, Numbers, Series, printable
+from scalelab.explain.record import Curve, Facts, Labels, Numbers, Series
 
 RESULT = r"(?i)speed.?up|scaling|efficien|loss|\bacc(?!um)|\bmem|util|score|cost|price"
 GOES_ALONG = r"(?i)link|network|connect|instance|node|note|comment"  # these may change with the workers

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from scalelab.answers.harmless import printable
 from scalelab.explain import columns, headers, series
 from scalelab.explain.cells import Row, amount, card, column_mark, count, decimal_mark, unit_of, words
 from scalelab.explain.columns import Column
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import BATCHES, SHARING
-from scalelab.explain.record import Evidence, Labels, Line, Numbers, Series, printable, quoted
+from scalelab.explain.record import Evidence, Labels, Line, Numbers, Series, quoted
 from scalelab.explain.series import Run, Runs
 from scalelab.explain.tables import PLAIN_NUMBER, WORDY, Table
 from scalelab.explain.typed import is_name

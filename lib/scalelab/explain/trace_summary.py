@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from scalelab.answers.harmless import printable
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, printable
+from scalelab.explain.record import Evidence
 from scalelab.explain.trace import Event, Job, Trace
 
 ON_GPU = "(?:kernel|(?:gpu_)?mem(?:cpy|set)|cuda_sync):"

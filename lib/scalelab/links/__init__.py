@@ -1,0 +1,1 @@
+"""What a collective costs: the one model of a link, and its measured figures."""
