@@ -241,7 +241,7 @@ def test_gzip_past_the_limit_is_refused_by_its_start_and_within_it_is_read(expla
 
     for name, size in {"MOST_BYTES": 2**23, "RATIO_FROM_BYTES": 2**20, "CHUNK_BYTES": 2**18}.items():
         monkeypatch.setattr(files, name, size)
-    with pytest.raises(scalelab.BadInput, match="By the ratio of its start"):
+    with pytest.raises(scalelab.BadInput, match="By its size and its start"):
         explain(packed(360_000))
     assert explain(packed(280_000))["files"][0]["kind"] == "nccl-log"
 
@@ -265,6 +265,28 @@ def test_globs_are_expanded_unless_a_file_has_that_name(tmp_path, monkeypatch):
     assert read(tmp_path / "**" / "*.txt") == [str(tmp_path / "old" / "topo.txt")]
     with pytest.raises(scalelab.BadInput, match=r"No file matches \*.csv"):
         read("rank2.log", "*.csv")
+
+
+def test_a_folder_is_read_in_number_order_without_hidden_files(tmp_path, monkeypatch):
+    with pytest.raises(scalelab.BadInput, match="The folder holds no files"):
+        scalelab.explain_files(tmp_path)
+    for name in ("rank10", "rank2", ".hidden", ".git/topo", "sub/topo"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(NVLINK)
+    assert [part.name for part in scalelab.explain_files(tmp_path).result.files] == ["rank2", "rank10", "sub/topo"]
+    monkeypatch.setattr(files, "MOST_FILES", 2)
+    with pytest.raises(scalelab.BadInput, match="more than 2 files"):
+        scalelab.explain_files(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_signs_beyond_ascii_are_read_in_each_encoding(explain, encoding):
+    table = "Setup;µs per sample\n1× A100;1’800 ± 9\n4× A100;600 ± 3\n"
+    assert explain(table.encode(encoding))["files"][0]["facts"]["speedup"] == pytest.approx(3)
+
+
+def test_a_character_that_is_cut_does_not_change_the_encoding():
+    assert files.encoding_of("Epoch 0 ━━━━ 9/9\nEpoch 1 ━━".encode()[:-1]) == "utf_8"
 
 
 def test_standard_input_without_torch():

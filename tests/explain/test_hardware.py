@@ -29,7 +29,7 @@ def test_a_screen_is_a_moment_and_holds_no_timings(explain, dress, mode):
     assert (file["kind"], file["also"], file["facts"]["gpus"]) == ("gpu-screen", [], 4)
     assert file["facts"]["utilization_pct"] == {"0": 0, "1": 100, "2": 0, "3": None}
     said = [each["message"] for each in answer["findings"]]
-    assert said[0].startswith("GPU 0: idle at that moment, with memory in use") and "hardly any memory" in said[1]
+    assert said[0].startswith("GPU 0: idle at that moment, with memory in use") and "no sign of memory" in said[1]
     assert "waits in NCCL" in said[2]
 
 
@@ -60,17 +60,17 @@ def labelled(pattern):
         (labelled("gpu-0{}: "), {"gpu-00/0": 90, "gpu-01/0": 0}),
         (labelled("[1,{}]<stdout>:"), {"0/0": 90, "1/0": 0}),
         ([f"{HEAD}, hostname", *rows(90, more=", a"), *rows(0, more=", b")], {"a/0": 90, "b/0": 0}),
-        ([f"{HEAD}, uuid", *rows(90, more=", GPU-a"), *rows(0, more=", GPU-b")], {"part 1/0": 90, "part 2/0": 0}),
+        ([f"{HEAD}, uuid", *rows(90, more=", GPU-a"), *rows(0, more=", GPU-b")], None),
         (["==> a.csv <==", HEAD, *rows(90), "", "==> b.csv <==", HEAD, *rows(0)], {"a.csv/0": 90, "b.csv/0": 0}),
-        ([HEAD, *rows(90), HEAD, *rows(0)], {"part 1/0": 90, "part 2/0": 0}),
-        ([HEAD, *rows(90), *rows(0)], {"part 1/0": 90, "part 2/0": 0}),
+        ([HEAD, *rows(90), HEAD, *rows(0)], None),
+        ([HEAD, *rows(90), *rows(0)], None),
         (
             [line for pct in (90, 0) for line in ["index, utilization.gpu", *[f"0, {pct} %"] * 9]],
-            {"part 1/0": 90, "part 2/0": 0},
+            None,
         ),
         ([line for second in range(9) for line in (HEAD, *rows(90, [second]))], {"0": 90}),
         (["index, utilization.gpu", "0, 90 %"] * 9, {"0": 90}),
-        ([line for pct in (90, 0) for line in [HEAD, *[f", 0, {pct} %"] * 9]], {"part 1/0": 90, "part 2/0": 0}),
+        ([line for pct in (90, 0) for line in [HEAD, *[f", 0, {pct} %"] * 9]], None),
         (["index,utilization.gpu [%]", *["0,9E-01"] * 4, "Total,3.6"], {"0": 90}),
         (labelled(""), None),
         (
@@ -94,9 +94,9 @@ def test_machines_are_never_merged_and_every_header_is_obeyed(explain, lines, me
 
 
 def test_ones_without_a_per_cent_sign_are_not_taken_for_idle(explain):
-    with pytest.raises(scalelab.BadInput, match="only ever 0 or 1"):
+    with pytest.raises(scalelab.BadInput, match="never over 1"):
         explain("index,utilization.gpu [%]\n" + "0,1\n" * 9)
-    with pytest.raises(scalelab.BadInput, match="fractions of 1%"):
+    with pytest.raises(scalelab.BadInput, match="never over 1"):
         explain("index,utilization.gpu [%]\n" + "0,0.98 %\n" * 9)
 
 
@@ -107,7 +107,8 @@ def test_topologies(explain):
     mixed = [
         f"{n}: {line}" for pair in zip(NVLINK.split("\n"), PCIE.split("\n"), strict=True) for n, line in enumerate(pair)
     ]
-    assert len(explain("\n".join(mixed))["files"][0]["parts"]) == 2
+    with pytest.raises(scalelab.BadInput, match="another machine's"):
+        explain("\n".join(mixed))
     assert levels(explain(job(via="SHM/direct"), NVLINK + PCIE)) == {}
 
 

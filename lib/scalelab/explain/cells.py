@@ -3,14 +3,11 @@
 import csv
 import math
 import re
-from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
 
 from scalelab.answers.harmless import printable
 from scalelab.explain.files import Unreadable
 
-DELIMITERS = ("\t", "|", ";", ",", "  ", " ")
 NUMBER = re.compile(
     r"(?:\d{1,3}(?:[ '’_]\d{3})+(?!\d)(?:[.,]\d+)?|\d(?:[\d.,]*\d)?|[.,]\d+)(?:[eE][+-]?\d{1,2}(?!\d))?"
 )
@@ -19,9 +16,19 @@ WHOLE = r"(\d{1,3}(?:[ ,.'’]\d{3}){1,2}|\d{1,7})(?:[.,]0{1,2})?(?: ?[x×(].*| 
 COUNT = rf"{PRODUCT}|(?!.*(?:each|per\b))(?:(?:|.*?\(|\D+ )(\d{{1,7}}) ?[x×]? ?gpus?\b|(?!\d+ ?node){WHOLE})"
 COUNT_OF_NODES = f"{PRODUCT}|{WHOLE}"
 DECORATION = r"""[*`]|^\s*=?["']|["']\s*$"""
-REMARK = r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*|^#.*"  # "#DIV/0!" is a spreadsheet's way to say none
-CLOCK = r"^(?:(\d+):(?=\d\d:))?(\d+):(\d\d?(?:[.,]\d+)?)$"
-SCALE = r"(?<=\d) ?([kKMB])(?![A-Za-z])"  # a lower-case m is minutes
+# What a cell is turned into before its numbers are read. A lower-case m is minutes.
+REWRITES = {
+    r"\s*(?:±|\+/?-).*|\s+[(\[].*|^[~≈+]\s*|^#.*": "",  # a remark. "#DIV/0!" is a spreadsheet's way to say none
+    r"^(?:(\d+):(?=\d\d:))?(\d+):(\d\d?(?:[.,]\d+)?)$": r"0\1h \2m \3s",
+    r"(?<=\d) ?[kK](?![A-Za-z])": "e3",
+    r"(?<=\d) ?M(?![A-Za-z])": "e6",
+    r"(?<=\d) ?B(?![A-Za-z])": "e9",
+}
+# By decimal mark, the numbers that show it. "1,234" and "1.234" do not.
+SHOWN_BY = {
+    ".": r"\d+(?:,\d{3}){2,}|(?![1-9]\d{0,2}(?:\.\d{3})+$).*\.[^,]*",
+    ",": r"\d+(?:\.\d{3}){2,}|(?![1-9]\d{0,2}(?:,\d{3})+$).*,[^.]*",
+}
 SECONDS = {"ns": 1e-9, "us": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 SPELLINGS = {
     r"micro ?sec(?:ond)?s?|usecs?": "us",
@@ -34,7 +41,7 @@ SPELLINGS = {
     r"[tw]ps": "tokens per s",
 }
 # The part of a GPU's name that tells it from others.
-CARD = (
+GPU_TYPE = (
     r"(?i:(?<![a-z\d.])|(?<=\dx)|(?<=[rg]tx))"
     r"((?i:[ahvp][1-9]00|g?[bh]200|a[2-6]000|a[134]0g?|l40?s?|t4|[kp][48]0|mi\d{3}x?|titan ?(?:xp?|v|rtx)?)"
     r"|[1-5]0[6-9]0(?i: ?ti)?)s?(?![A-Za-z\d]|[.,]\d)"
@@ -54,40 +61,12 @@ FOREIGN = (
 )
 
 
-class Row(NamedTuple):
-    line: int
-    text: str
-    cells: list[str]
-
-    @property
-    def quote(self) -> tuple[int, str]:
-        return self.line, self.text
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-
-Rows = list[Row]
-
-
 def split(line: str, delimiter: str) -> list[str]:
-    if delimiter in ("  ", " "):
+    if not delimiter.strip(" "):
         cells = re.split(f"{delimiter}+", line.strip())
     else:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [" ".join(re.sub(DECORATION, "", cell).split()) for cell in cells]
-
-
-def splits(lines: list[str], first: int) -> Iterator[tuple[str, Rows]]:
-    """The rows, without rules and empty ones, under each delimiter that they could have. `first` is a line's number."""
-    kept = [
-        (number, re.sub(r"[│┃║]|\|\|(?=(?:[^|]+\|\|)*$)", "|", line))
-        for number, line in enumerate(lines, first)
-        if re.search(r"[^\W_]", line)
-    ]
-    for delimiter in DELIMITERS:
-        if any(delimiter in line for _, line in kept):
-            yield delimiter, [Row(number, line, split(line, delimiter)) for number, line in kept]
 
 
 @lru_cache(4096)
@@ -100,69 +79,67 @@ def words(text: str) -> str:
     return text
 
 
-def card(text: str) -> str:
+def gpu_type(text: str) -> str:
     """Such as "A100" or "1080TI", if the text names one."""
-    return next((name.upper().replace(" ", "") for name in re.findall(CARD, text)), "")
+    return next((name.upper().replace(" ", "") for name in re.findall(GPU_TYPE, text)), "")
 
 
 def count(cell: str, of_nodes: bool = False) -> int:
     """The workers in a cell such as "8", "1,024", "4.0", "2 x 8", "2× V100" or "2 nodes (16 GPUs)", or 0."""
     cell = re.sub(r"^(?:single|one)\b", "1", cell[:100].lower())
-    if re.match(CARD, cell) or SENTENCE.search(cell.partition("(")[0]):
+    if re.match(GPU_TYPE, cell) or SENTENCE.search(cell.partition("(")[0]):
         return 0
     if re.fullmatch(r"\d(?:\.\d+)?e\+?0?\d", cell):
         return int(float(cell))
-    found = re.match(COUNT_OF_NODES if of_nodes else COUNT, cell)
-    return math.prod(int(re.sub(r"\D", "", part)) for part in found.groups() if part) if found else 0
+    factors = re.match(COUNT_OF_NODES if of_nodes else COUNT, cell)
+    return math.prod(int(re.sub(r"\D", "", factor)) for factor in factors.groups() if factor) if factors else 0
 
 
-def decimal_mark(cells: list[str]) -> str:
-    """ "." or ",", if any cell shows which it is. "1,234" and "1.234" do not."""
-    for number in NUMBER.findall(" ; ".join(cells)):
-        if re.fullmatch(r"\d+(?:,\d{3}){2,}|\d+(?:\.\d{3}){2,}", number):
-            return "." if "," in number else ","
-        if not re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}|[^.,]*", number):
-            return str(re.findall("[.,]", number)[-1])
-    return ""
+def decimal_mark(text: str) -> str:
+    """ "." or ",", if any number in the text shows which it is."""
+    return next(
+        (mark for number in NUMBER.findall(text) for mark in SHOWN_BY if re.fullmatch(SHOWN_BY[mark], number)), ""
+    )
 
 
-def column_mark(cells: list[tuple[int, str]], table_mark: str = "") -> str:
+def column_mark(cells: list[tuple[int, str]], table_text: str = "") -> str:
     """The decimal mark for a column of (line, cell). Refuses to guess where the guess would change a ratio."""
-    if mark := decimal_mark([cell for _, cell in cells]) or table_mark:
-        return mark
+    mark = decimal_mark(" ; ".join([*(cell for _, cell in cells), table_text]))
     numbers = [(line, number) for line, cell in cells for number in NUMBER.findall(cell)[:1]]
     plain = [to_float(number, ".", line) for line, number in numbers if not re.search("[.,]", number)]
     # Beside 950, nobody means 1,800 as 1.8; beside 2, nobody means 1.250 as 1250.
     for line, number in numbers:
-        if plain and ("." if max(plain) >= 100 else ",") in number:
+        if plain and not mark and ("." if max(plain) >= 100 else ",") in number:
             raise Unreadable(f"On line {line}, “{number}” may be a fraction or thousands. Write it without doubt.")
-    return "."
+    return mark or "."
 
 
 def to_float(number: str, mark: str, line: int) -> float:
-    whole, _, fraction = re.sub(r"[ '’_]", "", number).partition(mark)
-    if re.search("[.,]", fraction) or not re.fullmatch(r"\d*|\d{1,3}(?:[.,]\d{3})+|\d+[eE][+-]?\d+", whole):
+    digits = re.sub(r"[ '’_]", "", number)
+    if not re.fullmatch(rf"(?:\d*|\d{{1,3}}(?:[^\d{mark}eE]\d{{3}})+)(?:[{mark}]\d+)?(?:[eE][+-]?\d+)?", digits):
         raise Unreadable(f"On line {line}, “{printable(number, 30)}” does not fit the other numbers' decimal mark.")
-    return float(re.sub("[.,]", "", whole) + (f".{fraction}" if fraction else ""))
+    return float(re.sub(rf"(?![{mark}])[.,]", "", digits).replace(",", "."))
+
+
+def _plain(cell: str) -> str:
+    for pattern, plain in REWRITES.items():
+        cell = re.sub(pattern, plain, cell)
+    return cell
 
 
 def unit_of(cell: str) -> str:
     """A cell's own, which for a time such as 1:02:03 or 1h 30m is "s"."""
-    _, *units = NUMBER.split(re.sub(SCALE, "", re.sub(REMARK, "", cell)))
+    _, *units = NUMBER.split(_plain(cell))
     return "s" if len(units) > 1 else words("".join(units))
 
 
-def amount(cell: str, mark: str, line: int) -> float | None:
+def amount(cell: str, line: int, mark: str = "") -> float | None:
     """A cell's value, in its own unit. None if it has no number."""
-    cell = re.sub(REMARK, "", cell.replace("−", "-"))
-    cell = re.sub(CLOCK, r"0\1h \2m \3s", cell)
-    values = [to_float(number, mark, line) for number in NUMBER.findall(cell)]
-    lead, *units = map(words, NUMBER.split(cell))
-    if not values:
-        return None
+    plain = _plain(cell)
+    values = [to_float(number, mark or decimal_mark(cell) or ".", line) for number in NUMBER.findall(plain)]
+    lead, *units = map(words, NUMBER.split(plain))
     if len(values) > 1 and SECONDS.keys() >= set(units) and not lead:
         return sum(value * SECONDS[unit] for value, unit in zip(values, units, strict=True))
-    if len(values) > 1 or lead or re.search("[-<>%]", NUMBER.sub("", cell)):
+    if values and (values[1:] or lead or re.search("(?<![eE])[-−<>%]", plain)):
         raise Unreadable(f"On line {line}, “{printable(cell, 40)}” is not one positive number.")
-    scale = re.search(SCALE, cell)
-    return values[0] * ({"K": 1e3, "M": 1e6, "B": 1e9}[scale[1].upper()] if scale else 1)
+    return max(values, default=None)

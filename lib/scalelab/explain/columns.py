@@ -18,52 +18,47 @@ class Column(NamedTuple):
     at: int
     title: str
     header: str  # with what the caption adds
-    name: str  # of its series
     unit: str  # of a cell that has none
     meaning: Measure
+    by_header: bool
 
 
 def candidates(table: Table) -> list[Column]:
     """A caption gives the measure if no header does, as above columns that are named after models."""
-    by_header = []
-    by_caption = []
+    columns = []
     for at, name in enumerate(table.header.cells):
         cell = next((row.cell(at) for row in table.body if re.match(r"[~≈+-]? ?[.,]?\d", row.cell(at))), "")
-        if not cell or headers.role(name) not in ("", "setting") or at == table.roles.get("gpus"):
-            continue
         unit = unit_of(cell)
         own = headers.measure(name, unit)
         header = name if own and own.quantity != "time" and not own.is_total else f"{name} {table.measure}"
         meaning = headers.measure(header, unit)
-        if meaning and (own or not re.search(NO_TIMING, name + cell)):
+        is_free = cell and headers.role(name) in ("", "setting") and at != table.counter
+        if is_free and meaning and (own or not re.search(NO_TIMING, name + cell)):
             usual = "" if re.search(rf"\b{headers.TIME}\b", words(header)) else unit
-            column = Column(at, printable(name), header, headers.series_name(name), usual, meaning)
-            by_caption.append(column)
-            if own:
-                by_header.append(column)
-    return by_header or by_caption
+            columns.append(Column(at, printable(name), header, usual, meaning, bool(own)))
+    return [each for each in columns if each.by_header] or columns
 
 
 def _without(pattern: str, columns: list[Column]) -> list[Column]:
     return [each for each in columns if not re.search(pattern, words(each.title))]
 
 
-def chosen(table: Table, wanted: str | None) -> list[list[Column]]:
-    """For each series, the columns that measure it, the best first."""
-    found = candidates(table)
-    titles = ", ".join(f"“{each.title}”" for each in found)
+def chosen(table: Table, wanted: str | None) -> dict[str, list[Column]]:
+    """By the name of each series, the columns that measure it, the best first."""
+    timings = candidates(table)
+    titles = ", ".join(f"“{each.title}”" for each in timings)
     if wanted:
-        alike = [each for each in found if wanted.lower() in each.title.lower()]
+        alike = [each for each in timings if wanted.lower() in each.title.lower()]
         alike = [each for each in alike if len(each.title) == len(wanted)] or alike
         if len(alike) != 1:
             raise Unreadable(f"`column` must name one of the timings of line {table.header.line}: {titles}.")
-        return [alike]
-    found = _without(headers.NOT_THE_WHOLE, found)
-    if not found:
+        return {"": alike}
+    timings = _without(headers.NOT_THE_WHOLE, timings)
+    if not timings:
         raise Unreadable(f"No column looks like measured training: {titles}. Choose one with `column`.")
-    found = _without(headers.ASIDE, found) or found
-    found.sort(key=lambda each: (PREFERENCE.index(each.meaning.quantity), bool(each.meaning.per)))
+    timings = _without(headers.ASIDE, timings) or timings
+    timings.sort(key=lambda each: (PREFERENCE.index(each.meaning.quantity), bool(each.meaning.per)))
     named = defaultdict(list)
-    for each in found:
-        named[each.name.lower()].append(each)
-    return sorted(named.values())
+    for each in timings:
+        named[headers.series_name(each.title)].append(each)
+    return named

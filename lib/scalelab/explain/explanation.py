@@ -20,12 +20,12 @@ from scalelab.explain import (
     post,
     profile_table,
     questions,
+    runs,
     series,
     speed_findings,
-    speeds,
     trace_findings,
 )
-from scalelab.explain.files import expanded, find
+from scalelab.explain.files import expanded, named
 from scalelab.explain.reading import read_file
 from scalelab.explain.record import Evidence, Facts, Parts
 from scalelab.results.findings import Finding
@@ -59,60 +59,49 @@ def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = 
     given: Any = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):
         raise BadInput(f"Give a file, a folder or a list of them to explain, and not {paths!r}.")
-    files = {path: (name, error) for each in given for match in expanded(each) for path, name, error in find(match)}
-    found: Parts = []
-    named: dict[str, str] = {}
-    for path, (name, error) in files.items():
+    names = {path: name for each in given for match in expanded(each) for path, name in named(match).items()}
+    parts: Parts = []
+    path_by_name: dict[str, str] = {}
+    for path, name in names.items():
         name = printable(name) or "."
-        if name in named:
-            name += f" ({len(named) + 1})"
-        named[name] = path
-        for evidence in [Evidence(kind="unknown", error=error)] if error else read_file(path, column):
-            evidence.name = name
-            found.append(evidence)
-    if all(evidence.error for evidence in found):
-        reasons = [f"{printable(named[each.name])}: {each.error}" for each in found[:20]]
-        raise BadInput("\n".join(reasons))
-    if column and not any(each.kind == "timings" or "`column`" in each.error for each in found):
+        if name in path_by_name:
+            name += f" ({len(path_by_name) + 1})"
+        path_by_name[name] = path
+        for part in read_file(path, column):
+            part.name = name
+            parts.append(part)
+    if all(part.error for part in parts):
+        raise BadInput("\n".join(f"{printable(path_by_name[part.name])}: {part.error}" for part in parts[:20]))
+    if column and not any(part.kind == "timings" or "`column`" in part.error for part in parts):
         raise BadInput("`column` chooses among a timing table's columns, but these files hold no such table.")
-    speeds.compare([each for each in found if each.kind == "training-log"])
-    return Explanation(Readings(scalelab=__version__, study="explanation", files=found), named)
+    runs.compare([part for part in parts if part.kind == "training-log"])
+    return Explanation(Readings(scalelab=__version__, study="explanation", files=parts), path_by_name)
 
 
-def _findings(files: Parts) -> list[Finding]:
-    of = defaultdict(list)
-    for each in files:
-        of[str(each.kind)].append(each)
-    topologies = of["topology"]
-    nvlinked = hardware_findings.nvlinked(topologies)
-    has_series = any(each.series() for each in files)
-    found = [post.finding(each, has_series) for each in of["prose"]]
-    found += nccl_findings.findings(of["nccl-log"], nvlinked)
-    for each in of["nccl-tests"]:
-        found += hardware_findings.nccl_tests(each, nvlinked)
-    quoted = {quote.file for finding in found for quote in finding.quotes if quote.text.startswith("GPU0")}
-    names = sorted({each.name for each in topologies})
-    if len(topologies) > len(names):
-        message = f"{', '.join(names)}: there are {len(topologies)} topologies, read as different machines."
-        found.append(Finding("several-machines", "info", message, ""))
-    for each in topologies:
-        if each.name not in quoted:  # one that strengthened another finding needs none of its own
-            found += hardware_findings.topology(each)
-    for job in trace_findings.trace_jobs(of["trace"]):
-        found += trace_findings.traces(job)
-    found += [finding for kind, find in ALONE.items() for each in of[kind] for finding in find(each)]
-    for each in of["unknown"]:
-        found.append(
-            each.finding("unreadable-file", "warning", f"{each.name}: {each.error}".replace("`column`", "--column"), "")
-        )
-    return by_severity(found)
+def _findings(parts: Parts) -> list[Finding]:
+    by_kind = defaultdict(list)
+    for part in parts:
+        by_kind[str(part.kind)].append(part)
+    nvlinked = hardware_findings.nvlinked(by_kind["topology"])
+    findings = [post.finding(each, any(map(Evidence.series, parts))) for each in by_kind["prose"]]
+    findings += nccl_findings.findings(by_kind["nccl-log"], nvlinked)
+    for each in by_kind["nccl-tests"]:
+        findings += hardware_findings.nccl_tests(each, nvlinked)
+    findings += hardware_findings.topologies(by_kind["topology"], {quote for each in findings for quote in each.quotes})
+    for job in trace_findings.trace_jobs(by_kind["trace"]):
+        findings += trace_findings.findings(job)
+    findings += [finding for kind, find in ALONE.items() for each in by_kind[kind] for finding in find(each)]
+    for each in by_kind["unknown"]:
+        message = f"{each.name}: {each.error}".replace("`column`", "--column")
+        findings.append(Finding("unreadable-file", "warning", message, ""))
+    return by_severity(findings)
 
 
 def _facts(parts: Parts) -> Facts:
     """Of a whole file. The first part's win, but the series are those of all parts."""
     facts = dict(ChainMap(*(each.facts for each in parts)))
-    found = [one for each in parts for one in each.series()]
-    return facts | series.facts(found) if found else facts
+    every = [each for part in parts for each in part.series()]
+    return facts | series.facts(every) if every else facts
 
 
 def _where(evidence: Evidence) -> str:
@@ -124,7 +113,8 @@ def _text(fact: object) -> str:
 
 
 class Explanation(Answer):
-    STORED, PARTS = Readings, ("findings", "figures", "files")
+    STORED = Readings
+    PARTS = ("findings", "figures", "files")
 
     def __init__(self, result: Readings, paths: dict[str, str] | None = None) -> None:
         super().__init__(result)

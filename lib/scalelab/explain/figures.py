@@ -4,29 +4,35 @@ from collections.abc import Sized
 from itertools import chain, islice
 
 import numpy as np
-from matplotlib.colors import to_rgb
+import pandas as pd
+import seaborn as sns
 
 from scalelab.answers.harmless import printable
 from scalelab.explain.record import Evidence, Parts
 from scalelab.explain.trace_findings import trace_jobs
-from scalelab.report import plot
-from scalelab.report.plot import COLOURS, GREY, MARKERS, PHASE_COLOURS, Panel, panel
+from scalelab.report.plot import COLOURS, GREY, MARKERS, PHASE_COLOURS, Panel, name_rows, panel, x_axis, y_axis
 from scalelab.results.words import size
 
 MOST_PANELS = 24
 MOST_LINES = 8
 MOST_ROWS = 16
-SHADES = {"NV": COLOURS[5], "SY": "#f3b488", "SO": "#f3b488", "X": "white"}  # by how a link's name begins
+LINK_COLOURS = ["#f9e7b8", COLOURS[5], "#f3b488", "white"]
+LINK_SHADES = {"NV": 1, "SY": 2, "SO": 2, "X": 3}  # by how a link's name begins. PCIe has the first colour
 SHARES = {
-    "compute": ("computing", PHASE_COLOURS["backward"]),
-    "communication": ("exposed communication", PHASE_COLOURS["sync"]),
-    "loader": ("waiting for the loader", PHASE_COLOURS["load"]),
-    "other": ("idle or other", "#cccccc"),
+    "compute": "computing",
+    "communication": "exposed communication",
+    "loader": "waiting for the loader",
+    "other": "idle or other",
 }
+SHARE_COLOURS = [*map(PHASE_COLOURS.get, ("backward", "sync", "load")), "#cccccc"]
 
 
 def _source(evidence: Evidence) -> str:
     return f"From {printable(evidence.name, 70)}"
+
+
+def _first(most: int, items: Sized, noun: str) -> str:
+    return f" Only the first {most} {noun} are shown." if len(items) > most else ""
 
 
 def _topology(evidence: Evidence) -> Panel | None:
@@ -35,31 +41,27 @@ def _topology(evidence: Evidence) -> Panel | None:
         return None
     note = "Blue: NVLink. Yellow: PCIe. Orange: across CPU sockets, the slowest."
     with panel("How each pair of GPUs is joined", _source(evidence), note) as drawn:
-        colours = [[to_rgb(SHADES.get(link[:2], "#f9e7b8")) for link in row] for row in matrix]
-        drawn.axes.imshow(colours, aspect="auto")
-        for (a, b), link in np.ndenumerate(matrix):
-            drawn.axes.text(b, a, link, ha="center", va="center", fontsize=min(10, 72 / len(matrix)))
-        drawn.axes.set(xticks=range(len(matrix)), yticks=range(len(matrix)), xlabel="GPU", ylabel="GPU")
-        drawn.axes.grid(visible=False)
+        shades = [[LINK_SHADES.get(link[:2], 0) for link in row] for row in matrix]
+        font = {"size": min(10, 72 / len(matrix)), "color": "k"}
+        sns.heatmap(
+            shades, vmin=0, vmax=3, cmap=LINK_COLOURS, annot=matrix, fmt="", annot_kws=font, cbar=False, ax=drawn.axes
+        )
+        drawn.axes.set(xlabel="GPU", ylabel="GPU")
     return drawn
 
 
 def _nccl_tests(evidence: Evidence) -> Panel | None:
-    busbw = {row[0]: row[3] for row in evidence.details["rows"] if row[0]}
+    busbw = {size_bytes: gb_s for size_bytes, _, _, gb_s in evidence.details["rows"] if size_bytes}
     if len(busbw) < 2:
         return None
     note = "Out of place. Small messages pay the latency, and large ones reach the link's bandwidth."
     with panel("Bus bandwidth by message size", _source(evidence), note) as drawn:
-        drawn.axes.semilogx(busbw.keys(), busbw.values(), "o-", base=2, color=COLOURS[0], markersize=4, gid="values")
-        ticks = list(busbw)[:: -(len(busbw) // 5 + 1)]
-        drawn.axes.set_xticks(ticks, [size(each) if each >= 1024 else f"{each} B" for each in ticks])
+        drawn.axes.semilogx(busbw.keys(), busbw.values(), "o-", base=2, markersize=4, gid="values")
+        drawn.axes.xaxis.set_major_formatter(lambda at, _: size(at) if at >= 1024 else f"{at:.0f} B")
+        drawn.axes.locator_params("x", numticks=7)
         drawn.axes.set_xlabel("message size")
-        plot.y_axis(drawn.axes, "bus bandwidth (GB/s)")
+        y_axis(drawn.axes, "bus bandwidth (GB/s)")
     return drawn
-
-
-def _first(most: int, items: Sized, noun: str) -> str:
-    return f" Only the first {most} {noun} are shown." if len(items) > most else ""
 
 
 def _gpu_log(evidence: Evidence) -> Panel | None:
@@ -67,48 +69,44 @@ def _gpu_log(evidence: Evidence) -> Panel | None:
         return None
     note = "A band spans the readings that one point stands for." + _first(MOST_LINES, evidence.details, "GPUs")
     with panel("GPU utilisation over the log", _source(evidence), note) as drawn:
-        for colour, (gpu, course) in zip(COLOURS, evidence.details.items(), strict=False):
+        for gpu, course in islice(evidence.details.items(), MOST_LINES):
             low, mean, high = np.transpose(course["plot"])
             at = np.linspace(1, course["readings"], len(mean))
-            drawn.axes.fill_between(at, low, high, color=colour, alpha=0.2, linewidth=0)
-            drawn.axes.plot(at, mean, color=colour, linewidth=1.2, label=f"GPU {gpu:.16}")
+            drawn.axes.fill_between(at, low, high, alpha=0.2, linewidth=0)
+            drawn.axes.plot(at, mean, linewidth=1.2, label=f"GPU {gpu:.16}")
         drawn.axes.set(xlabel="reading", ylabel="utilisation (%)", ylim=(-3, 103))
     return drawn
 
 
 def _timings(evidence: Evidence) -> Panel | None:
+    """Of logs that were compared, the first has the figure."""
     curves = [(series, curve) for series in evidence.series() for curve in series.readings]
     if not curves or (evidence.kind == "training-log" and "compared" not in evidence.details):
         return None
     note = "Single timings have no intervals." + _first(MOST_LINES, curves, "series")
-    source = _source(evidence) + (" and the other logs" if evidence.runs("compared")[len(evidence.runs()) :] else "")
-    shown = [series.workers for series, _ in curves[:MOST_LINES]]
-    counts = sorted(set().union(*shown))
+    source = _source(evidence) + " and any logs compared with it" * bool(evidence.details)
+    counts = [count for series, _ in curves[:MOST_LINES] for count in series.workers]
     with panel("Speed-up in samples per second", source, note) as drawn:
-        for first in set(map(min, shown)):
-            drawn.axes.plot([first, counts[-1]], [1, counts[-1] / first], ":", color=GREY, label="linear", gid="values")
-        for colour, marker, (series, curve) in zip(COLOURS, MARKERS, curves, strict=False):
+        for marker, (series, curve) in zip(MARKERS, curves, strict=False):
             name = f"{series.name}, if {curve.meaning}" if len(series.readings) > 1 else series.name
             label = printable(name.lstrip("_, "), 60) or "as read"
-            drawn.axes.plot(series.workers, curve.speedups, color=colour, marker=marker, label=label, gid="values")
-        plot.x_axis(drawn.axes, "workers", counts)
-        plot.y_axis(drawn.axes, "speed-up", log=True)
+            linear = np.divide(series.workers, series.workers[0])
+            drawn.axes.plot(series.workers, linear, ":", color=GREY, label="linear", gid="values")
+            drawn.axes.plot(series.workers, curve.speedups, marker=marker, label=label, gid="values")
+        x_axis(drawn.axes, "workers", counts)
+        y_axis(drawn.axes, "speed-up", log=True)
     return drawn
 
 
 def _traces(job: Parts) -> Panel:
     shown = job[:MOST_ROWS]
     note = f"Shares of the profiled steps, on the {job[0].facts['device'].upper()}." + _first(MOST_ROWS, job, "ranks")
-    source = _source(job[0]) + (" and its other ranks" if len(job) > 1 else "")
+    source = _source(job[0]) + " and its other ranks" * (len(job) > 1)
     with panel("Where the time goes in the trace", source, note, rows=len(shown)) as drawn:
+        shares = pd.DataFrame(each.details["shares"] for each in shown).rename(columns=SHARES)
+        shares.plot.barh(stacked=True, color=SHARE_COLOURS, legend=False, xlim=(0, 100), ax=drawn.axes)
         names = ["the job" if each.facts["rank"] is None else f"rank {each.facts['rank']}" for each in shown]
-        plot.name_rows(drawn.axes, names, "share of the time (%)")
-        left = np.zeros(len(shown))
-        for name, (label, colour) in SHARES.items():
-            widths = [each.details["shares"][name] for each in shown]
-            drawn.axes.barh(range(len(shown)), widths, 0.62, left=left, color=colour, linewidth=0, label=label)
-            left += widths
-        drawn.axes.set_xlim(0, 100)
+        name_rows(drawn.axes, names, "share of the time (%)")
     return drawn
 
 

@@ -3,17 +3,18 @@
 import glob
 import gzip
 import io
-import json
+import math
 import os
 import re
 import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from bs4 import UnicodeDammit
+import charset_normalizer
 
 from scalelab.errors import BadInput
 from scalelab.results.paths import PathLike, located
@@ -22,9 +23,10 @@ CHUNK_BYTES = 4 * 2**20
 MOST_BYTES = 8 * 2**30  # on disk, and again once decompressed
 LIMIT = f"the limit of {MOST_BYTES >> 30} GiB"
 MOST_GZIP_LAYERS = 2
-MOST_RATIO, RATIO_FROM_BYTES = 600, 256 * 2**20  # real logs and traces shrink 10 to 50 times
+MOST_RATIO = 600  # real logs and traces shrink 10 to 50 times
+RATIO_FROM_BYTES = 256 * 2**20
 MOST_FILES = 10_000
-MOST_FOLDER_DEPTH = 20
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # the last one takes any bytes
 STDIN = "-"
 INVISIBLE = r"[\x1b\u200b\ufeff](?:(?<=\x1b)\[[0-9;?]{0,20}[A-Za-z])?"  # a terminal's codes too
 FOREIGN = {
@@ -43,43 +45,33 @@ class Unreadable(Exception):
     """The message is a sentence that says why."""
 
 
+def _in_number_order(path: object) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(path))
+
+
 def expanded(given: PathLike) -> list[str]:
     """The path, or if there is no such file, the paths that it matches as a glob."""
     path = os.fspath(given if located(given) == Path(given) else located(given))  # as typed, so that ./- is a file
     if os.path.lexists(path) or not re.search(r"[*?[]", path):
         return [path]
-    if not (matches := sorted(glob.glob(path, recursive=True), key=_in_number_order)):  # noqa: PTH207  May be absolute
+    matches = glob.glob(path, recursive=True)  # noqa: PTH207  May be absolute
+    if not matches:
         raise BadInput(f"No file matches {given}.")
-    return matches
+    return sorted(matches, key=_in_number_order)
 
 
-def _in_number_order(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
-
-
-def find(given: str) -> Iterator[tuple[str, str, str]]:
-    """Each file's path, a short name for it, and what is wrong with it, if that is clear already."""
-    if given == STDIN or not (root := Path(given)).is_dir():
-        yield given, "standard input" if given == STDIN else Path(given).name, ""
-        return
-    count = 0
-    closed = list[OSError]()
-    for folder, folders, names in os.walk(root, onerror=closed.append):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if len((below := Path(folder).relative_to(root)).parts) > MOST_FOLDER_DEPTH:
-            yield folder, below.name, f"It is nested more than {MOST_FOLDER_DEPTH} folders deep."
-            folders.clear()
-            continue
-        for name in sorted(names, key=_in_number_order):
-            if not name.startswith(".") and Path(folder, name).is_file():
-                if (count := count + 1) > MOST_FILES:
-                    yield given, root.name, f"It holds more than {MOST_FILES:,} files, and the rest were left."
-                    return
-                yield str(Path(folder, name)), str(below / name), ""
-    for error in closed:
-        yield error.filename, Path(error.filename).name, f"It cannot be read: {error.strerror}."
-    if not count and not closed:
-        yield given, root.name, "The folder holds no files."
+def named(given: str) -> dict[str, str]:
+    """A short name for a file, or for each in a folder, by its path. What may not be read is kept, to be reported."""
+    if given == STDIN:
+        return {given: "standard input"}
+    root = Path(given)
+    shown = (path for path in root.rglob("*") if "/." not in f"/{path.relative_to(root).as_posix()}")
+    paths = list(islice((path for path in shown if path.is_file() or not os.access(path, os.R_OK)), MOST_FILES + 1))
+    if len(paths) > MOST_FILES:
+        raise BadInput(f"{given} holds more than {MOST_FILES:,} files. Choose some with a glob.")
+    return {str(path): str(path.relative_to(root)) for path in sorted(paths, key=_in_number_order)} or {
+        given: root.name
+    }
 
 
 class _Limited(io.RawIOBase):
@@ -113,20 +105,14 @@ def _unpacked(file: BinaryIO) -> io.BufferedReader:
     raise Unreadable(f"It has more than {MOST_GZIP_LAYERS} nested layers of gzip.")
 
 
-def _check_size(file: BinaryIO, size: int) -> None:
+def _check_size(file: BinaryIO) -> None:
     """Gzip's own count wraps at 4 GiB, and to unpack all takes a minute. So the start's ratio stands for the rest."""
-    if size > MOST_BYTES:
-        raise Unreadable(f"It is larger than {LIMIT}.")
     stream = _unpacked(file)
     unpacked = 0
-    while chunk := stream.read(CHUNK_BYTES):
-        unpacked += len(chunk)
-        whole = unpacked * size / file.tell()
-        is_settled = unpacked > RATIO_FROM_BYTES
-        if is_settled and whole > MOST_BYTES:
-            raise Unreadable(f"By the ratio of its start, it unpacks to more than {LIMIT}. Unpack it, or a part.")
-        if whole <= size or (is_settled and whole < MOST_BYTES / 2):  # not packed, or far from the limit
-            break
+    while unpacked <= RATIO_FROM_BYTES and stream.peek():
+        unpacked += len(stream.read(CHUNK_BYTES))
+    if unpacked * os.fstat(file.fileno()).st_size > MOST_BYTES * file.tell():
+        raise Unreadable(f"By its size and its start, it holds more than {LIMIT}. Give a part of it.")
     file.seek(0)
 
 
@@ -136,7 +122,7 @@ def opened(path: str) -> Iterator[io.BufferedReader]:
     try:
         with nullcontext(sys.stdin.buffer) if path == STDIN else Path(path).open("rb") as file:
             if path != STDIN and file.seekable():
-                _check_size(file, Path(path).stat().st_size)
+                _check_size(file)
             stream = _unpacked(file)
             for sign, what in FOREIGN.items():
                 if re.match(sign, stream.peek(), re.DOTALL):
@@ -144,6 +130,8 @@ def opened(path: str) -> Iterator[io.BufferedReader]:
             yield stream
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise Unreadable(f"Its gzip data is damaged or cut short: {error}.") from None
+    except IsADirectoryError:
+        raise Unreadable("The folder holds no files.") from None
     except OSError as error:
         raise Unreadable(f"It cannot be read: {error.strerror or error}.") from None
     except MemoryError:
@@ -151,7 +139,10 @@ def opened(path: str) -> Iterator[io.BufferedReader]:
 
 
 def encoding_of(head: bytes) -> str:
-    return UnicodeDammit(head, [json.detect_encoding(head), "cp1252", "latin-1"]).original_encoding or "utf-8"
+    """A log is full of odd signs, so no text is too messy. A character that the head's end cuts is left out."""
+    whole = head.rstrip(bytes(range(128, 256)))
+    match: Any = charset_normalizer.from_bytes(whole, cp_isolation=ENCODINGS, threshold=math.inf).best()
+    return match.encoding
 
 
 def text_chunks(stream: io.BufferedReader, encoding: str) -> Iterator[tuple[int, str]]:

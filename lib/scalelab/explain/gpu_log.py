@@ -10,20 +10,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scalelab.answers.harmless import printable
-from scalelab.explain import cells
+from scalelab.explain.cells import split
 from scalelab.explain.files import Unreadable
-from scalelab.explain.record import Evidence, Facts, Line, Parts, quoted
+from scalelab.explain.record import Evidence, Facts, Line, Parts, Quotes, quoted
 
-UTILIZATION = re.compile(r"utili[sz]ation[._ ]gpu", re.IGNORECASE)
-DMON = r"#\s*((?:Date\s+)?(?:Time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)"
-NO_HEADER = r"--query|(?:[^\s,;|]+ +){4}"  # a command, or a sentence
+UTILIZATION = r"utili[sz]ation[._ ]gpu"
+# The names of dmon's columns, or of a query's. A command or a sentence is no header.
+HEADER = re.compile(
+    r".*?#\s*(?P<dmon>(?:date\s+)?(?:time\s+)?gpu\s+(?!pid)(?:\w+\s+){0,9}sm\b.*)"
+    rf"|(?=.*{UTILIZATION})(?!.*(?:--query|(?:[^\s,;|]+ +){{4}})).*"
+)
 WITHOUT_HEADER = r"(?:^|, )\d{1,3} %(?:,|$)"
 # What srun, pdsh, mpirun and kubectl put before each line, and the line that `tail` puts before each file.
 LABEL = re.compile(r"\s*(?:([\w.-]+): |\[\d+,(\d+)\]<stdout>:|\[([\w./-]+)\] (?!%))")
 FILE_NAME = re.compile(r"==> (.{1,200}) <==|[#=\-\s]*((?:node|host|machine|server)[\w .:-]{0,40}?)[:=\-\s]*$", re.I)
 # The names of the columns that a Header places.
 COLUMNS = (
-    r"sm|.*utili[sz]ation[._ ]gpu.*",
+    rf"sm|.*{UTILIZATION}.*",
     r"index|gpu",
     r"timestamp|time",
     r"(?:host|node)(?:_?name)?|machine|server|pod|instance",
@@ -31,199 +34,183 @@ COLUMNS = (
 )
 SUMMARY = {"total", "grand total", "sum", "mean", "average", "avg", "median", "max", "min"}  # a spreadsheet's last row
 CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
-SAME_POLL_S, MOST_IN_A_POLL, MOST_GPUS, PLOT_POINTS, BUSY_PCT = 0.05, 64, 4096, 300, 10
-LONGEST_QUOTED = 4000  # of a line with quotation marks
-JUMP_S = 2
-FEWEST_IN_A_PART = 3
-Gpu = tuple[str, str]  # its machine, and its index there
+SAME_POLL_S = 0.05
+FEWEST_IN_A_RUN = 3  # readings of a GPU under one header
+MOST_GPUS = 4096
+LONGEST_LINE = 4000
+PLOT_POINTS = 300
+BUSY_PCT = 10
+
+
+class Header(NamedTuple):
+    """Where the columns are. One that is missing is at -1, where each row is given an empty cell."""
+
+    delimiter: str | None
+    width: int
+    utilization: int
+    gpu: int
+    clock: int
+    host: int
+    uuid: int
+
+
+class GpuReadings:
+    def __init__(self) -> None:
+        self.pct = array("d")
+        self.lowest = math.inf, (0, "")  # with its line
+        self.stamp = ""  # the latest
+        self.uuid = ""
+
+    def add(self, pct: float, line: Line) -> None:
+        self.pct.append(pct)
+        if pct < self.lowest[0]:
+            self.lowest = pct, line
+
+
+Gpus = dict[tuple[str, str], GpuReadings]  # by machine and index
 
 
 @lru_cache(1024)
 def _percent(cell: str) -> float | None:
-    found = re.fullmatch(r"\s*'?(\d{1,3}(?:[.,]\d+)?(?:[eE][+-]?\d\d?)?)\s*%?\s*", cell)
-    return value if found and (value := float(found[1].replace(",", "."))) <= 100 else None
+    number = re.fullmatch(r"\s*'?(\d{1,3}(?:[.,]\d+)?(?:[eE][+-]?\d\d?)?)\s*%?\s*", cell)
+    pct = float(number[1].replace(",", ".")) if number else math.inf
+    return pct if pct <= 100 else None
 
 
 def _clock_s(stamp: str) -> float:
-    found = CLOCK.search(stamp)
-    return 3600 * int(found[1]) + 60 * int(found[2]) + float(found[3].replace(",", ".")) if found else math.nan
+    clock = CLOCK.search(stamp)
+    return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", ".")) if clock else math.nan
 
 
-class Header(NamedTuple):
-    delimiter: str | None
-    width: int
-    column: int
-    identity: int | None
-    clock: int | None
-    host: int | None
-    uuid: int | None
-
-
-def _cells(line: str, delimiter: str | None) -> list[str]:
-    return cells.split(line[:LONGEST_QUOTED], delimiter) if delimiter and '"' in line else line.split(delimiter)
+def _is_another_clock(before: str, now: str) -> bool:
+    """It goes back, but not at midnight. Or it stands still to the millisecond."""
+    return 0 < _clock_s(before) - _clock_s(now) < 23 * 3600 or bool(before == now and re.search(r"[.,]\d{3}\s*$", now))
 
 
 def _header(line: str) -> Header | None:
-    delimiter = None
-    if dmon := re.search(DMON, line):
-        line = dmon[1]
-    elif UTILIZATION.search(line) and not re.search(NO_HEADER, line):
-        delimiter = max(",;\t|", key=line.count)
-    else:
+    header = HEADER.match(line[:LONGEST_LINE].lower())
+    if not header:
         return None
-    names = [name.strip(" *`") for name in _cells(line.lower().rstrip(",;| \t"), delimiter)]
-    places: Any = [next((at for at, name in enumerate(names) if re.fullmatch(each, name)), None) for each in COLUMNS]
-    return None if places[0] is None else Header(delimiter, len(names), *places)
+    delimiter = None if header["dmon"] else max(",;\t|", key=line.count)
+    names = split((header["dmon"] or header[0]).rstrip(",;| \t"), delimiter or " ")
+    places: Any = [next((at for at, name in enumerate(names) if re.fullmatch(each, name)), -1) for each in COLUMNS]
+    return Header(delimiter, len(names), *places)
 
 
 class GpuLog:
-    """A machine is a label before the line, a column, a file's name, or a part in which the clock starts anew."""
+    """A machine is a label before the line, a column or a file's name. At any other sign of one, we cannot tell."""
 
     def __init__(self) -> None:
-        self.readings: dict[Gpu, array[float]] = defaultdict(lambda: array("f"))
-        self.lowest: dict[Gpu, tuple[float, int, str]] = {}
-        self.headers: dict[str, Header] = {}  # by label
-        self.first: Line = 0, ""  # the first header, or without one the first row
-        self.rows_bare = self.skipped = self._place = 0
+        self.gpus: Gpus = defaultdict(GpuReadings)
+        self.quotes: Quotes = {}
+        self.skipped = 0  # rows without a utilisation, or without a header
         self.told_apart = True
-        self.by_order = False
-        self.has_signs = False
-        self._part = Counter[str]()
-        self._name = ""
-        self._at_header = Counter[Gpu]()
-        self._stamps: dict[Gpu, str] = {}
-        self._uuids: dict[str, dict[str, int]] = defaultdict(dict)
-        self._last_s = -1.0
-        self._ended = set[str]()
+        self._headers: dict[str, Header] = {}  # by label
+        self._header_counts = Counter[tuple[str, str, Header]]()
+        self._file = ""
+        self._last_s = math.nan  # these two only if no column says which GPU a row is of
+        self._place = -1
 
     def feed(self, first: int, text: str) -> None:
-        if not self.headers and not (UTILIZATION.search(text[: 2**20]) or " sm " in text or " %" in text[: 2**12]):
+        if not self._headers and not (
+            re.search(f"(?i){UTILIZATION}", text[: 2**20]) or " sm " in text or " %" in text[: 2**12]
+        ):
             return
         for number, line in enumerate(text.split("\n"), first):
             label = ""
-            if (": " in line or "[" in line) and (found := LABEL.match(line)):
-                label = "".join(found.groups(""))
-                line = line[found.end() :]
-            header = self.headers.get(label) or self.headers.get("")
+            prefix = (": " in line or "[" in line) and LABEL.match(line)
+            if prefix:
+                label = "".join(prefix.groups(""))
+                line = line[prefix.end() :]
+            header = self._headers.get(label) or self._headers.get("")
             if not (header and self._row(header, label, number, line)):
                 self._other(label, number, line)
 
     def _other(self, label: str, number: int, line: str) -> None:
-        if header := _header(line):
-            if not self.headers:
-                self.first = quoted(number, line)
-            rows = Counter({gpu: len(each) for gpu, each in self.readings.items() if gpu[0] == self._machine(label)})
-            is_long = max((rows - self._at_header).values(), default=0) >= FEWEST_IN_A_PART
-            if self.headers.get(label) == header and header.delimiter:  # dmon repeats its header on every page
-                self.told_apart &= label not in self._ended  # two in a row: their rows will be mixed
-                if is_long and not any(map(CLOCK.search, self._stamps.values())):
-                    self._part[label] += 1
-            self.headers[label] = header
-            self._at_header |= rows
-            self._ended.add(label)
-        elif named := FILE_NAME.fullmatch(line):
-            self._name = named[1] or named[2]
-            self._part = Counter()
-            self._ended.clear()
-        elif not self.headers and re.search(WITHOUT_HEADER, line):
-            self.rows_bare += 1
-            if self.rows_bare == 1:
-                self.first = quoted(number, line)
-
-    def _machine(self, label: str) -> str:
-        part = self._part[label]
-        return f"{self._name} {label} {f'part {part + 1}' if part else ''}".strip()
+        header = _header(line)
+        file = FILE_NAME.fullmatch(line)
+        if header:
+            self.quotes.setdefault("first", quoted(number, line))
+            self._headers[label] = header
+            self._header_counts[self._file, label, header] += bool(header.delimiter)  # dmon repeats it on each page
+        elif file:
+            self._file = file[1] or file[2]
+        elif not self._headers and re.search(WITHOUT_HEADER, line):
+            self.quotes.setdefault("first", quoted(number, line))
+            self.skipped += 1
 
     def _row(self, header: Header, label: str, number: int, line: str) -> bool:
-        delimiter, width, column, identity, clock, host, uuid_at = header
-        row = _cells(line, delimiter)
-        if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
+        delimiter, width, utilization, gpu, clock, host, uuid = header
+        cells = split(line[:LONGEST_LINE], delimiter) if delimiter and '"' in line else line.split(delimiter)
+        if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
             return False
-        value = _percent(row[column])
-        if value is None or row[0].lower() in SUMMARY:
-            self.skipped += value is None and bool(re.search(r"\d", line)) and not _header(line)
+        pct = _percent(cells[utilization])
+        if pct is None or cells[0].lower() in SUMMARY:
+            self.skipped += bool(pct is None and re.search(r"\d", line))
             return False
-        if host is not None:
-            label = row[host].strip()
-        if identity is None:
-            identity = uuid_at
-            uuid_at = None
-        if identity is not None:
-            index = row[identity].strip()
-        elif clock is not None and not math.isnan(now_s := _clock_s(row[clock])):
-            self._place = self._place + 1 if abs(now_s - self._last_s) < SAME_POLL_S else 0
-            index = str(min(self._place, MOST_IN_A_POLL))
-            self._last_s = now_s
-            self.by_order = True
-        else:
-            index = "0"
+        cells.append("")
+        stamp = cells[clock]
+        index = (cells[gpu] or cells[uuid]).strip() or self._place_in_poll(stamp)
+        readings = self.gpus[self._file + (cells[host].strip() or label), index]
+        if (stamp <= readings.stamp and _is_another_clock(readings.stamp, stamp)) or readings.uuid not in (
+            "",
+            cells[uuid],
+        ):
             self.told_apart = False
-        if uuid_at is not None and not label:
-            known = self._uuids[index]
-            self._part[label] = known.setdefault(row[uuid_at], len(known))
-        gpu = self._machine(label) if self._part or self._name else label, index
-        if clock is not None and uuid_at is None:
-            if (stamp := row[clock]) <= (before := self._stamps.get(gpu, "")) and self._began_anew(before, stamp):
-                self._part[label] += 1
-                gpu = self._machine(label), index
-            self._stamps[gpu] = stamp
-        self.readings[gpu].append(value)
-        self._ended.clear()
-        if gpu not in self.lowest or value < self.lowest[gpu][0]:
-            self.lowest[gpu] = value, number, line
-            self.has_signs |= "%" in row[column] or not delimiter
-            if len(self.readings) > MOST_GPUS:
-                raise Unreadable(f"It names more than {MOST_GPUS} GPUs. Add “index” to the query.")
+        readings.stamp = stamp
+        readings.uuid = cells[uuid]
+        readings.add(pct, (number, line))
+        if len(self.gpus) > MOST_GPUS:
+            raise Unreadable(f"It names more than {MOST_GPUS} GPUs. Add “index” to the query.")
         return True
 
-    def _began_anew(self, before: str, now: str) -> bool:
-        """A clock that stands still, or goes back a little, is that of several machines whose rows are mixed."""
-        back_s = _clock_s(before) - _clock_s(now)
-        if 0 <= back_s < JUMP_S and re.search(r"[.,]\d{3}", now) and not self.by_order:
-            self.told_apart = False
-        is_earlier_day = re.match(r"\s*\d{4}[/-]\d\d[/-]\d\d", now) and now.split()[:1] < before.split()[:1]
-        return JUMP_S <= back_s <= 23 * 3600 or bool(is_earlier_day)
+    def _place_in_poll(self, stamp: str) -> str:
+        now_s = _clock_s(stamp)
+        self._place = self._place + 1 if abs(now_s - self._last_s) < SAME_POLL_S else 0
+        self._last_s = now_s
+        self.told_apart &= not math.isnan(now_s)
+        return str(self._place)
 
     def result(self) -> Parts:
-        if not self.headers:  # a per cent may be utilisation, memory traffic or a fan's speed, so nothing is made of it
-            facts = {"rows": self.rows_bare, "header": False, "gpus": None, "mean_utilization_pct": None}
-            return [Evidence(kind="gpu-log", facts=facts, quotes={"first": self.first})] if self.rows_bare > 1 else []
-        if not self.readings:
-            raise Unreadable(f"It has nvidia-smi's header on line {self.first[0]}, but no row with a utilisation.")
-        everything = np.concatenate(list(self.readings.values()))
-        scale = 1
-        if everything.max() <= 1 and (everything % 1).any():  # nvidia-smi prints whole numbers
-            if self.has_signs:
-                raise Unreadable(
-                    "Its utilisation is in fractions of 1%. If a spreadsheet made those, give the original."
-                )
-            scale = 100  # a spreadsheet made 0.98 of 98 %
-        elif everything.max() <= 1 and not self.has_signs and max(map(np.mean, self.readings.values())) > 0.3:
-            raise Unreadable("Its utilisation is only ever 0 or 1. If a spreadsheet made 1 of 100%, give the original.")
-        values = {gpu: np.round(scale * np.array(each, float), 3) for gpu, each in self.readings.items()}
-        if self.by_order:  # polls that follow each other quickly run together, and then differ in size
-            for machine in dict(values.keys()):
-                sizes = [len(each) for (own, _), each in values.items() if own == machine]
-                self.told_apart &= max(sizes) - min(sizes) <= 1 and (min(sizes) > 1 or len(sizes) == 1)
-        lowest = {gpu: each[1:] for gpu, each in self.lowest.items()}
-        return [summed_up(values, lowest, self.first, self.told_apart, self.skipped)]
+        if not self._headers:  # a per cent may be utilisation, memory traffic or a fan's speed
+            facts = {"rows": self.skipped, "header": False, "gpus": None, "mean_utilization_pct": None}
+            return [Evidence(kind="gpu-log", facts=facts, quotes=self.quotes)] if self.skipped > 1 else []
+        if not self.gpus:
+            raise Unreadable(
+                f"It has nvidia-smi's header on line {self.quotes['first'][0]}, but no row with a utilisation."
+            )
+        sizes = [len(each.pct) for each in self.gpus.values()]
+        if self._place >= 0:  # polls that follow each other quickly run together, and then differ in size
+            self.told_apart &= min(sizes) >= max(2, max(sizes) - 1)
+        # A query prints its header once, unless a loop runs it for each reading. Else they may be several machines'.
+        self.told_apart &= not 1 < max(self._header_counts.values()) <= max(sizes) / FEWEST_IN_A_RUN
+        return [summed_up(self.gpus, self.quotes, self._scale(), self.told_apart, self.skipped)]
+
+    def _scale(self) -> int:
+        """nvidia-smi prints whole numbers, and a spreadsheet makes 0.98 of 98 %."""
+        pct = np.concatenate([each.pct for each in self.gpus.values()])
+        if pct.max() > 1:
+            return 1
+        has_signs = any("%" in each.lowest[1][1] for each in self.gpus.values())
+        has_fractions = (pct % 1).any()
+        if has_fractions and not has_signs:
+            return 100
+        if has_fractions or (not has_signs and max(np.mean(each.pct) for each in self.gpus.values()) > 0.3):
+            raise Unreadable("Its utilisation is never over 1. If a spreadsheet made 1 of 100%, give the original.")
+        return 1
 
 
-def summed_up(
-    readings: dict[Gpu, np.ndarray], lowest: dict[Gpu, Line], first: Line, told_apart: bool = True, skipped: int = 0
-) -> Evidence:
+def summed_up(gpus: Gpus, quotes: Quotes, scale: int = 1, told_apart: bool = True, skipped: int = 0) -> Evidence:
     """With several machines, a GPU is named MACHINE/INDEX."""
-    machines = len(dict(readings.keys()))
-    quotes = {"first": first}
-    details = {}
-    means = {}
-    for gpu, values in readings.items():
-        name = printable(f"{gpu[0] or 'part 1'}/{gpu[1]}" if machines > 1 else gpu[1], 90)
-        quotes[f"lowest {name}"] = quoted(*lowest[gpu])
-        details[name] = _course(values)
-        means[name] = float(values.mean())
-    everything = np.concatenate(list(readings.values()))
-    apart = {"gpus": len(means), "machines": machines, "mean_utilization_pct": means}
+    machines = len(dict(gpus.keys()))
+    pct = {}
+    for (machine, index), readings in gpus.items():
+        name = printable(f"{machine}/{index}" if machines > 1 else index, 90)
+        quotes[f"lowest {name}"] = quoted(*readings.lowest[1])
+        pct[name] = np.multiply(readings.pct, scale).round(3)
+    everything = np.concatenate(list(pct.values()))
+    means = {name: float(each.mean()) for name, each in pct.items()}
+    apart = {"gpus": len(pct), "machines": machines, "mean_utilization_pct": means}
     facts = {
         "rows": len(everything),
         "header": True,
@@ -231,19 +218,20 @@ def summed_up(
         "overall_utilization_pct": float(everything.mean()),
         "skipped_rows": skipped,
     }
-    return Evidence(kind="gpu-log", facts=facts, quotes=quotes, details=details if told_apart else {})
+    details = {name: _course(each) for name, each in pct.items() if told_apart}
+    return Evidence(kind="gpu-log", facts=facts, quotes=quotes, details=details)
 
 
-def _course(values: np.ndarray) -> Facts:
+def _course(pct: np.ndarray) -> Facts:
     """How utilisation went from the first busy reading to the last, so that start-up does not count as a dip."""
-    busy = np.flatnonzero(values >= BUSY_PCT)
-    active = values[busy[0] : busy[-1] + 1] if len(busy) else values
-    high = float(np.percentile(values[busy], 75)) if len(busy) else 0.0
+    busy = np.flatnonzero(pct >= BUSY_PCT)
+    active = pct[busy[0] : busy[-1] + 1] if busy.size else pct
+    high = float(np.percentile(pct[busy], 75)) if busy.size else 0.0
     low = active < high / 2
-    parts = np.array_split(values, min(len(values), PLOT_POINTS))
+    parts = np.array_split(pct, min(pct.size, PLOT_POINTS))
     return {
-        "readings": len(values),
-        "busy_share": len(busy) / len(values),
+        "readings": pct.size,
+        "busy_share": busy.size / pct.size,
         "active_pct": float(active.mean()),
         "high_pct": high,
         "low_pct": float(np.median(active[low])) if low.any() else high,

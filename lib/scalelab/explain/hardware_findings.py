@@ -7,7 +7,7 @@ from itertools import combinations
 from scalelab.answers.times import duration
 from scalelab.explain.record import Evidence, Findings, Parts, listed
 from scalelab.links.nccl_tests import FULL_RATE_BYTES, RUN_TESTS
-from scalelab.results.findings import Finding, Severity
+from scalelab.results.findings import Finding, Quote, Severity
 from scalelab.results.link import PRESETS
 from scalelab.results.words import number, size
 
@@ -22,22 +22,14 @@ PATHS = {
     "C2C": "a chip-to-chip link",
 }
 MOST_COMBINATIONS = 20_000
-SLOW_GB_S, SLOW_NVLINK_GB_S = 5, 15  # below PCIe 3's usual rate, and below one lane of NVLink's
+SLOW_GB_S = 5  # below PCIe 3's usual rate
+SLOW_NVLINK_GB_S = 15  # below one lane's
 EXAMPLE_GRAD_GB = 0.4
 
 
 @cache
 def speed_rank(link: str) -> int:
     return len(PATHS) + int(link[2:]) if link.startswith("NV") else list(PATHS).index(link)
-
-
-def _path(link: str) -> str:
-    return f"{PATHS.get(link, 'NVLink')} ({link})"
-
-
-def nvlinks(topology: Evidence) -> int:
-    """The pairs of GPUs that have one."""
-    return sum(count for link, count in topology.facts["links"].items() if "NV" in link)
 
 
 def is_all_nvlink(topology: Evidence) -> bool:
@@ -47,7 +39,7 @@ def is_all_nvlink(topology: Evidence) -> bool:
 def nvlinked(topologies: Parts) -> Evidence | None:
     """The topology, if there is just one and it has NVLink. Of several, we cannot tell which is the job's."""
     alike = len({str(each.details) for each in topologies}) == 1
-    return topologies[0] if alike and nvlinks(topologies[0]) else None
+    return topologies[0] if alike and "NV" in str(topologies[0].details) else None
 
 
 def _best_group(matrix: list[list[str]], count: int) -> str:
@@ -60,49 +52,52 @@ def _best_group(matrix: list[list[str]], count: int) -> str:
     return f"{','.join(map(str, best))} for {count} (at worst {links[best][0]})"
 
 
-def _no_nvlink(evidence: Evidence, slowest: str) -> Finding:
-    slow_s, fast_s = (duration(EXAMPLE_GRAD_GB / PRESETS[name][0]) for name in ("pcie4", "nvlink-a100"))
-    message = (
-        f"These {evidence.facts['gpus']} GPUs have no NVLink, and exchange data over PCIe, at worst through "
-        f"{_path(slowest)}. Between two GPUs, an all-reduce of 100 million float32 gradients takes at least {slow_s} "
-        f"on PCIe 4. On an A100's NVLink it takes {fast_s}. Both are modelled. That matters if a step is short."
-    )
-    remedy = (
-        "Exchange less often, with a larger per-GPU batch or with no_sync() while accumulating, and prefer DDP to "
-        "sharding. Explain the output of nccl-tests for this machine's real figure."
-    )
-    return evidence.finding("no-nvlink", "info", message, remedy, "0")
-
-
-def topology(evidence: Evidence) -> Findings:
-    matrix = evidence.details["matrix"]
-    links = evidence.facts["links"]
+def _topology(topology: Evidence) -> Findings:
+    matrix = topology.details["matrix"]
+    links = topology.facts["links"]
     gpus = len(matrix)
     if not links:
-        yield evidence.finding(
-            "even-topology", "info", "There is one GPU, so the choice of GPUs does not matter.", "", "0"
-        )
+        yield topology.finding("even-topology", "info", "There is one GPU, so the choice does not matter.", "", "0")
         return
     slowest = min(links, key=speed_rank)
-    if not nvlinks(evidence) and "C2C" not in links:
-        yield _no_nvlink(evidence, slowest)
+    path = f"{PATHS.get(slowest, 'NVLink')} ({slowest})"
+    if max(map(speed_rank, links)) < speed_rank("C2C"):
+        slow, fast = (duration(EXAMPLE_GRAD_GB / PRESETS[name][0]) for name in ("pcie4", "nvlink-a100"))
+        message = (
+            f"These {gpus} GPUs have no NVLink, and exchange data over PCIe, at worst through {path}. Between two "
+            f"GPUs, an all-reduce of 100 million float32 gradients takes at least {slow} on PCIe 4. On an A100's "
+            f"NVLink it takes {fast}. Both are modelled. That matters if a step is short."
+        )
+        remedy = (
+            "Exchange less often, with a larger per-GPU batch or with no_sync() while accumulating, and prefer DDP to "
+            "sharding. Explain the output of nccl-tests for this machine's real figure."
+        )
+        yield topology.finding("no-nvlink", "info", message, remedy, "0")
     if len(links) == 1:
-        so = (
+        choice = (
             ". GPUs of one NUMA node may still be closer"
             if "SYS" in links
             else ", so the choice of GPUs does not matter"
         )
-        message = f"All {gpus} GPUs are connected the same way, through {_path(slowest)}{so}."
-        yield evidence.finding("even-topology", "info", message, "", "0")
+        message = f"All {gpus} GPUs are connected the same way, through {path}{choice}."
+        yield topology.finding("even-topology", "info", message, "", "0")
         return
     pairs = [f"{a}–{b}" for a, b in combinations(range(gpus), 2) if matrix[a][b] == slowest]
-    message = (
-        f"The slowest {len(pairs)} of {math.comb(gpus, 2)} pairs of GPUs ({listed(pairs, 6)}) "
-        f"go through {_path(slowest)}."
-    )
+    message = f"The slowest {len(pairs)} of {math.comb(gpus, 2)} pairs of GPUs ({listed(pairs, 6)}) go through {path}."
     groups = [_best_group(matrix, count) for count in (2, 4, 8) if 1 < math.comb(gpus, count) <= MOST_COMBINATIONS]
     remedy = f"With CUDA_DEVICE_ORDER=PCI_BUS_ID, set CUDA_VISIBLE_DEVICES to {', or '.join(groups)}."
-    yield evidence.finding("slow-pairs", "info", message, remedy if groups else "", pairs[0].partition("–")[0])
+    yield topology.finding("slow-pairs", "info", message, remedy if groups else "", pairs[0].partition("–")[0])
+
+
+def topologies(parts: Parts, quoted: set[Quote]) -> Findings:
+    """One that strengthened another finding, and so is `quoted`, needs none of its own."""
+    names = sorted({each.name for each in parts})
+    if len(parts) > len(names):
+        message = f"{', '.join(names)}: there are {len(parts)} topologies, read as different machines."
+        yield Finding("several-machines", "info", message, "")
+    for each in parts:
+        if quoted.isdisjoint(each.cite("0")):
+            yield from _topology(each)
 
 
 def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Findings:
@@ -113,11 +108,8 @@ def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Findings:
     remedy = "Run it with NCCL_DEBUG=INFO, and explain that log, to see the transport."
     quotes = evidence.cite("largest")
     severity: Severity = "info"
-    if largest_bytes < FULL_RATE_BYTES:
-        message += " That size is too small to show the link's bandwidth."
-        remedy = RUN_TESTS
-    elif not busbw:
-        message += " One rank uses no link."
+    if largest_bytes < FULL_RATE_BYTES or not busbw:
+        message += " A small message, or one rank alone, does not show the link's bandwidth."
         remedy = RUN_TESTS
     elif nvlinked and facts["hosts"] == 1 and busbw < SLOW_NVLINK_GB_S and is_all_nvlink(nvlinked):
         message += " The topology shows NVLink, which is far faster."
@@ -133,13 +125,10 @@ def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Findings:
             f" An all-reduce of 100 million float32 gradients would take {duration(EXAMPLE_GRAD_GB / busbw)} on two "
             "workers. On more workers it takes up to twice as long."
         )
-    latency_us = facts["latency_us"]
-    message += (
-        f" The latency is {number(latency_us)} µs." if latency_us else " No message is small enough to show latency."
-    )
+    if facts["latency_us"]:
+        message += f" The latency is {number(facts['latency_us'])} µs."
     if facts["tables"] > 1:
-        first = "all-reduce" if facts["collective"] == "all_reduce" else "one"
-        message += f" The file holds {facts['tables']} tables, and this is its first {first}."
+        message += f" Of the file's {facts['tables']} tables, this is the first all-reduce, or else the first."
     yield Finding("link-speed" if severity == "info" else "slow-link", severity, message, remedy, quotes=quotes)
     if "wrong" in evidence.quotes:
         remedy = "Do not train on this link. Try NCCL_P2P_DISABLE=1, and check PCIe ACS and the IOMMU."

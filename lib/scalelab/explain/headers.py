@@ -15,9 +15,9 @@ SAMPLE = (
 TIME = rf"(?:{'|'.join(SECONDS)})"
 WORK = rf"(?:{SAMPLE}|{STEP}|epochs?)"
 A_TIME = r"time\b|duration|elapsed|latency"
-CARD_LETTER = r"\b[A-Za-z]\d+\b"  # the H of H100 is no hour
+TYPE_LETTER = r"\b[A-Za-z]\d+\b"  # the H of H100 is no hour
 NUM = r"(?:(?:n|num|no|nr|number|total|of) )*"
-EACH = rf"\b(?:per|each) (?:single )?({WORKER}|{NODE})\b"
+EACH = rf"\b(?:per|each) (?:single )?(?:(?P<worker>{WORKER})|(?P<node>{NODE}))\b"
 
 NOT_THE_WHOLE = (
     r"\b(?:std|stdev|stddev|dev|err|error|data|load\w*|comm\w*|forward|backward|fwd|bwd|wait\w*|cost|params?|parameters"
@@ -58,6 +58,7 @@ class Measure(NamedTuple):
 ROLES = {
     "per node": rf"n?{WORKER}(?:e?s)? {NUM}per {NODE}",
     "total": rf"total {NUM}{WORKER}(?:e?s)?|{WORKER}(?:e?s)? (?:in )?total|world ?size|world|nodes x gpus",
+    "gpu": "^(?:gpu|card|device)",  # it may also name the GPU, as in 3,090, or number it
     "gpus": r"n?(?:gpu|device|card|tpu|accelerator)s?(?: (?:count|num|used|n|number))?",
     "workers": rf"n?{WORKER}(?:e?s)?(?: count| num)?|n|count|qty|quantity",
     "nodes": rf"n?{NODE}s?(?: count| num| number)?",
@@ -83,7 +84,7 @@ ROLES = {
     "setting": r".*\b(?:threads?|loader|dataloader|seq|length|resolution|lr)\b.*",
 }
 BATCHES = ("global batch", "worker batch", "batch")
-COUNTS = ("total", "gpus", "workers", "nodes")
+COUNTS = ("total", "gpus", "workers", "gpu", "nodes")
 SHARING = ("tensor parallel", "context parallel", "pipeline parallel")  # so many workers share one batch
 
 
@@ -106,32 +107,35 @@ def series_name(header: str) -> str:
 
 def whose(text: str) -> str:
     """Of words such as "per GPU": "worker" or "node"."""
-    found = re.search(EACH, text)
-    return "" if not found else "node" if re.fullmatch(NODE, found[1]) else "worker"
+    each = re.search(EACH, text)
+    return (each.lastgroup or "") if each else ""
 
 
 @lru_cache(4096)
 def measure(header: str, unit: str = "") -> Measure | None:
     """From a header and a cell's own unit, which wins."""
-    text = f"{unit}; {words(re.sub(CARD_LETTER, '', header[:200]))}"
+    text = f"{unit}; {words(re.sub(TYPE_LETTER, '', header[:200]))}"
     if re.search(r"(?<!per )\bgpu [sh]\b", text):  # GPU-hours are no time
         return None
     per = whose(text)
     text = re.sub(f" ?{EACH}", "", text)
     unit = text.partition(";")[0]
-    if found := re.search(rf"\b({TIME}) (?:per |an? )?({WORK})\b(?! time)", text):
-        return Measure(_quantity(found[2]), False, SECONDS.get(unit) or SECONDS[found[1]], per)
-    if found := re.search(rf"(\w+) per ({TIME})\b|^(?!.*(?:{A_TIME}| per )).*\b({SAMPLE}) s\b", text):
-        fits = " per " in unit or re.fullmatch(f"{SAMPLE}|", unit)
-        return Measure(_quantity(found[1] or found[3]), True, SECONDS[found[2] or "s"], per) if fits else None
+    time_per_work = re.search(rf"\b({TIME}) (?:per |an? )?({WORK})\b(?! time)", text)
+    if time_per_work:
+        return Measure(_quantity(time_per_work[2]), False, SECONDS.get(unit) or SECONDS[time_per_work[1]], per)
+    rate = re.search(rf"(\w+) per ({TIME})\b|^(?!.*(?:{A_TIME}| per )).*\b({SAMPLE}) s\b", text)
+    if rate:
+        fits = re.fullmatch(f".* per .*|{SAMPLE}|", unit)
+        return Measure(_quantity(rate[1] or rate[3]), True, SECONDS[rate[2] or "s"], per) if fits else None
     units = re.findall(rf"\b{TIME}\b", text if re.search(f"{A_TIME}|epoch", text) else re.sub(r" m\b", "", text))
     if unit not in ("", *SECONDS) or not (units or re.search(f"{A_TIME}|throughput", text)):
         return None
     if "throughput" in text and not units:
         return Measure("samples", True, 1, per)
     unit_s = SECONDS[unit or ["s", *units][-1]]
-    if found := re.search(rf"\b(?:per|for) ({SAMPLE})\b|\b({STEP}|epoch)s?(?:time)?\b|latency(?!.*epoch)", text):
-        return Measure(_quantity(found[1] or found[2] or "step"), False, unit_s)
+    work = re.search(rf"\b(?:per|for) ({SAMPLE})\b|\b({STEP}|epoch)s?(?:time)?\b|latency(?!.*epoch)", text)
+    if work:
+        return Measure(_quantity(work[1] or work[2] or "step"), False, unit_s)
     # A total in milliseconds is more likely the sum of a step's parts than a whole run.
     is_total = bool(re.search(r"^(?!.*;.*\b[mun]s\b).*\b(?:total|train|training)\b", text))
     return Measure("epoch" if is_total else "time", False, unit_s, is_total=is_total)

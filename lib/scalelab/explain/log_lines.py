@@ -109,7 +109,7 @@ SETTINGS = {
 }
 
 
-class Entry(Struct):
+class LogLine(Struct):
     """What a line says."""
 
     settings: Numbers = {}
@@ -132,28 +132,28 @@ def _setting(name: str, value: str) -> Numbers:
     return {}
 
 
-def _command(command: re.Match[str]) -> Entry:
-    entry = Entry({"launch": 1} if command["launch"] else {}, shape="command")
+def _command(command: re.Match[str]) -> LogLine:
+    entry = LogLine({"launch": 1} if command["launch"] else {}, shape="command")
     for name, value in re.findall(FLAG, command.string):
         entry.settings |= _setting(name, value)
     return entry
 
 
-def _bar(bar: re.Match[str]) -> Entry:
+def _bar(bar: re.Match[str]) -> LogLine:
     name = re.split(r"\d+%|[|━╸]", bar.string[: bar.start()])[0]
     if "B" in bar["unit"] or re.search(OTHER_BAR, name):
-        return Entry()
+        return LogLine()
     unit = re.sub(r"\bit\b", "epoch", bar["unit"]) if re.fullmatch(r"(?i)\W*epochs?\W*", name) else bar["unit"]
     progress = *map(int, re.findall(r"\d{1,9}", name)[:1]), int(bar["done"])
     speeds = [Speed("", bar["value"], unit)]
     shape = "epoch" if re.search(r"(?i)epoch\W*\d", name) else "train" if re.search("(?i)step|train|iter", name) else ""
-    return Entry({}, speeds, shape, progress, int(bar["length"] or 0), is_bar=True)
+    return LogLine({}, speeds, shape, progress, int(bar["length"] or 0), is_bar=True)
 
 
-def _fields(text: str) -> Entry | None:
+def _fields(text: str) -> LogLine | None:
     """A line that counts no steps must mark its labels with a colon or an equals sign, and begin with one."""
     is_counted = re.match(COUNTED, text)
-    entry = Entry(is_sure=not is_counted or "loss" in text.lower())
+    entry = LogLine(is_sure=not is_counted or "loss" in text.lower())
     noun = ""
     for epoch, done, length in re.findall(COUNTER, text):
         entry.progress += (int(done),)
@@ -162,23 +162,23 @@ def _fields(text: str) -> Entry | None:
         else:
             noun = "step"
             entry.length = int(length or 0)
-    for found in FIELD.finditer(text):
-        setting = _setting(found["name"] or "", found["setting"] or found["number"] or "")
-        is_marked = found["sure"] or setting or (found["mark"] and (entry.shape or " " not in found["name"]))
-        if found["stray"] or not (is_counted or is_marked):
+    for field in FIELD.finditer(text):
+        setting = _setting(field["name"] or "", field["setting"] or field["number"] or "")
+        is_marked = field["sure"] or setting or (field["mark"] and (entry.shape or " " not in field["name"]))
+        if field["stray"] or not (is_counted or is_marked):
             return None
         entry.settings |= setting
-        entry.shape += found["name"] or found["label"] or ""
-        entry.is_sure |= bool(found["sure"])
-        if found["label"] or found["unit"]:
-            label = f"{found['label']} for {noun}" if found["time"] else found["label"]
-            entry.speeds.append(Speed(label, found["value"], found["unit"] or ""))
+        entry.shape += field["name"] or field["label"] or ""
+        entry.is_sure |= bool(field["sure"])
+        if field["label"] or field["unit"]:
+            label = f"{field['label']} for {noun}" if field["time"] else field["label"]
+            entry.speeds.append(Speed(label, field["value"], field["unit"] or ""))
     if entry.progress:  # a bare batch there is a counter, or varies
         entry.settings.pop("batch", None)
     return entry
 
 
-def read(line: str) -> Entry | None:
+def read(line: str) -> LogLine | None:
     text = re.sub(PREFIX, "", line.rstrip(), count=1)
     for pattern, fields in IDIOMS.items():
         text = re.sub(pattern, fields, text)
@@ -192,4 +192,4 @@ def read(line: str) -> Entry | None:
     if bar:
         return _bar(bar)
     entry = _fields(text)
-    return Entry() if entry and entry.speeds and re.match(EVALUATION, line) else entry
+    return LogLine() if entry and entry.speeds and re.match(EVALUATION, line) else entry

@@ -2,129 +2,227 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from scalelab.explain.hardware_findings import is_all_nvlink, nvlinks
-from scalelab.explain.nccl_job import Job, jobs, shares_a_card, why_one_machine
+from scalelab.explain.hardware_findings import is_all_nvlink
+from scalelab.explain.nccl_job import NcclJob, jobs, shares_a_gpu, why_one_machine
 from scalelab.explain.record import Evidence, Findings, Parts, listed
+from scalelab.results.findings import Finding, Severity
 from scalelab.results.words import plural
 
-SHOW_IT = (
-    "Run with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,BOOTSTRAP,ENV,P2P,SHM,NET, and keep the log until the first "
-    "step has ended: from 2.22, NCCL connects at first use."
+# Topics of which any one will do.
+NETWORK = "NET/IB|NET/plugin"
+NO_NETWORK = "P2P|SHM|NET/Socket"
+FAST = "P2P|NET/IB|NET/plugin"
+P2P_OFF = "NCCL_P2P_DISABLE|NCCL_P2P_LEVEL"
+GPUDIRECT_OFF = "NCCL_NET_GDR_LEVEL|gpudirect-off"
+SHM_FULL = "shm-full|shm-not-extended"
+GPU_REFUSED = "duplicate-gpu|same-gpu"
+
+ON_ONE_HOST = "NCCL sends data through slow TCP sockets, although the ranks are on one machine ({why}).{nvlink}"
+BETWEEN_HOSTS = (
+    "NCCL sends data through TCP sockets, because it takes the ranks for separate machines. The log cannot show "
+    "whether they are: containers and pods on one machine look the same."
 )
 ONE_CONTAINER = "Run all of a machine's ranks in one container or pod that holds all its GPUs."
+NVLINK_UNUSED = " The topology shows NVLink, which is many times faster and goes unused."
+USE_NETWORK = "If they are separate and have InfiniBand, RoCE or EFA, {network}. If they are one: {container_fix}"
+NO_P2P = "GPUs of a machine exchange data through host memory, without P2P."
+USE_P2P = "Unset {switches}, unless P2P hangs on this machine."
+NO_GPUDIRECT = "Data between machines passes through host memory, without GPUDirect RDMA."
+USE_GPUDIRECT = (
+    "Load the nvidia-peermem module, leave NCCL_NET_GDR_LEVEL unset, and use cards on the GPU's own PCIe switch."
+)
+NO_INFINIBAND = (
+    "InfiniBand was asked for, but NCCL found no device. Without a plugin, it uses TCP sockets between machines."
+)
+FIND_INFINIBAND = (
+    "Run ibv_devinfo where the job runs. A container needs /dev/infiniband and libibverbs, and NCCL_IB_HCA must name "
+    "ports that are active."
+)
+SET_DEVICE = "Call torch.cuda.set_device(LOCAL_RANK) before anything else, and start one rank for each visible GPU."
 
 
-def _container_fix(job: Job) -> str:
-    version = min(job.detail("versions"), default="")
+class Rule(NamedTuple):
+    """It holds if the job has all the topics that it `needs`, and none of `unless`. It quotes those, and `also`."""
+
+    severity: Severity
+    needs: list[str]
+    message: str
+    remedy: str = ""
+    unless: str = ""
+    also: str = ""
+
+
+# For each finding, the first rule that holds. Once one is raised, "a problem" or "a warning" is a topic too.
+RULES = {
+    "socket-on-one-host": [
+        Rule(
+            "problem",
+            ["NET/Socket", "one machine", "NCCL_SHM_DISABLE"],
+            ON_ONE_HOST,
+            "Unset {switches}.",
+            also=f"{P2P_OFF}|nvlink",
+        ),
+        Rule(
+            "problem",
+            ["NET/Socket", "one machine", "NCCL_HOSTID"],
+            ON_ONE_HOST,
+            f"Give all of a machine's ranks the same NCCL_HOSTID, or unset it. {ONE_CONTAINER}",
+            also=f"{P2P_OFF}|nvlink",
+        ),
+        Rule("problem", ["NET/Socket", "one machine"], ON_ONE_HOST, "{container_fix}", also=f"{P2P_OFF}|nvlink"),
+    ],
+    "socket-between-hosts": [
+        Rule(
+            "problem",
+            ["NET/Socket", "fits the topology"],
+            f"{BETWEEN_HOSTS}{NVLINK_UNUSED} That one machine has room for all the ranks.",
+            USE_NETWORK,
+            unless="one machine",
+            also="no-verbs|no-ib|NCCL_IB_DISABLE|NCCL_NET|nvlink",
+        ),
+        Rule(
+            "warning",
+            ["NET/Socket"],
+            BETWEEN_HOSTS,
+            USE_NETWORK,
+            unless="one machine",
+            also="no-verbs|no-ib|NCCL_IB_DISABLE|NCCL_NET",
+        ),
+    ],
+    "shm-too-small": [
+        Rule(
+            "problem",
+            [SHM_FULL],
+            "NCCL ran out of room in /dev/shm.",
+            "Enlarge it: --shm-size=1g or --ipc=host in Docker, a memory emptyDir at /dev/shm in Kubernetes.",
+        )
+    ],
+    "shm-error": [
+        Rule(
+            "problem",
+            ["shm-error"],
+            "NCCL could not create a shared-memory segment. The log does not say why.",
+            "Check “df -h /dev/shm” and “ulimit -l” in the container. NCCL_SHM_DISABLE=1 avoids it, but is slower.",
+            unless=SHM_FULL,
+            also="warning",
+        )
+    ],
+    "nccl-warning": [
+        Rule(
+            "warning",
+            ["warning"],
+            "NCCL gave a warning that scalelab has no explanation for.",
+            "Look up its text in NCCL's issues.",
+            unless=f"{SHM_FULL}|shm-error|{GPU_REFUSED}",
+        )
+    ],
+    "ranks-share-gpu": [
+        Rule("problem", [GPU_REFUSED], "Several ranks use the same GPU, which NCCL refuses.", SET_DEVICE),
+        Rule(
+            "warning",
+            ["shared gpu"],
+            "Several ranks use the same GPU, so they take turns on it.",
+            SET_DEVICE,
+            also="init",
+        ),
+    ],
+    "mixed-versions": [
+        Rule(
+            "warning",
+            ["several versions"],
+            "The log shows several versions of NCCL: {versions}.",
+            "If it is one job, give all ranks the same version.",
+        )
+    ],
+    "no-p2p": [
+        Rule("problem", ["SHM", P2P_OFF, "all nvlink"], NO_P2P + NVLINK_UNUSED, USE_P2P, also="nvlink"),
+        Rule(
+            "problem",
+            ["SHM", "all nvlink"],
+            NO_P2P + NVLINK_UNUSED,
+            "Let every rank see all of the machine's GPUs, in one container.",
+            also="nvlink",
+        ),
+        Rule("warning", ["SHM", P2P_OFF], NO_P2P, USE_P2P),
+        Rule(
+            "info",
+            ["SHM"],
+            NO_P2P,
+            "That is normal for GeForce cards, and for GPUs on different CPU sockets. “nvidia-smi topo -m” shows "
+            "whether a faster path exists.",
+        ),
+    ],
+    "no-gpudirect": [
+        Rule("problem", [GPUDIRECT_OFF, NETWORK], NO_GPUDIRECT, USE_GPUDIRECT, unless="gpudirect"),
+        Rule("info", [NETWORK], NO_GPUDIRECT, USE_GPUDIRECT, unless="gpudirect"),
+        Rule(
+            "warning",
+            [GPUDIRECT_OFF],
+            "GPUDirect RDMA is off for a network card. The log does not show whether the job uses that card.",
+            USE_GPUDIRECT,
+            unless=f"gpudirect|{NO_NETWORK}|one node",
+        ),
+    ],
+    # Every machine without it says so, which matters only if it was asked for or the log shows nothing else.
+    "no-infiniband": [
+        Rule(
+            "problem", ["ib-asked", "no-ib", "NET/Socket"], NO_INFINIBAND, FIND_INFINIBAND, unless=f"{NETWORK}|one node"
+        ),
+        Rule(
+            "problem",
+            ["ib-asked", "no-ib"],
+            NO_INFINIBAND,
+            FIND_INFINIBAND,
+            unless=f"{FAST}|SHM|one node",
+            also="socket-network",
+        ),
+        Rule(
+            "info",
+            ["no-ib"],
+            "NCCL found no InfiniBand device. Without a plugin, it uses TCP sockets between machines. Within one "
+            "machine, that does not matter.",
+            FIND_INFINIBAND,
+            unless=f"{NETWORK}|{NO_NETWORK}|one node",
+            also="socket-network",
+        ),
+    ],
+    "fast-transport": [
+        Rule(
+            "info",
+            [FAST],
+            "NCCL uses fast links ({fast}). No connection in the log is a TCP socket.",
+            unless="a problem|a warning",
+            also="nvls",
+        )
+    ],
+    "one-rank": [
+        Rule("info", ["one rank"], "The job has one rank, so NCCL carries nothing.", unless=FAST, also="init")
+    ],
+    "cannot-tell": [
+        Rule(
+            "info",
+            [],
+            "We cannot tell what carries the data: {file} has no “via” line.{nvls}",
+            "Run with NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=INIT,BOOTSTRAP,ENV,P2P,SHM,NET, and keep the log until the "
+            "first step has ended: from 2.22, NCCL connects at first use.",
+            unless=f"{NETWORK}|{NO_NETWORK}|one rank|a problem",
+            also="nvls|any",
+        )
+    ],
+}
+
+
+def _container_fix(version: str) -> str:
     if version and tuple(map(int, version.split("."))) < (2, 5, 6):
         return (
             f"{ONE_CONTAINER} In NCCL 2.4, separate containers always count as separate hosts, whatever they share: "
             "use one, or upgrade."
         )
     return (
-        f"{ONE_CONTAINER} Or give the containers the same host name or NCCL_HOSTID, and also the same /dev/shm "
-        "(--ipc=host). Both are needed. For P2P, each container must also see all the GPUs."
-    ) + ("" if version else " That needs NCCL 2.5.6 or later.")
-
-
-def _beside(topology: Evidence) -> str:
-    fast = nvlinks(topology)
-    pairs = sum(topology.facts["links"].values())
-    share = "its GPUs" if fast == pairs else f"{fast} of its {pairs} pairs of GPUs"
-    return f" The topology shows NVLink between {share}, which is many times faster"
-
-
-def _sockets(job: Job, topology: Evidence | None) -> Findings:
-    remedy = _container_fix(job)
-    why = why_one_machine(job)
-    if why:
-        switches = job.has("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_P2P_LEVEL")
-        if "NCCL_SHM_DISABLE" in switches:
-            remedy = f"Unset {' and '.join(switches)}."
-        elif job.has("NCCL_HOSTID"):
-            remedy = f"Give all of a machine's ranks the same NCCL_HOSTID, or unset it. {ONE_CONTAINER}"
-        message = f"NCCL sends data through slow TCP sockets, although the ranks are on one machine ({why})."
-        if topology:
-            message += f"{_beside(topology)} and goes unused."
-        proof = "NET/Socket", "address" if "address" in why else "init", "NCCL_HOSTID", *switches
-        yield job.finding("socket-on-one-host", "problem", message, remedy, *proof, topology=topology)
-        return
-    message = (
-        "NCCL sends data through TCP sockets, because it takes the ranks for separate machines. The log cannot show "
-        "whether they are: containers and pods on one machine look the same."
-    )
-    if topology and 0 < job.ranks <= topology.facts["gpus"]:
-        message += f"{_beside(topology)}, and that one machine has room for all {job.ranks} ranks."
-    else:
-        topology = None
-    if job.has("no-ib"):
-        message += " NCCL found no InfiniBand device."
-    switches = job.has("NCCL_IB_DISABLE", "NCCL_NET")
-    network = f"unset {' and '.join(switches)}" if switches else "give the job its devices and libraries"
-    remedy = f"If they are separate and have InfiniBand, RoCE or EFA, {network}. If they are one: {remedy}"
-    proof = "NET/Socket", "no-verbs", "no-ib", *switches
-    yield job.finding(
-        "socket-between-hosts", "problem" if topology else "warning", message, remedy, *proof, topology=topology
-    )
-
-
-def _peer_to_peer(job: Job, topology: Evidence | None) -> Findings:
-    switches = job.has("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL")
-    message = f"{'Some' if job.has('P2P') else 'The'} GPUs of a machine exchange data through host memory, without P2P."
-    unset = f"Unset {' and '.join(switches)}, unless P2P hangs on this machine."
-    if topology and is_all_nvlink(topology):
-        remedy = unset if switches else "Let every rank see all of the machine's GPUs, in one container."
-        yield job.finding(
-            "no-p2p",
-            "problem",
-            f"{message}{_beside(topology)} and goes unused.",
-            remedy,
-            "SHM",
-            *switches,
-            topology=topology,
-        )
-    elif switches:
-        yield job.finding("no-p2p", "warning", message, unset, "SHM", *switches)
-    else:
-        remedy = (
-            "That is normal for GeForce cards, and for GPUs on different CPU sockets. “nvidia-smi topo -m” shows "
-            "whether a faster path exists."
-        )
-        yield job.finding("no-p2p", "info", message, remedy, "SHM")
-
-
-def _gpudirect(job: Job) -> Findings:
-    network = job.has("NET/IB", "NET/plugin")
-    off = job.has("NCCL_NET_GDR_LEVEL") or ([] if job.has("gpudirect-possible") else job.has("gpudirect-off"))
-    remedy = (
-        "Load the nvidia-peermem module, leave NCCL_NET_GDR_LEVEL unset, and use cards on the GPU's own PCIe switch."
-    )
-    if network:
-        message = "Data between machines passes through host memory, without GPUDirect RDMA."
-        yield job.finding("no-gpudirect", "problem" if off else "info", message, remedy, *off, *network)
-    elif off and not job.has("P2P", "SHM", "NET/Socket") and not job.is_one_node:
-        message = "GPUDirect RDMA is off for a network card. The log does not show whether the job uses that card."
-        yield job.finding("no-gpudirect", "warning", message, remedy, *off)
-
-
-def _no_infiniband(job: Job) -> Findings:
-    """Every machine without it says so, which matters only if it was asked for or the log shows nothing else."""
-    asked = job.has("ib-asked")
-    if job.has("NET/IB", "NET/plugin") or job.is_one_node:
-        return
-    if job.has("P2P", "SHM", "NET/Socket") and not (asked and job.has("NET/Socket")):
-        return
-    so = ", so it uses TCP sockets between machines" if job.has("socket-network", "NET/Socket") else ""
-    message = f"NCCL found no InfiniBand device{so}. Within one machine, that does not matter."
-    if asked:
-        message = f"InfiniBand was asked for, but NCCL found no device{so}."
-    remedy = (
-        "Run ibv_devinfo where the job runs. A container needs /dev/infiniband and libibverbs, and NCCL_IB_HCA must "
-        "name ports that are active."
-    )
-    yield job.finding(
-        "no-infiniband", "problem" if asked else "info", message, remedy, *asked, "no-ib", "socket-network"
+        f"{ONE_CONTAINER} Or, from NCCL 2.5.6, give the containers the same host name or NCCL_HOSTID, and also the "
+        "same /dev/shm (--ipc=host). Both are needed. For P2P, each container must also see all the GPUs."
     )
 
 
@@ -133,11 +231,10 @@ def _ranks(ranks: Iterable[str]) -> str:
     return f"{'ranks' if len(known) > 1 else 'rank'} {listed(known, 8)}" if known else "a rank"
 
 
-def _timeout(job: Job) -> Findings:
-    timeouts = job.detail("timeouts")
+def _timeout(job: NcclJob) -> Finding:
     waiting = defaultdict(list)
     limit = ""
-    for rank, number, kind, size, limit_ms in timeouts:
+    for rank, (number, kind, size, limit_ms) in reversed(job.timeouts.items()):
         sized = size and f" of {plural(int(size), 'element')}"
         numbered = number and f", number {number},"
         waiting[f"{kind.strip('_') or 'one'}{sized}{numbered}"].append(rank)
@@ -150,72 +247,65 @@ def _timeout(job: Job) -> Findings:
         message += " The ranks wait in different collectives, so they may have taken different paths through the code."
         remedy = f"TORCH_DISTRIBUTED_DEBUG=DETAIL names the first mismatch. {remedy}"
     elif ", number 1," in message:
-        links = job.has("P2P", "SHM", "NET/Socket", "NET/IB", "NET/plugin")
-        over = f" over {' and '.join(links)}," if links else ""
+        links = job.has(NO_NETWORK, NETWORK)
+        over = " and ".join(links) or "a link that the log does not show"
         message += (
-            f" It is the very first of its group,{over} so either the link does not work, or a rank never got there."
+            f" It is the very first of its group, over {over}. Either the link does not work, or a rank "
+            "never got there."
         )
         remedy = (
             "Check that every rank gets there, and then try NCCL_P2P_DISABLE=1. If that helps, P2P is broken: "
             "check PCIe ACS and the IOMMU. Between machines, check NCCL_SOCKET_IFNAME and the firewall."
         )
-    named = {each[0] for each in timeouts}
-    silent = set(map(str, range(min(job.ranks, 10**5)))) - named
-    if silent and all(named):
+    silent = set(map(str, range(min(job.ranks, 10**5)))) - job.timeouts.keys()
+    if silent and all(job.timeouts):
         message += f" The log has no timeout of {_ranks(silent)}, so look there first."
-    yield job.finding("collective-timeout", "problem", message, remedy, "timeout", "P2P" if links else "")
+    return Finding("collective-timeout", "problem", message, remedy, quotes=job.cite("timeout", *links))
 
 
-def _failures(job: Job) -> Findings:
-    full = job.has("shm-full", "shm-not-extended")
-    refused = job.has("duplicate-gpu", "same-gpu")
-    if full:
-        remedy = "Enlarge it: --shm-size=1g or --ipc=host in Docker, a memory emptyDir at /dev/shm in Kubernetes."
-        yield job.finding("shm-too-small", "problem", "NCCL ran out of room in /dev/shm.", remedy, full[0])
-    elif job.has("shm-error"):
-        message = "NCCL could not create a shared-memory segment. The log does not say why."
-        remedy = "Check “df -h /dev/shm” and “ulimit -l” in the container. NCCL_SHM_DISABLE=1 avoids it, but is slower."
-        yield job.finding("shm-error", "problem", message, remedy, "warning", "shm-error")
-    elif job.has("warning") and not refused:
-        message = "NCCL gave a warning that scalelab has no explanation for."
-        yield job.finding("nccl-warning", "warning", message, "Look up its text in NCCL's issues.", "warning")
-    remedy = "Call torch.cuda.set_device(LOCAL_RANK) before anything else, and start one rank for each visible GPU."
-    if refused:
-        yield job.finding(
-            "ranks-share-gpu", "problem", "Several ranks use the same GPU, which NCCL refuses.", remedy, *refused
-        )
-    elif shares_a_card(job):
-        yield job.finding(
-            "ranks-share-gpu", "warning", "Several ranks use the same GPU, so they take turns on it.", remedy, "init"
-        )
+def _findings(job: NcclJob, topology: Evidence | None) -> Findings:
+    why = why_one_machine(job)
     versions = sorted(set(job.detail("versions")))
-    if len(versions) > 1:
-        message = f"The log shows several versions of NCCL: {listed(versions, 5)}."
-        yield job.finding("mixed-versions", "warning", message, "If it is one job, give all ranks the same version.")
+    network_off = " and ".join(job.has("NCCL_IB_DISABLE|NCCL_NET"))
+    inferred = {
+        "one node": job.is_one_node,
+        "one rank": job.ranks == 1,
+        "shared gpu": shares_a_gpu(job),
+        "several versions": versions[1:],
+        "all nvlink": topology and is_all_nvlink(topology),
+        "fits the topology": topology and 0 < job.ranks <= topology.facts["gpus"],
+        "a problem": job.timeouts,
+    }
+    job.topics |= {topic: () for topic, holds in inferred.items() if holds}
+    if why:
+        job.topics["one machine"] = job.cite("address" if "address" in why else "init")
+    if topology:
+        job.topics["nvlink"] = topology.cite("0")
+    if job.has("gpudirect-possible"):
+        job.topics.pop("gpudirect-off", None)
+    words = {
+        "why": why,
+        "nvlink": NVLINK_UNUSED if topology else "",
+        "container_fix": _container_fix(min(versions, default="")),
+        "network": f"unset {network_off}" if network_off else "give the job its devices and libraries",
+        "switches": " and ".join(job.has(P2P_OFF, "NCCL_SHM_DISABLE")),
+        "versions": listed(versions, 5),
+        "fast": " and ".join(job.has(FAST)),
+        "file": job.logs[0].name,
+        "nvls": " NVLink SHARP (NVLS) is connected, which has none." if job.has("nvls") else "",
+    }
+    if job.timeouts:
+        yield _timeout(job)
+    for name, rules in RULES.items():
+        for severity, needs, message, remedy, unless, also in rules:
+            if all(map(job.has, needs)) and not job.has(unless):
+                yield Finding(
+                    name, severity, message.format_map(words), remedy.format_map(words), quotes=job.cite(*needs, also)
+                )
+                job.topics[f"a {severity}"] = ()
+                break
 
 
 def findings(logs: Parts, topology: Evidence | None) -> Findings:
     for job in jobs(logs):
-        found = list(_timeout(job)) if job.detail("timeouts") else []
-        if job.has("NET/Socket"):
-            found += _sockets(job, topology)
-        found += _failures(job)
-        if job.has("SHM"):
-            found += _peer_to_peer(job, topology)
-        if not job.has("gpudirect"):
-            found += _gpudirect(job)
-        if job.has("no-ib"):
-            found += _no_infiniband(job)
-        yield from found
-        severities = {finding.severity for finding in found}
-        fast = job.has("P2P", "NET/IB", "NET/plugin")
-        if fast:
-            if severities <= {"info"}:
-                message = f"NCCL uses fast links ({' and '.join(fast)}). No connection in the log is a TCP socket."
-                yield job.finding("fast-transport", "info", message, "", *fast, "nvls")
-        elif job.ranks == 1:
-            yield job.finding("one-rank", "info", "The job has one rank, so NCCL carries nothing.", "", "init")
-        elif not job.has("SHM", "NET/Socket") and "problem" not in severities:
-            message = f"We cannot tell what carries the data: {job.logs[0].name} has no “via” line."
-            message += " NVLink SHARP (NVLS) is connected, which has none." if job.has("nvls") else ""
-            yield job.finding("cannot-tell", "info", message, SHOW_IT, "nvls" if job.has("nvls") else "any")
+        yield from _findings(job, topology)

@@ -32,35 +32,36 @@ SIGNS = {
 FAILURES = {"shm-full", "shm-not-extended", "shm-error", "duplicate-gpu", "same-gpu", "warning", "timeout"}
 VERSION = r"NCCL version (\d+\.\d+\.\d+)(?=[+\s,-]|$)"
 SIZE = r"anks[ =](?<=n[rR]anks.)(\d{1,7})(?= cudaDev| total|\]| nNodes (\d{1,7}) localRanks)"
-SETTING = (
-    r"NCCL_(?:(?:P2P|SHM|IB)_DISABLE(?= set by environment to 1)|(?:P2P|NET_GDR)_LEVEL(?= set by environment to [L0])"
-    r"|NET(?= set by environment to Socket)|HOSTID(?= set))"
-)
-# Likewise, the lines of which many are kept.
+SWITCHES = {
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_LEVEL": "[L0]",
+    "NCCL_NET_GDR_LEVEL": "[L0]",
+    "NCCL_NET": "Socket",
+    "NCCL_HOSTID": "",
+}
+SIGNS |= {name: (" set by environment", f"{name} set by environment to {value}") for name, value in SWITCHES.items()}
+# Likewise, the lines of which many are kept, each as its writer's host and process, and then the pattern's groups.
 ROWS = {
     "init": (
         " - Init",
-        r" rank (\d{1,7}) nranks (\d{1,7}) cudaDev \d+(?: nvmlDev (\d+))?(?: busId (\w+))?(?: commId (\w+))? - Init",
+        r" rank (\d{1,7}) nranks (\d{1,7}) cudaDev \d+(?: nvmlDev \d+(?= busId))?(?: (?:busId|nvmlDev) (\w+))?"
+        r"(?: commId (\w+))? - Init",
     ),
     "address": ("Bootstrap", r"Bootstrap ?: Using (?:\[0\])?[\w.@-]{1,40}:([\w.:]{3,45})[<%]"),
-    "NET/Socket": ("via NET/Socket", r" \[(send|receive)\] via NET/Socket"),
-    "timeout": (
+    "socket": ("via NET/Socket", r": (\d+(?:\[\w+\])? -> \d+(?:\[\w+\])?) \[(send|receive)\] via NET/Socket"),
+    "watchdog": (
         "Watchdog caught",
-        r"(?:\[rank(\d{1,7})\][^\n]{0,200}?)?(?:Rank (\d{1,7})\]\s+)?Watchdog caught collective operation timeout:?\s*"
+        r"(?:(?:\[rank|Rank )(\d{1,7})\][^\n]{0,200}?)?Watchdog caught collective operation timeout:?\s*"
         r"(?:WorkNCCL\((?:SeqNum=(\d{1,18}),?\s*)?(?:OpType=(\w{1,40}))?(?:,\s*NumelIn=(\d{1,18}))?"
         r"(?:[^(]{0,200}\(ms\)=(\d{1,12}))?)?",
     ),
 }
-# What stands before those: the host, process and device that wrote the line, and a connection's two ends.
-BEFORE = re.compile(
-    r"(?:.*(?<![\w.-])([\w.-]++):(\d+):\d+ \[(\d+)\] (?=NCCL (?!.*NCCL )))?"
-    r"(?:.*?(\d+(?:\[\w+\])? -> \d+(?:\[\w+\])?)$)?"
-)
+DETAILS = {"inits": "init", "addresses": "address", "sockets": "socket", "timeouts": "watchdog"}
+# What stands before a match: the host and process that wrote the line, and the start of NCCL's own message.
+BEFORE = re.compile(r"(?:.*(?<![\w.-])([\w.-]++):(\d+):\d+ \[\d+\] (?=NCCL (?!.*NCCL )))?(?:.*(NCCL .*))?")
 MOST_ROWS = 60_000  # of each kind; enough for thousands of ranks
-
-
-def _before(text: str, at: int) -> str:
-    return text[max(0, at - 200) : at].rpartition("\n")[2]
 
 
 class NcclLog:
@@ -70,32 +71,25 @@ class NcclLog:
         self.sizes: set[tuple[str, str]] = set()
         self.rows: dict[str, list[Any]] = defaultdict(list)
 
-    def _quote(self, topic: str, line: int, text: str, at: int) -> None:
-        """From where NCCL's own message starts."""
-        if topic not in self.quotes:
-            own = "" if topic == "timeout" else re.sub(r"^.*(?=NCCL )", "", _before(text, at + 5))[:-5]
-            message = own + text[at : at + 400].partition("\n")[0]
-            self.quotes[topic] = quoted(line + text.count("\n", 0, at), message)
-
-    def feed(self, line: int, text: str) -> None:
+    def feed(self, first: int, text: str) -> None:
         if not any(sign in text for sign in ("NCCL", "nccl", " via ", "Watchdog")):
             return
-        for topic, (plain, pattern) in SIGNS.items():
-            if topic not in self.quotes and plain in text and (sign := re.search(pattern, text)):
-                self._quote(topic, line, text, sign.start())
         self.versions |= dict.fromkeys(re.findall(VERSION, text))
         self.sizes.update(re.findall(SIZE, text))
-        for found in re.finditer(SETTING, text) if " set by environment" in text else []:
-            self._quote(found[0], line, text, found.start())
-        for topic, (plain, pattern) in ROWS.items():
+        for topic, (plain, pattern) in (SIGNS | ROWS).items():
             rows = self.rows[topic]
-            for found in islice(re.finditer(pattern, text) if plain in text else [], MOST_ROWS - len(rows)):
-                before: Any = BEFORE.match(_before(text, found.start()))
-                rows.append(before.groups("") + found.groups(""))
-                self._quote(topic, line, text, found.start())
+            room = (MOST_ROWS if topic in ROWS else 1) - len(rows)
+            for match in islice(re.finditer(pattern, text), room if room and plain in text else 0):
+                at = match.start()
+                before: Any = BEFORE.match(text[max(0, at - 200) : at].rpartition("\n")[2])
+                host, process, message = before.groups("")
+                if not rows:
+                    message += text[at : at + 400].partition("\n")[0]
+                    self.quotes[topic] = quoted(first + text.count("\n", 0, at), message)
+                rows.append((host, process, *match.groups("")))
 
     def result(self) -> Parts:
-        used = sorted(TRANSPORTS.keys() & self.quotes.keys())
+        used = sorted(TRANSPORTS.keys() & self.quotes)
         if not used and not self.quotes.keys() & {"any", "no-ib", *FAILURES}:
             return []
         facts = {
@@ -103,19 +97,9 @@ class NcclLog:
             "ranks": max((int(size) for size, _ in self.sizes), default=None),  # of the largest communicator
             "transports": used,
             "nodes": max((int(nodes) for _, nodes in self.sizes if nodes), default=None),  # as NCCL believes
-            "nvls": True if "nvls" in self.quotes else None,
-            "gpudirect": "gpudirect" in self.quotes if {"NET/IB", "NET/plugin"} & set(used) else None,
+            "nvls": "nvls" in self.quotes or None,
+            "gpudirect": "gpudirect" in self.quotes if self.quotes.keys() & {"NET/IB", "NET/plugin"} else None,
         }
-        inits = {
-            (host, process, rank, size, bus or nvml, communicator)
-            for host, process, _, _, rank, size, nvml, bus, communicator in self.rows["init"]
-        }
-        timeouts = {row[4] or row[5]: row[6:] for row in reversed(self.rows["timeout"])}  # each rank's first
-        details = {
-            "versions": list(self.versions),
-            "inits": sorted(inits),
-            "addresses": [(host, address) for host, *_, address in self.rows["address"]],
-            "sockets": sorted({row for row in self.rows["NET/Socket"] if row[3]}),
-            "timeouts": [(rank, *work) for rank, work in reversed(timeouts.items())],
-        }
+        details = {name: self.rows[topic] for name, topic in DETAILS.items()}
+        details["versions"] = list(self.versions)
         return [Evidence(kind="nccl-log", facts=facts, quotes=self.quotes, details=details)]

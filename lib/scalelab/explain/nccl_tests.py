@@ -1,7 +1,11 @@
 """Finds the table of an nccl-tests run in a log."""
 
+import re
+
 from scalelab.explain.record import Evidence, Parts, quoted
 from scalelab.links.nccl_tests import ROW_START, Parser
+
+ONLY_NCCLS = re.compile(r" ?(?:[^\s#]++ )*?NCCL ")  # a line without a piece of a table before NCCL's message
 
 
 class NcclTests:
@@ -12,9 +16,8 @@ class NcclTests:
     def feed(self, first: int, text: str) -> None:
         self.seen = self.seen or "busbw" in text or bool(first == 1 and ROW_START.search(text[: 2**16]))
         for number, line in enumerate(text.split("\n") if self.seen else [], first):
-            own, is_nccls, _ = line.partition(" NCCL ")
-            if not is_nccls or "  " in own or "#" in own or "\t" in own:
-                self.parser.feed(number, own)
+            if not ONLY_NCCLS.match(line):
+                self.parser.feed(number, line)
 
     def result(self) -> Parts:
         tests = self.parser.tests()

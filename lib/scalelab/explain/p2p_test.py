@@ -2,56 +2,47 @@
 
 import re
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from scalelab.explain.record import Evidence, Findings, quoted
+from scalelab.explain.files import Unreadable
+from scalelab.explain.record import Evidence, Findings, Parts, quoted
 from scalelab.results.words import number
 
 MATRIX = (
-    r"((?:Uni|Bi)directional P2P=(?:Dis|En))abled Bandwidth[^\n]*\s+D\\+D([ \t\d]+)\n"
-    r"((?:\s*\d+(?:[ \t]+\d+\.\d+)+[ \t]*(?:\n|$))+)"
+    r"(?P<title>directional P2P=(?P<switch>Dis|En)abled Bandwidth.*)\s+D\\+D(?P<gpus>[ \t\d]+)\n"
+    r"(?P<rows>(?:\s*\d+(?:[ \t]+\d+\.\d+)+[ \t]*(?:\n|$))+)"
 )
+FACTS = {"En": "p2p_gb_s", "Dis": "no_p2p_gb_s"}
 SLOWER = 0.8
-FASTER = 1.15
-Matrices = dict[str, re.Match[str]]  # by their titles
 
 
-def read(text: str) -> Iterator[Evidence]:
-    """A run is its matrices up to the first that comes again."""
-    runs: list[Matrices] = [{}]
-    for each in re.finditer(MATRIX, text):
-        if each[1] in runs[-1]:
-            runs.append({})
-        runs[-1][each[1]] = each
-    for run in filter(None, runs):
-        yield from _run(run)
+def read(text: str) -> Parts:
+    """A test is its matrices up to the first that comes again. Copies one way are taken before those both ways."""
+    way = "Uni" if "Unidirectional P2P=" in text else "Bi"
+    tests: Parts = []
+    for matrix in re.finditer(way + MATRIX, text):
+        fact = FACTS[matrix["switch"]]
+        above = text[: matrix.start()]
+        line = above.count("\n") + 1
+        gpus = len(matrix["gpus"].split())
+        rates = list(map(float, re.findall(r"\d+\.\d+", matrix["rows"])))
+        if len(rates) != gpus**2:
+            raise Unreadable(f"The matrix on line {line} is cut short or damaged.")
+        del rates[:: gpus + 1]  # the diagonal
+        if not tests or fact in tests[-1].details:
+            facts = {"gpus": gpus, "both_ways": way == "Bi", "pairs_without_p2p": _pairs_without_p2p(above)}
+            tests.append(Evidence(kind="p2p-test", facts=dict.fromkeys(FACTS.values()) | facts))
+        tests[-1].facts[fact] = statistics.median(rates) if rates else None
+        tests[-1].details[fact] = rates
+        tests[-1].quotes[fact] = quoted(line, way + matrix["title"])
+    return tests
 
 
-def _run(run: Matrices) -> Iterator[Evidence]:
-    names = "".join(run)
-    way = "Bi" if names.count("Bi") > names.count("Uni") else "Uni"
-    first = next(iter(run.values()))
-    above = first.string[: first.start()].rpartition("directional P2P=")[2]
-    zeros = len(re.findall(r"\d[ \t]+(?=0\b)", above.partition("Connectivity Matrix")[2]))
-    refused = max(above.count("CANNOT Access Peer"), zeros) // 2
-    facts = {"p2p_gb_s": None, "no_p2p_gb_s": None, "both_ways": way == "Bi", "pairs_without_p2p": refused}
-    evidence = Evidence(kind="p2p-test", facts=facts)
-    for switch, name in (("En", "p2p_gb_s"), ("Dis", "no_p2p_gb_s")):
-        found = run.get(f"{way}directional P2P={switch}")
-        if found:
-            line = found.string.count("\n", 0, found.start()) + 1
-            gpus = len(found[2].split())
-            cells = re.findall(r"\d+\.\d+", found[3])
-            if len(cells) != gpus**2:
-                yield Evidence(kind="unknown", error=f"The matrix on line {line} is cut short or damaged.")
-                continue
-            del cells[:: gpus + 1]  # the diagonal
-            rates = list(map(float, cells))
-            evidence.facts |= {"gpus": gpus, name: statistics.median(rates) if rates else None}
-            evidence.details[name] = rates
-            evidence.quotes[name] = quoted(line, found[0].partition("\n")[0])
-    if evidence.quotes:
-        yield evidence
+def _pairs_without_p2p(above: str) -> int:
+    """By the lines that say so, or by the zeros of the connectivity matrix."""
+    own = above.rpartition("directional P2P=")[2]
+    zeros = re.findall(r"\d[ \t]+(?=0\b)", own.partition("Connectivity Matrix")[2])
+    return max(own.count("CANNOT Access Peer"), len(zeros)) // 2
 
 
 def _span(rates: Sequence[float]) -> str:
@@ -64,6 +55,7 @@ def findings(evidence: Evidence) -> Findings:
     staged = evidence.details.get("no_p2p_gb_s", [])
     pairs = list(zip(direct, staged, strict=False))
     slow = [(with_it, without) for with_it, without in pairs if with_it < SLOWER * without]
+    refused = evidence.facts["pairs_without_p2p"]
     name = "link-speed"
     remedy = ""
     if not direct + staged:
@@ -72,18 +64,18 @@ def findings(evidence: Evidence) -> Findings:
         message = f"Copies between GPUs run at {_span(direct + staged)} {'with' if direct else 'without'} P2P."
     elif slow:
         own, usual = map(_span, zip(*slow, strict=True))
-        some = f", for {len(slow)} of {len(pairs)} ways between GPUs" if slow != pairs else ""
         name = "slow-p2p"
-        message = f"Copies are slower with P2P ({own}) than without ({usual}){some}."
+        message = (
+            f"Copies are slower with P2P ({own}) than without ({usual}), for {len(slow)} of {len(pairs)} ways "
+            "between GPUs."
+        )
         remedy = "Time the job with NCCL_P2P_DISABLE=1. PCIe ACS and the IOMMU are the usual causes, so check those."
-    elif refused := evidence.facts["pairs_without_p2p"]:
+    elif refused:
         name = "no-p2p"
         message = f"{refused} of {len(pairs) // 2} pairs of GPUs have no P2P. Copies run at {_span(direct)}."
         remedy = "That is normal for GeForce cards, and across CPU sockets. NCCL then copies through host memory."
-    elif statistics.median(direct) > FASTER * statistics.median(staged):
-        message = f"Copies are faster with P2P ({_span(direct)}) than without ({_span(staged)})."
     else:
-        message = f"Copies are about as fast with P2P ({_span(direct)}) as without ({_span(staged)})."
+        message = f"Copies run at {_span(direct)} with P2P, and at {_span(staged)} without."
     if evidence.facts["both_ways"]:
         message += " That counts both directions at once."
     yield evidence.finding(name, "problem" if slow else "info", message, remedy, *evidence.quotes)

@@ -2,14 +2,14 @@
 
 import re
 
-from scalelab.explain.cells import CARD
+from scalelab.explain.cells import GPU_TYPE
 from scalelab.explain.record import Evidence, quoted
 from scalelab.explain.units import SPEED, TIME
 from scalelab.results.findings import Finding
 
 # These only choose what is quoted.
 A_TIME = rf"(?:\d ?{TIME}|\d:\d\d|\b(?:an|one|two|three|four|five|ten|half) (?:hour|minute|second)s?)\b"
-A_RUN = rf"gpu|\bcards?\b|\bnodes?\b|\bepochs?\b|\bsteps?\b|\biter|\bbatch|\bprocess(?:es)?\b|{CARD}"
+A_RUN = rf"gpu|\bcards?\b|\bnodes?\b|\bepochs?\b|\bsteps?\b|\biter|\bbatch|\bprocess(?:es)?\b|{GPU_TYPE}"
 TIMING = (
     rf"(?i)\d ?k? ?{SPEED}|{SPEED}\W{{0,3}}\d|^(?=.*{A_TIME})(?=.*(?:{A_RUN}))(?!.*(?:nccl|error|%.*%|\d\d:\d\d:\d\d))"
     r"|^(?=.*(?:throughput|rates?|numbers|figures|/s\b).*\b(?:per|each) (?:gpu|device|card|node))"
@@ -26,8 +26,9 @@ FORM = (
 
 def note(post: Evidence, number: int, text: str) -> None:
     """Of a line that was not read."""
-    if len(post.quotes) < MOST_QUOTES and (found := re.search(TIMING, text[:2000])):
-        start = found.start() - 100
+    timing = len(post.quotes) < MOST_QUOTES and re.search(TIMING, text[:2000])
+    if timing:
+        start = timing.start() - 100
         post.quotes[str(number)] = quoted(number, f"…{text[start:]}" if start > 0 else text)
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from scalelab.explain.record import Evidence, Findings, quoted
-from scalelab.results.words import times
 
 SEVERAL = r"(?:\d+|two|three|four|five|six|eight|ten|several|many|multiple|more)"
 ONE_GPU = r"(?:one|a single|a|the same|1|single) (?:\w+ )?(?:gpu|card|[ahv]\d00)"
 OF_SPEED = r"slow|fast|help|speed|longer|quick|\btakes?\b|\btook\b|the time|throughput|scal(?:e|ing)|utili[sz]"
-OPENING_LINES, MOST_LINES = 10, 40  # of prose
+OPENING_LINES = 10  # of prose
+MOST_LINES = 40
 OF_GPUS = r"(?i)gpu|\bcards?\b|\bmps\b|\bddp\b|[ahv]\d00|\d0[6-9]0"
 # No sign of a program's output, five plain words, and one that sentences have.
 PROSE = (
@@ -89,13 +89,6 @@ def findings(evidence: Evidence) -> Findings:
     message = (
         f"This reads like the question of the {study} study, whose usual answer may not be yours. {question.answer}"
     )
-    ratio = evidence.facts.get("time_ratio")
-    if ratio:  # in stored explanations
-        count = evidence.facts["processes"]
-        message = (
-            f"{count} processes took {times(ratio)} as long as one, so the GPU trained {times(count / ratio)} as fast. "
-            f"{message}"
-        )
     remedy = (
         f"“scalelab report {study}” shows it by experiment. To settle your own case, run “scalelab diagnose” on the "
         f"script, or add {question.wanted}."

@@ -1,6 +1,5 @@
 """Recognises what a file holds by its content, and hands each part to its reader."""
 
-import io
 import re
 import unicodedata
 from itertools import chain
@@ -11,7 +10,7 @@ from scalelab.explain.files import Unreadable
 from scalelab.explain.gpu_log import GpuLog
 from scalelab.explain.nccl_log import FAILURES, NcclLog
 from scalelab.explain.nccl_tests import NcclTests
-from scalelab.explain.record import Evidence, Parts, attempt
+from scalelab.explain.record import Parts, attempt
 from scalelab.explain.screen import Screens
 from scalelab.explain.topology import Topologies
 from scalelab.explain.training_log import TrainingLog
@@ -26,79 +25,69 @@ NEAR_MISSES = {
     "timing table of at most 1 MiB with a column of GPU counts. For a start, two lines such as "
     "“1 GPU: 0.6 s per step, batch 128” will do.",
 }
+# What is not read at all, by how it begins. Ranks that share a log file leave runs of zeros in it.
+REFUSALS = {
+    r'\s*\{\s*"format":\s*\d+,\s*"scalelab"': (
+        "It is one of scalelab's own results. “scalelab report --from” shows those."
+    ),
+    r"\s*\Z": "It is empty, or begins with megabytes of blanks.",
+    r"(?s)(?:[^\0]{0,1000}\0){9}(?!.*NCCL)": (
+        "It is a binary file, or UTF-16 without a byte-order mark. Save text as UTF-8."
+    ),
+}
 MOST_TABLE_BYTES = 2**20
 
 
 def read_file(path: str, column: str | None = None) -> Parts:
     """What a file holds, its main content first: a job's log may hold a topology and an nccl-tests table too."""
-    try:
-        with files.opened(path) as stream:
-            return _read(stream, path, column)
-    except Unreadable as reason:
-        return [Evidence(kind="unknown", error=str(reason))]
+    return attempt(_read, path, column)
 
 
-def _read(stream: io.BufferedReader, name: str, column: str | None) -> Parts:
-    head = stream.peek()
-    encoding = files.encoding_of(head)
-    start = head.decode(encoding, "replace").removeprefix("\ufeff")
-    if trace.recognises(start):
-        return [trace_summary.summarise(trace.decode(_whole(stream, encoding)))]
-    if re.match(r'\s*\{\s*"format":\s*\d+,\s*"scalelab"', start):
-        raise Unreadable("It is one of scalelab's own results. “scalelab report --from” shows those.")
-    if not start.strip():
-        raise Unreadable("It is empty, or begins with megabytes of blanks.")
-    if start[:4096].count("\0") > 8 and "NCCL" not in start:  # ranks that share a log file leave runs of zeros in it
-        raise Unreadable("It is a binary file, and not text.")
-    chunks = files.text_chunks(stream, encoding)
-    _, text = next(chunks)
-    is_whole = len(head) < min(files.CHUNK_BYTES, MOST_TABLE_BYTES)
-    if is_whole:  # a post may quote its evidence
-        text = re.sub(r"(?m)^(?:> ?)+", "", unicodedata.normalize("NFKC", text))
-    found_tables, rest = tables.find(text) if is_whole else ([], text)
-    timed = attempt(timings.read, found_tables, column)
+def _read(path: str, column: str | None) -> Parts:
+    with files.opened(path) as stream:
+        head = stream.peek()
+        encoding = files.encoding_of(head)
+        start = head.decode(encoding, "replace").removeprefix("\ufeff")
+        if re.match(trace.START, start):
+            return [trace_summary.summarise(trace.read(stream, encoding))]
+        for sign, reason in REFUSALS.items():
+            if re.match(sign, start):
+                raise Unreadable(reason)
+        chunks = files.text_chunks(stream, encoding)
+        _, text = next(chunks)
+        timing_tables: list[tables.Table] = []
+        rest = text
+        if len(head) < min(files.CHUNK_BYTES, MOST_TABLE_BYTES):
+            text = re.sub(r"(?m)^(?:> ?)+", "", unicodedata.normalize("NFKC", text))  # a post may quote its evidence
+            timing_tables, rest = tables.find(text)
+        timed = list(timings.read(timing_tables, column))
 
-    readers: list[Any] = [NcclLog(), NcclTests(), Topologies(), GpuLog(), Screens()]
-    training = TrainingLog()
-    for line, chunk in chain([(1, text)], chunks):
-        for reader in readers:
-            reader.feed(line, chunk)
-        training.feed(line, rest if timed and line == 1 else chunk)
-    found = [each for reader in readers for each in attempt(reader.result)]
-    found += [*p2p_test.read(text), *profile_table.read(text), *timed, *attempt(runs.evidence, training, name)]
-    found = [*_without_passing_mentions(found), *questions.read(text)]
-    found.sort(key=lambda each: each.kind == "unknown")
+        readers: list[Any] = [NcclLog(), NcclTests(), Topologies(), GpuLog(), Screens()]
+        training = TrainingLog()
+        for line, chunk in chain([(1, text)], chunks):
+            for reader in readers:
+                reader.feed(line, chunk)
+            training.feed(line, rest if timed and line == 1 else chunk)
+    parts = [part for reader in readers for part in attempt(reader.result)]
+    parts += [*attempt(p2p_test.read, text), *profile_table.read(text), *timed, *attempt(runs.read, training, path)]
+    parts = [*_without_passing_mentions(parts), *questions.read(text)]
+    parts.sort(key=lambda part: part.kind == "unknown")
     if training.post.quotes:
-        found.append(training.post)
-    if not found:
-        raise Unreadable(_why_nothing(start, found_tables))
-    return found
+        parts.append(training.post)
+    if parts:
+        return parts
+    if timing_tables:
+        raise Unreadable(
+            f"It looks like a timing table. Line {timing_tables[0].header.line} names no step time, it/s, samples/s "
+            "or epoch time. Use a header such as seconds_per_step."
+        )
+    raise Unreadable(next(reason for sign, reason in NEAR_MISSES.items() if re.search(sign, start)))
 
 
-def _without_passing_mentions(found: Parts) -> Parts:
+def _without_passing_mentions(parts: Parts) -> Parts:
     """A line or two of NCCL's come with every run of nccl-tests, and a table's caption may name its version."""
-    if len(found) < 2 or found[0].kind != "nccl-log" or found[0].facts["transports"]:
-        return found
-    log, *others = found
+    if len(parts) < 2 or parts[0].kind != "nccl-log" or parts[0].facts["transports"]:
+        return parts
+    log, *others = parts
     says_more = log.quotes.keys() - {"any"} and others[0].kind != "nccl-tests"
     return [*others, log] if log.quotes.keys() & FAILURES or says_more else others
-
-
-def _why_nothing(start: str, found: list[tables.Table]) -> str:
-    if found:
-        return (
-            f"It looks like a timing table. Line {found[0].header.line} names no step time, it/s, samples/s or epoch "
-            "time. Use a header such as seconds_per_step."
-        )
-    return next(reason for sign, reason in NEAR_MISSES.items() if re.search(sign, start))
-
-
-def _whole(stream: io.BufferedReader, encoding: str) -> bytes | bytearray:
-    data = bytearray(stream.read(3).removeprefix(b"\xef\xbb\xbf"))
-    while chunk := stream.read(files.CHUNK_BYTES):
-        data += chunk
-        if len(data) > trace.MOST_BYTES:
-            raise Unreadable(
-                f"It is a trace of more than the limit of {trace.MOST_BYTES >> 30} GiB. Profile fewer steps."
-            )
-    return data.decode(encoding, "replace").encode() if encoding.startswith(("utf-16", "utf-32")) else data

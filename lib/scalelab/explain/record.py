@@ -87,20 +87,13 @@ class Evidence(Record):
     def finding(self, name: str, severity: Severity, message: str, remedy: str, *topics: str) -> Finding:
         return Finding(name, severity, message, remedy, quotes=self.cite(*topics))
 
-    def runs(self, which: str = "runs") -> list[LoggedRun]:
-        """A training log's own, or those that it was "compared" with."""
-        return [LoggedRun.model_validate(run) for run in self.details.get(which, [])]
-
     def series(self) -> list[Series]:
         return [Series.model_validate(each) for each in self.facts.get("series", [])]
 
     @property
     def line(self) -> int | None:
         """The first that it quotes."""
-        lines = list(self.quotes.values())
-        for run in self.runs():
-            lines += [*run.lines, *(timing.line for timing in run.timings.values())]
-        return min(lines)[0] if lines else None
+        return min(self.quotes.values())[0] if self.quotes else None
 
 
 Parts = list[Evidence]  # of one file or several

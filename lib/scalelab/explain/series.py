@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from scalelab.answers.harmless import printable
 from scalelab.explain import headers
-from scalelab.explain.cells import card
+from scalelab.explain.cells import gpu_type
 from scalelab.explain.files import Unreadable
 from scalelab.explain.record import Curve, Facts, Labels, Numbers, Series
 
@@ -18,7 +18,7 @@ A_WORD = re.compile(r"\D{3,}")
 NOISE = 1.3  # repeats of one run differ less
 
 
-class Run(NamedTuple):
+class TimedRun(NamedTuple):
     source: Any  # its line, or its id
     workers: int
     per_s: float  # of whatever was measured
@@ -26,11 +26,15 @@ class Run(NamedTuple):
     labels: Labels
 
     @property
+    def accumulation(self) -> float:
+        return self.numbers.get("accumulation", 1)
+
+    @property
     def replicas(self) -> float:
         return 1 if "shared" in self.numbers else max(1, self.workers / self.numbers.get("sharing", 1))
 
 
-Runs = list[Run]
+Runs = list[TimedRun]
 
 
 def _counts(runs: Runs) -> set[int]:
@@ -69,32 +73,18 @@ def _by_name(runs: Runs, keys: list[str]) -> dict[str, Runs]:
         name = ""
         for key in keys:
             cell = run.labels[key]
-            part = f"{key} {cell}" if re.fullmatch(r"[\d.,]+", cell) and not card(cell) else cell
+            part = f"{key} {cell}" if re.fullmatch(r"[\d.,]+", cell) and not gpu_type(cell) else cell
             if part.lower() not in name.lower():
                 name += f", {part}"
         named[printable(name[2:], 80)].append(run)
     return named
 
 
-def _by_turn(name: str, runs: Runs) -> dict[str, Runs]:
-    """Runs that nothing tells apart but their speed are several series, if the counts come round in the same order."""
-    by_count = _by_count(runs)
-    rates = [[run.per_s for run in each] for each in by_count]
-    if all(max(each) < NOISE * min(each) for each in rates):
-        return {name: list(chain(*by_count))}
-    counts = [run.workers for run in runs]
-    if counts != counts[: len(rates)] * len(rates[0]):
-        raise Unreadable(
-            "Runs on the same number of GPUs differ, and nothing says which go together. Give each a name."
-        )
-    return {f"{name}, run {at}".lstrip(", "): list(turn) for at, turn in enumerate(zip(*by_count, strict=True), 1)}
-
-
-def find(runs: Runs, quantity: str, **more: Any) -> list[Series]:
-    """Runs of different models or cards are never in one series. `more` gives further fields of each."""
+def find(runs: Runs, quantity: str, **more: Any) -> dict[str, Series]:
+    """By name. Runs of different models or GPUs are never in one series. `more` gives further fields of each."""
     identities = [header for header in runs[0].labels if _is_identity(header, runs)]
     keys = [header for header in runs[0].labels if header in identities or _tells_apart(header, runs)]
-    found: dict[str, Runs] = {}
+    series = {}
     for alike in _by_name(runs, identities).values():
         named = _by_name(alike, keys)
         fewest = _by_count(alike)[0]
@@ -102,24 +92,23 @@ def find(runs: Runs, quantity: str, **more: Any) -> list[Series]:
         # A baseline that stands alone, or has no name, serves every series.
         baseline = fewest if not others and (not first or named[first] == fewest) else []
         for name, own in named.items():
-            whole = own if name == first else baseline + own
-            if len(_counts(whole)) > 1:
-                found |= _by_turn(name, whole)
-    if not found:
+            by_count = _by_count(own if name == first else baseline + own)
+            if by_count[1:]:
+                series[name] = _describe(by_count, quantity, name=name, **more)
+    if not series:
         differ = " and ".join(f"“{name}”" for name in list(filter(None, _by_name(runs, keys)))[:4])
         raise Unreadable(f"It shows no scaling, because its runs differ in more than the worker count: {differ}.")
-    return [_describe(own, quantity, more | {"name": name}) for name, own in found.items()]
+    return series
 
 
 def common_roles(runs: Runs) -> set[str]:
     """Those of the numbers that all runs have. An accumulation that never changes does not matter."""
     roles = set.intersection(*(set(run.numbers) for run in runs))
-    if len({run.numbers["accumulation"] for run in runs}) == 1:
-        roles.remove("accumulation")
-    return roles
+    varies = len({run.accumulation for run in runs}) > 1
+    return roles | {"accumulation"} if varies else roles - {"accumulation"}
 
 
-def _samples(run: Run, quantity: str, roles: set[str]) -> Numbers:
+def _samples(run: TimedRun, quantity: str, roles: set[str]) -> Numbers:
     """For each thing that the timing may mean, the samples in one unit of what was measured."""
     if quantity == "samples" and "unsure" in roles:
         return {"the rate is the whole job's": 1, "the rate is one GPU's": run.workers}
@@ -143,7 +132,7 @@ def _samples(run: Run, quantity: str, roles: set[str]) -> Numbers:
         ways = {"the global batch is fixed": 1, "the batch per GPU is fixed": run.replicas}
     if "accumulation" not in roles:
         return ways
-    steps = {"a step is one update": run.numbers["accumulation"], "a step is one micro-batch": 1}
+    steps = {"a step is one update": run.accumulation, "a step is one micro-batch": 1}
     return {_both(way, step): ways[way] * steps[step] for way in ways for step in steps}
 
 
@@ -151,8 +140,12 @@ def _both(first: str, second: str) -> str:
     return " and ".join(filter(None, [first, second]))
 
 
-def _describe(runs: Runs, quantity: str, more: Facts) -> Series:
-    by_count = _by_count(runs)
+def _describe(by_count: list[Runs], quantity: str, **more: Any) -> Series:
+    if any(max(rates) >= NOISE * min(rates) for rates in ([run.per_s for run in each] for each in by_count)):
+        raise Unreadable(
+            "Runs on the same number of GPUs differ, and nothing says which go together. Give each a name."
+        )
+    runs = list(chain(*by_count))
     roles = common_roles(runs)
     first = runs[0]
     last = runs[-1]

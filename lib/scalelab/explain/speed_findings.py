@@ -1,22 +1,22 @@
 """What timing tables and training logs say about the speed-up."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any
+from itertools import pairwise, starmap
 
 from scalelab.answers.times import long_duration
 from scalelab.explain.headers import PREFERENCE
-from scalelab.explain.record import Cited, Evidence, Findings, LoggedRun, Series
+from scalelab.explain.record import Evidence, Findings, LoggedRun, Series
 from scalelab.results.findings import Finding, Quote
 from scalelab.results.points import GOOD_EFFICIENCY
 from scalelab.results.words import number, plural, sentence
 
-MOST_SERIES = 12
 MOST_RUNS = 8
 FAR_OVER_LINEAR = 1.3
-NO_GAIN, FLAT = 1.1, (0.5, 1.15)  # speed-ups: from one count to the next, and that which a rate per GPU would show
+NO_GAIN = 1.1  # from one count to the next
+NOUNS = {"machines": "machine", "guessed": "presumed worker"}  # by unit. Only stored explanations hold a guess
+NO_SECOND_RUN = "We cannot tell how it scales without two runs on different, stated numbers of GPUs."
 UNSET = "Unset {}, unless the job fails without it."
 # By the topic of a log's quote.
 WARNINGS = {
@@ -52,7 +52,7 @@ def _change(speedup: float) -> str:
 
 
 def _workers(count: int, unit: str) -> str:
-    return plural(count, "machine" if unit == "machines" else "worker")
+    return plural(count, NOUNS.get(unit, "worker"))
 
 
 def _speed(speedup: float, series: Series) -> str:
@@ -76,7 +76,7 @@ def _cautions(series: Series, speedup: float) -> Iterator[str]:
         yield "The batch is taken from the numbers of steps, which assumes that they cover the same samples."
     if series.may_count_loaders:
         yield "If those are a DataLoader's workers, this is the gain from loader workers, and not scaling."
-    if series.may_be_per_gpu and FLAT[0] < speedup < FLAT[1]:
+    if series.may_be_per_gpu and 0.5 < speedup < 1.15:  # as flat as a rate per GPU would be
         multiplied = speedup * series.workers[-1] / series.workers[0]
         yield f"But if the rates are for one GPU each, {_speed(multiplied, series)}."
     if series.model_parallel:
@@ -132,42 +132,23 @@ def _series(series: Series) -> Findings:
         yield from _plateau(series, subject)
 
 
-def _verdicts(evidence: Evidence, runs: dict[Any, LoggedRun]) -> Findings:
-    """Of a table, or of the runs of logs."""
-    found = evidence.series()
-    for series in found[:MOST_SERIES]:
-        own = [runs[each] for each in series.runs if runs]
-        quotes = evidence.cite(*(f"{line} {series.name}" for line in ("caption", "header", "first", "last")))
-        quotes += tuple(Quote(run.file, *run.timings[series.measure].line) for run in own[:1] + own[-1:])
-        yield from (replace(finding, quotes=tuple(dict.fromkeys(quotes))) for finding in _series(series))
-        if own:
-            read, quotes = _listed(own, series.measure)
-            yield Finding("as-read", "info", f"The runs are: {read}.", "", quotes=quotes)
-    more = found[MOST_SERIES:]
-    if more:
-        yield Finding("rows-left-out", "info", f"{len(more)} more series of {evidence.name} are only in the JSON.", "")
-    rest = [run for name, run in runs.items() if not any(name in series.runs for series in found)]
-    if rest:
-        yield _not_compared(rest, evidence.details["reason"], alone=not found)
+def _verdict(series: Series, quotes: Iterable[Quote]) -> Findings:
+    return (replace(finding, quotes=tuple(dict.fromkeys(quotes))) for finding in _series(series))
 
 
 def table(evidence: Evidence) -> Findings:
-    yield from _verdicts(evidence, {})
+    for series in evidence.series():
+        topics = [f"{topic} {series.name}" for topic in ("caption", "header", "first", "last")]
+        yield from _verdict(series, evidence.cite(*topics))
     count = evidence.facts["rows_left_out"]
     if count:
         message = f"{plural(count, 'row')} had no timing, or no other row to compare with."
         yield evidence.finding("rows-left-out", "info", message, "", "left out")
 
 
-def _best(run: LoggedRun) -> str:
-    return min(run.timings, key=PREFERENCE.index)
-
-
 def _as_read(run: LoggedRun, quantity: str) -> str:
     timing = run.timings[quantity]
     parts = [_workers(run.workers, run.unit) if run.workers else "workers not stated"]
-    if run.unit == "guessed":
-        parts[0] += " (by its batch, if it does not accumulate gradients)"
     parts += [label for name, label in run.labels.items() if name != "section"]
     for name, size in run.batches.items():
         if "batch" in name or size > 1:
@@ -182,33 +163,35 @@ def _as_read(run: LoggedRun, quantity: str) -> str:
     return ", ".join(parts)
 
 
-def _listed(runs: list[LoggedRun], quantity: str = "") -> tuple[str, Cited]:
-    """What the runs were taken to be, and the lines that say so."""
-    shown = [(run, quantity or _best(run)) for run in runs[:MOST_RUNS]]
+def _listed(name: str, message: str, remedy: str, runs: list[LoggedRun], quantity: str = "") -> Finding:
+    """What the runs were taken to be, with the lines that say so."""
+    shown = [(run, quantity or min(run.timings, key=PREFERENCE.index)) for run in runs[:MOST_RUNS]]
     quotes = [Quote(run.file, *line) for run, own in shown for line in sorted([*run.lines, run.timings[own].line])]
-    return "; ".join(_as_read(*each) for each in shown) + "; …" * (len(runs) > MOST_RUNS), tuple(dict.fromkeys(quotes))
+    read = "; ".join(starmap(_as_read, shown)) + "; …" * (len(runs) > MOST_RUNS)
+    return Finding(name, "info", f"{message}: {read}.", remedy, quotes=tuple(dict.fromkeys(quotes)))
 
 
-def _not_compared(runs: list[LoggedRun], reason: str, alone: bool) -> Finding:
-    read, quotes = _listed(runs)
-    if not alone:
-        return Finding("rows-left-out", "info", f"No other run can be compared with: {read}.", "", quotes=quotes)
-    said = reason or "We cannot tell how it scales without two runs on different, stated numbers of GPUs."
-    quantity = _best(runs[0])
-    if len(runs) == 2 and quantity == _best(runs[1]) != "time":
-        first, second = (run.timings[quantity] for run in runs)
-        if (first.per, first.is_tokens) == (second.per, second.is_tokens):
-            change = _change(second.per_s / first.per_s)
-            said += f" The second run is {change} the first, in {quantity.removesuffix('s')}s per second."
-    remedy = "Give a log for each number of GPUs, with a first line such as “4 GPUs, batch 32 per GPU”."
-    return Finding("cannot-tell", "info", f"{said} Read: {read}.", remedy, quotes=quotes)
+def _compared(evidence: Evidence) -> Findings:
+    runs = list(map(LoggedRun.model_validate, evidence.details["compared"]))
+    rest = runs
+    for series in evidence.series():
+        own = sorted((run for run in runs if run.id in series.runs), key=lambda run: run.workers or 0)
+        ends = [Quote(run.file, *run.timings[series.measure].line) for run in (own[0], own[-1])]
+        yield from _verdict(series, ends)
+        yield _listed("as-read", "The runs are", "", own, series.measure)
+        rest = [run for run in rest if run not in own]
+    if rest == runs:
+        why = evidence.details["reason"] or NO_SECOND_RUN
+        remedy = "Give a log for each number of GPUs, with a first line such as “4 GPUs, batch 32 per GPU”."
+        yield _listed("cannot-tell", f"{why} Read", remedy, rest)
+    elif rest:
+        yield _listed("rows-left-out", "No other run can be compared with", "", rest)
 
 
 def logs(evidence: Evidence) -> Findings:
     """The first of the logs that were compared speaks for them all."""
-    runs = evidence.runs("compared")
-    if runs:
-        yield from _verdicts(evidence, {run.id: run for run in runs})
-    for topic in evidence.quotes:
-        name, message, remedy = WARNINGS[topic]
-        yield evidence.finding(name, "warning", message, remedy.format(topic), topic)
+    if "compared" in evidence.details:
+        yield from _compared(evidence)
+    for topic, (name, message, remedy) in WARNINGS.items():
+        if topic in evidence.quotes:
+            yield evidence.finding(name, "warning", message, remedy.format(topic), topic)

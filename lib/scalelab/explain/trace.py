@@ -1,34 +1,35 @@
 """Reads a torch.profiler trace's events."""
 
+import io
 import json
-import re
+import math
 from typing import Any
 
 import msgspec
 
-from scalelab.explain.files import Unreadable
+from scalelab.explain.files import CHUNK_BYTES, Unreadable
 
 MOST_BYTES = 4 * 2**30  # a trace is held in memory whole
-AN_OBJECT_OR_A_LIST = r'(?s)\s*(?:\{\s*(?=")(?:.{0,200}"schemaVersion"|.*?"traceEvents")|\[\s*\{.{0,65536}?"ph")'
+START = r'(?s)\s*(?:\{\s*(?=")(?:.{0,200}"schemaVersion"|.*?"traceEvents")|\[\s*\{.{0,65536}?"ph")'
 
 
-class Args(msgspec.Struct, gc=False):
-    stream: int | str | None = None
-    correlation: int | str | None = None
+class Args(msgspec.Struct, gc=False, frozen=True):
+    stream: int | str = -1
+    correlation: int | str = ""
 
 
 class Event(msgspec.Struct, gc=False):
     """Only these fields are decoded, which is most of why a trace reads quickly."""
 
-    name: str | None = ""
-    cat: str | None = ""
-    ph: str | None = ""
-    ts: float | None = None
-    dur: float | None = None
-    args: Args | None = None
+    name: str = ""
+    cat: str = ""
+    ph: str = ""
+    ts: float = math.nan
+    dur: float = math.nan
+    args: Args = Args()
 
 
-class Job(msgspec.Struct):
+class DistributedInfo(msgspec.Struct, frozen=True):
     rank: int | None = None
     world_size: int | None = None
     backend: str | None = None
@@ -36,25 +37,30 @@ class Job(msgspec.Struct):
 
 class Trace(msgspec.Struct, rename="camel"):
     trace_events: list[Event]
-    distributed_info: Job | None = None
+    distributed_info: DistributedInfo = DistributedInfo()
 
 
-def recognises(head: str) -> bool:
-    return bool(re.match(AN_OBJECT_OR_A_LIST, head))
-
-
-def decode(data: bytes | bytearray) -> Trace:
+def _decode(data: bytes | bytearray) -> Trace | list[Event]:
     kind: Any = Trace | list[Event]
     try:
-        try:
-            found = msgspec.json.decode(data, type=kind, strict=False)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            if isinstance(error, msgspec.ValidationError) or "truncated" in str(error):
-                raise
-            # The profiler writes names unescaped, and NaN.
-            found = msgspec.convert(json.loads(data.decode(errors="replace"), strict=False), kind, strict=False)
+        return msgspec.json.decode(data, type=kind, strict=False)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if isinstance(error, msgspec.ValidationError) or "truncated" in str(error):
+            raise
+    # The profiler writes names unescaped, and NaN.
+    return msgspec.convert(json.loads(data.decode(errors="replace"), strict=False), kind, strict=False)
+
+
+def read(stream: io.BufferedReader, encoding: str) -> Trace:
+    data = bytearray(stream.read(3).removeprefix(b"\xef\xbb\xbf"))
+    while chunk := stream.read(CHUNK_BYTES):
+        data += chunk
+        if len(data) > MOST_BYTES:
+            raise Unreadable(f"It is a trace of more than the limit of {MOST_BYTES >> 30} GiB. Profile fewer steps.")
+    try:
+        trace = _decode(data.decode(encoding).encode() if encoding == "utf_16" else data)
     except RecursionError:
         raise Unreadable("Its JSON is nested too deeply: the limit is about 1,000 levels.") from None
     except (msgspec.DecodeError, ValueError) as error:
-        raise Unreadable(f"It is a trace, but damaged or cut short: {str(error)[:200]}.") from None
-    return found if isinstance(found, Trace) else Trace(found)
+        raise Unreadable(f"It is a trace, but damaged or cut short: {error!s:.200}.") from None
+    return trace if isinstance(trace, Trace) else Trace(trace)

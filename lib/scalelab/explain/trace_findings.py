@@ -4,16 +4,40 @@ import statistics
 from collections import Counter, defaultdict
 
 from scalelab.answers.times import duration
-from scalelab.diagnose.advice import REMEDIES
 from scalelab.explain.record import Findings, Parts
-from scalelab.results.findings import Finding
+from scalelab.results.findings import Finding, Severity
 from scalelab.results.points import INPUT_BOUND_PCT
 from scalelab.results.words import plural
 
 IDLE_PCT = 35
 WAITS = {"loader": "data loading", "communication": "communication", "other": "idle or unrecorded time"}
 LOAD_FASTER = "Give the DataLoader more workers, with persistent_workers=True, or make samples cheaper to load."
-LATE_SHARE, LATE_RATIO = 0.1, 0.6  # the others wait this much of a step longer, and it at most this share of their time
+LATE_SHARE = 0.1  # the others wait this much of a step longer than a straggler
+LATE_RATIO = 0.6  # and it waits at most this share of their time
+# By the kind of wait. What is "other" has one for each device.
+FINDINGS: dict[str, tuple[str, Severity, str, str]] = {
+    "loader": ("input-bound", "problem", "Training waits for data loading {:.0f}% of the time.", LOAD_FASTER),
+    "communication": (
+        "exposed-communication",
+        "warning",
+        "Training waits for communication {:.0f}% of the time. That includes any wait for a straggler.",
+        "Only all ranks' traces together show whether one is a straggler. If none is, raise the per-GPU batch, or "
+        "accumulate gradients under no_sync(). Or send less, with DDP's bf16_compress_hook, or use a faster link.",
+    ),
+    "gpu": (
+        "gpu-idle",
+        "warning",
+        "The GPU is idle or copying {:.0f}% of the time.",
+        "The CPU does not keep it busy: look for small kernels, .item() calls and loading that the trace does not "
+        "mark. The profiler itself slows the host, so confirm with “scalelab diagnose”.",
+    ),
+    "cpu": (
+        "cannot-tell",
+        "info",
+        "We cannot tell where {:.0f}% of the time goes, because no recorded operation covers it.",
+        "If the job uses a GPU, profile its CUDA activities too.",
+    ),
+}
 
 
 def trace_jobs(traces: Parts) -> list[Parts]:
@@ -28,7 +52,7 @@ def trace_jobs(traces: Parts) -> list[Parts]:
     return list(jobs.values())
 
 
-def traces(job: Parts) -> Findings:
+def findings(job: Parts) -> Findings:
     facts = job[0].facts
     pct = {name: statistics.fmean(each.details["shares"][name] for each in job) for name in job[0].details["shares"]}
     where = f"In {job[0].name}" + (f" and {plural(len(job) - 1, 'more rank')}" if len(job) > 1 else "")
@@ -41,33 +65,17 @@ def traces(job: Parts) -> Findings:
     count = sum(each.facts["events_left_out"] for each in job)
     if count:
         yield Finding("rows-left-out", "info", f"{where}, {plural(count, 'event')} had no usable time.", "")
-    waits = [name for name in WAITS if pct[name] > (IDLE_PCT if name == "other" else INPUT_BOUND_PCT)]
-    for name in sorted(waits, key=pct.__getitem__, reverse=True):
-        yield _wait(name, f"{pct[name]:.0f}% of the time", summary, job)
-    rest = ", ".join(f"{what} {pct[name]:.0f}%" for name, what in WAITS.items() if round(pct[name]))
-    summary += rest and f" The rest: {rest}."
-    if not waits and pct["compute"] > 50:
-        yield Finding("compute-bound", "info", f"Most of the time goes to computing. {summary}", "")
-    elif not waits:
-        yield Finding("several-costs", "info", f"No one cost stands out. {summary}", "")
-
-
-def _wait(name: str, share: str, summary: str, job: Parts) -> Finding:
-    if name == "loader":
-        return Finding("input-bound", "problem", f"Training waits for data loading {share}. {summary}", LOAD_FASTER)
-    if name == "communication":
-        message = f"Training waits for communication {share}. That includes any wait for a straggler. {summary}"
-        is_whole = len(job) == job[0].facts["world_size"]
-        first = "" if is_whole else "Explain all ranks' traces together to see whether one is a straggler. "
-        return Finding("exposed-communication", "warning", message, first + REMEDIES["communication"])
-    if job[0].facts["device"] == "gpu":
-        remedy = (
-            "The CPU does not keep it busy: look for small kernels, .item() calls and loading that the trace does not "
-            "mark. The profiler itself slows the host, so confirm with “scalelab diagnose”."
-        )
-        return Finding("gpu-idle", "warning", f"The GPU is idle or copying {share}. {summary}", remedy)
-    message = f"We cannot tell where {share} goes, because no recorded operation covers it. {summary}"
-    return Finding("cannot-tell", "info", message, "If the job uses a GPU, profile its CUDA activities too.")
+    waits = [wait for wait in WAITS if pct[wait] > (IDLE_PCT if wait == "other" else INPUT_BOUND_PCT)]
+    for wait in sorted(waits, key=pct.__getitem__, reverse=True):
+        name, severity, message, remedy = FINDINGS.get(wait) or FINDINGS[facts["device"]]
+        yield Finding(name, severity, f"{message.format(pct[wait])} {summary}", remedy)
+    if waits:
+        return
+    rest = ", ".join(f"{what} {pct[wait]:.0f}%" for wait, what in WAITS.items())
+    if pct["compute"] > 50:
+        yield Finding("compute-bound", "info", f"Most of the time goes to computing. {summary} The rest: {rest}.", "")
+    else:
+        yield Finding("several-costs", "info", f"No one cost stands out. {summary} The rest: {rest}.", "")
 
 
 def _late_rank(job: Parts) -> Findings:
@@ -86,4 +94,8 @@ def _late_rank(job: Parts) -> Findings:
             message += f" Only {len(job)} of {late.facts['world_size']} ranks are here."
         if len(late.facts["steps"]) == 1:
             message += " That is from one step, so it may be chance."
-        yield Finding("late-rank", "warning", message, REMEDIES["imbalance"])
+        remedy = (
+            "Give all ranks equal work in each step: batch samples of similar size together, and cut down on what only "
+            "one rank does, such as logging."
+        )
+        yield Finding("late-rank", "warning", message, remedy)

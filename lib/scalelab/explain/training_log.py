@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from scalelab.explain import log_lines, post, typed
-from scalelab.explain.cells import CARD, FOREIGN
+from scalelab.explain.cells import FOREIGN, GPU_TYPE
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import Measure
-from scalelab.explain.log_lines import Entry
+from scalelab.explain.log_lines import LogLine
 from scalelab.explain.record import Evidence, Labels, Line, Numbers, Quotes, quoted
 from scalelab.explain.units import Speed
 
@@ -21,10 +21,11 @@ LABELS = {
     "variant": r"\b(?:d?dp|fsdp|deepspeed|zero ?\d|horovod|gloo|docker|compiled?)\b",
     "precision": r"\b(?:[bf]f?p?(?:16|32)|tf32|amp)\b(?!\W*false)",
     "model": r"\b(?:res(?:net|next)|bert|gpt|vit|llama|yolo|u ?net|vgg|efficientnet|mobilenet|t5)[\w.-]*",
-    "gpu type": CARD,
+    "gpu type": GPU_TYPE,
 }
 BEGINNINGS = {"launch", "began", "alone", "gpus", "machines"}  # settings that begin a run, even if nothing differs
-SIGNS, LONG_BYTES = ("it/s", "s/it", "per_second", "loss", "Loss", "samples/s"), 2**21  # a long log must show one
+SIGNS = ("it/s", "s/it", "per_second", "loss", "Loss", "samples/s")  # a long log must show one
+LONG_BYTES = 2**21
 MOST_ALIKE = 200
 THEN_EVERY = 50
 MOST_RUNS = 200
@@ -37,7 +38,7 @@ class Reading(NamedTuple):
     line: Line
     speed: Speed
     meaning: Measure
-    entry: Entry
+    entry: LogLine
 
 
 Track = list[Reading]  # what one statement of the program printed
@@ -62,8 +63,8 @@ class Section(Struct):
 
 
 def _labels(text: str) -> Labels:
-    found = {name: re.findall(pattern, text.replace("_", " "), re.I) for name, pattern in LABELS.items()}
-    return {name: " ".join(dict.fromkeys(each)) for name, each in found.items() if each}
+    words = {name: re.findall(pattern, text.replace("_", " "), re.I) for name, pattern in LABELS.items()}
+    return {name: " ".join(dict.fromkeys(each)) for name, each in words.items() if each}
 
 
 class TrainingLog:
@@ -109,7 +110,7 @@ class TrainingLog:
         else:
             post.note(self.post, *line)
 
-    def _typed(self, said: typed.Typed, line: Line) -> None:
+    def _typed(self, said: typed.TypedLine, line: Line) -> None:
         # The settings above a count may be of another run, and are forgotten.
         if said.workers:
             self.next = Section(labels=_labels(line[1].partition(":")[0]) | {"variant": said.name})
@@ -123,10 +124,12 @@ class TrainingLog:
             self._title = said.name or self._title
             self._measure = said.measure or self._measure
         if said.speed:
-            self._logged(Entry(speeds=[said.speed._replace(label=said.measure or self._measure)], shape="typed"), line)
+            self._logged(
+                LogLine(speeds=[said.speed._replace(label=said.measure or self._measure)], shape="typed"), line
+            )
             self.next.settings["launch"] = 1  # no log belongs to this run
 
-    def _logged(self, entry: Entry, line: Line) -> None:
+    def _logged(self, entry: LogLine, line: Line) -> None:
         if entry.shape == "command":
             self.next.labels = _labels(line[1]) | self.next.labels
             self.quotes = dict.fromkeys(re.findall(SWITCH, line[1]), quoted(*line)) | self.quotes
@@ -137,9 +140,10 @@ class TrainingLog:
             self.next.tracks.clear()
         self.next.add(entry.settings, line)
         for speed in entry.speeds:
+            parsed = speed.parsed(line[0])
             if speed.is_in_doubt:
                 self.quotes.setdefault("unclear", quoted(*line))
-            elif parsed := speed.parsed(line[0]):
+            elif parsed:
                 meaning, per_s = parsed
                 key = entry.shape, entry.length, speed.label, meaning.quantity
                 if meaning.quantity != "step" or per_s < MOST_STEPS_PER_S:

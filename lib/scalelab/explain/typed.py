@@ -1,9 +1,10 @@
 """The grammar of typed lines, which docs/explain.md gives in full. A line matches it whole, or is not read."""
 
 import re
-from typing import NamedTuple
 
-from scalelab.explain.cells import CARD, SENTENCE
+from msgspec import Struct
+
+from scalelab.explain.cells import GPU_TYPE, SENTENCE
 from scalelab.explain.headers import WORK
 from scalelab.explain.record import Numbers
 from scalelab.explain.units import PER, SPEED, TIME, VALUE, Speed
@@ -12,7 +13,7 @@ MARKUP = r"^\s*(?:[-*+•]|#+|\d\.)\s+|[*`]|[\s.:]+$"
 NAME = r"[\w.+-]+(?: [\w.+-]+){0,2}"
 TITLE = rf"\s*(?:#+ {NAME}|\**{NAME}\**:\**)\s*"
 NO_NAME = rf"(?i)\b(?:per|each|batch|bs|gpus?|nodes?|ideal|projected|estimated?)\b|{SPEED}"
-GPUS = rf"(?: ?x? ?gpus?|(?: ?x ?| )(?:nvidia |tesla |[rg]tx ?)*{CARD}(?:[ -]\d+ ?gb)?(?: gpus?)?)"
+GPUS = rf"(?: ?x? ?gpus?|(?: ?x ?| )(?:nvidia |tesla |[rg]tx ?)*{GPU_TYPE}(?:[ -]\d+ ?gb)?(?: gpus?)?)"
 COUNT = (
     rf"(?i)(?:(?P<nodes>[1-9]\d{{0,3}})(?: nodes?)? ?x ?|(?P<each>[1-9]\d{{0,3}}) nodes? with )?"
     rf"(?:(?P<count>[1-9]\d{{0,4}})|one|single)(?:{GPUS}|(?P<machines> nodes?))(?(each) each)"
@@ -36,13 +37,13 @@ MEASURE = (
 )
 
 
-class Typed(NamedTuple):
+class TypedLine(Struct):
     """With no count, it is a caption: it holds for the runs or the table below it."""
 
     workers: int = 0
     unit: str = ""  # "gpus" or "machines"
     name: str = ""
-    numbers: Numbers = {}  # noqa: RUF012
+    numbers: Numbers = {}
     measure: str = ""  # as a table's header would say it
     speed: Speed | None = None
 
@@ -51,32 +52,27 @@ def is_name(text: str) -> bool:
     return bool(re.fullmatch(NAME, text)) and not (SENTENCE.search(text) or re.search(NO_NAME, text))
 
 
-def read(line: str) -> Typed | None:
+def read(line: str) -> TypedLine | None:
     text = " ".join(re.sub(MARKUP, "", line[:300]).replace("×", "x").split())
-    workers = 0
-    unit = "gpus"
-    speed = None
+    said = TypedLine()
     count = re.match(COUNT, text)
     if count:
-        workers = int(count["count"] or 1) * int(count["nodes"] or count["each"] or 1)
-        unit = "machines" if count["machines"] else "gpus"
+        said.workers = int(count["count"] or 1) * int(count["nodes"] or count["each"] or 1)
+        said.unit = "machines" if count["machines"] else "gpus"
         text = text[count.end() :]
         timing = re.search(TIMING, text)
         if timing:
-            speed = Speed("", timing["time"] or timing["rate"], timing["of"] or timing["unit"] or "")
+            said.speed = Speed("", timing["time"] or timing["rate"], timing["of"] or timing["unit"] or "")
             text = text.replace(timing[0], "", 1)
-    name = ""
-    numbers = Numbers()
-    measure = ""
     for item in filter(None, re.split(r", | ?[()]", text)):
         form = re.sub(r"(?: ?[:=] ?| )[1-9]\d{0,6}", " N", re.sub(r"batch size|\bbs\b", "batch", item.lower()))
         sizes = {role: int(re.sub(r"\D", "", item) or 1) for role in ITEMS if re.fullmatch(ITEMS[role], form)}
         if sizes:
-            numbers |= sizes
+            said.numbers |= sizes
         elif re.fullmatch(MEASURE, item, re.I):
-            measure += f" {item}"
+            said.measure += f" {item}"
         elif is_name(item) and (f"({item})" in text if count else re.fullmatch(TITLE, line)):
-            name = item
+            said.name = item
         else:
             return None
-    return Typed(workers, unit, name, numbers, measure, speed) if count or text else None
+    return said if count or text else None

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from scalelab.explain import headers
-from scalelab.explain.cells import amount, decimal_mark, unit_of, words
+from scalelab.explain.cells import amount, unit_of, words
 from scalelab.explain.headers import SAMPLE, WORK
 
 VALUE = r"(?:\d{1,3}(?:[ ,.'’]\d{3}){1,3}|\d{1,7})(?:[.,]\d+)?(?:e[+-]?\d\d?)?(?![.,:]?\d)(?: ?(?-i:[kKM])\b)?"
@@ -24,7 +24,7 @@ class Speed(NamedTuple):
 
     def parsed(self, line: int) -> tuple[headers.Measure, float] | None:
         """What it measures, and how many of those there are in a second."""
-        value = amount(self.value, decimal_mark([self.value]) or ".", line) or 0
+        value = amount(self.value, line) or 0
         meaning = headers.measure(self.label, words(f"{unit_of(self.value)} {self.unit}"))
         return (meaning, meaning.per_s(value)) if meaning and 1e-9 < value < 1e12 else None
 
