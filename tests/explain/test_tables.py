@@ -137,6 +137,7 @@ def test_columns_and_captions_are_read_by_what_they_mean(explain, table, speedup
         ("card,n,img/s\n4090,1,10\n4090,2,19\n3080,1,5\n3080,2,6", {"4090": 1.9, "3080": 1.2}),
         ("Setup,img/s\n1x V100,10\n2x V100,19\n1x A100,30\n4x A100,90", {"V100": 1.9, "A100": 3}),
         ("model,gpus,img/s\na,1,10\n,2,19\nb,1,11\n,2,18.7", {"a": 1.9, "b": 1.7}),
+        ("model,gpus,img/s\nViT,1,10\nvit,2,15\nVIT.,4,19\nb,1,11\nb,2,18.7", {"ViT": 1.9, "b": 1.7}),
         ("gpus,img/s\nold,\n1,10\n2,12\nnew,\n1,10\n2,15", {"old": 1.2, "new": 1.5}),
         ("run,gpus,img/s\nbefore,1,10\nbefore,2,16\nafter,1,10\nafter,2,19", {"before": 1.6, "after": 1.9}),
         ("Before:\ngpus,img/s\n1,10\n2,8\n\nAfter:\ngpus;img/s\n1;10\n2;19", {"Before": 0.8, "After": 1.9}),

@@ -26,8 +26,8 @@ STATES: dict[str, tuple[str, Severity, str, str]] = {
     "held": (
         "idle-gpu",
         "warning",
-        "idle at that moment, with memory in use. It may have been loading data, logging or saving, or the job may "
-        f"hang. {MOMENT}",
+        "idle at that moment, with memory in use. It may have been loading data, logging or saving. If it stays "
+        f"so, the job may hang. {MOMENT}",
         LOG_IT,
     ),
     "left out": ("idle-gpu", "warning", f"idle at that moment, with no sign of memory in use. {MOMENT}", ONE_RANK_EACH),

@@ -34,7 +34,7 @@ class NcclJob:
         return [topic for topic in "|".join(topics).split("|") if topic in self.topics]
 
     def cite(self, *topics: str) -> Cited:
-        return tuple(quote for topic in self.has(*topics) for quote in self.topics[topic])
+        return tuple(dict.fromkeys(quote for topic in self.has(*topics) for quote in self.topics[topic]))
 
 
 def jobs(logs: Parts) -> list[NcclJob]:

@@ -190,7 +190,7 @@ def _compared(evidence: Evidence) -> Findings:
 
 def logs(evidence: Evidence) -> Findings:
     """The first of the logs that were compared speaks for them all."""
-    if "compared" in evidence.details:
+    if evidence.details.get("compared"):
         yield from _compared(evidence)
     for topic, (name, message, remedy) in WARNINGS.items():
         if topic in evidence.quotes:

@@ -16,7 +16,8 @@ from scalelab.explain.record import Line, Numbers
 
 DELIMITERS = ("\t", "|", ";", ",", "  ", " ")
 RULE_BAR = r"[│┃║]|\|\|(?=(?:[^|]+\|\|)*$)"  # as rich draws it, and as Jira marks a header
-HEADER_WITHIN_LINES = 600
+NO_RULE = r"[^\W_]|```|~~~"  # nor an empty row
+HEADER_WITHIN_LINES = 400
 MOST_COLUMNS = 200
 MOST_GAP_ROWS = 3
 BAR_OR_FENCE = r":\d\d\s*[<•]\s*[\d?]|^```|^~~~"
@@ -82,7 +83,8 @@ class Table(Struct):
 def find(text: str) -> tuple[list[Table], str]:
     """The tables in their order, and the text with their rows left empty."""
     lines = dict(enumerate(text.split("\n"), 1))
-    blocks = groupby([line for line in lines.items() if re.search(r"[^\W_]|```|~~~", line[1])], _is_foreign)
+    kept = [(number, re.sub(RULE_BAR, "|", line)) for number, line in lines.items() if re.search(NO_RULE, line)]
+    blocks = groupby(kept, _is_foreign)
     tables = [table for is_foreign, block in blocks if not is_foreign for table in _in_block(list(block))]
     above = 1
     for table in tables:
@@ -116,8 +118,9 @@ def _is_foreign(line: Line) -> bool:
 def _in_block(lines: list[Line]) -> Iterator[Table]:
     """Each line is tried as a header, under each delimiter."""
     ways = [
-        [Row(number, text, delimiter, split(re.sub(RULE_BAR, "|", text), delimiter)) for number, text in lines]
+        [Row(number, text, delimiter, split(text, delimiter)) for number, text in lines]
         for delimiter in DELIMITERS
+        if any(delimiter in text for _, text in lines)
     ]
     start = lines[0][0]
     for at, finder, rows in product(range(len(lines)), (_upright, _on_its_side), ways):

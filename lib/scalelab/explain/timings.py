@@ -30,13 +30,15 @@ def _rows(table: Table) -> Iterator[tuple[Row, Labels]]:
     """Those with a count, each with its cells that may tell it from others, and the title above it."""
     width = len(table.header.cells)
     labels = dict.fromkeys([*table.header.cells, "section"], "")
+    spellings: Labels = {}  # the first of each label
     for row in table.body:
         title = " ".join(row.cells).strip()
         is_short = len(row.cells) < width
         if table.workers(row):
             if any(row.cells[width:]) or (is_short and not row.delimiter.strip(" ")):
                 raise Unreadable(f"Line {row.line} has {len(row.cells)} cells, and the header {width}.")
-            labels = labels | _labels(table, row)
+            own = _labels(table, row).items()
+            labels = labels | {name: spellings.setdefault(cell.lower().rstrip("."), cell) for name, cell in own}
             yield row, labels
         elif not (is_short or row.delimiter == " " or re.search(WORDY, row.text)) and any(
             map(PLAIN_NUMBER.fullmatch, row.cells)
