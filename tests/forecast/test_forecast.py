@@ -89,6 +89,14 @@ def test_nccl_tests_output_that_shows_no_link_between_nodes_is_refused(tmp_path,
         forecast(inter=tmp_path / "tests.txt")
 
 
+def test_nccl_tests_output_as_powershell_saves_it_gives_the_same_link(tmp_path):
+    answers = []
+    for encoding in ("utf-8", "utf-16"):
+        (tmp_path / "tests.txt").write_text("100000000 1 float sum -1 5000 20.00 30.00\n", encoding)
+        answers.append(forecast(inter=tmp_path / "tests.txt")[1])
+    assert answers[0] == answers[1]
+
+
 def test_a_full_nodes_rate_is_the_ceiling_of_its_workers():
     answer, rows = forecast(gpus_per_node=8, grad_mb=0, node_samples_per_s=150, workers=[2, 4, 8, 32])
     assert [row["samples_per_s"] for row in rows.values()] == pytest.approx([100, 150, 150, 600])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
+import charset_normalizer
 from pydantic import AfterValidator, Field, TypeAdapter
 
 from scalelab.causes.breakdown import EXPERIMENT, STUDY, Breakdown
@@ -71,7 +72,8 @@ def read_link(given: float | PathLike, within_node: bool) -> Link:
 
 
 def _tested_link(path: Path, within_node: bool) -> Link:
-    test = next(iter(nccl_tests.read(path.read_text("utf-8", errors="replace"))), None)
+    text = charset_normalizer.from_path(path, threshold=math.inf).best()
+    test = next(iter(nccl_tests.read(str(text))), None)
     if not test or test.largest_bytes < nccl_tests.FULL_RATE_BYTES or not test.busbw_gb_s:
         raise BadInput(
             f"{path} is not the plain text of an nccl-tests table with a large message between two ranks. "
