@@ -32,7 +32,8 @@ class Bench:
 
     def start(self, version, timed=True):
         self.started.append(version.arguments)
-        version.records = record(self.nudged_off if version.nudge else self.off(set(version.arguments)))
+        has = set(version.arguments)
+        version.records = record(self.nudged_off(has, version.nudge) if version.nudge else self.off(has))
         version.training = SimpleNamespace(step_s=0.1, load_share=0, waste=[])
 
     def compare(self, versions, *_, proof=False):
@@ -47,7 +48,7 @@ class Bench:
 
 @pytest.fixture
 def run(monkeypatch):
-    def run(cures, step_s, off=lambda _: 0, exact=False, seconds=1e4, nudged_off=0, unsafe=()):
+    def run(cures, step_s, off=lambda _: 0, exact=False, seconds=1e4, nudged_off=lambda *_: 0, unsafe=()):
         def rule(name):
             return lambda _: ["", "Check this." * (name in unsafe)]
 
@@ -129,8 +130,17 @@ def test_a_faster_cure_must_compute_the_same(run, rounds, off, exact, outcome):
 
 
 def test_where_any_rounding_grows_fast_a_rounding_cure_gets_that_much_room(run):
-    found = run({"cure": "rounding"}, faster, lambda has: 0.5 if has else 0, nudged_off=0.4)
+    found = run({"cure": "rounding"}, faster, lambda has: 0.5 if has else 0, nudged_off=lambda *_: 0.4)
     assert list(found.kept) == ["cure"] and found.checks.shown[NUDGED].loss_gap == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize(("again", "status"), [({5: 0.1}, "kept"), ({}, "rejected")])
+def test_a_rounding_cure_is_rejected_only_if_it_differs_in_every_draw_of_its_dropout(run, again, status):
+    def nudged_off(has, draw):
+        return again.get(draw, 0.9) if has else 0.02 * draw
+
+    found = run({"cure": "rounding"}, faster, lambda has: 0.9 if has else 0, nudged_off=nudged_off)
+    assert found.outcomes["cure"].status == status
 
 
 def test_an_exact_cure_gets_no_room_from_a_rounding_one_before_it(run):

@@ -10,6 +10,7 @@ from scalelab.tune.stored import NUDGED, Check
 from scalelab.tune.versions import Version, Versions
 
 MOST_RUNS = 3  # where training is chaotic, one run can differ little by chance
+REPEATS = "It computes something else: its loader workers draw the same random numbers more than once."
 
 
 def _repeats_draws(version: Version) -> bool:
@@ -31,15 +32,34 @@ class Checks:
 
     def not_exact(self, version: Version, before: Version, runs: int = MOST_RUNS) -> str:
         """Why it is not, or nothing."""
+        if _repeats_draws(version) and not _repeats_draws(before):
+            return REPEATS
         return self._beyond(version, before, False, runs, "Two runs without it differ by")
 
     def not_rounding(self, version: Version) -> str:
+        if _repeats_draws(version) and not _repeats_draws(self.original):
+            return REPEATS
         usual = "Rounding the original's weights and drawing its dropout anew gives"
-        return self._beyond(version, self.original, True, MOST_RUNS, usual)
+        why = self._beyond(version, self.original, True, MOST_RUNS, usual)
+        noises = self._noise[self.original, True]
+        if why and len(set(noises)) > 1 and self._agrees_on_another_draw(version, largest(noises)):
+            return ""
+        return why
+
+    def _agrees_on_another_draw(self, version: Version, noise: Gap) -> bool:
+        """Another precision, or a compiler, draws other dropout masks, and one draw can send the loss far by chance.
+
+        A real difference shows in every draw.
+        """
+        for draw in range(1, MOST_RUNS):
+            say("Finding out whether the difference comes from its dropout")
+            twin = version.again(nudge=MOST_RUNS + draw)
+            self.versions.start(twin, timed=False)
+            if numerics.gap(self.original.records, twin.records).within(ROUNDED, noise):
+                return True
+        return False
 
     def _beyond(self, version: Version, base: Version, nudged: bool, runs: int, usual: str) -> str:
-        if _repeats_draws(version) and not _repeats_draws(base):
-            return "It computes something else: its loader workers draw the same random numbers more than once."
         gap = numerics.gap(base.records, version.records)
         noises = self._noise[base, nudged]
         while not gap.within(ROUNDED if nudged else SAME, largest(noises)):
