@@ -16,7 +16,7 @@ lab: $(READY)
 test: $(READY)
 	$(BIN)/pytest $(if $(filter all,$(TESTS)),,-m "not slow") $(ARGS)
 
-# For the owner of two GPUs: every test that needs a card, then each study once. docs/method.md says what is at stake.
+# For the owner of two GPUs: every test that needs a GPU, then each study once. docs/method.md says what is at stake.
 two-gpus: $(READY)
 	@$(BIN)/python -c 'import sys, torch; sys.exit((n := torch.cuda.device_count()) < 2 and f"This needs two GPUs, and torch sees {n}.")'
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -13,7 +13,7 @@ from scalelab.harness.messages import Recorded
 from scalelab.harness.training import Training
 from scalelab.results.format import Experiment, Point, Sample
 from scalelab.tune import numerics, search
-from scalelab.tune.stored import NUDGED, PROOF, gain_in
+from scalelab.tune.stored import NUDGED, PROOF, REDRAWN, gain_in
 from scalelab.tune.summary import Summary
 from scalelab.tune.versions import Version, _lengthen
 from tests.harness.test_samples import LOADER, WATCHED
@@ -141,6 +141,7 @@ def test_a_rounding_cure_is_rejected_only_if_it_differs_in_every_draw_of_its_dro
 
     found = run({"cure": "rounding"}, faster, lambda has: 0.9 if has else 0, nudged_off=nudged_off)
     assert found.outcomes["cure"].status == status
+    assert (REDRAWN in found.checks.shown) == (status == "kept")
 
 
 def test_an_exact_cure_gets_no_room_from_a_rounding_one_before_it(run):

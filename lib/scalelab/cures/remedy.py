@@ -40,9 +40,9 @@ class Remedy:
         severity: Severity = "info"
         if faster.low > 1:
             severity = "problem" if faster.value > MATERIAL else "warning"
-            advice += f" That was tried, and made a step {factor(faster)} faster: {duration(step_s)}."
+            advice += f" The change was tried, and made a step {factor(faster)} faster: {duration(step_s)}."
         elif faster.value > MATERIAL:
-            advice += " That was tried, but the timings vary too much to tell whether it helps."
+            advice += " The change was tried, but the timings vary too much to tell whether it helps."
         else:
             message += f" {subject} did not help."
             advice = ""

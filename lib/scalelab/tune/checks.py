@@ -6,7 +6,7 @@ from collections import defaultdict
 from scalelab.harness.progress import say
 from scalelab.tune import numerics
 from scalelab.tune.numerics import ROUNDED, SAME, Gap, largest
-from scalelab.tune.stored import NUDGED, Check
+from scalelab.tune.stored import NUDGED, REDRAWN, Check
 from scalelab.tune.versions import Version, Versions
 
 MOST_RUNS = 3  # where training is chaotic, one run can differ little by chance
@@ -56,6 +56,7 @@ class Checks:
             twin = version.again(nudge=MOST_RUNS + draw)
             self.versions.start(twin, timed=False)
             if numerics.gap(self.original.records, twin.records).within(ROUNDED, noise):
+                self.keep(REDRAWN, twin)
                 return True
         return False
 

@@ -56,7 +56,7 @@ def losses(result: Tuned) -> list[Panel]:
     note = "From the same seeds and batches, on the first rank. Curves that agree hide each other."
     with panel("The loss in the first steps", _workers(result, result.experiments[PROOF]), note) as drawn:
         for look, (name, values) in enumerate(curves.items()):
-            marks = {"marker": plot.MARKERS[look], "markersize": 11 - 2.5 * look, "fillstyle": "none", "linewidth": 1}
+            marks = {"marker": plot.MARKERS[look], "markersize": 12 - 2.2 * look, "fillstyle": "none", "linewidth": 1}
             drawn.axes.plot(range(1, len(values) + 1), values, label=name, **marks)
         drawn.axes.set(xlabel="backward pass", ylabel="loss")
         drawn.axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))

@@ -12,6 +12,7 @@ Status = Literal["kept", "advice", "rejected", "untried"]
 UNSURE_GAIN = 1.15  # an interval that holds both this and 1 settles nothing
 TWIN = "the original again"
 NUDGED = "the original, nudged"
+REDRAWN = "a change, nudged"
 
 
 def gain_in(experiment: Experiment) -> Estimate:

@@ -21,7 +21,7 @@ from scalelab.results.format import write_atomically
 from scalelab.results.paths import PathLike, expanded
 from scalelab.results.words import interval, times
 from scalelab.tune.numerics import Gap
-from scalelab.tune.stored import NUDGED, TWIN, Outcome, Tuned
+from scalelab.tune.stored import NUDGED, REDRAWN, TWIN, Outcome, Tuned
 from scalelab.tune.summary import NO_PROOF, Summary
 
 PATCH = "tune.patch"
@@ -29,6 +29,7 @@ CHECKED = {
     "patched": "The patched script",
     TWIN: "A second run of the original",
     NUDGED: "A run of the original with its weights rounded to bfloat16, and any dropout drawn anew,",
+    REDRAWN: "One change differed much at first, by the chance of its dropout. With that drawn anew, it",
 }
 ONLY_ADVICE = "It helped, but could not be shown safe for the whole run. See the advice at the top."
 
