@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -249,9 +250,7 @@ def test_points_that_ran_out_of_memory_never_change_a_ratio(said, study):
 @pytest.mark.parametrize("study", STUDIES)
 def test_figures_mark_what_ran_out_of_memory(said, study, monkeypatch):
     texts = []
-    monkeypatch.setattr(display, "shell", lambda: True)
-    monkeypatch.setattr(display, "show_html", lambda *_: None)
-    monkeypatch.setattr(display, "show_panels", lambda _: None)
+    monkeypatch.setattr(display, "shell", Mock)
     monkeypatch.setattr(
         "matplotlib.figure.Figure.savefig",
         lambda figure, *_, **__: texts.extend(figure.findobj(lambda each: hasattr(each, "get_text"))),
