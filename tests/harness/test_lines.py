@@ -1,5 +1,6 @@
 """Cost by line. The tracer runs on a clock that only the traced code advances, so every figure is exact."""
 
+import gc
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from torch import nn
 from scalelab.harness import shown, tracing
 from scalelab.harness.inside import rank_info, source, tracer
 from scalelab.harness.inside.tensors import is_batch
+from scalelab.harness.inside.tracer import Tracer, sequence_number
 from scalelab.results.format import Experiment
 from scalelab.timing import clock
 
@@ -197,3 +199,17 @@ def test_nccl_takes_settings_from_its_file_unless_the_environment_has_them(tmp_p
     found = rank_info.nccl_settings()
     assert (found["NCCL_IB_DISABLE"], found["NCCL_P2P_DISABLE"]) == (("1", "nccl.conf"), ("0", ""))
     assert "NCCL_NET" not in found
+
+
+def test_a_line_that_runs_again_leaves_the_garbage_collector_one_object_a_mark():
+    tracer = Tracer(None, compiles=False)
+    tracer._recorded = sequence_number()
+    gc.disable()
+    try:
+        before = len(gc.get_objects())
+        for _ in range(1000):
+            tracer._mark()
+        added = len(gc.get_objects()) - before
+    finally:
+        gc.enable()
+    assert len(tracer.clock.marks) == 1000 and added < 1100

@@ -72,6 +72,9 @@ class Tracer:
         self.passes = self.events = self.collective_bytes = 0
         self.elements: dict[int, int] = {}  # in the model's input, by backward pass
         self._outer: list[tuple[Context, int]] = []
+        # Each is kept once: many new objects bring on a full garbage collection, which a line would pay for.
+        self._moments: dict[Any, Any] = {}
+        self._events_by_mark: list[int] = []
         self._roles: dict[int, tuple[Any, Any]] = {}
         self._on_call = untraced(self._call) if compiles else self._call
         self._on_line = untraced(self._line) if compiles else self._line
@@ -163,7 +166,9 @@ class Tracer:
 
     def _mark(self) -> None:
         recorded = sequence_number()
-        self.clock.mark(((self.passes, self.at, self.line, recorded != self._recorded), self.events))
+        moment = (self.passes, self.at, self.line, recorded != self._recorded)
+        self.clock.mark(self._moments.setdefault(moment, moment))
+        self._events_by_mark.append(self.events)
         self._recorded = recorded
         self.events = 0
         self._marked = self._ticked = time.perf_counter()
@@ -171,7 +176,7 @@ class Tracer:
     def report(self, input_lines: set[Place]) -> Traced:
         totals_s: dict[Any, float] = defaultdict(float)
         events: Counter[Any] = Counter()
-        for (moment, count), seconds in self.clock.spans():
+        for (moment, seconds), count in zip(self.clock.spans(), self._events_by_mark[1:], strict=True):
             totals_s[moment] += seconds
             events[moment] += count
         self.clock = Clock(None)  # frees its CUDA events now, before a loader's worker can be forked with them
