@@ -289,8 +289,9 @@ def test_a_character_that_is_cut_does_not_change_the_encoding():
     assert files.encoding_of("Epoch 0 ━━━━ 9/9\nEpoch 1 ━━".encode()[:-1]) == "utf_8"
 
 
-def test_standard_input_without_torch():
-    code = "import sys; sys.modules['torch'] = None; from scalelab.cli import main; main()"
+def test_standard_input_without_torch_or_what_is_slow_to_import():
+    blocked = dict.fromkeys(["torch", "pandas", "matplotlib", "scipy.optimize", "scipy.stats"])
+    code = f"import sys; sys.modules.update({blocked}); from scalelab.cli import main; main()"
     ended = subprocess.run([sys.executable, "-c", code, "explain", "--json"], input=job().encode(), capture_output=True)
     assert ended.returncode == 0, ended.stderr
     assert json.loads(ended.stdout)["files"][0]["facts"]["transports"] == ["NET/Socket"]

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
-from scipy.optimize import nnls
 
 from scalelab.results.format import Record
 
@@ -46,6 +45,8 @@ def break_even_mbit_s(saved_s: float, all_reduces: int, message_bytes: float) ->
 
 def fit_link(seconds_by_bytes: dict[float, float]) -> Link | None:
     """Fit two workers' all-reduces by relative error. None if their sizes do not separate latency from bandwidth."""
+    from scipy.optimize import nnls  # slow to import, and `explain` needs only the presets
+
     sizes, times = np.array(list(seconds_by_bytes.items())).T
     terms = np.stack([1 / times, sizes / sizes.max() / times], axis=1)
     latency_s, largest_s = nnls(terms, np.ones(len(times)))[0]

@@ -2,15 +2,16 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
-import pandas as pd
 
 from scalelab.results.findings import Finding
 from scalelab.results.format import Result
-from scalelab.results.table import table as tidy_table
 from scalelab.results.words import machine_line, number
+
+if TYPE_CHECKING:  # slow to import, and an answer in the terminal needs no table
+    import pandas as pd
 
 BLUE = "#0072B2"
 AMBER = "#E69F00"
@@ -51,7 +52,7 @@ def _cell(value: object) -> str:
     return str(value)
 
 
-def table_html(table: pd.DataFrame) -> str:
+def table_html(table: "pd.DataFrame") -> str:
     return table.map(_cell, na_action="ignore").astype(object).fillna("").to_html(index=False, border=0)
 
 
@@ -85,6 +86,8 @@ def show_panels(panels: list[Any], otherwise: str = "") -> None:
 
 
 def show_table(rows: Sequence[Any], columns: list[str], folded_under: str = "") -> None:
+    import pandas as pd
+
     table = pd.DataFrame(rows, columns=columns)
     html = table_html(table)
     show_html(folded(folded_under, html) if folded_under else part("scrolling", html), table.to_string(index=False))
@@ -92,6 +95,8 @@ def show_table(rows: Sequence[Any], columns: list[str], folded_under: str = "") 
 
 def show_numbers(result: Result) -> None:
     """Where it was measured, and every setting."""
+    from scalelab.results.table import table as tidy_table
+
     html = box(machine_line(result.machine), lead=f"Measured {result.measured_at} on:")
     for name, experiment in result.experiments.items():
         html += folded(f"The numbers: {name}", table_html(tidy_table(experiment)))
