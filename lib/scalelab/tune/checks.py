@@ -13,8 +13,9 @@ MOST_RUNS = 3  # where training is chaotic, one run can differ little by chance
 REPEATS = "It computes something else: its loader workers draw the same random numbers more than once."
 
 
-def _repeats_draws(version: Version) -> bool:
-    return any(record.repeats_draws for record in version.records)
+def _newly_repeats_draws(version: Version, base: Version) -> bool:
+    repeats_now = any(record.repeats_draws for record in version.records)
+    return repeats_now and not any(record.repeats_draws for record in base.records)
 
 
 class Checks:
@@ -32,12 +33,12 @@ class Checks:
 
     def not_exact(self, version: Version, before: Version, runs: int = MOST_RUNS) -> str:
         """Why it is not, or nothing."""
-        if _repeats_draws(version) and not _repeats_draws(before):
+        if _newly_repeats_draws(version, before):
             return REPEATS
         return self._beyond(version, before, False, runs, "Two runs without it differ by")
 
     def not_rounding(self, version: Version) -> str:
-        if _repeats_draws(version) and not _repeats_draws(self.original):
+        if _newly_repeats_draws(version, self.original):
             return REPEATS
         usual = "Rounding the original's weights and drawing its dropout anew gives"
         why = self._beyond(version, self.original, True, MOST_RUNS, usual)
