@@ -37,6 +37,7 @@ _HOMES = {
     "load_table": "results.table",
     "open_study": "studies.shipped",
     "probes": "studies.probes",
+    "rehearse_script": "rehearse.rehearsal",
     "strategies": "strategies",
     "train_many": "strategies.many.train",
     "tune_script": "tune.tuning",
@@ -49,13 +50,14 @@ _ANSWERS = {
     "forecast": "forecast.forecast",
     "difference": "compare.results",
     "tuning": "tune.tuning",
+    "rehearsal": "rehearse.rehearsal",
 }
 __all__ = [*_HOMES, "load_answer"]
 __getattr__ = _on_first_use(__name__, _HOMES)
 
 
 def load_answer(path: str | os.PathLike[str]) -> Any:
-    """Read a stored diagnosis, tuning, explanation, forecast or difference."""
+    """Read a stored diagnosis, tuning, rehearsal, explanation, forecast or difference."""
     from scalelab.errors import BadInput
     from scalelab.results.format import read_stored, validate_stored
 
@@ -68,7 +70,7 @@ def load_answer(path: str | os.PathLike[str]) -> Any:
     try:
         answer = answer_class(result)
         answer.as_dict()
-    except (LookupError, ValueError, TypeError) as error:
+    except (LookupError, ValueError, TypeError, ArithmeticError) as error:
         raise BadInput(f"{path} is an incomplete {kind} ({error!r}).") from None
     return answer
 

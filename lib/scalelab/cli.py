@@ -15,6 +15,7 @@ from scalelab.errors import BadInput, RunFailed
 from scalelab.explain.command import explain
 from scalelab.forecast.command import forecast
 from scalelab.output import FOLDER, output_folder, print_answer
+from scalelab.rehearse.command import rehearse
 from scalelab.study_commands import measure, notebooks, report
 from scalelab.tune.command import tune
 
@@ -55,6 +56,7 @@ def _add_tool(
 
 _add_tool(diagnose, "Where the report goes.", "results/diagnosis")
 _add_tool(tune, "Where the patch and the report go.", "results/tuning")
+_add_tool(rehearse, "Where the report goes.", "results/rehearsal")
 _add_tool(explain)
 _add_tool(forecast)
 _add_tool(compare)

@@ -38,17 +38,35 @@ def test_returns_diminish_where_the_ring_leaves_the_node():
     answer, rows = forecast()
     assert list(rows) == [2**power for power in range(1, 11)] and answer["diminishing_returns_workers"] == 2
     assert answer["answer"] == (
-        "Modelled, not measured: 1,024 workers would train at most 510× faster than one, at 25,600 samples per second. "
-        "Data loading and stragglers may cost more, since a full node was not measured. "
-        "Returns diminish at 2 workers: twice as many would train only 1.20× faster. "
-        "From 4 to 1,024 workers, doubling pays again."
+        "Modelled, not measured: 1,024 workers would train 510× faster than one, at 25,600 samples per second "
+        "(13,000 to 51,200). Data loading and stragglers may cost more, since a full node was not measured. "
+        "Returns diminish at 2 workers: twice as many would train only 1.20× faster. The limit is the link between "
+        "the nodes: get a faster one, accumulate gradients, or raise the per-GPU batch. "
+        "scalelab rehearse runs your own script at these counts, on one GPU."
     )
-    assert "2 workers would train at least 3.0× slower than one" in forecast(intra=1, workers=2)[0]["answer"]
+    assert "2 workers would train 3.0× slower than one" in forecast(intra=1, workers=2)[0]["answer"]
     assert forecast(inter=100)[0]["diminishing_returns_workers"] is None
 
 
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"grad_mb": 28_000}, "would not fit on a GPU of 80 GB"),
+        ({"intra": 1}, "The limit is the link within a node"),
+        ({"grad_mb": 0, "critical_batch": 80}, "The limit is the critical batch size"),
+        ({"grad_mb": 0, "global_batch": 20, "curve": {10: 0.2, 20: 0.25}}, "The limit is the small per-GPU batch"),
+    ],
+)
+def test_the_answer_names_the_limit(given, said):
+    assert said in forecast(**given)[0]["answer"]
+
+
+def test_a_cpus_step_is_not_taken_for_a_gpus(tmp_path):
+    assert "The step is a CPU's" in diagnosed(tmp_path, {"as is": 0.1, "replayed": 0.1}, {})[0]
+
+
 def test_strong_scaling_follows_the_curve_and_not_the_batch():
-    _, rows = forecast(global_batch=64, curve="16:0.1,32:0.12,64:0.2", grad_mb=0)
+    _, rows = forecast(global_batch=64, curve="16:0.1,32:0.12,64:0.2", grad_mb=0, step_s=None)
     assert list(rows) == [2, 4, 8, 16, 32, 64]
     assert [rows[count]["samples_per_s"] for count in (2, 4, 8)] == pytest.approx([64 / 0.12, 640, 640])
     assert rows[8]["high"] == pytest.approx(1280) and rows[8]["extrapolated"] and not rows[4]["extrapolated"]
@@ -157,7 +175,10 @@ def test_ranks_that_share_a_card_say_nothing_of_a_node(tmp_path):
     ("given", "message"),
     [
         ({"global_batch": 64}, "Strong scaling needs"),
-        ({"global_batch": 4, "curve": {1: 0.1, 4: 0.2}, "workers": [8]}, "cannot be split among 8"),
+        ({"curve": {10: 0.1, 20: 0.2}}, "`step_s` is 200 ms, but at a batch of 10 `curve` gives 100 ms"),
+        ({"curve": {10: 0.2, 20: 0.3}, "worker_batch": None, "global_batch": 20}, "needs `worker_batch`"),
+        ({"grad_mb": 140_000}, "No GPU could hold this model. .* over 560 GB"),
+        ({"global_batch": 4, "curve": {1: 0.1, 4: 0.2}, "workers": [8], "step_s": None}, "cannot be split among 8"),
         ({"global_batch": 4, "curve": "fast"}, "`curve` is a file or pairs"),
         ({"step_s": 0}, "step_s`? cannot be .*a positive number"),
         ({"step_s": float("nan")}, "step_s`? cannot be .*a positive number"),

@@ -1,6 +1,8 @@
 import pytest
 
-from scalelab.links.link import Link, break_even_mbit_s, fit_link, over_tcp
+from scalelab.answers.links import read_link
+from scalelab.links.link import FREE, Fabric, Group, Link, break_even_mbit_s, fit_link, over_tcp
+from scalelab.links.presets import PRESETS
 
 
 def test_an_all_reduce_costs_a_latency_for_each_doubling_and_its_bus_bytes():
@@ -23,3 +25,51 @@ def test_latency_and_bandwidth_are_recovered():
 
 def test_times_that_do_not_grow_with_the_size_give_no_link():
     assert fit_link({1e3: 2e-4, 1e6: 1e-4}) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "factor"), [("all_reduce", 1.5), ("all_gather", 0.75), ("reduce_scatter", 0.75), ("broadcast", 1)]
+)
+def test_each_kind_has_its_own_bus_bytes(kind, factor):
+    assert Fabric(Link(2)).seconds(kind, 2e9, Group(4, 1)) == pytest.approx(factor)
+    assert FREE.seconds(kind, 2e9, Group(64, 8)) == 0
+
+
+def test_only_an_all_reduce_has_a_tree():
+    fabric = Fabric(Link(1, latency_s=2), gpus_per_node=64)
+    assert [fabric.seconds(kind, 0, Group(64, 1)) for kind in ("all_reduce", "all_gather")] == [12, 63]
+
+
+def test_a_groups_place_decides_its_link_and_its_share_of_it():
+    fabric = Fabric(Link(100), Link(1), gpus_per_node=8)
+    within, whole, one_of_each = (
+        fabric.seconds("broadcast", 1e9, group) for group in (Group(8, 1), Group(16, 2), Group(2, 2))
+    )
+    assert (within, whole, one_of_each) == pytest.approx((0.01, 1, 8))
+    assert (fabric.used_by(8, 8).inter, fabric.used_by(8, 1).intra) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "kind", "gbytes_s"),
+    [
+        ("nvlink-h100", 8, "all_reduce", 470),
+        ("nvlink-h100", 8, "all_gather", 345),
+        ("nvlink-h100", 4, "all_reduce", 355),
+        ("nvlink-a100", 8, "all_reduce", 230),
+        ("nvlink-a100", 8, "all_gather", 213),
+    ],
+)
+def test_the_presets_give_the_public_bus_bandwidth_at_1_gib(name, ranks, kind, gbytes_s):
+    bus_bytes = 2**30 * (1 - 1 / ranks) * (2 if kind == "all_reduce" else 1)
+    seconds = Fabric(PRESETS[name]).seconds(kind, 2**30, Group(ranks, 1))
+    assert bus_bytes / seconds / 1e9 == pytest.approx(gbytes_s, rel=0.04)
+
+
+def test_nccl_tests_output_gives_each_size_its_measured_time(tmp_path):
+    times_us = {8: 30, 2**20: 200, 2**26: 2000}
+    rows = [
+        f"{size} 1 float sum -1 {us} {size / us / 1e3:.2f} {1.5 * size / us / 1e3:.2f}" for size, us in times_us.items()
+    ]
+    (tmp_path / "tests.txt").write_text("\n".join(["# Rank 3 Pid 1 on a device 3", *rows]))
+    link = read_link(tmp_path / "tests.txt", within_node=True)
+    assert [1e6 * link.all_reduce_s(size, 4) for size in times_us] == pytest.approx(list(times_us.values()), rel=0.02)

@@ -31,6 +31,7 @@ class Facts(BaseModel):
     larger_was_late: int = 0
     size_ratio: float = 1
     baseline_input_share: float | None = None  # by its lines, where there is no loader
+    asks_for_rank: bool = False
     transport_hung: bool = False
     repeated_rounds: int = 0
     restarts: int = 0
@@ -44,6 +45,7 @@ class Facts(BaseModel):
     socket_switches: str = ""
     network_switches: str = ""
     debug_variables: str = ""
+    rehearsed_links: str = ""
     trains_apart: str = ""
     streams_differ: str = ""
     as_torchrun: str = ""

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from scalelab.answers.answer import Answer, paragraph
+from scalelab.answers.harmless import to_run
 from scalelab.answers.times import duration, durations
 from scalelab.causes.breakdown import Breakdown
 from scalelab.causes.chain import mean_step
@@ -22,6 +23,8 @@ from scalelab.results.stats import Estimate
 from scalelab.results.words import workers_were
 
 MOST_WORKERS = 4096
+NEXT = "To see what more GPUs would do:"
+REHEARSE = "scalelab rehearse --gpus 8,64"
 
 
 class _Arguments(ScriptArguments):
@@ -51,7 +54,8 @@ def diagnose_script(
         if not cluster:
             return None
         parameters = {"command": cluster.program.shown(), "workers": counts or None, "budget_s": given.budget_s}
-        return Diagnosis(experiment.diagnose(cluster, given.budget(), counts, parameters).result())
+        result = experiment.diagnose(cluster, given.budget(), counts, parameters).result()
+        return Diagnosis(result, to_run(cluster.program.typed))
 
 
 def _counts(workers: list[int]) -> list[int]:
@@ -73,12 +77,19 @@ class Diagnosis(Answer):
     STORED = Result
     PARTS = ("command", "findings", "lines", "waterfall", "timeline", "numbers")
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Result, command: str = "") -> None:
+        """A result file has the command without its folders and values, and so not always one that runs."""
         super().__init__(result)
         self.breakdown = Breakdown(result)
         self.verdict = self.breakdown.verdict
         self.findings = findings(self.breakdown)
         self._answer = verdict.in_words(self.breakdown)
+        self._next = self._typed_next = ""
+        if self.breakdown.facts.rehearsed_links:
+            self._answer = f"Its ranks would share a GPU here, so it was rehearsed. {self._answer}"
+        elif self.breakdown.top.workers == 1 and verdict.can_run_distributed(self.breakdown):
+            self._next = f"{REHEARSE} {result.parameters.get('command', 'COMMAND')}"
+            self._typed_next = f"{REHEARSE} {command}" if command else self._next
         for first in self.findings[:1]:  # what most of a step is wasted on comes first, however well that scales
             if first.id in LEADING and first.severity == "problem":
                 waste = first.message.partition(". ")[0].removesuffix(".")
@@ -89,7 +100,7 @@ class Diagnosis(Answer):
         baseline = breakdown.baseline
         return {
             "verdict": self.verdict,
-            "answer": self._answer,
+            "answer": self._heading()[2],
             "command": self.result.parameters.get("command"),
             "workers": breakdown.top.workers,
             "worker_kind": breakdown.top.worker_kind,
@@ -132,7 +143,7 @@ class Diagnosis(Answer):
         return (
             f"A scalelab diagnosis: {self.verdict}",
             f"How does {self.result.parameters['script']} scale?",
-            self._answer,
+            f"{self._answer} {NEXT} {self._next}" if self._next else self._answer,
         )
 
     def _rest(self) -> list[tuple[str, str, str]]:
@@ -165,6 +176,8 @@ class Diagnosis(Answer):
             lead = "Do first" if finding in first else "Also" if first and finding.severity != "info" else "Note"
             remedy = finding.remedy if finding in first or finding.severity == "problem" or finding.step_s_after else ""
             lines.append(paragraph(f"{lead} ({finding.id}){finding.at}: {finding.message} {remedy}", "  "))
+        if self._next:
+            lines.append(f"{NEXT}\n  {self._typed_next}")
         return "\n".join(lines).rstrip()
 
     def _show_command(self) -> None:

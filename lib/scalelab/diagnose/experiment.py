@@ -16,13 +16,14 @@ from scalelab.harness.cluster import Cluster
 from scalelab.harness.failures import Crashed, Crowded, Ended, QuotesScript, ScriptFailed, last_line
 from scalelab.harness.launch import Launch
 from scalelab.harness.load import Load, Stretch
-from scalelab.harness.messages import Note
+from scalelab.harness.messages import Note, Rehearsed
 from scalelab.harness.node import Node
 from scalelab.harness.progress import say
 from scalelab.harness.shown import blank_result
 from scalelab.harness.startup import Launches, start_launches
 from scalelab.harness.training import Training
 from scalelab.harness.trial import Trial, timeline
+from scalelab.links.presets import USUAL
 from scalelab.results.nccl import telling_lines
 from scalelab.results.words import plural
 
@@ -35,12 +36,19 @@ class _StartOver(Exception):
 
 
 def diagnose(
-    cluster: Cluster, budget: Budget, counts: list[int], parameters: dict[str, Any], smaller_counts: bool = True
+    cluster: Cluster,
+    budget: Budget,
+    counts: list[int],
+    parameters: dict[str, Any],
+    smaller_counts: bool = True,
+    rehearsed: Rehearsed | None = None,
 ) -> Record:
     """Every launch has been stopped when it returns."""
     with budget.aside():
         load = Load(cluster)
-        launches = start_launches(cluster, budget, counts)
+        launches = start_launches(cluster, budget, counts, rehearsed)
+        if smaller_counts and _shares_nccl_gpu(launches.top):
+            launches = _rehearsed_instead(launches, counts)
         launches.smaller *= smaller_counts
         together = launches.top.has_room_for(1 + len(launches.smaller))
         blank = blank_result(STUDY, launches.top, parameters)
@@ -70,6 +78,24 @@ def diagnose(
         load.repeated_s = 0
     attempt.stop()
     return attempt.record
+
+
+def _shares_nccl_gpu(launch: Launch) -> bool:
+    """Its ranks then take turns, and talk over sockets. Gloo's way through the host is the same on separate GPUs."""
+    return launch.replicas_per_gpu > 1 < len(launch.ranks) and launch.first.backend not in ("", "gloo")
+
+
+def _rehearsed_instead(shared: Launches, counts: list[int]) -> Launches:
+    """Unless its first steps show a fault that takes real ranks to see, or one rank cannot stand for it."""
+    top = shared.top
+    with suppress(QuotesScript):
+        seen = warmup.first_look(top)
+        top.stop()
+        has_fault = seen.repetition in ("samples", "epochs") or seen.trains_apart or streams.may_be_unsplit(seen)
+        if not has_fault and top.cluster.size == 1:
+            return start_launches(top.cluster, top.budget, counts, Rehearsed(top.workers, fabric=USUAL))
+    top.start()
+    return shared
 
 
 class _Attempt:
@@ -119,7 +145,8 @@ class _Attempt:
 
     def _join(self, launch: Launch, together: bool) -> list[Training]:
         """Nothing, if the script does not run at that count."""
-        wanted = launch.request.copies or launch.request.limit or 1
+        request = launch.request
+        wanted = request.rehearsed.gpus if request.rehearsed else request.copies or request.limit or 1
         self.started.append(launch)
         say(f"Starting the script with {wanted}")
         why = "It fixes its own worker count."
@@ -153,7 +180,7 @@ class _Attempt:
 
     def _without_switches(self, top: Training) -> plan.Groups:
         launch = transport.without_switches(top.launch, self.record.log)
-        if not launch:
+        if not launch or launch.request.rehearsed:
             return []
         trial = Trial(top, transport.DEFAULTS.name, label=transport.DEFAULTS.label)
         self.started.append(launch)

@@ -31,6 +31,12 @@ NOTED: dict[str, tuple[str, Severity, str, str]] = {
         "The script could not reach {}, and went on without it.",
         "That time is not in the step. If the script reads its data there, give the host as --allow-host.",
     ),
+    "rehearsed-links": (
+        "rehearsed",
+        "info",
+        "One rank stood for all, and the exchange was rehearsed over {}.",
+        "scalelab rehearse takes other links and counts.",
+    ),
     "as-torchrun": (
         "started-as-torchrun",
         "info",
@@ -100,6 +106,8 @@ def unmeasured(breakdown: Breakdown) -> dict[str, str]:
     if lacks_chain(breakdown.experiment) and breakdown.top.workers > 1:
         why = facts.sharding and f"under {facts.sharding} no rank can take a step without the others"
         reasons |= dict.fromkeys(("communication", "imbalance", "contention"), why or "the ranks exchange no gradients")
+    if facts.rehearsed_links:
+        reasons |= dict.fromkeys(("imbalance", "contention"), "one rehearsed rank cannot show the others")
     reasons |= {STAGES[p.name]: p.note for p in breakdown.experiment.points if p.name in STAGES and p.status != "ok"}
     if breakdown.baseline and "fixed-cost" not in known:
         before = (why for name, why in reasons.items() if name != "input")

@@ -10,6 +10,7 @@ from scalelab.harness.budget import Budget
 from scalelab.harness.messages import Switches
 from scalelab.harness.training import Training
 from scalelab.harness.trial import Trial
+from scalelab.links.link import FREE
 from scalelab.results.points import GOOD_EFFICIENCY, maybe
 from scalelab.results.stats import mean
 
@@ -26,7 +27,9 @@ def _chain(training: Training, replay: bool) -> list[Trial]:
     """The costs, switched off one more each time. The first is data loading's, if it can be replayed."""
     launch = training.launch
     shards = launch.replicas_per_gpu
-    if launch.workers == 1 or training.ranks[0].sharding not in ("", "FSDP") or training.exchanges_nothing:
+    if launch.worker_kind == "rehearsed":
+        stages = [("shrunk", Switches(fabric=FREE), "with a free link")]
+    elif launch.workers == 1 or training.ranks[0].sharding not in ("", "FSDP") or training.exchanges_nothing:
         stages = []
     elif len(launch.ranks) == 1:
         stages = [("in turn", Switches(shards=shards), "without replicas")]

@@ -11,6 +11,7 @@ from scalelab.harness import batches, tracing
 from scalelab.harness.bench import Bench
 from scalelab.harness.failures import refused_hosts
 from scalelab.harness.load import Load
+from scalelab.harness.messages import Note
 from scalelab.harness.shown import add_source
 from scalelab.harness.startup import Launches
 from scalelab.harness.training import Training
@@ -110,6 +111,8 @@ class Record:
             busy_programs=", ".join(self.bench.load.programs),
             blocked_write=scrub(next((each.write.path for each in launch.obstacles if each.write), "")),
             blocked_connection=scrub(", ".join(refused_hosts(launch.obstacles))),
+            rehearsed_links=scrub(launch.rehearsed_links),
+            asks_for_rank=Note.ASKS_FOR_RANK in launch.notes,
             no_loader="" if top.loader else no_loader,
             no_lines="" if top.lines else self.no_lines,
             apart=self.apart,

@@ -22,6 +22,11 @@ DOUBTS = {
 }
 
 
+def can_run_distributed(breakdown: Breakdown) -> bool:
+    facts = breakdown.facts
+    return bool(facts.asks_for_rank or facts.backend or facts.trainer)
+
+
 def _speed(breakdown: Breakdown) -> str:
     """The headline's comparison: the only one that carries its interval."""
     if not breakdown.speedup or not breakdown.efficiency or not breakdown.baseline:
@@ -51,7 +56,7 @@ def in_words(breakdown: Breakdown) -> str:
         share = breakdown.input_share
         if share and (share.low > 0 or share.high <= NOTICEABLE):
             step += f", and data loading is {share.value:.0%} of that"
-        return f"The script trains on one device, so there is no scaling to judge. {step}."
+        return f"The script trains on one device. {step}."
     if breakdown.facts.model_cards > 1:
         return (
             f"We cannot tell how it scales, because one process spreads the model over {breakdown.facts.model_cards} "

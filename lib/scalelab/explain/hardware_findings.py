@@ -6,8 +6,8 @@ from itertools import combinations
 
 from scalelab.answers.times import duration
 from scalelab.explain.record import Evidence, Findings, Parts, listed
-from scalelab.links.link import PRESETS
 from scalelab.links.nccl_tests import FULL_RATE_BYTES, RUN_TESTS
+from scalelab.links.presets import PRESETS
 from scalelab.results.findings import Finding, Quote, Severity
 from scalelab.results.words import number, size
 

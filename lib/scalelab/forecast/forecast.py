@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from scalelab import __version__
 from scalelab.answers.answer import Answer, paragraph
+from scalelab.answers.links import NumberOrPath, Positive, read_link
 from scalelab.answers.times import duration, long_duration
 from scalelab.errors import BadInput
 from scalelab.forecast import inputs, sentences
@@ -16,23 +17,26 @@ from scalelab.forecast.model import MeasuredNode, Row, Scenario
 from scalelab.report import display
 from scalelab.results.arguments import Count, Counts, Number, validated
 from scalelab.results.paths import PathLike
+from scalelab.results.points import MATERIAL
 from scalelab.results.words import number
+
+LARGEST_GPU_BYTES = 288e9
 
 
 class _Arguments(BaseModel):
-    step_s: inputs.Positive | None
-    worker_batch: inputs.Positive | None
+    step_s: Positive | None
+    worker_batch: Positive | None
     grad_mb: Annotated[float, Number, Field(ge=0, lt=1e12)] | None
     diagnosis: PathLike | None
     gpus_per_node: Count
-    node_samples_per_s: inputs.Positive | None
-    intra: inputs.NumberOrPath | None
-    inter: inputs.NumberOrPath | None
+    node_samples_per_s: Positive | None
+    intra: NumberOrPath | None
+    inter: NumberOrPath | None
     overlap: Annotated[float, Number, Field(ge=0, le=1)]
     workers: Counts | None
-    global_batch: inputs.Positive | None
-    critical_batch: inputs.NumberOrPath | None
-    fewest_steps: inputs.Positive | None
+    global_batch: Positive | None
+    critical_batch: NumberOrPath | None
+    fewest_steps: Positive | None
 
 
 def forecast_scaling(
@@ -62,15 +66,18 @@ def forecast_scaling(
     if given.grad_mb is not None:
         job.grad_bytes = 1e6 * given.grad_mb
     if curve is not None:
-        job.curve = inputs.read_curve(curve)
+        job.curve, job.on_cpu = inputs.read_curve(curve)
     elif given.step_s and job.batch:
         job.curve = [(job.batch, given.step_s)]
+        job.on_cpu = False
     if given.global_batch and len(job.curve) < 2:
         raise BadInput("Strong scaling needs `curve`: one worker's step time at two or more batch sizes.")
     if not (job.curve and (job.batch or given.global_batch)):
         raise BadInput("Give one worker's step time and batch (`step_s` and `worker_batch`), or `diagnosis`.")
     if job.grad_bytes is None:
         raise BadInput("Give the size of the gradients (`grad_mb`): 4 MB for a million float32 weights.")
+    if sentences.DDP_COPIES * job.grad_bytes > LARGEST_GPU_BYTES:
+        raise BadInput(f"No GPU could hold this model. {sentences.memory(job.grad_bytes)}")
 
     scenario = Scenario(
         scalelab=__version__,
@@ -82,13 +89,16 @@ def forecast_scaling(
         grad_bytes=job.grad_bytes,
         exchanges=job.all_reduces,
         gpus_per_node=given.gpus_per_node,
-        intra=inputs.read_link(given.intra, within_node=True) if given.intra else None,
-        inter=inputs.read_link(given.inter, within_node=False) if given.inter else None,
+        intra=read_link(given.intra, within_node=True) if given.intra else None,
+        inter=read_link(given.inter, within_node=False) if given.inter else None,
         overlap=given.overlap,
         fewest_steps=given.fewest_steps,
         measured=job.node,
+        on_cpu=job.on_cpu,
         notes=job.notes,
     )
+    if curve is not None and given.step_s:
+        _check_step(scenario, given.step_s, job.batch)
     if isinstance(given.critical_batch, int | float):
         scenario.critical_batch = given.critical_batch
     elif given.critical_batch is not None:
@@ -109,6 +119,17 @@ def forecast_scaling(
     return Forecast(scenario)
 
 
+def _check_step(scenario: Scenario, step_s: float, batch: float | None) -> None:
+    if not batch:
+        raise BadInput("`step_s` beside `curve` needs `worker_batch`. Or leave it out: the curve gives the step.")
+    on_curve_s = scenario.model_copy(update={"worker_batch": batch}).computing_s(1)
+    if not 1 / MATERIAL < step_s / on_curve_s < MATERIAL:
+        raise BadInput(
+            f"`step_s` is {duration(step_s)}, but at a batch of {batch:g} `curve` gives {duration(on_curve_s)}. "
+            "Give only the one that is of your job."
+        )
+
+
 def _measure_node(scenario: Scenario, samples_per_s: float) -> None:
     """Take as the slowdown what a node's step has beyond computing and the all-reduce."""
     workers = scenario.gpus_per_node
@@ -127,7 +148,7 @@ def _measure_node(scenario: Scenario, samples_per_s: float) -> None:
 def _cells(row: Row) -> dict[str, str]:
     cells = {
         "workers": f"{row.workers:,}" + "*" * row.extrapolated,
-        "samples/s": "≤ " * row.at_most + number(row.samples_per_s),
+        "samples/s": number(row.samples_per_s),
         "low": number(row.low),
         "high": number(row.high),
         "efficiency": f"{number(100 * row.efficiency, 2)}%",

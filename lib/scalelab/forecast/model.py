@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from scalelab.links.link import Link
+from scalelab.links.link import Fabric, Link
 from scalelab.results.format import Record, Stored
 
 MOST_WORKERS = 1024
@@ -60,6 +60,7 @@ class Scenario(Stored):
     critical_batch: PositiveFloat | None = None
     fewest_steps: PositiveFloat | None = None
     measured: MeasuredNode = MeasuredNode()
+    on_cpu: bool = False  # the step was measured on one
     notes: list[str] = []  # noqa: RUF012  On where the numbers came from
 
     def obstacle(self, workers: int) -> str:
@@ -78,15 +79,10 @@ class Scenario(Stored):
         return [workers for workers in DOUBLINGS if not self.obstacle(workers)]
 
     def all_reduce_s(self, workers: int) -> float:
-        """One ring through all the workers, at the pace of its slowest link."""
-        transfer_s = 0.0
-        delay_s = 0.0
-        nodes = math.ceil(workers / self.gpus_per_node)
-        for link, ends in ((self.intra, min(workers, self.gpus_per_node)), (self.inter, nodes)):
-            if link and ends > 1:
-                transfer_s = max(transfer_s, link.transfer_s(self.grad_bytes, workers))
-                delay_s += link.delay_s(ends)
-        return transfer_s + math.ceil(self.grad_bytes / BUCKET_BYTES) * delay_s
+        """Of the gradients, in DDP's buckets."""
+        fabric = Fabric(self.intra, self.inter, self.gpus_per_node)
+        buckets = math.ceil(self.grad_bytes / BUCKET_BYTES)
+        return buckets and buckets * fabric.seconds("all_reduce", self.grad_bytes / buckets, fabric.first(workers))
 
     def batch_of_each(self, workers: int) -> float:
         return self.worker_batch or math.ceil((self.global_batch or 1) / workers)

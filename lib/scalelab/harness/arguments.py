@@ -1,11 +1,12 @@
 """Checks the arguments that every script tool takes, and opens the machines on which the command runs."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel, BeforeValidator, TypeAdapter
 
 from scalelab.errors import BadInput
 from scalelab.harness import cluster
@@ -20,6 +21,17 @@ LEAST_STARTUP_S = 60
 REPORT_S = 8  # of the budget is kept for ending the script and writing the page
 REPORT_SHARE = 0.2  # or this, if it is less
 ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str | os.PathLike) else given)
+
+
+def _split(ideas: Any) -> list[list[str]]:
+    texts = TypeAdapter(Annotated[list[str], ONE_OR_MORE]).validate_python(ideas or [])
+    split = list(map(shlex.split, dict.fromkeys(texts)))
+    if not all(split):
+        raise ValueError('each needs arguments to add to the command, as in "--batch-size 256"')
+    return split
+
+
+Tries = Annotated[list[list[str]], BeforeValidator(_split)]  # each one's words
 
 
 class ScriptArguments(BaseModel, allow_inf_nan=False):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from scalelab.errors import RunFailed
 from scalelab.harness import tracing, warmup
@@ -16,6 +17,7 @@ from scalelab.results.format import Experiment, Point
 from scalelab.results.words import plural
 from scalelab.timing.schedule import in_rounds
 
+T = TypeVar("T")
 MOST_REPEATED_S = 60
 REPEATED_SHARE = 0.5  # of the budget, if that is less
 
@@ -111,6 +113,15 @@ class Bench:
             training.launch.start()
             with self.budget.aside():
                 warmup.warm_up(training.launch)
+
+    def retried(self, training: Training, measure: Callable[[], T]) -> T:
+        """Starts the script again if it ends on the way."""
+        while True:
+            self._revive(training)
+            try:
+                return measure()
+            except Ended as ending:
+                warmup.check_restartable(training, ending)
 
     def trace(self, training: Training) -> str:
         """Times its lines, or returns a clause that says why not."""

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from scalelab.errors import RunFailed
 from scalelab.harness.connection import Connection, connect
-from scalelab.harness.messages import Address, Joins, Note, Reply
+from scalelab.harness.messages import Address, Reply, Told
 from scalelab.harness.node import Node
 from scalelab.harness.program import Program
 from scalelab.sandbox.guard import Permissions
@@ -31,7 +31,7 @@ class Inbox(queue.Queue[tuple[Connection, Any]]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.notes: list[Note | Joins] = []
+        self.notes: list[Told] = []
 
 
 def torchrun_rank() -> tuple[int, int]:
@@ -92,7 +92,7 @@ class Cluster:
                 return
             launch, message = connection.receive()
             inbox = self._from_agents if launch == AGENTS else self.inboxes.get(launch, Inbox())
-            if isinstance(message, Note | Joins):
+            if isinstance(message, Told):
                 inbox.notes.append(message)
                 return
             while message is not None:

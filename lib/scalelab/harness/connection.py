@@ -9,7 +9,7 @@ from enum import Enum
 from functools import cache
 from typing import Any
 
-from scalelab.harness.messages import Address, Joins, Note
+from scalelab.harness.messages import Address, Told
 
 
 class _Packer(pickle.Pickler):
@@ -65,7 +65,7 @@ def connect(address: Address, first: object) -> Connection:
 
 
 @cache
-def tell(address: Address, note: Note | Joins) -> None:
+def tell(address: Address, note: Told) -> None:
     """Returns once the coordinator has the note, since the process may end right after."""
     with suppress(OSError), closing(connect(address, note)) as connection:
         connection.receive()

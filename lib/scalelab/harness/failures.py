@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from scalelab.answers import harmless
-from scalelab.errors import RunFailed
+from scalelab.errors import BadInput, RunFailed
 from scalelab.harness.cluster import Cluster
-from scalelab.harness.messages import Joins, Note
+from scalelab.harness.messages import Joins, Note, Refusal
 from scalelab.harness.node import Node
+from scalelab.harness.program import shown_path
+from scalelab.harness.setup import Place
 from scalelab.results.privacy import scrub, without
 from scalelab.sandbox.sandbox import Obstacles
 from scalelab.timing.processes import NO_MEMORY, how_it_ended
@@ -17,7 +19,9 @@ from scalelab.timing.processes import NO_MEMORY, how_it_ended
 PEER_DIED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
 RAISED = re.compile(r"Traceback \(most recent|Fatal Python error")
 IN_USE = re.compile(r"busy or unavailable|[Aa]ddress already in use|EADDRINUSE|exitcode *: -9")
+USERS_FRAME = re.compile(r'File "(?!<|.*(?:-packages|lib/python3|lib/scalelab))(.+)", line (\d+) in')
 MOST_HOSTS = 3
+LOST = 'The command does not pass added arguments on to the script. In a shell script, end its line with "$@".'
 ESCAPED = (
     "The command starts a Python that scalelab is not in. Keep the old PYTHONPATH where you set it, as in "
     "PYTHONPATH=src:$PYTHONPATH ($$PYTHONPATH in a Makefile), and leave out Python's -I, -E and -S."
@@ -46,6 +50,15 @@ class Hung(ScriptFailed):
 
 class Ended(ScriptFailed):
     """The script came to its end."""
+
+
+class Unrehearsable(QuotesScript, BadInput):
+    """One rank cannot stand for this job."""
+
+
+def _refusal(what: str, place: Place | None, more: str = "") -> Unrehearsable:
+    where = f" at {shown_path(place[0])}:{place[1]}" if place else ""
+    return Unrehearsable(f"The script cannot be rehearsed by one rank: it {what}{where}.{more}")
 
 
 def error_line(error: Exception) -> str:
@@ -114,6 +127,9 @@ def _ending(cluster: Cluster, launch: int, when: str) -> tuple[type[ScriptFailed
 
 
 def death(cluster: Cluster, launch: int, passes: int) -> RunFailed:
+    for note in cluster.inboxes[launch].notes:
+        if isinstance(note, Refusal):
+            return _refusal(*note)
     when = f"after {passes} or more backward passes" if passes else "before its first training step"
     kind, said = _ending(cluster, launch, when)
     is_crowded = len(cluster.inboxes) > 1 and (NO_MEMORY.search(said) or IN_USE.search(said))
@@ -133,15 +149,27 @@ def death(cluster: Cluster, launch: int, passes: int) -> RunFailed:
     return Crowded(said) if is_crowded else kind(said)
 
 
+def _stacks(cluster: Cluster, launch: int) -> list[str]:
+    cluster.call_all(Node.show_stacks, launch)
+    time.sleep(0.3)
+    return outputs_of(cluster, launch, Node.rank_outputs) or outputs_of(cluster, launch)
+
+
+def waiting(cluster: Cluster, launch: int) -> Unrehearsable:
+    """Of a rehearsed rank that does nothing."""
+    output = _stacks(cluster, launch)[0]
+    places = [(file, int(line)) for file, line in USERS_FRAME.findall(output)]
+    more = f" If it only starts slowly, give `startup_s`.{quoted(output)}"
+    return _refusal("seems to wait for another rank's file or message", next(iter(places), None), more)
+
+
 def hang(cluster: Cluster, launch: int, what: str) -> Hung:
     joined = list({note for note in cluster.inboxes[launch].notes if isinstance(note, Joins)})
     if joined and len(joined) < joined[0].world_size:
         what += (
             f" It waits for a world size of {joined[0].world_size} in init_process_group, and only {len(joined)} came."
         )
-    cluster.call_all(Node.show_stacks, launch)
-    time.sleep(0.3)
-    outputs = outputs_of(cluster, launch, Node.rank_outputs) or outputs_of(cluster, launch)
+    outputs = _stacks(cluster, launch)
     for rank, output in enumerate(outputs[:4]):
         what += quoted(output, f"Rank {rank}'s" if len(outputs) > 1 else "Its")
     return Hung(what + _closed_network(refused_hosts(cluster.gather(Node.obstacles, launch, True))))

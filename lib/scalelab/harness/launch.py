@@ -6,7 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, repeat
 from typing import Any
 
 from scalelab.answers import harmless
@@ -20,16 +20,19 @@ from scalelab.harness.messages import (
     Answer,
     Block,
     BlockReport,
-    Joins,
     Note,
     Question,
     RankInfo,
+    Rehearsed,
     Reply,
     Request,
     Saving,
     Signal,
+    StandsFor,
+    Told,
 )
 from scalelab.harness.node import Node
+from scalelab.links.link import FREE
 from scalelab.results.format import WorkerKind
 from scalelab.sandbox.sandbox import Obstacles, Variables
 
@@ -38,8 +41,13 @@ LEAST_PATIENCE_S = 30
 SLOWEST = 10  # a block counts as hung after this many times its usual time
 COMPILING_PATIENCE = 5  # times that for a start-up
 SAVING_PATIENCE_S = 600
+IDLE_SHARE = 0.05  # of a core; polling takes less
 MOST_MEMORY_SHARE = 0.9  # of a GPU, for all launches together
 NO_GROUP = "Several of the script's processes train without a common process group."
+TRAINS_ALONE = (
+    "The script does not join a process group, so more GPUs would each train alone. Wrap its model in "
+    "DistributedDataParallel or FSDP, or give the arguments with which it does that."
+)
 _numbers = count()
 
 
@@ -51,7 +59,7 @@ class Launch:
         self.may_hang = False  # and not by the script's fault. That is waited out, at no cost to the budget
         self.number = -1
         self.ranks: list[RankInfo] = []
-        self.notes: list[Note | Joins] = []
+        self.notes: list[Told] = []
         self.passes = 0
         self.saved_at: set[int] = set()  # in backward passes
         self.saving_s = 0.0  # how long a checkpoint had taken when the budget ran out
@@ -76,7 +84,15 @@ class Launch:
 
     @property
     def workers(self) -> int:
-        return max(len(self.ranks), len(self.first.gpus))
+        return max(self.first.world_size, len(self.first.gpus))
+
+    @property
+    def stands_for(self) -> StandsFor:
+        return next((note for note in self.notes[::-1] if isinstance(note, StandsFor)), StandsFor(1, 1))
+
+    @property
+    def rehearsed_links(self) -> str:
+        return self.request.rehearsed.fabric.used_by(*self.stands_for).names if self.request.rehearsed else ""
 
     @property
     def ranks_per_machine(self) -> Counter[int]:
@@ -99,6 +115,8 @@ class Launch:
 
     @property
     def worker_kind(self) -> WorkerKind:
+        if self.request.rehearsed and self.workers > 1:
+            return "rehearsed"
         if self.first.gpus:
             return "shared-gpu" if self.replicas_per_gpu > 1 else "gpus"
         return "cores" if self.cores_per_rank >= 1 else "shared-cores"
@@ -142,21 +160,28 @@ class Launch:
             for node, own in enumerate([copies] if cluster.size == 1 else [[each] for each in copies]):
                 cluster.call(node, Node.start, self.request, address, own, cluster.peers(node))
             self._greet()
+            if self.stands_for.gpus > self.first.world_size:
+                raise failures.Unrehearsable(TRAINS_ALONE)
         self.passes = 1
 
     def _greet(self) -> None:
         greeted: dict[Connection, RankInfo] = {}
         began = time.monotonic()
         polls = count()
-        while not greeted or len(greeted) < next(iter(greeted.values())).world_size:
+        expected = 1
+        idleness = self._idleness()
+        while len(greeted) < expected:
             connection, info = self._next()
             waited_s = time.monotonic() - began
             if connection:
                 if info.rank in (each.rank for each in greeted.values()):
                     raise failures.Crashed(NO_GROUP)
                 greeted[connection] = info
+                expected = 1 if self.request.rehearsed else info.world_size
             elif not greeted and next(polls) % 4 == 0 and self.cluster.gather(Node.escaped_pids, self.number):
                 raise RunFailed(failures.ESCAPED)
+            elif next(idleness):
+                raise failures.waiting(self.cluster, self.number)
             elif waited_s > self.startup_limit_s():
                 raise failures.hang(
                     self.cluster,
@@ -167,20 +192,38 @@ class Launch:
         self._connections = sorted(greeted, key=lambda connection: greeted[connection].rank)
         self.ranks = [greeted[connection] for connection in self._connections]
 
+    def _idleness(self) -> Iterator[bool]:
+        """Whether a rehearsed rank has done next to nothing for a long while, each time that it is asked."""
+        while self.request.rehearsed:
+            idle_s = self.request.rehearsed.idle_s
+            began = time.monotonic()
+            before_s = self.work_s()
+            while time.monotonic() < began + idle_s:
+                yield False
+            yield self.work_s() - before_s < IDLE_SHARE * idle_s
+        yield from repeat(False)
+
+    def work_s(self, with_files: bool = True) -> float:
+        return self.cluster.call(0, Node.work_s, self.number, with_files)
+
     def startup_limit_s(self) -> float:
         return self.budget.startup_s * (COMPILING_PATIENCE if Note.COMPILES in self.notes else 1)
 
     def run(self, block: Block, usual_s: float | None) -> list[BlockReport]:
         """Without `usual_s`, the block is part of start-up."""
-        reports = self._converse(block, usual_s, block.lone_rank)
+        fabric = block.switches.fabric or (self.request.rehearsed or Rehearsed()).fabric
+        reports = self._converse(block, usual_s, block.lone_rank, may_idle=fabric != FREE)
         self.passes += block.untimed + block.passes
         return reports
 
     def ask(self, question: Question[Answer], *details: object, usual_s: float | None = None) -> list[Answer]:
         return self._converse((question, details), usual_s)
 
-    def _converse(self, order: object, usual_s: float | None, lone_rank: int | None = None) -> list[Any]:
+    def _converse(
+        self, order: object, usual_s: float | None, lone_rank: int | None = None, may_idle: bool = True
+    ) -> list[Any]:
         """Each rank's reply."""
+        idleness = self._idleness()
         patience_s = self.startup_limit_s() if usual_s is None else max(LEAST_PATIENCE_S, SLOWEST * usual_s)
         replies: dict[Connection, object] = {}
         heard_at = time.monotonic()
@@ -204,6 +247,8 @@ class Launch:
                             other.send(Signal.GO)
                     if isinstance(message, Reply):
                         replies[connection] = message.value
+                elif not (may_idle or saving or evaluating) and next(idleness):
+                    raise failures.waiting(self.cluster, self.number)
                 silent_s = time.monotonic() - heard_at
                 late = usual_s is not None and self.budget.left() < 0 and not self.may_hang
                 stuck = silent_s > patience_s or (late and silent_s > max(5, SLOWEST * (usual_s or 0)))

@@ -6,9 +6,11 @@ from enum import Enum
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from scalelab.harness.setup import Place, Setup
+from scalelab.links.link import FREE, Fabric, Group, Kind
 
 # Makes a hung script print where it is. Not SIGUSR1 or 2: under Slurm, trainers take those as the cue to requeue.
 SHOW_STACK = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else None
+IDLE_S = 8
 Answer = TypeVar("Answer")
 LineKey = tuple[tuple[Place, ...], str, str]  # a stack, a kind and a part, as in results.format.LineCost
 Moments = dict[str, tuple[int, list[float], list[float]]]  # the count, means and variances of each tensor's head
@@ -25,6 +27,16 @@ class Seeded(NamedTuple):
     collects: bool  # it calls gc.collect() in its loop, and reports whether that frees tensors
 
 
+class Rehearsed(NamedTuple):
+    """Asks for one process that stands for rank 0 of many."""
+
+    gpus: int = 0  # or 0 for the command's own count
+    gpus_per_node: int = 0  # likewise
+    cores: int = 0  # that it may use, or 0 for all
+    fabric: Fabric = FREE  # of the blocks that name none
+    idle_s: float = IDLE_S  # after which a script that does nothing is taken to wait for another rank
+
+
 class Request(NamedTuple):
     """How to start the script."""
 
@@ -38,6 +50,7 @@ class Request(NamedTuple):
     variables: dict[str, str | None] = {}  # noqa: RUF012  These hold even if the command sets them. None removes one
     arguments: tuple[str, ...] = ()  # added to the command
     seeded: Seeded | None = None
+    rehearsed: Rehearsed | None = None
 
 
 class Address(NamedTuple):
@@ -80,6 +93,23 @@ class Joins(NamedTuple):
     world_size: int
 
 
+class StandsFor(NamedTuple):
+    """A note on the job that it rehearses."""
+
+    gpus: int
+    gpus_per_node: int
+
+
+class Refusal(NamedTuple):
+    """A note that it does what one rank cannot stand for."""
+
+    what: str  # a clause, whose subject is the script
+    place: Place | None
+
+
+Told = Note | Joins | StandsFor | Refusal
+
+
 class RankInfo(NamedTuple):
     """A rank's first message, after its first backward pass."""
 
@@ -115,6 +145,8 @@ class Switches(NamedTuple):
     shards: int = 0  # of nn.DataParallel's run, without replicas
     timeline: bool = False
     lines: bool = False
+    fabric: Fabric | None = None  # of a rehearsal
+    counts_calls: bool = False
 
 
 AS_IT_IS = Switches()
@@ -138,6 +170,16 @@ class Traced(NamedTuple):
     collective_bytes: int
 
 
+class Call(NamedTuple):
+    """Of a rehearsed collective."""
+
+    kind: Kind
+    costs_as: Kind
+    group: Group
+    bytes: int
+    place: Place | None
+
+
 @dataclass
 class BlockReport:
     spans: list[tuple[str, float]] = field(default_factory=list)  # phases and their seconds
@@ -145,6 +187,7 @@ class BlockReport:
     saved: list[int] = field(default_factory=list)  # the timed passes that wrote a checkpoint
     updates: list[list[int]] = field(default_factory=list)  # while it is watched, as in Watched
     traced: Traced | None = None
+    calls: list[Call] = field(default_factory=list)
     loaders_are_ahead: bool = False
     batches_in_epoch: int | None = None  # of a stream that has run out
 
@@ -165,6 +208,7 @@ class Batch(NamedTuple):
     passes: int  # the backward passes that had ended
     shape: list[int]  # of the model's first input; of a loader's batch, only its rows
     fingerprints: list[int]
+    is_tokens: bool = False
 
 
 class LoaderInfo(NamedTuple):
@@ -210,6 +254,13 @@ class Hardware(NamedTuple):
     free_share: float  # of its GPU's memory
 
 
+class Memory(NamedTuple):
+    """Of a GPU, or on a CPU the process's resident size."""
+
+    peak_bytes: int
+    reserved_bytes: int  # at the peak of that
+
+
 class Recorded(NamedTuple):
     """What a seeded launch computed in its first steps."""
 
@@ -240,6 +291,8 @@ DATASET: Question[tuple[list[int], list[int]]] = Question("dataset")
 EPOCH: Question[tuple[int, Moments] | None] = Question("epoch")
 EPOCH_START_S: Question[float] = Question("epoch_start_s")
 HARDWARE: Question[Hardware] = Question("hardware")
+MEMORY: Question[Memory] = Question("memory")
+REPLICAS: Question[int] = Question("replicas")
 PLACES: Question[dict[str, Place]] = Question("places")
 WASTE: Question[Waste] = Question("waste")
 REST: Question[None] = Question("rest")

@@ -21,6 +21,7 @@ from scalelab.sandbox.sandbox import Command, Obstacles, Sandbox, Variables
 from scalelab.timing import processes, telemetry
 from scalelab.timing.machine import cgroup_quota, gpu_count, usable_cores
 
+SLOW_DISK_BYTES_S = 1e7
 PLUGIN = "scalelab.harness.inside.install"
 
 
@@ -115,6 +116,17 @@ class Node:
         """Counters of each allowed core's busy time, and of our own processes' time."""
         pids = [process.pid for command in self.commands.values() for process in command.processes]
         return telemetry.busy_cpu_s(), telemetry.own_cpu_s(pids)
+
+    def work_s(self, launch: int, with_files: bool) -> float:
+        """A counter of a launch's CPU time, and if asked of the time that a slow disk would take over its files."""
+        total_s = 0.0
+        for command in self._of(launch):
+            for root in map(psutil.Process, (each.pid for each in command.processes if each.poll() is None)):
+                for process in [root, *root.children(recursive=True)]:
+                    with suppress(psutil.Error, AttributeError):  # it has ended; or macOS, which counts no bytes
+                        total_s += sum(process.cpu_times()[:4])
+                        total_s += with_files * sum(process.io_counters()[2:]) / SLOW_DISK_BYTES_S
+        return total_s
 
     def busiest(self) -> list[tuple[float, str, int]]:
         return telemetry.busiest_others()

@@ -124,3 +124,14 @@ def refuse_slurm_tasks() -> None:
     tasks, task = (os.environ.get(name, "0") for name in ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"))
     if (task != "0" or tasks not in ("0", "1")) and not {"TORCHELASTIC_RUN_ID", "SLURM_PTY_PORT"} & set(os.environ):
         raise BadInput(f"srun has started several copies of scalelab, with no torchrun to join them. {UNDER_SLURM}")
+
+
+def shown_path(file: str | Path) -> str:
+    """Relative to the folder that the command ran in, unless that would spell out the user's home."""
+    if not file:  # no line of the user's was running
+        return ""
+    path = Path(file).resolve()
+    home = Path.home().resolve()
+    if path.is_relative_to(home) and not Path.cwd().is_relative_to(home):
+        return f"~/{path.relative_to(home).as_posix()}"
+    return Path(os.path.relpath(path)).as_posix() if path.drive == Path.cwd().drive else path.name

@@ -2,13 +2,12 @@
 
 import itertools
 import linecache
-import os
-from pathlib import Path
 from typing import Any
 
 from scalelab.answers.harmless import source_lines
 from scalelab.harness.launch import Launch
 from scalelab.harness.messages import HARDWARE
+from scalelab.harness.program import shown_path
 from scalelab.results.format import Experiment, Gpu, LineCost, Place, Result, new_result
 from scalelab.timing.machine import describe_machine
 
@@ -23,20 +22,11 @@ def blank_result(study: str, launch: Launch, parameters: dict[str, Any]) -> Resu
     machine.gpus = [Gpu(name=name, memory_bytes=memory, multiprocessors=count) for name, memory, count in seen.gpus]
     machine.python = seen.python
     machine.torch = seen.torch
+    if launch.rehearsed_links:
+        parameters = parameters | {"rehearsed": f"{launch.workers:,} GPUs over {launch.rehearsed_links}"}
     return new_result(
         study, "custom", {"script": launch.cluster.program.bare or launch.first.script} | parameters, machine
     )
-
-
-def shown_path(file: str | Path) -> str:
-    """Relative to the folder that the command ran in, unless that would spell out the user's home."""
-    if not file:  # no line of the user's was running
-        return ""
-    path = Path(file).resolve()
-    home = Path.home().resolve()
-    if path.is_relative_to(home) and not Path.cwd().is_relative_to(home):
-        return f"~/{path.relative_to(home).as_posix()}"
-    return Path(os.path.relpath(path)).as_posix() if path.drive == Path.cwd().drive else path.name
 
 
 def add_source(experiment: Experiment, lines: list[LineCost], places: dict[str, Place]) -> None:

@@ -11,7 +11,7 @@ from scalelab.harness.cluster import Cluster
 from scalelab.harness.failures import Crashed, Hung, ScriptFailed, error_line, last_line
 from scalelab.harness.inside.takeover import RANK_VARIABLES
 from scalelab.harness.launch import Launch
-from scalelab.harness.messages import Joins, Note, Request
+from scalelab.harness.messages import Joins, Note, Rehearsed, Request
 from scalelab.harness.progress import say
 
 WANTS_A_LAUNCHER = re.compile("RANK|WORLD_SIZE|MASTER_|SLURM_|world size|process group")
@@ -42,8 +42,15 @@ def _with_smaller(
     return Launches(top, smaller, notes or {})
 
 
-def start_launches(cluster: Cluster, budget: Budget, counts: list[int]) -> Launches:
+def start_launches(cluster: Cluster, budget: Budget, counts: list[int], rehearsed: Rehearsed | None = None) -> Launches:
     """Without `counts`, they are 1 and the command's own."""
+    if rehearsed:
+        top = Launch(cluster, budget, Request(rehearsed=rehearsed))
+        say("Starting the script as rank 0, with its collectives rehearsed")
+        top.start()
+        if top.workers == 1:
+            raise BadInput("The command runs on one GPU, and so needs no link. Say how many to rehearse, with `gpus`.")
+        return _with_smaller(top, counts, lambda count: Request(rehearsed=rehearsed._replace(gpus=count)))
     if cluster.size > 1:
         return _across_machines(cluster, budget, counts)
     bare = cluster.program.bare

@@ -1,5 +1,6 @@
 """One setting, which is a training with some switches thrown, and its samples."""
 
+import math
 import statistics
 from dataclasses import dataclass, field
 
@@ -31,6 +32,7 @@ class Trial:
     samples: list[Sample] = field(default_factory=list)
     ruled_out: str = ""  # a clause that says why
     has_hung: bool = False
+    link_s: float = 0  # for which a rehearsed link is busy in a step
     overrun: float = 0  # a block's real time over its usual one, once that is known
 
     @property
@@ -51,6 +53,8 @@ class Trial:
         training = self.training
         burst = self.switches.loader.workers if self.switches.loader else 0
         timed = training.block_steps * max(1, -(-burst // training.block_steps))
+        if self.link_s > training.step_s:
+            timed = training.period * math.ceil(timed * training.step_s / self.link_s / training.period)
         if self.loader_workers and training.keeps_up.get(self.switches.loader):
             # From a full queue, a batch of each worker must be taken before they are as busy as ever.
             return max(1, min(self.loader_workers, int(MOST_UNTIMED_S / training.step_s))), timed
@@ -59,7 +63,7 @@ class Trial:
 
     def usual_s(self) -> float:
         share = self.training.load_share
-        step_s = self.training.step_s * (1 if self.loads else max(0.1, 1 - share))
+        step_s = self.training.step_s * (1 if self.loads else max(0.1, 1 - share)) + self.link_s
         return (1 + self.switches.alone) * (sum(self.lengths()) + 2 * share * bool(self.loader_workers)) * step_s
 
     def cost_s(self) -> float:
@@ -80,7 +84,7 @@ class Trial:
         training = self.training
         switches = self.switches
         lone_rank = self._typical_rank() if switches.alone else None
-        reports = run(training, switches, *self.lengths(), number, lone_rank)
+        reports = run(training, switches, *self.lengths(), number, lone_rank, self.link_s)
         ranks = training.split(reports)
         kept = training.kept(ranks, untouched=switches == AS_IT_IS)
         if not kept:
@@ -152,12 +156,18 @@ class Trial:
 
 
 def run(
-    training: Training, switches: Switches, untimed: int, timed: int, number: int | None = None, lone: int | None = None
+    training: Training,
+    switches: Switches,
+    untimed: int,
+    timed: int,
+    number: int | None = None,
+    lone: int | None = None,
+    link_s: float = 0,
 ) -> list[BlockReport]:
     passes = training.passes_per_step
     full = untimed > 0 and training.keeps_up.get(switches.loader, False)
     block = Block(timed * passes, untimed * passes, switches, full=full, round=number, lone_rank=lone)
-    reports = training.launch.run(block, (untimed + timed) * training.step_s)
+    reports = training.launch.run(block, (untimed + timed) * (training.step_s + link_s))
     for report in reports:
         if report.skip_reasons:
             raise Unsuited(scrub(harmless.log_line(report.skip_reasons[0])))

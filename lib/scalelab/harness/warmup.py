@@ -9,7 +9,7 @@ from scalelab.errors import RunFailed
 from scalelab.harness import batches, steps
 from scalelab.harness.failures import Ended, outputs_of, quoted
 from scalelab.harness.launch import Launch
-from scalelab.harness.messages import DATASET, REST, WATCHED, Block, BlockReport, Note
+from scalelab.harness.messages import DATASET, REPLICAS, REST, WATCHED, Block, BlockReport, Note
 from scalelab.harness.training import BLOCK_STEPS, Training
 
 LEAST_BLOCK_S = 0.1
@@ -58,7 +58,8 @@ def warm_up(launch: Launch) -> Training:
 
 def first_look(launch: Launch) -> Training:
     training = warm_up(launch)
-    training.global_batch = batches.global_batch(training.ranks, training.passes_per_step)
+    copies = launch.ask(REPLICAS)[0] if launch.request.rehearsed else 1
+    training.global_batch = batches.global_batch(training.ranks * copies, training.passes_per_step)
     training.repetition = batches.repetition(training.ranks, training.passes_per_step, lambda: launch.ask(DATASET))
     training.trains_apart = batches.train_apart(training.ranks)
     return training
@@ -70,16 +71,16 @@ def check_restartable(training: Training, ending: Ended) -> None:
         raise ending
 
 
-def observe(training: Training) -> None:
+def observe(training: Training, seconds: float | None = None) -> None:
     """Learn how long its blocks must be. It is usable even if the script ends or the time runs out on the way."""
     try:
-        _observe(training)
+        _observe(training, seconds or WARMUP_SHARE * training.launch.budget.seconds)
         training.time_epoch_start()
     except Ended as ending:
         check_restartable(training, ending)
 
 
-def _observe(training: Training) -> None:
+def _observe(training: Training, seconds: float) -> None:
     launch = training.launch
     ranks: steps.Ranks = [[] for _ in launch.ranks]
     began = time.monotonic()
@@ -92,7 +93,7 @@ def _observe(training: Training) -> None:
         usual_s = statistics.median(seen)
         stalls = sum(each > (max(seen) + usual_s) / 2 for each in seen)
         more = 3 if max(seen) > 1.5 * usual_s + 0.01 and stalls < 3 else 1
-        by_time = (more * WARMUP_SHARE * launch.budget.seconds - (time.monotonic() - began)) / training.step_s
+        by_time = (more * seconds - (time.monotonic() - began)) / training.step_s
         by_count = more * max(WARMUP_STEPS, 0.5 / training.step_s) - len(ranks[0])
         return max(0, int(min(by_time, by_count, 4 + len(ranks[0]))))
 

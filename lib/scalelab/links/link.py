@@ -1,41 +1,130 @@
-"""The one model of what a collective costs: a latency, and its bytes over a bandwidth."""
+"""The one model of what a collective costs. It needs no package, because it also runs inside a user's script.
+
+The latencies and shares are those of NCCL's own model, in its src/graph/tuning.cc.
+"""
 
 import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
-import numpy as np
-from pydantic import NonNegativeFloat, PositiveFloat
+Kind = Literal[
+    "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather", "scatter", "barrier"
+]
+Wire = Literal["", "nvlink", "pcie", "network"]
 
-from scalelab.results.format import Record
 
+class Protocol(NamedTuple):
+    share: float  # of the bandwidth
+    base_us: float
+    ring_hop_us: dict[Wire, float]
+    tree_hop_us: dict[Wire, float]
+
+
+PROTOCOLS = [  # LL, LL128 and Simple
+    Protocol(0.5, 6.6, {"nvlink": 0.6, "pcie": 1, "network": 2.7}, {"nvlink": 0.6, "pcie": 1, "network": 5}),
+    Protocol(0.92, 14, {"nvlink": 1.9, "pcie": 2.5, "network": 4}, {"nvlink": 1.25, "pcie": 1.9, "network": 8.5}),
+    Protocol(1, 8.4, {"nvlink": 3.4, "pcie": 5.7, "network": 14}, {"nvlink": 4, "pcie": 4, "network": 14}),
+]
+TREE_SHARE = 0.6  # of a ring's bandwidth, at the middle sizes for which NCCL picks a tree
+SWITCHED_RANKS = 8  # from here an NVSwitch's own sums beat a ring
 TCP_PAYLOAD = 1448 / 1514  # of an Ethernet frame; a link's rate counts the headers too
-REACHED = 0.78  # of the nominal rate within a node: public nccl-tests output of 8 A100s shows 235 of 300 GB/s
-# Latencies, rounded from public nccl-tests output.
-RDMA_S = 10e-6
-TCP_S = 100e-6
 
 
-class Link(Record):
-    """What joins the workers of a collective."""
+@dataclass(frozen=True)
+class Link:
+    """What joins the GPUs of a node, or a node to the others."""
 
-    gbytes_s: PositiveFloat  # bus bandwidth, as nccl-tests reports it
-    latency_s: NonNegativeFloat = 0  # of a tiny all-reduce between two workers
+    gbytes_s: float  # bus bandwidth of a large all-reduce, as nccl-tests reports it
+    latency_s: float = 0  # of a tiny all-reduce between two ranks
     source: str = "as given"
+    wire: Wire = ""  # whose latencies in NCCL's model stand in for `latency_s`
+    ring_gbytes_s: float | None = None  # where only a whole node's all-reduce reaches `gbytes_s`
+    curve: tuple[tuple[float, float], ...] = ()  # measured bytes on the bus, and their seconds beyond the latency
 
-    def all_reduce_s(self, message_bytes: float, workers: int = 2) -> float:
-        return self.delay_s(workers) + self.transfer_s(message_bytes, workers)
+    def all_reduce_s(self, message_bytes: float, ranks: int = 2) -> float:
+        return Fabric(self, None, ranks).seconds("all_reduce", message_bytes, Group(ranks, 1))
 
-    def delay_s(self, workers: int) -> float:
-        """What an all-reduce costs whatever its size. Each doubling of the workers adds the latency again."""
-        return self.latency_s * math.log2(workers)
+    def transfer_s(self, bus_bytes: float, is_switched: bool) -> float:
+        for (smaller, shorter_s), (larger, longer_s) in pairwise([(0, 0), *self.curve]):
+            if bus_bytes < larger:
+                return shorter_s + (longer_s - shorter_s) * (bus_bytes - smaller) / (larger - smaller)
+        return bus_bytes / 1e9 / (self.gbytes_s if is_switched else self.ring_gbytes_s or self.gbytes_s)
 
-    def transfer_s(self, message_bytes: float, workers: int) -> float:
-        """The time in which each worker sends its part of a ring all-reduce."""
-        return 2 * (workers - 1) / workers * message_bytes / self.gbytes_s / 1e9
+    def hop_s(self, modelled_us: dict[Wire, float]) -> float:
+        return modelled_us.get(self.wire, 0) / 1e6 + self.latency_s / 2
+
+
+class Group(NamedTuple):
+    """The ranks of a collective."""
+
+    size: int
+    nodes: int
+
+
+class _Leg(NamedTuple):
+    """A collective's way within a node, or between the nodes."""
+
+    link: Link
+    ends: float
+    hops: int  # in one lap of a ring
+    bus_bytes: float
+
+
+@dataclass(frozen=True)
+class Fabric:
+    """A cluster's links. One that is None is free."""
+
+    intra: Link | None = None
+    inter: Link | None = None
+    gpus_per_node: int = 8
+
+    def first(self, ranks: int) -> Group:
+        return Group(ranks, math.ceil(ranks / self.gpus_per_node))
+
+    def used_by(self, gpus: int, gpus_per_node: int) -> "Fabric":
+        """Without a link that so many do not use."""
+        intra = self.intra if min(gpus, gpus_per_node) > 1 else None
+        return Fabric(intra, self.inter if gpus > gpus_per_node else None, gpus_per_node)
+
+    @property
+    def names(self) -> str:
+        return " + ".join(link.source for link in (self.intra, self.inter) if link)
+
+    def seconds(self, kind: Kind, message_bytes: float, group: Group) -> float:
+        """By the fastest protocol, over a ring or a tree. `message_bytes` is the whole buffer, as in nccl-tests."""
+        reduces = kind in ("all_reduce", "barrier")
+        laps = 2 if reduces else 1
+        bus_bytes = message_bytes if kind in ("broadcast", "reduce") else laps * message_bytes * (1 - 1 / group.size)
+        on_node = group.size / group.nodes
+        # Groups with a part of each node's GPUs run side by side, and share its network cards. In an all-to-all,
+        # every GPU sends its own buffer through them.
+        sharers = self.gpus_per_node / (1 if kind == "all_to_all" else on_node)
+        legs = []
+        if self.intra and on_node > 1:
+            legs.append(_Leg(self.intra, on_node, group.size - group.nodes, bus_bytes))
+        if self.inter and group.nodes > 1:
+            legs.append(_Leg(self.inter, group.nodes, group.nodes - 1, bus_bytes * sharers))
+        transfers_s = [leg.link.transfer_s(leg.bus_bytes, reduces and leg.ends >= SWITCHED_RANKS) for leg in legs]
+        is_modelled = any(leg.link.wire for leg in legs)
+        ways_s = []
+        for protocol in PROTOCOLS:
+            base_s = is_modelled * protocol.base_us / 1e6
+            transfer_s = max(transfers_s, default=0) / protocol.share
+            ring_s = sum(laps * leg.hops * leg.link.hop_s(protocol.ring_hop_us) for leg in legs)
+            ways_s.append(base_s + ring_s + transfer_s)
+            if reduces:
+                tree_s = sum(2 * math.log2(leg.ends) * leg.link.hop_s(protocol.tree_hop_us) for leg in legs)
+                ways_s.append(base_s + tree_s + transfer_s / (TREE_SHARE if is_modelled else 1))
+        return min(ways_s)
+
+
+FREE = Fabric()
 
 
 def over_tcp(mbit_s: float, latency_s: float = 0) -> Link:
     """Ethernet that runs at its nominal rate."""
-    return Link(gbytes_s=TCP_PAYLOAD * mbit_s / 8000, latency_s=latency_s)
+    return Link(TCP_PAYLOAD * mbit_s / 8000, latency_s)
 
 
 def break_even_mbit_s(saved_s: float, all_reduces: int, message_bytes: float) -> float:
@@ -45,25 +134,10 @@ def break_even_mbit_s(saved_s: float, all_reduces: int, message_bytes: float) ->
 
 def fit_link(seconds_by_bytes: dict[float, float]) -> Link | None:
     """Fit two workers' all-reduces by relative error. None if their sizes do not separate latency from bandwidth."""
-    from scipy.optimize import nnls  # slow to import, and `explain` needs only the presets
+    import numpy as np
+    from scipy.optimize import nnls
 
     sizes, times = np.array(list(seconds_by_bytes.items())).T
     terms = np.stack([1 / times, sizes / sizes.max() / times], axis=1)
-    latency_s, largest_s = nnls(terms, np.ones(len(times)))[0]
-    return Link(gbytes_s=sizes.max() / largest_s / 1e9, latency_s=latency_s) if latency_s and largest_s else None
-
-
-_NOMINAL_GBYTES_S = {
-    "pcie3": 15.75,
-    "pcie4": 31.5,
-    "pcie5": 63,
-    "nvlink-v100": 150,
-    "nvlink-a100": 300,
-    "nvlink-h100": 450,
-}
-PRESETS = (
-    {name: Link(gbytes_s=REACHED * rate, latency_s=RDMA_S) for name, rate in _NOMINAL_GBYTES_S.items()}
-    | {f"ethernet-{gbit}g": over_tcp(1000 * gbit, TCP_S) for gbit in (1, 10, 25, 100)}
-    | {f"ib-{gbit}g": Link(gbytes_s=gbit / 8, latency_s=RDMA_S) for gbit in (100, 200, 400)}
-    | {f"ib-8x{gbit}g": Link(gbytes_s=gbit, latency_s=RDMA_S) for gbit in (200, 400)}
-)
+    latency_s, largest_s = nnls(terms, np.ones(len(times)))[0].tolist()
+    return Link(float(sizes.max()) / largest_s / 1e9, latency_s) if latency_s and largest_s else None

@@ -18,10 +18,16 @@ from scalelab.results.paths import STUDIES, PathLike, expanded, located
 from scalelab.results.privacy import shareable
 
 FORMAT = 1
-NOT_RESULTS = ("explanation", "forecast", "difference", "tuning")  # answers that `load_result` does not read
+NOT_RESULTS = (
+    "explanation",
+    "forecast",
+    "difference",
+    "tuning",
+    "rehearsal",
+)  # answers that `load_result` does not read
 ANSWERS = ("diagnosis", *NOT_RESULTS)  # what the tools store
 
-WorkerKind = Literal["gpus", "partitions", "shared-gpu", "cores", "shared-cores"]
+WorkerKind = Literal["gpus", "partitions", "shared-gpu", "cores", "shared-cores", "rehearsed"]
 CPU_KINDS = ("cores", "shared-cores")
 Status = Literal["ok", "out-of-memory", "timeout", "skipped"]
 Tag = str | int | float | bool

@@ -95,6 +95,7 @@ def workers_noun(point: Point) -> str:
         "shared-gpu": f"{point.workers} replicas sharing one GPU" if point.workers > 1 else "1 GPU",
         "cores": plural(point.workers, "CPU core"),
         "shared-cores": f"{plural(point.workers, 'worker')} on too few CPU cores",
+        "rehearsed": plural(point.workers, "rehearsed GPU"),
     }
     return nouns[point.worker_kind]
 
@@ -109,6 +110,7 @@ def workers_were(points: list[Point], experiment: Experiment, machine: Machine) 
         "shared-gpu": f"replicas sharing one {gpu}",
         "cores": f"CPU cores ({cpu})",
         "shared-cores": f"processes or threads sharing CPU cores ({cpu})",
+        "rehearsed": f"rehearsed by one rank on {f'one {gpu}' if machine.gpus else f'a CPU ({cpu})'}",
     }
     kinds = {each.worker_kind for each in points if each.workers > 1 or each.worker_kind not in ("gpus", "shared-gpu")}
     if "shared-cores" in kinds:

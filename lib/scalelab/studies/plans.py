@@ -1,10 +1,11 @@
 """The model behind batch-lr's advice: time to target = measured steps × (one worker's measured step + all-reduce)."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from scalelab.links.link import PRESETS
+from scalelab.links.presets import PRESETS
 from scalelab.results.format import Point, Result
 from scalelab.results.points import (
     MATERIAL,
@@ -65,7 +66,7 @@ def all_reduce_s(result: Result, workers: int, link: str) -> float:
         return _own_s(result, workers) if workers > 1 else 0
     preset = PRESETS[LINKS[link]]
     if link == SLOW:
-        preset = preset.model_copy(update={"latency_s": max(preset.latency_s, maybe(_own_s, result, 2) or 0)})
+        preset = replace(preset, latency_s=max(preset.latency_s, maybe(_own_s, result, 2) or 0))
     return preset.all_reduce_s(grad_bytes, workers)
 
 

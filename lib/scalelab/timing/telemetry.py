@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from scalelab.timing.machine import allowed_cpus
+from scalelab.timing.machine import allowed_cpus, gpu_count
 
 POLL_S = 0.05
 # NVML averages over a window of about 0.2 s on current GPUs, and publishes it a window later. Older ones take 1 s.
@@ -79,6 +79,15 @@ def watch_gpus(uuids: list[str]) -> Iterator[GpuWatch]:
         thread.join()
         if handles:
             pynvml.nvmlShutdown()
+
+
+def gpu_memory() -> tuple[int, int]:
+    """The bytes in use on the emptiest GPU, and its size. Without NVML or a GPU, both are 0."""
+    with watch_gpus(gpu_uuids(gpu_count())) as watch, suppress(pynvml.NVMLError):
+        return min(
+            ((each.used, each.total) for each in map(pynvml.nvmlDeviceGetMemoryInfo, watch.handles)), default=(0, 0)
+        )
+    return 0, 0
 
 
 def busy_cpu_s() -> dict[int, float]:

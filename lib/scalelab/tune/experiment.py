@@ -11,8 +11,10 @@ from scalelab.harness.budget import Budget
 from scalelab.harness.cluster import Cluster
 from scalelab.harness.failures import ScriptFailed, last_line
 from scalelab.harness.load import Load
+from scalelab.harness.messages import Rehearsed
+from scalelab.harness.program import shown_path
 from scalelab.harness.progress import say
-from scalelab.harness.shown import blank_result, shown_path
+from scalelab.harness.shown import blank_result
 from scalelab.harness.startup import start_launches
 from scalelab.harness.tracing import period
 from scalelab.tune import patch
@@ -25,11 +27,13 @@ DIAGNOSIS_S = 60
 DIAGNOSIS_SHARE = 0.3  # of the budget, if that is less
 
 
-def tune(cluster: Cluster, budget: Budget, exact: bool, parameters: dict[str, Any]) -> tuple[Tuned, bytes | None]:
+def tune(
+    cluster: Cluster, budget: Budget, exact: bool, parameters: dict[str, Any], rehearsed: Rehearsed | None
+) -> tuple[Tuned, bytes | None]:
     """The result, and the patch if anything helped."""
     whole_s = budget.seconds
     budget.seconds = min(DIAGNOSIS_S, DIAGNOSIS_SHARE * whole_s)
-    record = diagnose(cluster, budget, [], parameters, smaller_counts=False)
+    record = diagnose(cluster, budget, [], parameters, smaller_counts=False, rehearsed=rehearsed)
     result = record.result()
     top = record.top
     budget.seconds = whole_s
@@ -57,10 +61,12 @@ def tune(cluster: Cluster, budget: Budget, exact: bool, parameters: dict[str, An
     return tuned, patch.unified(texts) if search.kept else None
 
 
-def try_arguments(cluster: Cluster, budget: Budget, ideas: list[list[str]], parameters: dict[str, Any]) -> Tuned:
+def try_arguments(
+    cluster: Cluster, budget: Budget, ideas: list[list[str]], parameters: dict[str, Any], rehearsed: Rehearsed | None
+) -> Tuned:
     with budget.aside():
         load = Load(cluster)
-        launch = start_launches(cluster, budget, []).top
+        launch = start_launches(cluster, budget, [], rehearsed).top
         tuned = Tuned(**dict(blank_result(STUDY, launch, parameters)), command=cluster.program.shown())
     versions = Versions(launch, 1, 1, load)
     started = [Version("as it is")]

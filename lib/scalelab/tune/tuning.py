@@ -5,17 +5,19 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from scalelab.answers.answer import Answer, aligned, paragraph
 from scalelab.answers.harmless import to_run
+from scalelab.answers.links import NumberOrPath, read_fabrics
 from scalelab.causes.chain import mean_step
 from scalelab.errors import BadInput, RunFailed
-from scalelab.harness.arguments import ONE_OR_MORE, ScriptArguments, opened
+from scalelab.harness.arguments import ScriptArguments, Tries, opened
 from scalelab.harness.budget import OutOfTime
-from scalelab.harness.shown import shown_path
+from scalelab.harness.messages import IDLE_S, Rehearsed
+from scalelab.harness.program import shown_path
 from scalelab.report import display
-from scalelab.results.arguments import validated
+from scalelab.results.arguments import Count, validated
 from scalelab.results.findings import Finding
 from scalelab.results.format import write_atomically
 from scalelab.results.paths import PathLike, expanded
@@ -36,8 +38,18 @@ ONLY_ADVICE = "It helped, but could not be shown safe for the whole run. See the
 
 class _Arguments(ScriptArguments):
     exact: bool
-    tries: Annotated[list[str] | None, ONE_OR_MORE]
+    tries: Tries
     out: PathLike
+    gpus: Count | None
+    gpus_per_node: Count | None
+    intra: NumberOrPath | None
+    inter: NumberOrPath | None
+
+    def rehearsed(self) -> Rehearsed | None:
+        if not (self.gpus or self.intra or self.inter):
+            return None
+        [fabric] = read_fabrics(*([link] if link else [] for link in (self.intra, self.inter)))
+        return Rehearsed(self.gpus or 0, self.gpus_per_node or 0, fabric=fabric, idle_s=self.startup_s or IDLE_S)
 
 
 def tune_script(
@@ -48,6 +60,10 @@ def tune_script(
     exact: bool = False,
     tries: Sequence[str] = (),
     out: PathLike = "results/tuning",
+    gpus: int | None = None,
+    gpus_per_node: int | None = None,
+    intra: float | PathLike | None = None,
+    inter: float | PathLike | None = None,
     startup_s: float | None = None,
     module: bool = False,
     writable: Sequence[PathLike] = (),
@@ -62,17 +78,17 @@ def tune_script(
     given = validated(_Arguments, locals(), "tune")
     from scalelab.tune import experiment
 
-    ideas = [_words(each) for each in dict.fromkeys(given.tries or [])]
+    rehearsed = given.rehearsed()
     file = expanded(given.out) / PATCH
     with opened(given) as cluster:
         if not cluster:
             return None
         parameters = {"command": cluster.program.shown(), "budget_s": given.budget_s, "exact": given.exact}
         try:
-            if ideas:
-                return Tuning(experiment.try_arguments(cluster, given.budget(), ideas, parameters))
+            if given.tries:
+                return Tuning(experiment.try_arguments(cluster, given.budget(), given.tries, parameters, rehearsed))
             _check_folder(file.parent)
-            result, patch = experiment.tune(cluster, given.budget(), given.exact, parameters)
+            result, patch = experiment.tune(cluster, given.budget(), given.exact, parameters, rehearsed)
         except OutOfTime:
             raise RunFailed("The budget ran out before the script had been timed. Raise `budget_s`.") from None
     if patch is None:
@@ -82,16 +98,6 @@ def tune_script(
         result.patch_file = shown_path(file)
     added = [word for each in result.outcomes if each.status == "kept" for word in each.arguments]
     return Tuning(result, to_run(cluster.program.plus(added).typed))
-
-
-def _words(idea: str) -> list[str]:
-    try:
-        words = shlex.split(idea)
-    except ValueError as error:
-        raise BadInput(f"`tries` cannot be {idea!r}: {str(error).lower()}.") from None
-    if not words:
-        raise BadInput('`tries` needs arguments to add to the command, as in "--batch-size 256".')
-    return words
 
 
 def _check_folder(folder: Path) -> None:
@@ -109,6 +115,8 @@ class Tuning(Answer):
         """A result file has the command without its folders, and so not always one that runs."""
         super().__init__(result)
         self._summary = summary = Summary(result)
+        rehearsed = result.parameters.get("rehearsed")
+        self._answer = f"Rehearsed on {rehearsed}. " * bool(rehearsed) + summary.answer()
         self.patch: Path | None = expanded(result.patch_file) if result.patch_file else None
         self.command: str = command or result.command
         self.advice: list[Finding] = [*map(summary.as_advice, summary.advised), *summary.findings]
@@ -118,7 +126,7 @@ class Tuning(Answer):
         result = self.result
         gains = {each.id: asdict(summary.gain_of(each)) for each in summary.advised}
         return {
-            "answer": summary.answer(),
+            "answer": self._answer,
             "speedup": summary.speedup and asdict(summary.speedup),
             "step_s": summary.step_s,
             "step_s_after": summary.step_s_after,
@@ -144,7 +152,7 @@ class Tuning(Answer):
         }
 
     def _heading(self) -> tuple[str, str, str]:
-        return "A scalelab tuning", f"What makes {self.result.parameters['script']} faster?", self._summary.answer()
+        return "A scalelab tuning", f"What makes {self.result.parameters['script']} faster?", self._answer
 
     def _to_type(self, command: str) -> list[str]:
         result = self.result
@@ -154,7 +162,7 @@ class Tuning(Answer):
 
     def __str__(self) -> str:
         summary = self._summary
-        parts = [paragraph(summary.answer())]
+        parts = [paragraph(self._answer)]
         rows = [[times(summary.gain_of(each).value), each.title, each.numerics, _where(each)] for each in summary.kept]
         if rows:
             parts.append("\n".join(f"  {line}" for line in aligned(rows, str.ljust)))

@@ -55,6 +55,10 @@ def attach(assignment: Assignment, folder: str) -> Probe:
         probe.answers[messages.RECORDED] = seeds.Recorder(probe, seeded, folder).report
         if seeded.inspects:
             probe.answers[messages.SETUP] = inspector.Inspector(probe, seeded.collects).report
+    if assignment.request.rehearsed:
+        from scalelab.harness.inside.rehearser import Rehearser
+
+        Rehearser(probe, assignment.request.rehearsed).attach()
     if torch.distributed.is_available() and assignment.one_machine:
         meeting.install(assignment, folder)
     atexit.register(_note_error, assignment.address)

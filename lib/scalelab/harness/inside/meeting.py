@@ -32,6 +32,9 @@ def install(assignment: Assignment, folder: str) -> None:
             tell(address, Note.ASKS_FOR_RANK)
         rank = rank if rank >= 0 else int(query.get("rank") or os.environ["RANK"])
         world = world if world >= 0 else int(query.get("world_size") or os.environ["WORLD_SIZE"])
+        store = dist.FileStore(f"{folder}/meeting-{next(meetings)}", world)
+        if request.rehearsed:
+            return iter([(store, rank, world)])
         tell(address, Joins(rank, world))
         started = request.copies or (request.launcher and request.limit)
         if not started and os.getppid() == assignment.parent and not _has_children():
@@ -40,6 +43,6 @@ def install(assignment: Assignment, folder: str) -> None:
             tell(address, Note.REFUSED)
             tell(address, Note.OWN_WORLD_SIZE)
             raise RuntimeError(f"scalelab started {started} worker(s), and the script wants a world size of {world}.")
-        yield dist.FileStore(f"{folder}/meeting-{next(meetings)}", world), rank, world
+        return iter([(store, rank, world)])
 
     wrap(dist.distributed_c10d, "rendezvous", rendezvous)

@@ -11,21 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from scalelab.harness.connection import tell
+from scalelab.harness.inside import rank_zero
 from scalelab.harness.messages import Address, Assignment, Note
 from scalelab.sandbox.inside.patching import after_import, wrap
 
 TAKEN = "SCALELAB_IN_A_RANK"  # so that a rank's own children are not taken for ranks
 SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE", "LOCAL_SIZE")
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID", "SLURM_PROCID")
-SLURM = {
-    "PROCID": "RANK",
-    "LOCALID": "LOCAL_RANK",
-    "NODEID": "GROUP_RANK",
-    "NNODES": "GROUP_WORLD_SIZE",
-    "NTASKS": "WORLD_SIZE",
-    "NPROCS": "WORLD_SIZE",
-    "NTASKS_PER_NODE": "LOCAL_WORLD_SIZE",
-}
 # ROCm reads both, and its own first. Its indices count within ROCR_VISIBLE_DEVICES, which stays.
 VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 SEVERAL_MACHINES = (
@@ -60,7 +52,7 @@ def _become_rank(assignment: Assignment, folder: str) -> None:
         local_rank = str(rank % request.shares_gpus)
         environment.update(LOCAL_RANK=local_rank, NCCL_HOSTID=f"scalelab-{rank}", NCCL_MNNVL_ENABLE="0")
     if request.copies and (request.slurm or "SLURM_PROCID" in environment):
-        environment.update({f"SLURM_{name}": environment[ours] for name, ours in SLURM.items()})
+        rank_zero.as_slurm_would()
 
 
 def _launch_agent(original: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,6 +85,8 @@ def install(assignment: Assignment, folder: str) -> None:
     request = assignment.request
     for name, value in request.variables.items():  # here, because a shell script may have set them
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+    if request.rehearsed and os.environ.get("RANK", "0") != "0":
+        os._exit(0)
     if TAKEN not in os.environ:
         is_rank = {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= set(os.environ)
         if is_rank:
@@ -101,6 +95,9 @@ def install(assignment: Assignment, folder: str) -> None:
             _notice_asking(assignment.address)
         if request.limit and (is_rank or not request.launcher):
             os.environ.update(only_first_gpus(request.limit, assignment.gpus))
+    after_import("torch.distributed.launcher.api", lambda api: wrap(api, "launch_agent", _launch_agent))
+    if request.rehearsed:
+        rank_zero.install(request.rehearsed, assignment.address)
 
     def put(original: Any, name: Any, value: Any) -> None:
         original(name, value)
@@ -108,4 +105,3 @@ def install(assignment: Assignment, folder: str) -> None:
             os.environ[TAKEN] = "1"
 
     wrap(os, "putenv", put)
-    after_import("torch.distributed.launcher.api", lambda api: wrap(api, "launch_agent", _launch_agent))

@@ -107,9 +107,9 @@ class Watch:
         self._tell("forward", module)
         first = next(tensors(arguments), None)
         if first is not None and len(first):
-            self.inputs.append(
-                Batch(self.loaders.passes, list(first.shape), fingerprints(first, len(first))[:MOST_ROWS])
-            )
+            samples = fingerprints(first, len(first))[:MOST_ROWS]
+            is_tokens = first.dim() == 2 and first.dtype in (torch.int32, torch.int64)
+            self.inputs.append(Batch(self.loaders.passes, list(first.shape), samples, is_tokens))
             if self.loaders.passes < 2:
                 with suppress(Exception):  # the script's own objects may object to being looked at
                     self._find_input_lines(len(first))
@@ -134,17 +134,17 @@ class Watch:
         if any(ddp.require_forward_param_sync for ddp in replicas):
             self.synced.append(self.loaders.passes)
         if not self.updates and self.models:  # the script may update its weights without an optimizer
-            total = sum(float(weight.detach().sum()) for weight in self._weights()[-2:])
+            total = sum(float(weight.detach().sum()) for weight in self.weights()[-2:])
             if self._weight_sum not in (None, total):
                 self.weights_moved.append(self.loaders.passes - 1)
             self._weight_sum = total
 
-    def _weights(self) -> list[Any]:
+    def weights(self) -> list[Any]:
         return list({id(w): w for m in self.models.values() for w in m.parameters() if w.requires_grad}.values())
 
     def _sums(self) -> list[float]:
         """Of some of the weights, which are equal on ranks that train one model."""
-        weights = [] if self._sharding() else self._weights()
+        weights = [] if self.sharding() else self.weights()
         return [
             float(weight.detach().flatten()[:65536].cpu().double().sum())
             for weight in weights[:: 1 + len(weights) // MOST_WEIGHTS]
@@ -154,13 +154,13 @@ class Watch:
         """For each optimizer, the backward passes after which it stepped."""
         return [sorted(passes) for passes in self.updates.values()] or [self.weights_moved]
 
-    def _sharding(self) -> str:
+    def sharding(self) -> str:
         parts = {type(part).__name__ for model in self.models.values() for part in model.modules()}
         if any(name.startswith(("FullySharded", "FSDP")) for name in parts):
             return "FSDP"
         if any("DeepSpeed" in name or "PipelineEngine" in name for name in parts):
             return "DeepSpeed"
-        return "tensor parallelism" if any(type(weight).__name__ == "DTensor" for weight in self._weights()) else ""
+        return "tensor parallelism" if any(type(weight).__name__ == "DTensor" for weight in self.weights()) else ""
 
     def main_source(self) -> Source | None:
         return max(
@@ -203,9 +203,9 @@ class Watch:
             synced=self.synced,
             inputs=self.inputs,
             loader=self._loader_info(),
-            sharding=self._sharding(),
+            sharding=self.sharding(),
             under_hf_trainer="transformers.trainer" in map(own_source.module_of, own_source.running()),
             model_gpus=len({w.device for model in self.models.values() for w in model.parameters() if w.is_cuda}),
-            grad_bytes=sum(weight.numel() * weight.element_size() for weight in self._weights()),
+            grad_bytes=sum(weight.numel() * weight.element_size() for weight in self.weights()),
             weight_moves=[after - before for before, after in zip(self._first_sums, self._sums(), strict=False)],
         )

@@ -1,0 +1,114 @@
+"""A rehearsal's answer: how many GPUs are worth having, which link they need, and where the job fits."""
+
+from scalelab.rehearse.runs import Run, loading_share
+from scalelab.rehearse.stored import Rehearsed
+from scalelab.results.points import GOOD_EFFICIENCY
+from scalelab.results.words import plural, rounded, size
+
+KEEPS = 0.9  # of a free link's speed
+
+
+def hardware(result: Rehearsed) -> str:
+    machine = result.machine
+    return f"one {machine.gpus[0].name}" if machine.gpus else f"a CPU ({machine.cpu})"
+
+
+def name(run: Run) -> str:
+    return plural(run.gpus, "GPU") + (run.job.arguments and f" with {run.job.arguments}")
+
+
+def on_best_links(runs: list[Run]) -> list[Run]:
+    """For each job that was timed, the run whose links take least time."""
+    timed = sorted((run for run in runs if run.step_s), key=lambda run: -run.link_s)
+    return sorted({id(run.job): run for run in timed}.values(), key=lambda run: run.gpus)
+
+
+class Decision:
+    def __init__(self, result: Rehearsed, runs: list[Run]) -> None:
+        self.result = result
+        self.runs = runs
+        known = sorted((run for run in on_best_links(runs) if run.samples_per_s), key=_pace)
+        self.fastest = dict(sorted({run.gpus: run for run in known}.items()))  # of each count
+        fewest = next(iter(self.fastest.values()), None)
+        self.efficiency = {
+            gpus: _pace(run) / _pace(fewest) for gpus, run in self.fastest.items() if fewest and len(self.fastest) > 1
+        }
+        self.worth = max((gpus for gpus, share in self.efficiency.items() if share >= GOOD_EFFICIENCY), default=None)
+        self.fewest = min((run.gpus for run in runs if run.job.fits), default=None)
+        largest = on_best_links(runs)[-1:]
+        top = self.fastest.get(largest[0].gpus, largest[0]) if largest else None
+        self.choices = [run for run in runs if top and run.job is top.job and run.step_s and run.gpus > 1]
+        self.link = max((run for run in self.choices if run.keeps >= KEEPS), key=lambda run: run.link_s, default=None)
+
+    def in_words(self) -> str:
+        said = [self._count(), self._link(), self._memory()]
+        return f"Rehearsed on {hardware(self.result)}. {' '.join(filter(None, said))}"
+
+    def _count(self) -> str:
+        if not self.worth:
+            return "We cannot tell how many GPUs are worth having, for lack of a second count's speed." * bool(
+                self.fewest
+            )
+        best = self.fastest[self.worth]
+        more = [run for gpus, run in self.fastest.items() if gpus > self.worth]
+        if self.worth == min(self.fastest):
+            return f"Stay on {name(best)}. {_speed(more[0])}{self._limit(more[0])}"
+        assert best.step_s
+        is_sure = self.efficiency[self.worth] * best.step_s.value / best.step_s.high >= GOOD_EFFICIENCY
+        said = f"{name(best)} are {'' if is_sure else 'probably '}worth having"
+        if more:
+            return f"{said}, and {more[0].gpus:,} are not. {_speed(best)}{self._limit(more[0])}"
+        return f"{said}, the most that was tried. {_speed(best)}".strip()
+
+    def _limit(self, run: Run) -> str:
+        first = self.fastest[min(self.fastest)]
+        share = self.efficiency[run.gpus]
+        said = f"On {name(run)}, each does only {share:.0%} of the work that it does on {first.gpus:,}"
+        if run.keeps < share**0.5:  # the link is the larger of two factors
+            return f"{said}, mostly because they wait for the link."
+        if run.job.global_batch / run.gpus < 0.9 * first.job.global_batch / first.gpus:
+            fixed = "loading a batch" if loading_share(run.job) > 0.5 else "a step"
+            return f"{said}, mostly because its batch is smaller, and {fixed} does not shrink with it."
+        return f"{said}, mostly because of its own work on what it sends and receives."
+
+    def _link(self) -> str:
+        if not self.choices:
+            return ""
+        best = min(self.choices, key=lambda run: run.link_s)
+        if not self.link:
+            return (
+                f"On {name(best)}, no link that was tried keeps {KEEPS:.0%} of a free link's speed: "
+                f"over {best.links}, {best.keeps:.0%} is left."
+            )
+        said = f"On {name(best)}, the slowest link that was tried and keeps {KEEPS:.0%} of a free link's speed is "
+        said += f"{self.link.links}."
+        slower = [run for run in self.choices if run.link_s > self.link.link_s]
+        for run in sorted(slower, key=lambda run: run.link_s)[:1]:
+            said += f" Over {run.links}, {run.keeps:.0%} is left."
+        return said
+
+    def _memory(self) -> str:
+        fitting = [run for run in self.runs if run.job.fits and run.gpus == self.fewest]
+        if not fitting:
+            return (
+                f"It does not fit: it runs out of memory even on {plural(max(run.gpus for run in self.runs), 'GPU')}."
+            )
+        first = min(fitting, key=lambda run: run.job.peak_bytes or 0)
+        said = f"It fits on {name(first)}, with a peak of {size(first.job.peak_bytes or 0)}."
+        fewer = [run.gpus for run in self.runs if run.gpus < first.gpus]
+        return said + (f" On {max(fewer):,} it runs out of memory." if fewer else "")
+
+
+def _pace(run: Run) -> float:
+    """Of one GPU."""
+    return (run.samples_per_s or 0) / run.gpus
+
+
+def _speed(run: Run) -> str:
+    """The headline's comparison, with its band."""
+    if not run.speedup:
+        return ""
+    is_faster = run.speedup.value >= 1
+    value, low, high = rounded(run.speedup if is_faster else run.speedup.inverse(), "×")
+    how = f"{value}× {'faster' if is_faster else 'slower'}"
+    return f"Over {run.links}, {run.gpus:,} train {how} than one ({low} to {high}). "

@@ -1,0 +1,253 @@
+"""A whole rehearsal: a launch for each count, whose links take turns in rounds. Launches that fit together do too."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import psutil
+
+from scalelab.answers import harmless
+from scalelab.errors import BadInput, RunFailed
+from scalelab.harness import warmup
+from scalelab.harness.bench import Bench
+from scalelab.harness.budget import Budget, OutOfTime
+from scalelab.harness.cluster import Cluster
+from scalelab.harness.failures import LOST, Crashed, Crowded, Ended, QuotesScript, last_line
+from scalelab.harness.launch import Launch
+from scalelab.harness.load import Load
+from scalelab.harness.messages import HARDWARE, Note, Rehearsed, Request, Switches
+from scalelab.harness.progress import say
+from scalelab.harness.shown import blank_result
+from scalelab.harness.trial import Trial
+from scalelab.links.link import Fabric
+from scalelab.rehearse import stored, survey
+from scalelab.rehearse.stored import STUDY, Job, OnLinks
+from scalelab.results.format import Result, new_result
+from scalelab.results.stats import geometric
+from scalelab.results.words import plural, size
+from scalelab.timing import telemetry
+from scalelab.timing.machine import describe_machine
+
+OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory|can't allocate memory|_ALLOC_FAILED")
+MOST_GPUS = 4096
+FIRST_GUESS = 64  # of the count at which a job fits, if it did at none of those asked for
+OBSERVE_S = 1.5
+BLOCK_S = 0.4
+FEWEST_ROUNDS = 3
+ENOUGH_ROUNDS = 5
+NARROW = 1.02
+PATIENCE_S = 9  # for each launch's rounds
+ROOM = 1.5  # times the largest peak so far must be free for another launch
+
+
+class Plan(NamedTuple):
+    counts: list[int]  # empty for the command's own
+    variants: list[list[str]]  # arguments to add
+    fabrics: list[Fabric]
+    like: Rehearsed  # but for the count
+
+
+@dataclass
+class _Live:
+    job: Job
+    free: Trial
+    trials: list[Trial]  # one for each of the job's links
+
+
+class Experiment:
+    def __init__(self, cluster: Cluster, budget: Budget, plan: Plan, parameters: dict[str, Any]) -> None:
+        self.cluster = cluster
+        self.budget = budget
+        self.plan = plan
+        self.parameters = parameters
+        self.jobs: list[Job] = []
+        self.left_out: list[str] = []
+        self.failures: list[RunFailed] = []
+        self._blank: Result | None = None
+        self._live: list[_Live] = []
+        self._launches_left = len(plan.variants) * max(1, len(plan.counts)) + 1
+        self._series = 0
+        with budget.aside():
+            self.load = Load(cluster)
+
+    def run(self) -> stored.Rehearsed:
+        counts = self.plan.counts
+        for arguments in self.plan.variants:
+            for gpus in counts[::-1] or [0]:
+                self._add(arguments, gpus)
+            if not self.jobs:
+                raise self.failures[0]
+            counts = counts or [self.jobs[0].gpus]
+        if 1 not in counts:
+            self._add([], 1)
+        self._measure()
+        for arguments in self.plan.variants:
+            self._find_fewest(arguments)
+        blank = self._blank or new_result(STUDY, "custom", self.parameters, describe_machine())
+        return stored.Rehearsed(**dict(blank), asked_gpus=counts, jobs=self.jobs, left_out=self.left_out)
+
+    def _find_fewest(self, arguments: list[str]) -> None:
+        """Bisects the powers of two between a count that ran out of memory and one that fits."""
+        while True:
+            own = [job for job in self.jobs if job.arguments == _label(arguments)]
+            fitting = min((job.gpus for job in own if job.fits), default=MOST_GPUS)
+            too_few = max((job.gpus for job in own if job.gpus < fitting), default=MOST_GPUS)
+            between = [2**power for power in range(MOST_GPUS.bit_length()) if too_few < 2**power < fitting]
+            if fitting == MOST_GPUS:
+                between = [FIRST_GUESS] * (too_few < FIRST_GUESS)
+            self._launches_left = len(between).bit_length()
+            if not between or not self._add(arguments, between[len(between) // 2]):
+                return
+            self._measure()
+
+    def _add(self, arguments: list[str], gpus: int) -> bool:
+        """Whether it has run, or run out of memory."""
+        if self._live and not self._has_room():
+            self._measure()
+        count = plural(gpus, "GPU") if gpus else "the command's GPUs"
+        name = f"{count} with {_label(arguments)}" if arguments else count
+        request = Request(arguments=tuple(arguments), rehearsed=self.plan.like._replace(gpus=gpus))
+        launch = Launch(self.cluster, self.budget, request)
+        say(f"Starting the script as rank 0 of {name}")
+        try:
+            self._start(launch)
+        except Crowded:
+            self._measure()
+            return self._add(arguments, gpus)
+        except (QuotesScript, OutOfTime) as failure:
+            if isinstance(failure, Crashed) and OUT_OF_MEMORY.search(str(failure)):
+                _check_gpu_is_free(failure)
+                self.jobs.append(self._job(launch, fits=False))
+            else:
+                error = _explained(failure)
+                if not self.jobs and not isinstance(error, Crashed):  # every count would wait as long, in vain
+                    raise error from None
+                self.failures.append(error)
+                self.left_out.append(f"On {name}: {last_line(error)}")
+                return False
+        finally:
+            self._launches_left -= 1
+        return True
+
+    def _job(self, launch: Launch, fits: bool) -> Job:
+        gpus, per_node = launch.stands_for
+        if gpus == 1 and not (self.plan.counts or self.jobs):
+            raise BadInput("The command runs on one GPU. Say how many to rehearse, as in `gpus` 8,64.")
+        fabrics = dict.fromkeys(each.used_by(gpus, per_node) for each in self.plan.fabrics)
+        return Job(
+            arguments=_label(list(launch.request.arguments)),
+            gpus=gpus,
+            gpus_per_node=per_node,
+            fits=fits,
+            links=[OnLinks(fabric=fabric, collectives=[]) for fabric in fabrics],
+        )
+
+    def _start(self, launch: Launch) -> None:
+        launch.start()
+        job = self._job(launch, fits=True)
+        if launch.request.arguments and Note.GOT_ARGUMENTS not in launch.notes:
+            raise BadInput(LOST)
+        self._blank = self._blank or blank_result(STUDY, launch, self.parameters)
+        bench = Bench(self.load, self.budget)
+        training = warmup.first_look(launch)
+        warmup.observe(training, OBSERVE_S)
+        calls = bench.retried(training, lambda: survey.survey(training, job))
+        training.restarts_left = float("inf")  # a short script may end in every round
+        training.block_steps *= max(1, round(BLOCK_S / training.step_s / training.block_steps))
+        if job.gpus > 1 and job.arguments not in (each.arguments for each in self.jobs if each.fits):
+            bench.trace(training)
+            job.chores = survey.chores(training)
+        trials = []
+        for each in job.links:
+            each.collectives = survey.collectives(calls, each.fabric)
+            link_s = sum(collective.seconds for collective in each.collectives)
+            trials.append(Trial(training, "link", Switches(fabric=each.fabric), "rehearsed", link_s=link_s))
+        self.jobs.append(job)
+        self._live.append(_Live(job, Trial(training, "free", label="with a free link"), trials * (job.gpus > 1)))
+
+    def _has_room(self) -> bool:
+        launch = self._live[-1].free.training.launch
+        free_bytes = psutil.virtual_memory().available
+        if launch.on_gpu and launch.is_alive:
+            hardware = launch.ask(HARDWARE)[0]
+            free_bytes = hardware.free_share * hardware.gpus[0][1]
+        return bool(free_bytes > ROOM * max(live.job.reserved_bytes or 0 for live in self._live))
+
+    def _measure(self) -> None:
+        """Rounds over the launches that are alive, which then end."""
+        together = self._live
+        self._live = []
+        seconds = self.budget.left() * len(together) / (len(together) + max(1e-9, self._launches_left))
+        try:
+            self._take_turns(together, seconds)
+        except Crowded:  # a later step needed more memory than the first ones
+            for live in together:
+                self._take_turns([live], seconds / len(together))
+
+    def _take_turns(self, together: list[_Live], seconds: float) -> None:
+        self._series += 1
+        bench = Bench(self.load, self.budget)
+        try:
+            _rounds(bench, [[live.free, *live.trials] for live in together], seconds)
+        except Crashed as failure:
+            if len(together) > 1 or not OUT_OF_MEMORY.search(str(failure)):
+                raise
+            self.jobs[self.jobs.index(together[0].job)] = self._job(together[0].free.training.launch, fits=False)
+        finally:
+            for live in together:
+                live.free.training.launch.stop()
+        for live in together:
+            job = live.job
+            job.series = self._series
+            job.was_busy = bench.was_busy
+            job.free_samples = live.free.point().samples
+            for each, trial in zip(job.links, live.trials or [live.free], strict=True):
+                each.samples = trial.point().samples
+
+
+def _rounds(bench: Bench, groups: list[list[Trial]], seconds: float) -> None:
+    """A link so slow that two rounds would not fit is left out."""
+    trials = sorted(chain(*groups), key=Trial.cost_s)
+    if not trials:
+        return
+    for trial in trials:
+        trial.samples.clear()
+    while trials[-1].link_s > trials[-1].training.step_s and 2 * sum(map(Trial.cost_s, trials)) > seconds:
+        trials.pop().ruled_out = "the budget was too small"
+    bench.load.watch_gpus(trials[0].training.launch.ranks)
+    budget = bench.budget
+    ends_s = budget.spent() + seconds
+    patience_s = budget.spent() + PATIENCE_S * len(groups)
+    round_s = sum(map(Trial.cost_s, trials))
+    with suppress(OutOfTime):
+        for done in bench.rounds(groups, lambda _: budget.spent() + FEWEST_ROUNDS * round_s < ends_s):
+            is_narrow = done >= ENOUGH_ROUNDS and all(map(_is_narrow, trials))
+            has_waited = done >= FEWEST_ROUNDS and budget.spent() - sum(bench.repeats_s) > patience_s
+            if is_narrow or has_waited or (done >= 2 and budget.spent() + round_s > ends_s):
+                break
+
+
+def _label(arguments: list[str]) -> str:
+    return harmless.command(arguments).shown
+
+
+def _is_narrow(trial: Trial) -> bool:
+    step_s = geometric(sample.step_s for sample in trial.samples) if len(trial.samples) > 1 else None
+    return not step_s or step_s.high < NARROW * step_s.value
+
+
+def _explained(failure: QuotesScript | OutOfTime) -> RunFailed:
+    if isinstance(failure, Ended):
+        return RunFailed(f"{failure}\nA rehearsal needs about 30 steps or more: give it more epochs.")
+    if isinstance(failure, OutOfTime):
+        return RunFailed("The budget ran out before the script had been timed. Raise `budget_s`.")
+    return failure
+
+
+def _check_gpu_is_free(failure: Crashed) -> None:
+    """Memory that other programs hold says nothing of whether the job fits."""
+    held_bytes, whole_bytes = telemetry.gpu_memory()
+    if held_bytes > 0.05 * whole_bytes:
+        raise RunFailed(f"{failure}\nOther programs hold {size(held_bytes)} of the GPU. Stop them, and rehearse again.")

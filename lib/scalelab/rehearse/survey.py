@@ -1,0 +1,99 @@
+"""What a rehearsed launch shows with a free link: its collectives, its memory, its cores and rank 0's own work."""
+
+import ast
+import linecache
+import math
+import re
+from collections import Counter, defaultdict
+from statistics import fmean
+
+from scalelab.harness import steps
+from scalelab.harness.messages import MEMORY, REST, Block, Call, Switches
+from scalelab.harness.program import shown_path
+from scalelab.harness.tracing import ask_places
+from scalelab.harness.training import Training
+from scalelab.links.link import Fabric
+from scalelab.rehearse.stored import Chore, Collective, Job
+from scalelab.results.format import Place
+
+SURVEY_S = 1.5
+MOST_STEPS = 64
+CHORE_SHARE = 0.02  # of a step
+ONLY_RANK_0 = re.compile(
+    r"(?i)rank\w*(\([\w.]*\))? (==|<=|in) [\[(]?(0|-1)|not [\w.]*rank|(?<!not )\b[\w.]*"
+    r"(is_main|is_master|is_primary|(main|master)_process|(global|process|rank)_?(zero|0))"
+)
+
+
+def _shown(place: Place | None) -> Place | None:
+    return place and (shown_path(place[0]), place[1])
+
+
+def survey(training: Training, job: Job) -> dict[Call, float]:
+    """Fills in the job's facts, and gives how often each collective is called in a step."""
+    launch = training.launch
+    passes = training.passes_per_step
+    count = training.period * math.ceil(min(MOST_STEPS, SURVEY_S / training.step_s) / training.period)
+    launch.run(Block(passes, goes_on=True), training.step_s)  # loader workers get going
+    before_s = launch.work_s(with_files=False)
+    block = Block(count * passes, switches=Switches(counts_calls=True), goes_on=True)
+    reports = launch.run(block, count * training.step_s)
+    job.cpu_s = max(0, launch.work_s(with_files=False) - before_s) / count
+    launch.ask(REST, usual_s=training.step_s)
+    ask_places(training)
+
+    ranks = training.split(reports)
+    watched = training.ranks[0]
+    job.steps_s = [steps.joint_s(ranks, [number]) for number in training.kept(ranks)]
+    job.peak_bytes, job.reserved_bytes = launch.ask(MEMORY)[0]
+    job.global_batch = training.global_batch
+    job.sample_tokens = fmean([batch.shape[1] * batch.is_tokens for batch in watched.inputs] or [0])
+    job.epoch_steps = training.epoch_steps
+    job.grad_bytes = watched.grad_bytes
+    job.sharding = watched.sharding
+    job.backend = launch.first.backend
+    job.cores = round(launch.cores_per_rank)
+    job.loader = _shown(training.places.get("loader"))
+    return {call: times / count for call, times in Counter(reports[0].calls).items()}
+
+
+def collectives(calls: dict[Call, float], fabric: Fabric) -> list[Collective]:
+    """Those that carry the most bytes come first."""
+    alike = defaultdict(list)
+    for call in calls:
+        alike[call.kind, call.group, call.place].append(call)
+    summed = [
+        Collective(
+            kind=kind,
+            group_size=group.size,
+            nodes=group.nodes,
+            place=_shown(place),
+            calls=sum(calls[each] for each in own),
+            bytes=sum(calls[each] * each.bytes for each in own),
+            seconds=sum(calls[each] * fabric.seconds(each.costs_as, each.bytes, group) for each in own),
+        )
+        for (kind, group, place), own in alike.items()
+    ]
+    return sorted(summed, key=lambda each: -each.bytes)
+
+
+def _is_for_rank_0(place: Place) -> bool:
+    """Whether the line stands under an `if` that picks rank 0, or in a function that is marked for it."""
+    for node in ast.walk(ast.parse("".join(linecache.getlines(place[0])))):
+        if isinstance(node, ast.If | ast.FunctionDef):
+            tests = [node.test] if isinstance(node, ast.If) else node.decorator_list
+            is_inside = node.body[0].lineno <= place[1] <= (node.body[-1].end_lineno or 0)
+            if is_inside and any(ONLY_RANK_0.search(ast.unparse(test)) for test in tests):
+                return True
+    return False
+
+
+def chores(training: Training) -> list[Chore]:
+    """From its traced lines. The costliest comes first."""
+    step_s = sum(line.seconds for line in training.lines)
+    shares: dict[Place, float] = defaultdict(float)
+    for line in training.lines:
+        for file, number in list(filter(_is_for_rank_0, line.stack))[:1]:
+            shares[shown_path(file), number] += line.seconds / step_s
+    costly = [Chore(place=place, share=share) for place, share in shares.items() if share >= CHORE_SHARE]
+    return sorted(costly, key=lambda chore: -chore.share)
