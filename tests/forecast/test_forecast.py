@@ -61,6 +61,11 @@ def test_the_answer_names_the_limit(given, said):
     assert said in forecast(**given)[0]["answer"]
 
 
+def test_a_typed_step_wins_over_a_curve():
+    _, rows = forecast(global_batch=40, curve={10: 0.1, 20: 0.15}, grad_mb=0, workers=[2, 4])
+    assert [row["step_s"] for row in rows.values()] == pytest.approx([0.3, 0.2])
+
+
 def test_a_cpus_step_is_not_taken_for_a_gpus(tmp_path):
     assert "The step is a CPU's" in diagnosed(tmp_path, {"as is": 0.1, "replayed": 0.1}, {})[0]
 
@@ -168,14 +173,13 @@ def test_a_forecast_that_an_earlier_version_stored_opens_with_its_warning(commit
 def test_ranks_that_share_a_card_say_nothing_of_a_node(tmp_path):
     times = {"as is": 0.1, "replayed": 0.1}, chain(0.2, 0.2, 0.2, (0.2, 0.2), 0.1)
     answer, two, *_ = diagnosed(tmp_path, *times, replicas_per_card=2)
-    assert two["efficiency"] == pytest.approx(1, rel=0.001) and "at most" in answer
+    assert two["efficiency"] == pytest.approx(1, rel=0.001) and "a full node was not measured" in answer
 
 
 @pytest.mark.parametrize(
     ("given", "message"),
     [
         ({"global_batch": 64}, "Strong scaling needs"),
-        ({"curve": {10: 0.1, 20: 0.2}}, "`step_s` is 200 ms, but at a batch of 10 `curve` gives 100 ms"),
         ({"curve": {10: 0.2, 20: 0.3}, "worker_batch": None, "global_batch": 20}, "needs `worker_batch`"),
         ({"grad_mb": 140_000}, "No GPU could hold this model. .* over 560 GB"),
         ({"global_batch": 4, "curve": {1: 0.1, 4: 0.2}, "workers": [8], "step_s": None}, "cannot be split among 8"),

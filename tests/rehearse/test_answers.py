@@ -83,7 +83,7 @@ def test_the_answer_is_a_decision_on_the_count_the_link_and_the_memory():
     [
         ([job(8), job(64, links={"slow": 0.4})], "8 GPUs are worth having, and 64 are not"),
         ([job(8), job(64, links={"slow": 0.4})], "only 25% of the work that it does on 1, mostly because they wait"),
-        ([job(8, links={"slow": 1.6})], "Stay on 1 GPU. Over slow, 8 train 2.00× slower than one"),
+        ([job(8, links={"slow": 1.6})], "above 1 GPU is worth having. Over slow, 8 train 2.0× slower"),
         ([job(8, links={"slow": 1.6})], "no link that was tried keeps 90% of a free link's speed: over slow, 6% is"),
         ([job(8, 0.05, global_batch=10)], "because its batch is smaller"),
         ([job(8, links={"fair": 0.122})], "8 GPUs are probably worth having"),

@@ -30,7 +30,7 @@ def quick(monkeypatch, tmp_path):
     for name in ("PATIENCE_S", "BLOCK_S"):
         monkeypatch.setattr(experiment, name, 0)
     monkeypatch.setattr("scalelab.harness.tracing.TRACE_S", 0.2)
-    monkeypatch.setattr("scalelab.rehearse.survey.SURVEY_S", 0.1)
+    monkeypatch.setattr(experiment, "LOOK_S", 0.1)
     monkeypatch.chdir(tmp_path)
     shutil.copy(JOB, tmp_path)
 

@@ -17,7 +17,6 @@ from scalelab.forecast.model import MeasuredNode, Row, Scenario
 from scalelab.report import display
 from scalelab.results.arguments import Count, Counts, Number, validated
 from scalelab.results.paths import PathLike
-from scalelab.results.points import MATERIAL
 from scalelab.results.words import number
 
 LARGEST_GPU_BYTES = 288e9
@@ -98,7 +97,7 @@ def forecast_scaling(
         notes=job.notes,
     )
     if curve is not None and given.step_s:
-        _check_step(scenario, given.step_s, job.batch)
+        _scale_curve(scenario, given.step_s, job.batch)
     if isinstance(given.critical_batch, int | float):
         scenario.critical_batch = given.critical_batch
     elif given.critical_batch is not None:
@@ -119,15 +118,14 @@ def forecast_scaling(
     return Forecast(scenario)
 
 
-def _check_step(scenario: Scenario, step_s: float, batch: float | None) -> None:
+def _scale_curve(scenario: Scenario, step_s: float, batch: float | None) -> None:
+    """A typed step wins, and the curve gives the shape."""
     if not batch:
         raise BadInput("`step_s` beside `curve` needs `worker_batch`. Or leave it out: the curve gives the step.")
-    on_curve_s = scenario.model_copy(update={"worker_batch": batch}).computing_s(1)
-    if not 1 / MATERIAL < step_s / on_curve_s < MATERIAL:
-        raise BadInput(
-            f"`step_s` is {duration(step_s)}, but at a batch of {batch:g} `curve` gives {duration(on_curve_s)}. "
-            "Give only the one that is of your job."
-        )
+    factor = step_s / scenario.model_copy(update={"worker_batch": batch}).computing_s(1)
+    scenario.curve = [(each, factor * seconds) for each, seconds in scenario.curve]
+    scenario.on_cpu = False
+    scenario.notes.append(f"The curve is scaled by {number(factor)}, to give the typed step at a batch of {batch:g}.")
 
 
 def _measure_node(scenario: Scenario, samples_per_s: float) -> None:

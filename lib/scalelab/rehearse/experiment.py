@@ -33,8 +33,9 @@ from scalelab.timing.machine import describe_machine
 OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory|can't allocate memory|_ALLOC_FAILED")
 MOST_GPUS = 4096
 FIRST_GUESS = 64  # of the count at which a job fits, if it did at none of those asked for
-OBSERVE_S = 1.5
+LOOK_S = 1.5  # at its steps, and again at its collectives
 BLOCK_S = 0.4
+OVERRUN = 3  # times the budget may go to the two rounds without which a count has no answer
 FEWEST_ROUNDS = 3
 ENOUGH_ROUNDS = 5
 NARROW = 1.02
@@ -60,6 +61,8 @@ class Experiment:
     def __init__(self, cluster: Cluster, budget: Budget, plan: Plan, parameters: dict[str, Any]) -> None:
         self.cluster = cluster
         self.budget = budget
+        self._wanted_s = budget.seconds
+        budget.seconds *= OVERRUN
         self.plan = plan
         self.parameters = parameters
         self.jobs: list[Job] = []
@@ -115,6 +118,7 @@ class Experiment:
             self._start(launch)
         except Crowded:
             self._measure()
+            self._launches_left += 1
             return self._add(arguments, gpus)
         except (QuotesScript, OutOfTime) as failure:
             if isinstance(failure, Crashed) and OUT_OF_MEMORY.search(str(failure)):
@@ -128,7 +132,7 @@ class Experiment:
                 self.left_out.append(f"On {name}: {last_line(error)}")
                 return False
         finally:
-            self._launches_left -= 1
+            self._launches_left = max(0, self._launches_left - 1)
         return True
 
     def _job(self, launch: Launch, fits: bool) -> Job:
@@ -152,10 +156,11 @@ class Experiment:
         self._blank = self._blank or blank_result(STUDY, launch, self.parameters)
         bench = Bench(self.load, self.budget)
         training = warmup.first_look(launch)
-        warmup.observe(training, OBSERVE_S)
-        calls = bench.retried(training, lambda: survey.survey(training, job))
+        look_s = min(LOOK_S, self._wanted_s / 40)
+        warmup.observe(training, look_s)
+        calls = bench.retried(training, lambda: survey.survey(training, job, look_s))
         training.restarts_left = float("inf")  # a short script may end in every round
-        training.block_steps *= max(1, round(BLOCK_S / training.step_s / training.block_steps))
+        training.block_steps *= max(1, round(min(BLOCK_S, look_s / 2) / training.step_s / training.block_steps))
         if job.gpus > 1 and job.arguments not in (each.arguments for each in self.jobs if each.fits):
             bench.trace(training)
             job.chores = survey.chores(training)
@@ -166,6 +171,9 @@ class Experiment:
             trials.append(Trial(training, "link", Switches(fabric=each.fabric), "rehearsed", link_s=link_s))
         self.jobs.append(job)
         self._live.append(_Live(job, Trial(training, "free", label="with a free link"), trials * (job.gpus > 1)))
+
+    def _left_s(self) -> float:
+        return max(0, self._wanted_s - self.budget.spent())
 
     def _has_room(self) -> bool:
         launch = self._live[-1].free.training.launch
@@ -179,7 +187,7 @@ class Experiment:
         """Rounds over the launches that are alive, which then end."""
         together = self._live
         self._live = []
-        seconds = self.budget.left() * len(together) / (len(together) + max(1e-9, self._launches_left))
+        seconds = self._left_s() * len(together) / max(1, len(together) + self._launches_left)
         try:
             self._take_turns(together, seconds)
         except Crowded:  # a later step needed more memory than the first ones
@@ -242,7 +250,7 @@ def _explained(failure: QuotesScript | OutOfTime) -> RunFailed:
     if isinstance(failure, Ended):
         return RunFailed(f"{failure}\nA rehearsal needs about 30 steps or more: give it more epochs.")
     if isinstance(failure, OutOfTime):
-        return RunFailed("The budget ran out before the script had been timed. Raise `budget_s`.")
+        return RunFailed("The budget ran out before the script had been timed. Raise the budget.")
     return failure
 
 

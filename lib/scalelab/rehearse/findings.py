@@ -106,7 +106,7 @@ def _limits(result: Rehearsed, runs: list[Run]) -> Iterator[Finding]:
     for run in runs:
         if run.job.fits and not run.step_s:
             message = f"{name(run)}{run.links and f' over {run.links}'} could not be timed within the budget."
-            message += f" The link alone needs {duration(run.link_s)} for a step." if run.link_s else ""
+            message += f" The link alone needs {duration(run.link_s)} for a step." if run.link_s > 1 else ""
             yield Finding("budget-too-small", "warning", message, "Raise --budget.")
     if result.machine.gpus and any(job.backend == "gloo" for job in result.jobs):
         message = "The script exchanges through Gloo, which is far slower between GPUs than the rehearsed links."

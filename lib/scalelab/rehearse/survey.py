@@ -16,7 +16,6 @@ from scalelab.links.link import Fabric
 from scalelab.rehearse.stored import Chore, Collective, Job
 from scalelab.results.format import Place
 
-SURVEY_S = 1.5
 MOST_STEPS = 64
 CHORE_SHARE = 0.02  # of a step
 ONLY_RANK_0 = re.compile(
@@ -29,11 +28,11 @@ def _shown(place: Place | None) -> Place | None:
     return place and (shown_path(place[0]), place[1])
 
 
-def survey(training: Training, job: Job) -> dict[Call, float]:
+def survey(training: Training, job: Job, seconds: float) -> dict[Call, float]:
     """Fills in the job's facts, and gives how often each collective is called in a step."""
     launch = training.launch
     passes = training.passes_per_step
-    count = training.period * math.ceil(min(MOST_STEPS, SURVEY_S / training.step_s) / training.period)
+    count = training.period * math.ceil(min(MOST_STEPS, seconds / training.step_s) / training.period)
     launch.run(Block(passes, goes_on=True), training.step_s)  # loader workers get going
     before_s = launch.work_s(with_files=False)
     block = Block(count * passes, switches=Switches(counts_calls=True), goes_on=True)

@@ -14,8 +14,8 @@ from scalelab.cures.source.script import Change, Script
 from scalelab.errors import RunFailed
 from scalelab.harness.budget import OutOfTime
 from scalelab.harness.failures import Ended, Hung, last_line
+from scalelab.harness.program import shown_path
 from scalelab.harness.progress import say
-from scalelab.harness.shown import shown_path
 from scalelab.results.format import Experiment
 from scalelab.results.stats import Estimate, NotMeasured
 from scalelab.results.words import interval

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from scalelab.harness import warmup
 from scalelab.harness.bench import Bench
 from scalelab.harness.budget import Budget
-from scalelab.harness.failures import Crashed, Crowded, Ended, ScriptFailed
+from scalelab.harness.failures import LOST, Crashed, Crowded, Ended, ScriptFailed
 from scalelab.harness.launch import Launch
 from scalelab.harness.load import Load
 from scalelab.harness.messages import RECORDED, SETUP, Block, Note, Recorded, Seeded
@@ -28,7 +28,6 @@ MOST_ROUNDS = 30
 LAUNCHES_IN_TURN = 4
 WHOLE_EPOCH_BLOCKS = 4  # a block grows this many times to hold a whole epoch
 PROOF_BURSTS = 6  # a block begins with an empty queue, which costs loader workers that barely keep up one wait
-LOST = 'The command does not pass added arguments on to the script. In a shell script, end its line with "$@".'
 Settled = Callable[[Estimate, int], bool]  # by a speed-up, and the rounds behind it
 
 
