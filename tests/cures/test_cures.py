@@ -88,9 +88,9 @@ def test_all_of_them_together_read_as_if_written_by_hand(tmp_path):
     """
     after = """
     import os
-    from contextlib import nullcontext
 
     import torch
+    from contextlib import nullcontext
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
     from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -143,7 +143,11 @@ def test_all_of_them_together_read_as_if_written_by_hand(tmp_path):
         ("gc-in-loop", "import gc\nif f(): gc.collect()  # @gc\ngc.enable()", "import gc\nif f(): pass\ngc.enable()"),
         ("gc-in-loop", "def tidy():\n\tgc.collect()  # @gc\n", "def tidy():\n\tpass\n"),
         ("gc-in-loop", "f()\n\n# Tidy up.\ngc.collect()  # @gc\ng()\n", "f()\n\n# Tidy up.\ng()\n"),
-        ("anomaly-detection", "with detect_anomaly():  # @anomaly\n    f()\n    g()\n", "f()\ng()\n"),
+        (
+            "anomaly-detection",
+            "import torch\nwith detect_anomaly(), a:  # @anomaly\n    f()\n",
+            "import torch\nwith torch.autograd.set_detect_anomaly(False), a:\n    f()\n",
+        ),
         (
             "prefetch",
             "DataLoader(num_workers=4 if a else 0)  # @loader",
@@ -161,7 +165,11 @@ def test_all_of_them_together_read_as_if_written_by_hand(tmp_path):
         ),
         ("torch-compile", "for x in y:\n    model.flag = 1\n    model(x)  # @forward", "model.compile()\nfor x"),
         ("threads", "torch.set_num_threads(os.cpu_count())  # @threads", "torch.set_num_threads(2)"),
-        ("tf32", "from torch import nn\nf()  # @backward", "import torch\nfrom torch import nn\n\ntorch.set_float32"),
+        (
+            "tf32",
+            "import os\nos.environ[a] = b\nfrom torch import nn\nf()  # @backward",
+            "import os\nos.environ[a] = b\nfrom torch import nn\nimport torch\n\ntorch.set_float32",
+        ),
         (
             "bf16",
             "import torch\n(model(x) / 2).backward()  # @forward @backward",
@@ -181,6 +189,7 @@ PASSES = "    loss = model(x)  # @forward\n    loss.backward()  # @backward\n"
     ("loop", "test"),
     [
         (f"for x in xs:\n{PASSES}    n += 1\n    if n % 4 == 0:\n        step()  # @update", "(n + 1) % 4 == 0"),
+        (f"for x in xs:\n{PASSES}    last = n == len(xs)\n    if last:\n        step()  # @update", "(n == len(xs))"),
         (f"for x in xs:\n{PASSES}    if n % 4:\n        continue\n    step()  # @update", "not (n % 4)"),
         (f"for x in xs:\n  with a:\n{PASSES}  if last:\n    step()  # @update", "last"),
         (f"for i in range(k):\n{PASSES}step()  # @update", "i == k - 1"),

@@ -47,8 +47,7 @@ def _bf16_rule(script: Script) -> Iterator[str]:
         outputs = edits.assigned(step.statements[0])
         names = Names([(step.file.place(step.statements[0]), name) for name in outputs], attributes=outputs)
     flow = Outputs(script.sources, names)
-    calls = [node for node in script.sources.later if isinstance(node, ast.Call)]
-    to_numpy = [call for call in named(TO_NUMPY, calls) if flow.gets(call)]
+    to_numpy = filter(flow.gets, named(TO_NUMPY, script.sources.later, ast.Call))
     yield script.sources.about(to_numpy, "Call .float() on the model's output before {}: NumPy has no bfloat16.")
 
 
@@ -103,8 +102,7 @@ def _resumes(script: Script) -> list[ast.AST]:
     """What may load an optimizer's state. Only the model, a scheduler and a scaler are known to be something else."""
     sources = script.sources
     optimizer = Flow(sources, script.setup.optimizer_names)
-    calls = [node for node in sources.nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)]
-    loaded = [call.func.value for call in named("load_state_dict", calls)]
+    loaded = [method.value for method in named("load_state_dict", sources.nodes, ast.Attribute)]
     others = [*filter(script.model.holds, loaded), *named(r"(?i).*(model|net|sched|scaler|ema).*", loaded)]
     harmless = r"step|zero_grad|state_dict|unscale_|prepare|get_\w+|\w*(LR|Plateau|Restarts|Trainer)"
     return [
@@ -121,9 +119,8 @@ def _channels_last_rule(script: Script) -> Iterator[str]:
         yield "Check that the Trainer can save a checkpoint: safetensors refuses weights that are not contiguous."
     yield script.mentions(NEEDS_LAYOUT, said)
     step = [node for loop in sources.around(sources.stack[-1], ast.For | ast.While)[:1] for node in ast.walk(loop)]
-    step += [node for function in sources.functions["forward"] for node in sources.inside[function]]
-    has_run = set(sources.reached(step, always=True))
-    views = [node for node in named("view|view_as", sources.later) if isinstance(node, ast.Attribute)]
+    has_run = set(sources.reached(step + sources.bodies(sources.functions["forward"]), always=True))
+    views = named("view|view_as", sources.later, ast.Attribute)
     unseen = [node for node in views if node not in has_run and not named("labels?|targets?|y", [node.value])]
     yield sources.about(unseen, "Write reshape() for the view() at {}, which may fail on a channels_last tensor.")
     if script.setup.fused:
@@ -198,7 +195,7 @@ def _fused_rule(script: Script) -> Iterator[str]:
         yield said.format("Lightning")
     yield script.sources.about(_resumes(script), said)
     if script.trainer:
-        starts = [each for each in named("train", script.sources.nodes) if getattr(each, "args", None)]
+        starts = [each for each in named("train", script.sources.nodes, ast.Call) if each.args]
         yield script.sources.about(starts, said)
     yield script.serves_others("optimizer", "optimizer")
     yield script.mentions("add_param_group", "Check that {} adds only dense floating-point weights on the same device.")

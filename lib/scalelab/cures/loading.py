@@ -16,7 +16,7 @@ from scalelab.cures.source import edits
 from scalelab.cures.source.edits import NoEdit
 from scalelab.cures.source.flow import Flow
 from scalelab.cures.source.script import Change, Script
-from scalelab.cures.source.sources import Sources, named
+from scalelab.cures.source.sources import Sources, name_of, named, of_kind, stored
 from scalelab.harness.messages import LoaderChange, Switches
 from scalelab.harness.setup import Loading, Names
 from scalelab.harness.training import Training
@@ -103,16 +103,16 @@ def _fills_once(sources: Sources, write: ast.AST) -> bool:
     if not (isinstance(guard, ast.If) and ast.unparse(guard.test) == f"{ast.unparse(write)} is None"):
         return False
     nodes = list(ast.walk(statement))
-    calls = [each for each in nodes if isinstance(each, ast.Call)]
-    own = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-    others = {each.id for each in nodes if isinstance(each, ast.Name) and not sources.is_called(each)}
+    calls = of_kind(ast.Call, nodes)
+    own = set(map(name_of, stored(nodes)))
+    others = {each.id for each in of_kind(ast.Name, nodes) if not sources.is_called(each)}
     return statement in guard.body and named(PURE, calls) == calls and others - own <= {"self", "json", "np", "torch"}
 
 
 def _one_loader(script: Script) -> Iterator[str]:
     yield script.serves_others("loader" if script.calls("loader", "Loader$") else "trainer", "loader")
     if script.trainer == "transformers":
-        calls = [each for each in named("evaluate|predict", script.sources.later) if isinstance(each, ast.Call)]
+        calls = named("evaluate|predict", script.sources.later, ast.Call)
         given = [each for each in calls if each.args or named(r"\w+_dataset", each.keywords)]
         yield script.sources.about(given, "Check that it suits the data set at {} too: the Trainer uses it for all.")
 
@@ -137,11 +137,12 @@ def _data_stays(script: Script) -> Iterator[str]:
     yield _data_changes(script)
     yield from _one_loader(script)
     steering = Flow(sources, Names(classes=_loading(script).samplers)).writes(sources.later)
-    steering = (each for each in steering if getattr(sources.scope(each), "name", "") not in ("set_epoch", "__iter__"))
+    steering = (each for each in steering if sources.function_of(each) not in ("set_epoch", "__iter__"))
     yield sources.about(steering, "Check that the sampler may see what {} changes some batches late.")
 
 
 def _workers_rule(script: Script) -> Iterator[str]:
+    sources = script.sources
     loading = _loading(script)
     if loading.streams:
         yield "Check that the iterable data set splits its samples by get_worker_info(), or each worker yields all."
@@ -152,10 +153,10 @@ def _workers_rule(script: Script) -> Iterator[str]:
     yield from _data_stays(script)
     if script.draws_from:
         said = "Check that {} does not set torch's seed to one value in each epoch: the workers' seeds come from it."
-        seeding = named(r"(manual|set)_seed|seed(_everything)?", script.sources.later)
-        own = loading.names.functions
-        calls = [each for each in seeding if isinstance(each, ast.Call)]
-        yield script.sources.about([c for c in calls if getattr(script.sources.scope(c), "name", "") not in own], said)
+        seeding = named(r"(manual|set)_seed|seed(_everything)?", sources.later, ast.Call)
+        yield sources.about(
+            [each for each in seeding if sources.function_of(each) not in loading.names.functions], said
+        )
     seeds = [each.loading.first_seed for each in script.setups if each.loading]
     if script.draws_from - {"torch"} and len(set(seeds)) < len(seeds) and not script.original.loader_workers:
         yield "Give each rank its own torch seed first: workers seed NumPy and `random` from it, and would draw alike."
@@ -253,7 +254,7 @@ def _pinned_rule(script: Script) -> Iterator[str]:
     if not script.trainer:
         loops = [each for line in script.sources.stack for each in script.sources.around(line, ast.For)[:1]]
         for loop in loops[-1:]:
-            batch = [each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)]
+            batch = map(name_of, of_kind(ast.Name, ast.walk(loop.target)))
             flow = Flow(script.sources, Names(parameters=set(batch)))
             said = "Check that {} does not change the batch in host memory while it is being copied."
             yield script.sources.about(flow.writes(list(ast.walk(loop))), said)

@@ -3,7 +3,6 @@
 import ast
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import libcst as cst
 from libcst import matchers
@@ -16,11 +15,13 @@ from scalelab.cures.source import edits
 from scalelab.cures.source.edits import File, NoEdit
 from scalelab.cures.source.flow import Flow
 from scalelab.cures.source.script import Change, Script, Step
-from scalelab.cures.source.sources import Branch, name_of, named
+from scalelab.cures.source.sources import Branch, name_of, named, of_kind
 from scalelab.harness.messages import Switches
 from scalelab.harness.training import Training
 from scalelab.results.findings import Finding
 
+UNCLEAR = "It is not clear from the source which micro-batch is the last before an update."
+A_CALL = re.compile(r"\w(?<!len)\(")
 CONTINUES = matchers.IndentedBlock([matchers.SimpleStatementLine([matchers.Continue()])])
 
 
@@ -49,8 +50,8 @@ def _is_last(script: Script, step: Step) -> str:
     holders = file.statements_at(line) if line else []
     for holder in file.statements(step.statements[0]):
         if isinstance(holder, cst.For | cst.While):
-            if holder not in holders and _ends(file, holder):
-                return _ends(file, holder)
+            if holder not in holders:
+                return _is_last_turn(file, holder)
             break
         later = file.siblings(holder)[file.siblings(holder).index(holder) :]
         for at, guard in enumerate(later):
@@ -59,18 +60,16 @@ def _is_last(script: Script, step: Step) -> str:
                     return _beforehand(file, guard.test, later[:at])
                 if matchers.matches(guard.body, CONTINUES) and file.line(guard) < line:
                     return f"not ({_beforehand(file, guard.test, later[:at])})"
-    raise NoEdit("It is not clear from the source which micro-batch is the last before an update.")
+    raise NoEdit(UNCLEAR)
 
 
-def _ends(file: File, loop: cst.For | cst.While) -> str:
-    """A test for a loop's last turn, if it counts them."""
-    if not (isinstance(loop, cst.For) and isinstance(loop.iter, cst.Call) and len(loop.iter.args) == 1):
-        return ""
-    call = loop.iter
-    given = file.code(call.args[0].value)
-    if edits.callee(call) == "enumerate" and isinstance(loop.target, cst.Tuple):
-        return f"{file.code(loop.target.elements[0].value)} == len({given}) - 1"
-    return f"{file.code(loop.target)} == {given} - 1" * (edits.callee(call) == "range")
+def _is_last_turn(file: File, loop: cst.For | cst.While) -> str:
+    match loop:
+        case cst.For(cst.Tuple([index, *_]), cst.Call(cst.Name("enumerate"), [items])):
+            return f"{file.code(index.value)} == len({file.code(items.value)}) - 1"
+        case cst.For(index, cst.Call(cst.Name("range"), [count])):
+            return f"{file.code(index)} == {file.code(count.value)} - 1"
+    raise NoEdit(UNCLEAR)
 
 
 def _reaches(step: Step, line: int) -> bool:
@@ -81,15 +80,15 @@ def _beforehand(file: File, test: cst.BaseExpression, between: edits.Statements)
     """A test as it reads before these statements have run."""
     for statement in reversed(between):
         if edits.assigned(statement) & edits.names(test):
-            only = statement.body[0] if isinstance(statement, cst.SimpleStatementLine) else None
-            if isinstance(only, cst.AugAssign) and isinstance(only.operator, cst.AddAssign):
-                target = only.target
-                value = f"({file.code(only.target)} + {file.code(only.value)})"
-            elif isinstance(only, cst.Assign) and not re.search(r"\w(?<!len)\(", file.code(only.value)):
-                target = only.targets[0].target
-                value = f"({file.code(only.value)})"
-            else:
-                raise NoEdit("Whether an update follows is known only after the backward pass.")
+            match statement:
+                case cst.SimpleStatementLine([cst.AugAssign(target, cst.AddAssign(), added), *_]):
+                    value = f"({file.code(target)} + {file.code(added)})"
+                case cst.SimpleStatementLine([cst.Assign([cst.AssignTarget(target), *_], new), *_]) if (
+                    not A_CALL.search(file.code(new))
+                ):
+                    value = f"({file.code(new)})"
+                case _:
+                    raise NoEdit("Whether an update follows is known only after the backward pass.")
             same = matchers.MatchIfTrue(target.deep_equals)
             test = matchers.replace(test, same, cst.parse_expression(value))  # type: ignore[assignment]
     return file.code(test)
@@ -104,13 +103,13 @@ def _no_sync_rule(script: Script) -> Iterator[str]:
     updates = [sources.at(place) for place in script.setup.stacks["update"]]
     update = next(each for each in reversed(updates) if sources.scope(each) is sources.scope(backward))
     loop = sources.around(backward, ast.For | ast.While)[0]
-    jumps: list[Any] = [each for each in ast.walk(loop) if isinstance(each, ast.Break | ast.Continue | ast.Return)]
+    jumps = of_kind(ast.Break | ast.Continue | ast.Return, ast.walk(loop))
     if loop in sources.outward(update):  # the edit repeats the test of the `if` that guards the update
         guards = [each for each in sources.around(update, ast.If) if each.lineno > backward.lineno]
         jumps = [each for each in jumps if backward.lineno < each.lineno < update.lineno]
         guard = guards[-1] if guards else sources.parents[jumps.pop(0)]
         synced = range(guard.lineno + 1, (guard.body[-1] if guards else loop).end_lineno + 1)
-        jumps += [each for each in ast.walk(guard.test) if isinstance(each, ast.Call) and name_of(each) != "len"]
+        jumps += [each for each in of_kind(ast.Call, ast.walk(guard.test)) if name_of(each) != "len"]
     else:  # the edit counts the turns of an inner loop
         synced = range(loop.end_lineno + 1, update.end_lineno + 1)
         jumps += [each for each in sources.around(backward, Branch | ast.Try) if loop in sources.outward(each)]
@@ -121,7 +120,7 @@ def _no_sync_rule(script: Script) -> Iterator[str]:
     yield sources.about([use for each in helpers for use in sources.uses[each][1:]], said)
     uses = named(r"grad|clip_grad\w+|unscale_|require_backward_grad_sync", sources.later)
     optimizer = Flow(sources, script.setup.optimizer_names)
-    uses += [each for each in named("step", sources.later) if isinstance(each, ast.Call) and optimizer.gets(each)]
+    uses += filter(optimizer.gets, named("step", sources.later, ast.Call))
     after_sync = {node for node in sources.inside[sources.scope(backward)] if node.lineno in synced}
     said = "Check that {} does not use gradients that no_sync() has kept from being averaged."
     yield sources.about([each for each in uses if each not in after_sync and sources.scope(each) not in helpers], said)

@@ -10,7 +10,7 @@ from scalelab.causes.breakdown import NOTICEABLE, Breakdown
 from scalelab.cures.cure import cure
 from scalelab.cures.remedy import Remedy
 from scalelab.cures.source import edits
-from scalelab.cures.source.edits import Edit, File, NoEdit
+from scalelab.cures.source.edits import File, NoEdit
 from scalelab.cures.source.script import Change, Script
 from scalelab.harness.messages import Switches
 from scalelab.results.findings import Finding
@@ -112,21 +112,8 @@ def anomaly_detection(script: Script) -> list[Change]:
     if script.trainer == "lightning" and not script.calls("anomaly", "anomaly"):
         return script.trainer_argument("detect_anomaly", False)
     file, call = script.call("anomaly", "anomaly")
-    block = file.statements(call)[0]
-    if isinstance(block, cst.With) and len(block.items) == 1 and isinstance(block.body, cst.IndentedBlock):
-
-        def unwrapped(statements: edits.Statements) -> edits.Statements:
-            *before, held = statements
-            first, *rest = held.body.body
-            return [*before, first.with_changes(leading_lines=[*held.leading_lines, *first.leading_lines]), *rest]
-
-        return [Edit(file, block, unwrapped, block)]
-    if isinstance(block, cst.With):
-        return [
-            edits.replace(
-                file, call, f"{file.code(call.func).replace('set_', '').replace('detect', 'set_detect')}(False)"
-            )
-        ]
+    if isinstance(file.statements(call)[0], cst.With):
+        return [edits.replace(file, call, "torch.autograd.set_detect_anomaly(False)")]
     return [edits.remove(file, call)]
 
 

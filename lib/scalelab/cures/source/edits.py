@@ -4,7 +4,6 @@ An edit names a node of the file as the user wrote it, so any set of edits can b
 """
 
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -273,32 +272,14 @@ def is_import(statement: Any) -> bool:
 
 
 def _importing(module: cst.Module, code: str) -> cst.Module:
-    """With an import among those of its kind: Python's own, or the others."""
-    package = code.split()[1].partition(".")[0]
+    """Below the first import of torch, which must not come earlier: a script may set its variables above that."""
     body = list[Any](module.body)
     imports = {at: module.code_for_node(each.body[0]) for at, each in enumerate(body) if is_import(each)}
     if code in imports.values():
         return module
-    packages = {at: text.split()[1].partition(".")[0] for at, text in imports.items() if "__future__" not in text}
-    is_own = package in sys.stdlib_module_names
-    like = [at for at in packages if packages[at] == package or (is_own and packages[at] in sys.stdlib_module_names)]
-
-    def order(text: str) -> tuple[bool, str]:
-        return text.startswith("from"), text.split()[1]
-
-    new = cst.parse_statement(code)
-    earlier = [at for at in like if order(imports[at]) <= order(code)]
-    if earlier:
-        body.insert(earlier[-1] + 1, new)
-    elif like or (is_own and packages):
-        at = min(like or packages)
-        gap = [] if like else [cst.EmptyLine(indent=False)]
-        body[at : at + 1] = [
-            new.with_changes(leading_lines=body[at].leading_lines),
-            body[at].with_changes(leading_lines=gap),
-        ]
-    else:
-        body.insert(max(imports, default=0 if module.get_docstring() else -1) + 1, new)
+    last = max(imports, default=0 if module.get_docstring() else -1)
+    above = next((at for at, text in imports.items() if re.match(r"\w+ torch\b", text)), last)
+    body.insert(above + 1, cst.parse_statement(code))
     return module.with_changes(body=body)
 
 

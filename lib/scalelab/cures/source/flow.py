@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from scalelab.cures.source.sources import Function, Sources, name_of
+from scalelab.cures.source.sources import Function, Sources, name_of, named, of_kind, stored
 from scalelab.harness.setup import Names
 
 GIVES_PARTS = (
@@ -38,16 +38,12 @@ class Flow:
 
     @staticmethod
     def _bound_in(nodes: list[Any]) -> set[str]:
-        stored: list[ast.AST] = [
-            each for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
-        ]
-        stored += [each for each in nodes if isinstance(each, ast.arg)]
-        outer = {name for each in nodes if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
-        return set(map(name_of, stored)) - outer
+        outer = {name for each in of_kind(ast.Global | ast.Nonlocal, nodes) for name in each.names}
+        return set(map(name_of, stored(nodes) + of_kind(ast.arg, nodes))) - outer
 
-    def _key(self, node: ast.AST | None, name: str) -> tuple[ast.AST | None, str]:
+    def _key(self, node: Any, name: str) -> tuple[ast.AST | None, str]:
         """A variable, by its function. The globals of all files count as one, since imports share them."""
-        functions = [each for each in self.sources.outward(node) if isinstance(each, Function)] if node else []
+        functions = of_kind(Function, self.sources.outward(node))
         return next((each for each in functions if name in self._locals[each]), None), name
 
     def _bindings(self) -> Iterator[tuple[Any, Any]]:
@@ -114,7 +110,7 @@ class Flow:
         """Assignments to its attributes and items, and calls that change a container or a tensor of it."""
         for node in nodes:
             if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-                is_new = getattr(self.sources.scope(node), "name", "") == "__init__" and name_of(node.value) == "self"
+                is_new = self.sources.function_of(node) == "__init__" and name_of(node.value) == "self"
                 changed = None if is_new else node.value
             elif isinstance(node, ast.AugAssign):
                 changed = node.target
@@ -126,25 +122,20 @@ class Flow:
             if self.holds(changed):
                 yield node
 
-    def rebinds(self, nodes: list[Any], variables: set[str]) -> Iterator[ast.Name]:
+    def rebinds(self, nodes: list[Any], variables: set[str]) -> list[ast.Name]:
         """Assignments to global or enclosed variables that its code reads."""
         users = [each for name in self.names.functions for each in self.sources.functions.get(name, [])]
-        lambdas = [each for each in self.sources.nodes if isinstance(each, ast.Lambda)]
-        enclosing = {None, *(outer for each in users + lambdas for outer in self.sources.outward(each))}
-        for node in nodes:
-            is_store = isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
-            if is_store and node.id in variables and self._key(node, node.id)[0] in enclosing:
-                yield node
+        users += of_kind(ast.Lambda, self.sources.nodes)
+        enclosing = {None, *(outer for each in users for outer in self.sources.outward(each))}
+        return [node for node in stored(nodes) if node.id in variables and self._key(node, node.id)[0] in enclosing]
 
     def handed_over(self, nodes: list[Any], harmless: str) -> Iterator[ast.Call]:
         """Calls that give it to code that cannot be read here, other than the `harmless` ones and its own."""
-        for call in (node for node in nodes if isinstance(node, ast.Call)):
-            is_known = re.fullmatch(f"{LOOKS}|{GIVES_PARTS}|append|{harmless}", name_of(call)) or self.sources.meant(
-                call.func
-            )
+        for call in of_kind(ast.Call, nodes):
+            is_known = named(f"{LOOKS}|{GIVES_PARTS}|append|{harmless}", [call]) or self.sources.meant(call.func)
             is_part = name_of(call) in self.names.parts | self.names.values
             is_itself = isinstance(call.func, ast.Name | ast.Subscript) and self.holds(call.func)
-            is_own = getattr(self.sources.scope(call), "name", "") in self.names.functions
+            is_own = self.sources.function_of(call) in self.names.functions
             if not (is_known or is_part or is_itself or is_own) and self.gets(call):
                 yield call
 

@@ -62,7 +62,7 @@ class Script:
         if topic not in self.places:
             return ""
         line = self.sources.at(self.places[topic])
-        makers = named(MAKERS, (each for each in ast.walk(line) if isinstance(each, ast.Call)))
+        makers = named(MAKERS, ast.walk(line), ast.Call)
         said = f"Check that it suits every {what} made at {self.sources.where(line)}, which also runs for {{}}."
         return self.sources.about(self.sources.other_ways(makers[-1] if makers else line), said)
 

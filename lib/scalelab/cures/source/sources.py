@@ -4,6 +4,7 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,22 @@ def name_of(node: ast.AST) -> str:
     return getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "arg", None) or ""
 
 
-def named(pattern: str, nodes: Iterable[ast.AST]) -> list[Any]:
-    return [node for node in nodes if re.fullmatch(pattern, name_of(node))]
+def named(pattern: str, nodes: Iterable[ast.AST], kind: Any = ast.AST) -> list[Any]:
+    return [node for node in of_kind(kind, nodes) if re.fullmatch(pattern, name_of(node))]
+
+
+def of_kind(kind: Any, nodes: Iterable[ast.AST]) -> list[Any]:
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def stored(nodes: Iterable[ast.AST], kind: Any = ast.Name) -> list[Any]:
+    """The variables, or others of a kind, that are assigned or deleted."""
+    return [node for node in of_kind(kind, nodes) if not isinstance(node.ctx, ast.Load)]
 
 
 def _imported(tree: ast.Module, folders: list[Path]) -> Iterator[Path]:
-    for node in ast.walk(tree):
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else []:
+    for node in of_kind(ast.Import | ast.ImportFrom, ast.walk(tree)):
+        for alias in node.names:
             parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
             upward = [".."] * (getattr(node, "level", 0) - 1)
             for stem in (Path(*upward, *parts[:end]) for end in range(1, len(parts) + 1)):
@@ -48,18 +58,18 @@ class Sources:
                 tree = ast.parse(path.read_bytes())
                 self.trees[path.resolve()] = tree
                 waiting += _imported(tree, [path.parent, waiting[0].parent, Path.cwd()])
-        self.nodes: list[Any] = [node for tree in self.trees.values() for node in ast.walk(tree)]
-        self.nodes = [node for node in self.nodes if not isinstance(node, ast.expr_context)]
+        self.nodes: list[Any] = [
+            node for tree in self.trees.values() for node in ast.walk(tree) if not isinstance(node, ast.expr_context)
+        ]
         self.parents: dict[ast.AST, Any] = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
         self.functions: dict[str, list[Function]] = defaultdict(list)
         self.inside: dict[ast.AST, list[Any]] = defaultdict(list)  # each function's nodes, and each file's other ones
         self.uses: dict[ast.AST, list[Any]] = defaultdict(list)
-        self._modules = {each.asname or each.name.split(".")[-1] for each in self.nodes if isinstance(each, ast.alias)}
-        for node in self.nodes:
-            if isinstance(node, Function):
-                self.functions[self.class_of(node) if node.name == "__init__" else node.name].append(node)
-            if isinstance(node, ast.expr | ast.stmt | ast.keyword | ast.arg):
-                self.inside[self.scope(node)].append(node)
+        self._modules = {each.asname or each.name.split(".")[-1] for each in of_kind(ast.alias, self.nodes)}
+        for node in of_kind(Function, self.nodes):
+            self.functions[self.class_of(node) if node.name == "__init__" else node.name].append(node)
+        for node in of_kind(ast.expr | ast.stmt | ast.keyword | ast.arg, self.nodes):
+            self.inside[self.scope(node)].append(node)
         for node in self.nodes:
             for function in self.meant(node):
                 self.uses[function].append(node)
@@ -75,17 +85,20 @@ class Sources:
     def scope(self, node: ast.AST) -> Any:
         return next(each for each in self.outward(node) if isinstance(each, Function | ast.Module))
 
+    def function_of(self, node: ast.AST) -> str:
+        return getattr(self.scope(node), "name", "")
+
     def around(self, node: ast.AST, kind: Any) -> list[Any]:
         """Those of a kind that hold a node within its function, the innermost first."""
-        return [each for each in self.outward(node) if isinstance(each, kind) and self.scope(each) is self.scope(node)]
+        return [each for each in of_kind(kind, self.outward(node)) if self.scope(each) is self.scope(node)]
 
     def class_of(self, node: ast.AST) -> str:
-        return next((each.name for each in self.outward(node) if isinstance(each, ast.ClassDef)), "")
+        return next((each.name for each in of_kind(ast.ClassDef, self.outward(node))), "")
 
     def at(self, place: Place) -> Any:
         """The innermost statement that a line is part of."""
-        statements = [each for each in ast.walk(self.trees[Path(place[0]).resolve()]) if isinstance(each, ast.stmt)]
-        return [each for each in statements if each.lineno <= place[1] <= (each.end_lineno or 0)][-1]
+        statements = of_kind(ast.stmt, ast.walk(self.trees[Path(place[0]).resolve()]))
+        return [each for each in statements if each.lineno <= place[1] <= each.end_lineno][-1]
 
     def where(self, node: Any) -> str:
         *_, tree = self.outward(node)
@@ -113,7 +126,7 @@ class Sources:
     def other_ways(self, node: ast.AST, loops: bool = True) -> list[Any]:
         """What lets a statement run for more than the one purpose that was seen: loops, and its function's callers."""
         scope = self.scope(node)
-        repeats = self.around(node, Loop | ast.Lambda) if loops else self.around(node, ast.Lambda)
+        repeats = self.around(node, Loop | ast.Lambda if loops else ast.Lambda)
         if repeats or isinstance(scope, ast.Module):
             return repeats
         uses = [use for use in self.uses[scope] if name_of(self.parents[use]) != "spawn"]
@@ -125,15 +138,16 @@ class Sources:
 
     def reached(self, nodes: list[Any], always: bool = False) -> list[Any]:
         """These nodes, and those of every function that they may call. With `always`, only what is under no `if`."""
-        reached = []
-        seen = set()
+        reached = {}
         waiting = list(nodes)
         for node in waiting:
-            if node not in seen and not (always and self.around(node, Branch)):
-                seen.add(node)
-                reached.append(node)
-                waiting += [each for function in self.meant(node) for each in self.inside[function]]
-        return reached
+            if node not in reached and not (always and self.around(node, Branch)):
+                reached[node] = True
+                waiting += self.bodies(self.meant(node))
+        return list(reached)
+
+    def bodies(self, functions: Iterable[Function]) -> list[Any]:
+        return [node for function in functions for node in self.inside[function]]
 
     def _may_be_called_unseen(self, function: Function) -> bool:
         """By a library, through a variable, or as a generator that goes on."""
@@ -142,20 +156,20 @@ class Sources:
         uses = self.uses[function]
         bases = getattr(self.parents[function], "bases", [])
         may_be_hook = function.decorator_list or named(".*(Dataset|Folder)", bases) != bases
-        yields = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in self.inside[function])
+        yields = of_kind(ast.Yield | ast.YieldFrom, self.inside[function])
         if may_be_hook and not uses:
             return True
         return any(yields or not self.is_called(use) for use in uses)
 
     def _later(self) -> list[Any]:
         """The training loop, what follows it, and what may be called from then on."""
-        later = [each for node in self.nodes if isinstance(node, ast.Lambda) for each in ast.walk(node.body)]
+        later = [each for node in of_kind(ast.Lambda, self.nodes) for each in ast.walk(node.body)]
         for statement in self.stack:
             loops = self.around(statement, Loop)
             start = loops[-1].lineno if loops else statement.end_lineno + 1
             later += [node for node in self.inside[self.scope(statement)] if node.lineno >= start]
         entered = [self.scope(each) for each in self.stack if each is not self.stack[-1] or self.around(each, Loop)]
-        for function in (each for functions in self.functions.values() for each in functions):
+        for function in chain(*self.functions.values()):
             if ALWAYS_CALLED.fullmatch(function.name) or (
                 function not in entered and self._may_be_called_unseen(function)
             ):
