@@ -45,6 +45,11 @@ def parse(text: str) -> Host:
     return Host(url.hostname, url.port)
 
 
+def is_opened(folder: Path, opened: list[Host], host: Host) -> bool:
+    """A name can lead to another address each time, so those that the command's Pythons were given count too."""
+    return any(each.covers(host) for each in [*opened, *map(parse, recorded(folder / RESOLVED))])
+
+
 def record(file: Path, host: Host) -> None:
     if str(host) not in recorded(file):
         with file.open("a") as lines:

@@ -14,7 +14,7 @@ import psutil
 
 from scalelab.sandbox import hosts
 from scalelab.sandbox.files import beneath, real_path
-from scalelab.sandbox.hosts import REFUSED, RESOLVED, Host
+from scalelab.sandbox.hosts import REFUSED, Host
 from scalelab.sandbox.seccomp import GO_ON, Call, Verdict
 
 DNS_PORT, LOOK_UP_PORTS, LISTENING = 53, (0, 1, 9, 80), "0A"
@@ -116,9 +116,7 @@ class Network:
         return GO_ON if is_look_up or self._is_opened(host) else Verdict(error=errno.ENETUNREACH)
 
     def _is_opened(self, host: Host) -> bool:
-        """A name can lead to another address each time, so those that the command's Pythons were given count too."""
-        known = [*self.opened, *map(hosts.parse, hosts.recorded(self.folder / RESOLVED))]
-        if any(each.covers(host) for each in known):
+        if hosts.is_opened(self.folder, self.opened, host):
             return True
         return any(address.covers(host) for each in self.opened for address in addresses_of(each))
 

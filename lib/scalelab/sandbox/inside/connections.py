@@ -16,8 +16,7 @@ def install(folder: str, opened: list[Host], judged: bool) -> None:
     own_names = {"", "localhost", socket.gethostname().lower(), os.environ.get("MASTER_ADDR", "").lower()}
 
     def check(host: Host) -> None:
-        known = [*opened, *map(hosts.parse, hosts.recorded(Path(folder, RESOLVED)))]
-        if not any(each.covers(host) for each in known):
+        if not hosts.is_opened(Path(folder), opened, host):
             hosts.record(Path(folder, REFUSED), host)
             raise PermissionError(errno.EPERM, f"scalelab keeps the network closed, and so {host}")
 

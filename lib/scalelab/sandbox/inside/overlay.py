@@ -10,8 +10,8 @@ import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Iterator
 from importlib.machinery import PathFinder
+from itertools import chain
 from typing import Any
 
 from scalelab.sandbox.inside.layer import Layer, error, is_path, kind, link_target, real
@@ -230,19 +230,10 @@ class _Entry:
         return False
 
 
-class _Entries:
+class _Entries(chain):
     """Stands in for what os.scandir returns."""
 
-    def __init__(self, entries: Iterator[_Entry]) -> None:
-        self._entries = entries
-
-    def __iter__(self) -> "_Entries":
-        return self
-
-    def __next__(self) -> _Entry:
-        return next(self._entries)
-
     def close(self, *_: Any) -> None:
-        self._entries = iter(())
+        pass
 
-    __enter__, __exit__ = __iter__, close
+    __enter__, __exit__ = chain.__iter__, close
