@@ -24,7 +24,7 @@ SIDES = {1: (COLOURS[1], "adds"), -1: (COLOURS[2], "saves"), 0: ("#aaaaaa", "unc
 def waterfall(breakdown: Breakdown, workers: str) -> list[Panel]:
     if not breakdown.baseline or not breakdown.ideal_s:
         return []
-    scale, _, unit = time_unit(breakdown.step_s)
+    scale, places, unit = time_unit(breakdown.step_s)
     seconds = {cause.id: cause.seconds for cause in breakdown.causes}
     names = [name for name in CAUSES if name in seconds or name in unmeasured(breakdown)]
     if breakdown.unexplained_s and abs(breakdown.unexplained_s) > 0.005 * breakdown.step_s:
@@ -35,26 +35,22 @@ def waterfall(breakdown: Breakdown, workers: str) -> list[Panel]:
         axes = drawn.axes
         plot.name_rows(axes, ["ideal", *names, "measured"], f"step time ({unit})")
         at = breakdown.ideal_s * scale
-        step = breakdown.step_s * scale
-        axes.barh([0, len(names) + 1], [at, step], 0.62, color=COLOURS[5], linewidth=0)
-        labels = [(at, duration(breakdown.ideal_s))]
-        for row, name in enumerate([*names, ""], 1):
-            axes.vlines(at, row - 0.69, row + 0.31, color=GREY, linewidth=0.7)
-            if name not in seconds:
-                labels.append((at, "not measured") if name else (step, duration(breakdown.step_s)))
-                continue
-            each = seconds[name].scaled(scale)
-            colour, legend = SIDES[0 if name == "unexplained" else each.side_of(0)]
-            axes.barh(row, each.value, 0.62, left=at, color=colour, linewidth=0, label=legend)
-            axes.errorbar(at + each.value, row, xerr=each.high - each.value, color="k", capsize=2.5, linewidth=1)
-            text = breakdown.duration(abs(seconds[name].value))
-            sign = "" if text == breakdown.duration(0) else "+" if each.value > 0 else "−"
-            labels.append((min(max(at, at + each.high), 1.3 * max(step, at, at + each.value)), sign + text))
-            at += each.value
-        reach, _ = max(labels)
-        for row, (end, text) in enumerate(labels):
-            axes.text(end + 0.025 * reach, row, text, va="center", fontsize=9.5, bbox=plot.LABEL_BOX)
-        axes.set_xlim(0, 1.4 * reach)
+        axes.barh([0, len(names) + 1], [at, breakdown.step_s * scale], 0.62, color=COLOURS[5], linewidth=0)
+        labels = [duration(breakdown.ideal_s)]
+        ends = [at]
+        for row, name in enumerate(names, 1):
+            if name in seconds:
+                each = seconds[name].scaled(scale)
+                colour, legend = SIDES[0 if name == "unexplained" else each.side_of(0)]
+                margin = each.high - each.value
+                axes.barh(row, each.value, 0.62, at, xerr=margin, capsize=2.5, color=colour, linewidth=0, label=legend)
+                at += each.value
+            labels.append(f"{each.value:+z,.{places}f} {unit}" if name in seconds else "not measured")
+            ends.append(at)
+        axes.step([*ends, at], range(len(ends) + 1), color=GREY, linewidth=0.7, zorder=0.9)
+        labels.append(duration(breakdown.step_s))
+        axes.secondary_yaxis("right").set_yticks(range(len(labels)), labels)
+        axes.set_xlim(0, 1.2 * max(ends))
     return [drawn]
 
 

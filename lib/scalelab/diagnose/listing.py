@@ -13,7 +13,7 @@ from scalelab.results.findings import Finding, Where
 TOP = 3
 SHOWN_SHARE = 0.01
 NEARLY_ALL = 0.98
-WIDTH = 100
+CODE_WIDTH = 65
 DOING = {"forward": "forward pass", "backward": "backward pass", "optimizer": "optimizer", "input": "data loading"}
 
 
@@ -43,19 +43,18 @@ def _shown(breakdown: Breakdown) -> list[Line]:
 
 
 def top_lines(breakdown: Breakdown) -> list[str]:
-    shown = _shown(breakdown)[:TOP]
     width = len(duration(breakdown.step_s))
-    rows = [
-        [f"{seconds.value / breakdown.step_s:6.0%}", breakdown.duration(seconds.value).rjust(width), str(where), "|"]
-        for where, _, seconds, _ in shown
-    ]
-    said = []
-    for start, line in zip(aligned(rows, str.ljust), shown, strict=True):
-        room = max(30, WIDTH + 1 - len(start))
+    rows = []
+    for line in _shown(breakdown)[:TOP]:
+        seconds = line.seconds.value
         code = "".join(filter(str.isprintable, line.code))
-        said.append(start[:-1] + (code if len(code) <= room else code[: room - 1] + "…"))
-        said += [f"{'':{len(start) - 1}}({remark})" for remark in filter(None, [_remark(line, breakdown)])]
-    return said
+        code = code[:CODE_WIDTH] + "…" * (len(code) > CODE_WIDTH)
+        rows.append(
+            [f"{seconds / breakdown.step_s:6.0%}", breakdown.duration(seconds).rjust(width), str(line.where), code]
+        )
+        if remark := _remark(line, breakdown):
+            rows.append(["", "", "", f"({remark})"])
+    return aligned(rows, str.ljust)
 
 
 def source_rows(breakdown: Breakdown, findings: list[Finding]) -> dict[str, list[Row]]:
