@@ -193,6 +193,7 @@ PASSES = "    loss = model(x)  # @forward\n    loss.backward()  # @backward\n"
         (f"for x in xs:\n{PASSES}    if n % 4:\n        continue\n    step()  # @update", "not (n % 4)"),
         (f"for x in xs:\n  with a:\n{PASSES}  if last:\n    step()  # @update", "last"),
         (f"for i in range(k):\n{PASSES}step()  # @update", "i == k - 1"),
+        (f"for i in range(k or 1):\n{PASSES}step()  # @update", "i == (k or 1) - 1"),
         (f"for i, x in enumerate(xs):\n{PASSES}step()  # @update", "i == len(xs) - 1"),
     ],
 )

@@ -170,10 +170,8 @@ def _argument(script: Script, name: str, value: int, code: str = "") -> list[Cha
     workers = edits.argument(call, "num_workers")
     if not code or not workers or isinstance(workers, cst.Integer):
         return [edits.set_keyword(file, call, name, repr(value))]
-    is_simple = isinstance(workers, cst.Name | cst.Attribute | cst.Subscript | cst.Call) or name == "num_workers"
-    return [
-        edits.set_keyword(file, call, name, code.format(file.code(workers) if is_simple else f"({file.code(workers)})"))
-    ]
+    count = file.code(workers) if name == "num_workers" else file.operand(workers)
+    return [edits.set_keyword(file, call, name, code.format(count))]
 
 
 def _waiting_s(script: Script) -> float:

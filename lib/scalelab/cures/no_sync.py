@@ -68,7 +68,7 @@ def _is_last_turn(file: File, loop: cst.For | cst.While) -> str:
         case cst.For(cst.Tuple([index, *_]), cst.Call(cst.Name("enumerate"), [items])):
             return f"{file.code(index.value)} == len({file.code(items.value)}) - 1"
         case cst.For(index, cst.Call(cst.Name("range"), [count])):
-            return f"{file.code(index)} == {file.code(count.value)} - 1"
+            return f"{file.code(index)} == {file.operand(count.value)} - 1"
     raise NoEdit(UNCLEAR)
 
 

@@ -46,6 +46,11 @@ class File:
     def code(self, node: cst.CSTNode) -> str:
         return self.module.code_for_node(node)
 
+    def operand(self, node: cst.BaseExpression) -> str:
+        """Its code, as it can stand beside any operator."""
+        is_simple = isinstance(node, cst.Name | cst.Attribute | cst.Subscript | cst.Call | cst.Integer)
+        return self.code(node) if is_simple else f"({self.code(node)})"
+
     def find(self, kind: Any, line: int | None = None, within: cst.CSTNode | None = None) -> list[Any]:
         """The nodes of a kind that a line is part of, the outermost first."""
         nodes = [
