@@ -26,6 +26,14 @@ def test_an_all_reduce(group, operation, expected):
     assert (tensor.item(), group.carried) == (expected, [("all_reduce", 4)])
 
 
+def test_a_sum_that_is_multiplied_first(group):
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist._make_nccl_premul_sum(0.5)
+    tensor = torch.tensor([3.0])
+    group.allreduce([tensor], options)
+    assert tensor.item() == 6
+
+
 def test_an_all_gather_in_place_as_fsdp_does_it(group):
     whole = torch.tensor([1.0, 2.0] + [torch.nan] * 6)
     group.all_gather_single(whole, whole[:2])

@@ -53,9 +53,9 @@ def read_link(given: float | PathLike, within_node: bool) -> Link:
 
 def read_fabrics(intra: Sequence[float | PathLike] | None, inter: Sequence[float | PathLike] | None) -> list[Fabric]:
     """Every pair of them, with the usual link where none is given."""
-    within = [read_link(each, within_node=True) for each in intra or []] or [USUAL.intra]
-    between = [read_link(each, within_node=False) for each in inter or []] or [USUAL.inter]
-    return [Fabric(*links) for links in product(within, between)]
+    within = [read_link(each, within_node=True) for each in intra or []]
+    between = [read_link(each, within_node=False) for each in inter or []]
+    return [Fabric(*links) for links in product(within or [USUAL.intra], between or [USUAL.inter])]
 
 
 def _tested_link(path: Path, within_node: bool) -> Link:

@@ -38,7 +38,7 @@ def read_curve(given: Any) -> tuple[Curve, bool]:
     if isinstance(given, str | os.PathLike) and os.path.exists(located(given)):  # noqa: PTH110  It never raises
         result = finished(given, "batch-lr", "throughput")
         points = ok(result.experiments["throughput"].points)
-        curve = sorted((point.global_batch, step.value) for point in points if (step := maybe(step_s, point)))
+        curve: Curve = sorted((point.global_batch, step.value) for point in points if (step := maybe(step_s, point)))
         return curve, not result.machine.gpus
     pairs = given.items() if isinstance(given, Mapping) else given
     if isinstance(given, str):

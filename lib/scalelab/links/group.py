@@ -149,9 +149,9 @@ class RehearsedGroup(dist.ProcessGroup):
         self._coalesced = []
 
     def _end_coalescing(self, _: Any) -> Any:
-        works = self._coalesced or [None]
+        works = self._coalesced
         self._coalesced = None
-        return works[-1]
+        return works[-1] if works else None
 
     def _get_backend(self, _: Any) -> Any:
         return self

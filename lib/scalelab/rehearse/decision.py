@@ -52,7 +52,8 @@ class Decision:
         best = self.fastest[self.worth]
         more = [run for gpus, run in self.fastest.items() if gpus > self.worth]
         if self.worth == min(self.fastest):
-            return f"As the job stands, no count above {name(best)} is worth having. {_speed(more[0])}{self._limit(more[0])}"
+            said = f"As the job stands, no count above {name(best)} is worth having."
+            return f"{said} {_speed(more[0])}{self._limit(more[0])}"
         assert best.step_s
         is_sure = self.efficiency[self.worth] * best.step_s.value / best.step_s.high >= GOOD_EFFICIENCY
         said = f"{name(best)} are {'' if is_sure else 'probably '}worth having"

@@ -40,6 +40,7 @@ FEWEST_ROUNDS = 3
 ENOUGH_ROUNDS = 5
 NARROW = 1.02
 PATIENCE_S = 9  # for each launch's rounds
+OTHERS_MEMORY_SHARE = 0.1  # a desktop on the same GPU stays below it
 ROOM = 1.5  # times the largest peak so far must be free for another launch
 
 
@@ -257,5 +258,5 @@ def _explained(failure: QuotesScript | OutOfTime) -> RunFailed:
 def _check_gpu_is_free(failure: Crashed) -> None:
     """Memory that other programs hold says nothing of whether the job fits."""
     held_bytes, whole_bytes = telemetry.gpu_memory()
-    if held_bytes > 0.05 * whole_bytes:
+    if held_bytes > OTHERS_MEMORY_SHARE * whole_bytes:
         raise RunFailed(f"{failure}\nOther programs hold {size(held_bytes)} of the GPU. Stop them, and rehearse again.")

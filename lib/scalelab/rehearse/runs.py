@@ -52,7 +52,7 @@ class Run:
 
     @property
     def epoch_hours(self) -> float | None:
-        return self.step_s and (self.job.epoch_steps * self.step_s.value / 3600 or None)
+        return self.job.epoch_steps * self.step_s.value / 3600 if self.step_s and self.job.epoch_steps else None
 
     def million_samples_cost(self, price: float | None) -> float | None:
         return price and self.samples_per_s and price * self.gpus * 1e6 / self.samples_per_s / 3600

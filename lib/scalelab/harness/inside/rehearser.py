@@ -37,6 +37,10 @@ def _place() -> Place | None:
     return next(map(source.place_of, filter(source.own_file, source.running() + frames)), None)
 
 
+def _rehearsed_group(_: dist.Store, rank: int, size: int, __: object) -> RehearsedGroup:
+    return RehearsedGroup(rank, size)  # type: ignore[call-arg, arg-type]
+
+
 @cache
 def _wire(fabric: Fabric, crosses_nodes: bool, device: torch.device) -> GpuWire | HostWire:
     return GpuWire(device) if device.type == "cuda" else HostWire()
@@ -55,13 +59,12 @@ class Rehearser:
         self._memory = Memory(0, 0)
 
     def attach(self) -> None:
-        dist.Backend.register_backend(
-            BACKEND, lambda _, rank, size, __: RehearsedGroup(rank, size), devices=["cpu", "cuda"]
-        )
+        dist.Backend.register_backend(BACKEND, _rehearsed_group, devices=["cpu", "cuda"])
         wrap(c10d, "_new_process_group_helper", self._new_group)
         wrap(torch.cuda, "reset_peak_memory_stats", self._reset_peak)
         if torch.cuda.device_count():
-            wrap(torch.cuda, "device_count", self._device_count)
+            for module in (torch.cuda, torch.accelerator):
+                wrap(module, "device_count", self._device_count)
             wrap(torch.cuda, "get_device_properties", lambda original, device=None: original(0))
         self.probe.answers |= {messages.MEMORY: self._peak, messages.REPLICAS: self._replicas}
 
@@ -137,7 +140,8 @@ class Rehearser:
         """How many ranks train on samples of their own. Under tensor parallelism, several share a batch."""
         world_size = dist.get_world_size() if dist.is_initialized() else 1
         watch = self.probe.watch
-        for wrapper in [*self.probe.ddp, *(part for model in watch.models.values() for part in model.modules())]:
+        modules: list[Any] = [part for model in watch.models.values() for part in model.modules()]
+        for wrapper in [*self.probe.ddp, *modules]:
             if type(wrapper).__name__ in ("DistributedDataParallel", "FullyShardedDataParallel"):
                 across_nodes = getattr(wrapper, "_inter_node_pg", None)
                 return int(wrapper.process_group.size() * (across_nodes.size() if across_nodes else 1))
