@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from scalelab.results.format import Experiment, Point, Result
-from scalelab.results.stats import Estimate, NotMeasured, geometric, mean, ratio
+from scalelab.results.stats import ByRound, Estimate, NotMeasured, geometric, mean, ratio
 
 MATERIAL = 1.1  # a ratio below this explains no slowdown that anyone would ask about
 GOOD_EFFICIENCY = 0.8  # of linear scaling
@@ -94,7 +94,7 @@ def trains(point: Point) -> bool:
     return any(sample.reached is not None for sample in point.samples)
 
 
-def to_target(point: Point, field: str = "elapsed_s") -> dict[int, float]:
+def to_target(point: Point, field: str = "elapsed_s") -> ByRound:
     """By seed, and only if every seed reached the target: an average over the lucky ones would flatter the setting."""
     missed = missed_seeds(point)
     if missed:
@@ -102,11 +102,11 @@ def to_target(point: Point, field: str = "elapsed_s") -> dict[int, float]:
     return {run.round: getattr(run, field) for run in point.samples}
 
 
-def step_times(point: Point) -> dict[int, float]:
+def step_times(point: Point) -> ByRound:
     return {sample.round: sample.step_s for sample in usable(point).samples}
 
 
-def rates(point: Point) -> dict[int, float]:
+def rates(point: Point) -> ByRound:
     """Samples per second, by round."""
     return {number: point.global_batch / step_s for number, step_s in step_times(point).items()}
 

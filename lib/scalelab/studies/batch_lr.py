@@ -15,7 +15,7 @@ from scalelab.results.points import (
     adds_compute,
     experiment_of,
     maybe,
-    ok,
+    named,
     phase_pct,
     pick,
     select,
@@ -49,15 +49,10 @@ def critical_batch(rules: Experiment) -> tuple[Estimate, Estimate]:
     return geometric(criticals), geometric(fewest)
 
 
-def _batch_range(rules: Experiment) -> tuple[int, int]:
-    batches = [run.global_batch for run in select(rules, "tuned")]
-    return min(batches), max(batches)
-
-
 def _critical(result: Result) -> str:
     rules = experiment_of(result, "rules")
     critical, _ = critical_batch(rules)
-    smallest, largest = _batch_range(rules)
+    smallest, *_, largest = sorted(run.global_batch for run in select(rules, "tuned"))
     if critical.high > 10 * critical.low or not smallest <= critical.value <= largest:
         return f"batches of {smallest} to {largest} did not pin down the critical batch size"
     return f"past a batch of about {rounded(critical)[0]}, a larger one can at best halve the steps"
@@ -67,7 +62,8 @@ def rules(run: Views) -> list[str]:
     critical, fewest = critical_batch(run.runs)
     scales = [sample.noise_scale for point in select(run.runs, "tuned") for sample in point.samples]
     noise = maybe(geometric, filter(None, scales))
-    fitted = {batch: fewest.value * (1 + critical.value / batch) for batch in np.geomspace(*_batch_range(run.runs))}
+    batches = run.values("global_batch", name="tuned")
+    fitted = {batch: fewest.value * (1 + critical.value / batch) for batch in np.geomspace(batches[0], batches[-1])}
     run.lines(
         "batch",
         "steps_to_target",
@@ -76,8 +72,7 @@ def rules(run: Views) -> list[str]:
         marks={"critical batch": critical, "noise scale": noise},
         curves={"fitted model": fitted},
     )
-    estimate = noise and f"the gradient noise scale puts the critical batch at {rounded(noise)[0]}"
-    return [_critical(run.result), estimate]
+    return [_critical(run.result)]
 
 
 def _loader_workers(point: Point) -> str:
@@ -87,16 +82,15 @@ def _loader_workers(point: Point) -> str:
 def _loading(result: Result) -> tuple[list[Point], str]:
     """The run that loads in the loop, then any with the fewest loader workers that cure that, and what they show."""
     runs = experiment_of(result, "loader")
-    inline = pick(runs, "cropped" if select(runs, "cropped") else "loading", loader_workers=0)
+    name = "cropped" if select(runs, "cropped") else "loading"
+    inline = pick(runs, name, loader_workers=0)
     said = f"data loading took {phase_pct(inline, 'load').value:.0f}% of a step without loader workers"
-    for point in sorted(ok(select(runs, inline.name)), key=lambda point: point.loader_workers or 0):
+    for point in sorted(named(runs, [name]), key=lambda point: point.loader_workers or 0):
         left = phase_pct(point, "load")
         if left.high < CURED_PCT:
-            return (
-                ([inline], said)
-                if point is inline
-                else ([inline, point], f"{said}. {_loader_workers(point)} cured that")
-            )
+            if point is inline:
+                return [inline], said
+            return [inline, point], f"{said}. {_loader_workers(point)} cured that"
     return [inline], f"{said}. With {_loader_workers(point)}, it still took {left.value:.0f}%"
 
 

@@ -19,7 +19,7 @@ from scalelab.results.points import (
     step_times,
     usable,
 )
-from scalelab.results.stats import Estimate, NotMeasured, geometric, mean, ratio
+from scalelab.results.stats import ByRound, Estimate, NotMeasured, geometric, mean, ratio
 from scalelab.results.words import interval, number, prose, sentences, times, versus, workers_noun
 
 
@@ -52,20 +52,18 @@ def all_reduce(run: Views) -> list[str]:
     return [*sentences(*fits), shared if select(run.runs, worker_kind="shared-gpu") else ""]
 
 
-def _computing_s(runs: Experiment) -> dict[int, float]:
-    """By round, two workers' step with no time on the wire: the fast link's, less its sync phase.
+def predicted_s(runs: Experiment, rate_mbit_s: float) -> ByRound:
+    """From the computing time and the link's nominal rate. No limited run plays a part.
 
-    That counts DDP's own bookkeeping. It is at least the step with no all-reduce, as sync also holds waits for a peer.
+    Computing is the fast link's step less its sync phase, which counts DDP's own bookkeeping. It is at least the step
+    with no all-reduce, as sync also holds waits for a peer.
     """
-    fast = usable(pick(runs, "fast link")).samples
-    apart_s = step_times(pick(runs, "no exchange"))
-    return {each.round: max(apart_s[each.round], each.step_s - each.phases_s.get("sync", 0)) for each in fast}
-
-
-def predicted_s(runs: Experiment, rate_mbit_s: float) -> dict[int, float]:
-    """By round, from the computing time and the link's nominal rate. No limited run plays a part."""
     all_reduces_s = runs.facts["exchanges"] * link.over_tcp(rate_mbit_s).all_reduce_s(runs.facts["grad_bytes"])
-    return {number: own_s + all_reduces_s for number, own_s in _computing_s(runs).items()}
+    apart_s = step_times(pick(runs, "no exchange"))
+    return {
+        each.round: max(apart_s[each.round], each.step_s - each.phases_s.get("sync", 0)) + all_reduces_s
+        for each in usable(pick(runs, "fast link")).samples
+    }
 
 
 def measured_break_even(runs: Experiment) -> Estimate:

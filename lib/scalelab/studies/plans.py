@@ -19,7 +19,7 @@ from scalelab.results.points import (
     step_times,
     to_target,
 )
-from scalelab.results.stats import Estimate, NotMeasured, geometric, ratio
+from scalelab.results.stats import ByRound, Estimate, NotMeasured, geometric, ratio
 
 COUNTS = [1, 2, 4, 8]
 SLOW = "1 Gbit/s Ethernet"
@@ -33,7 +33,7 @@ RULES = ["tuned", "fixed", "square root", "linear", WARMED]
 class Plan(NamedTuple):
     workers: int
     run: Point  # one worker's training at the same global batch and rate
-    seconds: dict[int, float]  # to the target: each seed's steps, at the step time of its own part of the rounds
+    seconds: ByRound  # to the target: each seed's steps, at the step time of its own part of the rounds
 
     @property
     def typical_s(self) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 from scalelab.errors import RunFailed
 from scalelab.links import link
 from scalelab.results.format import Experiment, Point, WorkerKind
-from scalelab.results.points import maybe, select, step_s
+from scalelab.results.points import maybe, select, step_s, to_target
 from scalelab.results.privacy import scrub
 from scalelab.results.run import progress
 from scalelab.results.stats import NotMeasured
@@ -20,6 +20,9 @@ from scalelab.workloads.recipe import Workload, self_contained
 
 __all__ = ["all_reduces", "best_plan", "gpu_processes", "gradient_bytes", "learning_rates", "link_rates", "two_workers"]
 PILOT_RATES = [0.0025, 0.01, 0.04]
+# Of the best rate so far, at the first batch and at later ones. The likeliest go first, as they cut the others short.
+FIRST_FACTORS = [1, 0.5, 2, 0.25, 4]
+LATER_FACTORS = [2, 4, 1, 8, 0.5, 16]
 TUNING_SEEDS = [1000, 1001]  # not those of the runs that are reported, or "tuned" would win by luck
 STEP_LIMIT = 2  # a larger batch that takes this many times a smaller one's steps has missed the target
 
@@ -43,8 +46,7 @@ def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment
         target = one.target_accuracy or max(0.01, math.floor(98 * accuracy) / 100)
         bar.update()
         for batch in batches:
-            # The likeliest rates go first, because the best so far cuts the others short.
-            rates = [lr * factor for factor in ((1, 0.5, 2, 0.25, 4) if batch == batches[0] else (2, 4, 1, 8, 0.5, 16))]
+            rates = [lr * factor for factor in (LATER_FACTORS if points else FIRST_FACTORS)]
             trial = one.vary("trial", batch=batch, target_accuracy=target, max_steps=limits[-1]).on(study.machine)
             tried = [trial.replace(lr=rate).as_point() for rate in rates]
             try:
@@ -52,7 +54,7 @@ def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment
                     point.samples = runs
             except OutOfMemory as failure:
                 tried = [tried[0].model_copy(update={"status": "out-of-memory", "note": scrub(str(failure))})]
-            finished = [each for each in tried if sum(bool(run.reached) for run in each.samples) == len(TUNING_SEEDS)]
+            finished = [each for each in tried if maybe(to_target, each)]
             if finished:
                 best = min(finished, key=lambda point: sum(run.steps for run in point.samples))
                 limits.append(min(limits[-1], STEP_LIMIT * max(run.steps for run in best.samples)))

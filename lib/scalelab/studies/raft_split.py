@@ -3,7 +3,6 @@
 import math
 from contextlib import suppress
 
-from scalelab.report.display import show_table
 from scalelab.report.views import Views
 from scalelab.results.curves import knee
 from scalelab.results.format import Experiment, Point, Result
@@ -17,14 +16,18 @@ from scalelab.results.points import (
     speedup,
     step_ratio,
     step_s,
-    usable,
 )
 from scalelab.results.stats import Estimate, NotMeasured
 from scalelab.results.words import interval, plural, prose, times, versus, workers_noun
 
-# Each adds to those before it.
-SAVINGS = ["leaner lookup", "float16", "one upsampling", "encode frames once", "CUDA graph", "channels last"]
-COMPILED = [
+# Of the experiments "savings" and then "compiled". Each adds to those before it.
+RUNGS = [
+    "leaner lookup",
+    "float16",
+    "one upsampling",
+    "encode frames once",
+    "CUDA graph",
+    "channels last",
     "tuned by hand",
     "cuDNN benchmark",
     "compiled update block",
@@ -38,7 +41,6 @@ COMPILED = [
     "I3D pools by axis",
     "compiled I3D stem",
 ]
-RUNG_COLUMNS = ["rung", "step, ms", "against the recipe", "flow error", "compiling, s", "steps that repay it"]
 WORTHWHILE = 1.25  # the least speed-up that is worth a second worker
 LEADS = {
     1: "A batch can fit in memory and still use up all the compute, so split it over a second worker",
@@ -99,7 +101,7 @@ def curve(run: Views) -> list[str]:
 
 def tuned(runs: Experiment) -> Point:
     """The last rung short of caching that no earlier one clearly beats. The fastest could be so by luck."""
-    rungs = named(runs, SAVINGS + COMPILED)
+    rungs = named(runs, RUNGS)
     if not rungs:
         raise NotMeasured("None of the savings ran.")
     while any(speedup(rungs[-1], earlier).high < 1 for earlier in rungs[:-1]):
@@ -108,35 +110,24 @@ def tuned(runs: Experiment) -> Point:
 
 
 def compiled(run: Views) -> list[str]:
-    """A rung reuses what those before it compiled, so its compile time is the sum up to it."""
+    """A rung reuses what those before it compiled, so the tuned one's compile time is the sum up to it."""
     runs = run.runs
-    left_out: dict[str, list[str]] = {}
-    for point in runs.points:
-        if point.status != "ok":
-            left_out.setdefault(point.note, []).append(f"“{point.name}”")
+    left_out = list(dict.fromkeys(point.note for point in runs.points))
     if not named(runs, ["recipe"]):
-        return list(left_out)
-    start = usable(pick(runs, "tuned by hand"))
-    said = []
-    rows = []
-    spent_s = 0.0
-    error = ""
-    for rung in named(runs, COMPILED):
-        spent_s += max(0, rung.facts["startup_s"] - start.facts["startup_s"])
-        saved_s = step_s(start).value - step_s(rung).value
-        repaid = f"{math.ceil(spent_s / saved_s):,}" if speedup(rung, start).low > 1 else ""
-        gain = speedup(rung, pick(runs, "recipe"))
-        if rung.facts.get("flow_px"):  # I3D's rungs leave the flow as it was
-            error = f"{rung.facts['flow_error_px'] / rung.facts['flow_px']:.2%}"
-        rows.append([rung.name, round(step_s(rung).value * 1000), interval(gain, "×"), error, round(spent_s), repaid])
-        if rung is tuned(runs):
-            said = [
-                f"Up to “{rung.name}”, {versus('the pipeline', 'the recipe', gain)}.",
-                error and f"Its mean endpoint error is {error} of the mean flow.",
-                repaid and f"Compiling took {spent_s:.0f} s, which {repaid} steps repay.",
-            ]
-    show_table(rows, RUNG_COLUMNS)
-    return said + [f"Left out: {', '.join(names)}. {note}" for note, names in left_out.items()]
+        return left_out
+    start = pick(runs, "tuned by hand")
+    last = tuned(runs)
+    rungs = named(runs, RUNGS[: RUNGS.index(last.name) + 1])
+    said = [f"Up to “{last.name}”, {versus('the pipeline', 'the recipe', speedup(last, pick(runs, 'recipe')))}."]
+    # I3D's rungs leave the flow as it was, and have no error of their own.
+    errors = [rung.facts["flow_error_px"] / rung.facts["flow_px"] for rung in rungs if rung.facts.get("flow_px")]
+    if errors:
+        said.append(f"Its mean endpoint error is {errors[-1]:.2%} of the mean flow.")
+    if speedup(last, start).low > 1:
+        spent_s = sum(max(0, rung.facts["startup_s"] - start.facts["startup_s"]) for rung in rungs)
+        steps = math.ceil(spent_s / (step_s(start).value - step_s(last).value))
+        said.append(f"Compiling took {spent_s:.0f} s, which {steps:,} steps repay.")
+    return said + left_out
 
 
 def answer(result: Result) -> str:

@@ -12,7 +12,7 @@ from scalelab.results.points import (
     step_times,
     usable,
 )
-from scalelab.results.stats import Estimate, NotMeasured, ratio
+from scalelab.results.stats import ByRound, Estimate, NotMeasured, ratio
 from scalelab.results.words import prose, sentence, times, versus, workers_noun
 
 CURES = {
@@ -39,10 +39,10 @@ def causes_of_gap(runs: Experiment) -> dict[str, Estimate]:
     apart, split = _as_asked(runs)
     whole = pick(runs, "loop", workers=split.workers, scaling="weak")
 
-    def computing(point: Point) -> dict[int, float]:
+    def computing(point: Point) -> ByRound:
         return {s.round: 1 - s.phases_s.get("sync", 0) / sum(s.phases_s.values()) for s in usable(point).samples}
 
-    def computing_s(point: Point) -> dict[int, float]:
+    def computing_s(point: Point) -> ByRound:
         return {number: share * step_times(point)[number] for number, share in computing(point).items()}
 
     return {

@@ -4,13 +4,12 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from scalelab.report.labels import statement
+from scalelab.report.labels import QUANTITIES, statement
 from scalelab.results.findings import busy_machine
 from scalelab.results.format import Result
 from scalelab.results.paths import STUDIES
-from scalelab.results.points import samples_per_s
 from scalelab.results.stats import NotMeasured
-from scalelab.results.words import interval, prose, sentences
+from scalelab.results.words import prose, sentences
 
 MOST_SENTENCES = 4
 
@@ -35,14 +34,12 @@ def _general_answer(result: Result) -> str:
     points = next((each.points for each in result.experiments.values() if each.points), [])
     if not points:
         raise NotMeasured("It has no experiment.")
-    if len(points) == 1:
-        return f"“{points[0].name}” ran at {interval(samples_per_s(points[0]), ' samples per second')}"
     baselines = [point for point in points if point.name == points[0].name]
     if baselines == points:
         baselines = points[:1]
     others = [point for point in points if point not in baselines and point.status != "skipped"]
     said = sentences(*(partial(statement, point, baselines, points) for point in others[-MOST_SENTENCES:]))
-    return " ".join(said) or "only one setting could run here"
+    return " ".join(said) or statement(points[0], [], points, QUANTITIES["samples_per_s"])
 
 
 def verdict(result: Result) -> tuple[str, list[str]]:
