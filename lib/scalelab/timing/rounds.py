@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -67,21 +68,21 @@ def _give_up(point: Point, status: Status, note: str) -> None:
     point.samples = []
 
 
+@dataclass
 class _Rounds:
     """The settings of one experiment in a pool, whose workers may have to be replaced on the way."""
 
-    def __init__(
-        self, pool: Pool, settings: list[Setting], gpu_watch: telemetry.GpuWatch, block_s: float, timeout_s: float
-    ) -> None:
-        self.pool = pool
-        self.settings = settings
-        self.gpu_watch = gpu_watch
-        self.block_s = block_s
-        self.timeout_s = timeout_s
-        self.points = [setting.as_point() for setting in settings]
+    pool: Pool
+    settings: list[Setting]
+    gpu_watch: telemetry.GpuWatch
+    block_s: float
+    timeout_s: float
+
+    def __post_init__(self) -> None:
+        self.points = [setting.as_point() for setting in self.settings]
         self.installed: dict[WorkerEnv | None, int] = {}  # how many workers of each have the settings
         self.step_s: dict[int, float] = {}  # of the settings that are warm in the present workers
-        self.spent_s = [0.0] * len(settings)
+        self.spent_s = [0.0] * len(self.settings)
 
     def attempt(self, index: int, number: int | None) -> None:
         """Warm a setting up if it is cold, then measure round `number`. No memory or time left marks its point."""

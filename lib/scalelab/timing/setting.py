@@ -1,10 +1,11 @@
 """A setting: one frozen description of something to measure. Importing this imports no torch."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, NonNegativeInt
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, NonNegativeInt
 
 from scalelab import strategies
 from scalelab.errors import BadInput
@@ -22,13 +23,10 @@ def _as_tag(value: Any) -> Tag:
     return shown if isinstance(shown, Tag) else str(shown)
 
 
-class _Fields(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
+class _Fields(BaseModel, frozen=True, allow_inf_nan=False, extra="allow"):
     name: Text
     workload: InstanceOf[Workload]
     strategy: Callable[..., Any] | None = None  # by default `single` for one worker, and `ddp` for more
-    options: dict[str, Any] = {}  # the strategy's keyword arguments
     batch: Count | None = None  # of each worker
     global_batch: Count | None = None  # or one to split among them
     workers: Count = 1
@@ -71,8 +69,8 @@ class Setting:
         if given.get("batch") and given.get("global_batch"):
             raise BadInput(f"Setting {name!r}: give batch, which each worker gets, or global_batch, which they split.")
         self._given: dict[str, Any] = {"name": name, "workload": workload, "strategy": strategy} | given
-        options = {key: value for key, value in given.items() if key not in _Fields.model_fields}
-        self._fields = validated(_Fields, self._given | {"options": options}, f"Setting {name!r}")
+        self._fields = validated(_Fields, self._given, f"Setting {name!r}")
+        self.options: Any = self._fields.model_extra  # the strategy's keyword arguments
         for key in self.tags.keys() & {"name", "workers", "threads", "loader_workers"}:
             if self.tags[key] != getattr(self, key):
                 raise BadInput(f"Setting {name!r}: its tag {key} says otherwise than its own {key}. Rename the tag.")
@@ -81,12 +79,15 @@ class Setting:
 
     def vary(self, name: str | None = None, strategy: Any = None, **changes: Any) -> "Setting":
         """A copy with another name and these changes. New tags join the old ones."""
-        old = {key: value for key, value in self._given.items() if key != "name"}
         if changes.keys() & {"batch", "global_batch"}:
-            old |= {"batch": None, "global_batch": None}
+            changes = {"batch": None, "global_batch": None} | changes
         tags = changes.get("tags") or {}
-        changes |= {"strategy": strategy or self.strategy, "tags": self.tags | tags if isinstance(tags, dict) else tags}
-        return Setting(name or self.name, **old | changes)
+        changes |= {
+            "name": name or self.name,
+            "strategy": strategy or self.strategy,
+            "tags": self.tags | tags if isinstance(tags, dict) else tags,
+        }
+        return Setting(**self._given | changes)
 
     def __getattr__(self, field: str) -> Any:
         if field not in _Fields.model_fields:
@@ -94,8 +95,7 @@ class Setting:
         return getattr(self._fields, field)
 
     def __repr__(self) -> str:
-        shown = {key: shareable(value) for key, value in self._given.items() if key != "name" and value}
-        return f"<Setting {self.name!r}: {shown | {'workload': self.workload.name}}>"
+        return f"<Setting {shareable(self._given | {'workload': self.workload.name})}>"
 
     def on(self, machine: Machine) -> "Setting":
         """With all that follows from the strategy and the machine filled in."""
@@ -131,8 +131,7 @@ class Setting:
 
     def replace(self, **fields: Any) -> "Setting":
         """For the library's own use: unchecked, and with no other field following."""
-        changed = object.__new__(Setting)
-        changed._given = self._given
+        changed = copy.copy(self)
         changed._fields = self._fields.model_copy(update=fields)
         return changed
 

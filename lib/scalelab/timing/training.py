@@ -43,18 +43,16 @@ def with_test_set(workload: Workload) -> Workload:
 
 def _scheduled(setting: Setting, rank: int, group: Any, seed: int) -> Runner:
     runner = Runner(setting, rank, group, seed)
-    step = runner.step
     done = itertools.count()
 
-    def warming_step(batch: Batch) -> None:
+    def warm_up(optimizer: Any, *_: Any) -> None:
         start_lr, steps = setting.warmup
         share = min(1, next(done) / steps)
-        for settings in runner.job.optimizer.param_groups:
+        for settings in optimizer.param_groups:
             settings["lr"] = start_lr + (settings.setdefault("peak_lr", settings["lr"]) - start_lr) * share
-        step(batch)
 
     if setting.warmup:
-        runner.step = warming_step
+        runner.job.optimizer.register_step_pre_hook(warm_up)
     return runner
 
 

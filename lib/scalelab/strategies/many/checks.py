@@ -63,7 +63,7 @@ def of_one_model(spare: nn.Module, shared: SharedTraining) -> dict[str, str]:
         why = "the model changes Python state or draws Python's random numbers, which would happen once for all"
         return {"graph": why, "vmap": why}
     if not inputs.is_cuda:
-        return {}
+        return {"graph": "CUDA graphs need a GPU"}
     if not torch.equal(torch.get_rng_state(), host_random):
         return {"graph": "the model draws random numbers on the CPU, which a CUDA graph would repeat"}
     mode = torch.cuda.get_sync_debug_mode()
@@ -118,12 +118,11 @@ def check_stack(models: list[nn.Module], shared: SharedTraining) -> None:
             lambda own: shared.loss(functional_call(template, own, (inputs.clone(),)), targets), randomness="same"
         )
         together = gradients(lambda: losses(state), [weight for weight in state[0].values() if weight.requires_grad])
-        apart = [
-            gradients(lambda model=model: shared.loss(model(inputs.clone()), targets), trainable(model))
-            for model in models
-        ]
-    expected = [torch.stack(each).reshape(len(models), -1) for each in zip(*apart, strict=True)]
-    slack = WHOLE_TOLERANCE * torch.cat(expected, dim=1).norm(dim=1)
-    for stacked, wanted in zip(together, expected, strict=True):
-        if not ((stacked.reshape_as(wanted) - wanted).norm(dim=1) <= OWN_TOLERANCE * wanted.norm(dim=1) + slack).all():
-            raise ValueError("a stack gave other gradients, as it does with hooks or with tensors that are not buffers")
+        for index, model in enumerate(models):
+            alone = gradients(lambda model=model: shared.loss(model(inputs.clone()), targets), trainable(model))
+            slack = WHOLE_TOLERANCE * nn.utils.get_total_norm(alone)
+            for stacked, wanted in zip(together, alone, strict=True):
+                if not stacked[index].dist(wanted) <= OWN_TOLERANCE * wanted.norm() + slack:
+                    raise ValueError(
+                        "a stack gave other gradients, as it does with hooks or with tensors that are not buffers"
+                    )

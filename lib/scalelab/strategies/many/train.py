@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from scalelab.errors import BadInput
@@ -37,9 +37,7 @@ class Trained:
         return f"<{len(self.models)} models trained by “{self.method}”, last losses {last}> {self.note}".strip()
 
 
-class _Arguments(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
+class _Arguments(BaseModel, allow_inf_nan=False):
     steps: types.Count
     lr: Annotated[list[AtLeastZero], Field(min_length=1)]
     seeds: Annotated[list[Annotated[int, types.Number, Field(ge=0, lt=2**63)]], Field(min_length=1)] | None
@@ -131,9 +129,9 @@ def _fastest(
     """Go down the list of methods until one runs."""
     obstacles = checks.of_one_model(_built(net, shared, copies[0][0]), shared)
     names = list(methods.METHODS)
-    names = names[names.index(first or names[0]) :]
-    reasons = ["CUDA graphs need a GPU"] if first and "graph" in first and not shared.inputs.is_cuda else []
-    for name in (name for name in names if shared.inputs.is_cuda or "graph" not in name):
+    first = first or (names[0] if shared.inputs.is_cuda else "vmap")
+    reasons = []
+    for name in names[names.index(first) :]:
         ruled_out = [why for word, why in obstacles.items() if word in name]
         if ruled_out:
             reasons += ruled_out

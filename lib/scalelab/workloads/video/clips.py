@@ -38,11 +38,25 @@ class MovingImages(torch.utils.data.Dataset[tuple[Tensor, int]]):
 
 
 class FrameFolders(torch.utils.data.Dataset[tuple[Tensor, int]]):
-    """The first frames of each of the user's clips."""
+    """The first frames of FOLDER/CLASS/CLIP, or of FOLDER/CLIP with a class per clip. Short clips are passed over."""
 
     def __init__(self, folder: str, frames: int, side: int) -> None:
-        self.clips = list_clips(folder, frames)
+        root = Path(folder).expanduser()
+        if not root.is_dir():
+            raise BadInput(f"{folder!r} is not a folder.")
+        listed = [
+            (image_files(clip), label % CLASSES)
+            for label, parent in enumerate(subfolders(root) or [root])
+            for clip in subfolders(parent) or [parent]
+        ]
         self.side = side
+        self.clips = [(files[:frames], label) for files, label in listed if len(files) >= frames]
+        if not self.clips:
+            longest = max(len(files) for files, _ in listed)
+            raise BadInput(
+                f"No clip in {folder} has the {frames} frames that {frames - 1} pairs need; the longest has {longest}. "
+                "A clip is a folder of image files."
+            )
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -50,23 +64,3 @@ class FrameFolders(torch.utils.data.Dataset[tuple[Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         files, label = self.clips[index]
         return torch.stack([read_image(file, self.side) for file in files]), label
-
-
-def list_clips(folder: str, frames: int) -> list[tuple[list[Path], int]]:
-    """Read FOLDER/CLASS/CLIP/frames, or FOLDER/CLIP/frames with a class per clip. Short clips are passed over."""
-    root = Path(folder).expanduser()
-    if not root.is_dir():
-        raise BadInput(f"{folder!r} is not a folder.")
-    listed = [
-        (image_files(clip), label % CLASSES)
-        for label, parent in enumerate(subfolders(root) or [root])
-        for clip in subfolders(parent) or [parent]
-    ]
-    clips = [(files[:frames], label) for files, label in listed if len(files) >= frames]
-    if not clips:
-        longest = max(len(files) for files, _ in listed)
-        raise BadInput(
-            f"No clip in {folder} has the {frames} frames that {frames - 1} pairs need; the longest has {longest}. "
-            "A clip is a folder of image files."
-        )
-    return clips

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from scalelab.errors import BadInput
 from scalelab.workloads import vision
 from scalelab.workloads.recipe import Workload
-from scalelab.workloads.video.clips import CLASSES, FrameFolders, MovingImages, list_clips
+from scalelab.workloads.video.clips import CLASSES, FrameFolders, MovingImages
 from scalelab.workloads.video.i3d import STEM_LAYERS, flow_i3d
 from scalelab.workloads.video.raft import Flow, Savings, TunedFlow, load_raft
 from scalelab.workloads.video.rewrites import FoldedStem, PoolByAxis, swap
@@ -36,7 +36,7 @@ class Video:
         if not isinstance(self.data, str):
             raise BadInput("Clips are made from a named data set or a folder. For your own data set, set `mine`.")
         if self.frames_folder:
-            list_clips(self.frames_folder, self.pairs + 1)
+            self.clips()  # refuses a folder without a clip that is long enough
 
     def clips(self) -> Any:
         if self.frames_folder:
