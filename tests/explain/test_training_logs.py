@@ -74,6 +74,7 @@ RICH = "Epoch 0/9 ━━━━╸━━━ 100/{} 0:00:10 • 0:01:00 {:.2f}it/s
         (["8 GPUs: 800 img/s\n2 nodes with 8 GPUs each: 1200 img/s"], 1.5),
         (["1. 1 × RTX 3090: ~800 img/s\n2. 2 nodes x 4 RTX 3090: 1,200 img/s"], 1.5),
         (["1 node: 800 img/s\n2 nodes: 1200 img/s"], 1.5),
+        (["Throughput per node\n1 node: 800 img/s\n2 nodes: 700 img/s"], 1.75),
         (
             ["2 GPU\n```\nBatch [20] Speed: 30.00 samples/sec acc=0.4\n```\n1 GPU\n```\nSpeed: 120.0 samples/sec\n```"],
             0.25,
@@ -191,6 +192,7 @@ def test_several_series_in_typed_lines(explain, text, wanted):
         ["1 GPU (fp32): 100 img/s\n2 GPUs (fp16): 500 img/s"],
         ["1 GPU: 100 img/s\n2 GPUs: 9000 tokens/s"],
         ["8 GPUs: 800 img/s\n2 nodes: 1200 img/s"],
+        ["Throughput per node\n8 GPUs: 800 img/s\n2 nodes x 8 GPUs: 700 img/s"],
         ["1 GPU: 100 img/s\n2 nodes, 8 GPUs: 1200 img/s"],
         ["1 GPU: 2.5 s/it\nmulti-GPU: 5 s/it"],
         ["1 GPU ran at 2.5 s/it for one model and at 3 it/s for another.\n2 GPUs: 5 s/it"],

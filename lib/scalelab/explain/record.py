@@ -27,12 +27,11 @@ Findings = Iterator[Finding]
 
 class Timing(BaseModel):
     per_s: float
-    per: str  # "worker" if it is one GPU's rate, and "unsure" if it may be
+    per: str  # whose rate of samples it is: "worker", "node", "job", or "unsure" if it may be one GPU's
     line: Line
     is_tokens: bool
     length: int  # the steps that its bar counts up to, or 0
     of_epoch: bool  # whether that is an epoch
-    is_whole: bool  # whether it is the whole job's for sure
 
 
 class LoggedRun(BaseModel):

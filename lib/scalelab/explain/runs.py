@@ -63,8 +63,8 @@ def _medians(section: Section) -> dict[str, Reading]:
 
 
 def _timing(median: Reading) -> Timing:
-    is_a_ranks = re.search(r"(?i)rank ?\d|gpu \d+: ", median.line[1]) and not _is_trainers(median)
-    per = median.meaning.per or ("unsure" if is_a_ranks else "")
+    is_a_ranks = re.search(r"(?i)rank ?\d|gpu \d+: ", median.line[1])
+    per = "job" if _is_trainers(median) else median.meaning.per or ("unsure" if is_a_ranks else "")
     return Timing(
         per_s=median.per_s,
         per=per if median.meaning.quantity == "samples" else "",
@@ -72,7 +72,6 @@ def _timing(median: Reading) -> Timing:
         is_tokens=bool(re.search("tok|word", words(" ".join(median.speed)))),
         length=median.entry.length,
         of_epoch=median.entry.shape == "epoch",
-        is_whole=_is_trainers(median),
     )
 
 
@@ -134,7 +133,9 @@ def _timed(run: LoggedRun, quantity: str, others: list[LoggedRun]) -> series.Tim
     labels = {name: run.labels.get(name, "") for other in others for name in other.labels}
     labels["batch"] = f"{min(run.batches.values(), default=0):.0f}".lstrip("0")
     numbers = dict(run.batches)
-    per_s = timing.per_s * (workers if timing.per == "worker" else 1)
+    if timing.per == "node" and run.unit != "machines":
+        raise Unreadable("Its rates are for each node, but its runs count GPUs. Give the whole job's rates.")
+    per_s = timing.per_s * (workers if timing.per in ("worker", "node") else 1)
     timed = series.TimedRun(run.id, workers, per_s, numbers, labels)
     if workers == 1 and "batch" in numbers:
         numbers.setdefault("worker batch", numbers["batch"])
@@ -163,7 +164,7 @@ def _compared(runs: list[LoggedRun], quantity: str) -> dict[str, Series]:
     if by_bars:
         for bar, run in zip(timings, timed, strict=True):
             run.numbers["global batch"] = 1 / bar.length
-    may_be_per_gpu = quantity == "samples" and not any(timing.per or timing.is_whole for timing in timings)
+    may_be_per_gpu = quantity == "samples" and not any(timing.per for timing in timings)
     return series.find(timed, quantity, unit=runs[0].unit, batch_from_bars=by_bars, may_be_per_gpu=may_be_per_gpu)
 
 
