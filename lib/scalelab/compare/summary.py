@@ -48,9 +48,8 @@ def _described(result: Result) -> dict[str, str]:
         return facts | {"profile": result.profile, "answer": verdict(result)[0]}
     breakdown = Breakdown(result)
     facts |= {"verdict": breakdown.verdict, "workers": workers_noun(breakdown.top), "step": duration(breakdown.step_s)}
-    if breakdown.speedup and breakdown.efficiency:
+    if breakdown.speedup:
         facts["speed-up"] = interval(breakdown.speedup, "×")
-        facts["efficiency"] = interval(breakdown.efficiency.scaled(100), "%")
     if breakdown.input_share:
         facts["data loading"] = interval(breakdown.input_share.scaled(100), "%")
     if breakdown.baseline and not breakdown.busy:
