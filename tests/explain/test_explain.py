@@ -308,7 +308,7 @@ def test_text_stays_text_on_the_page_and_in_the_terminal(tmp_path):
     (logs / "trace").write_text(trace([("kernel", nasty, 0, 5), ("cpu_op", nasty, 0, 9)]))
     explanation = scalelab.explain_files(logs)
     page = explanation.report(tmp_path / "out").read_text("utf-8")
-    assert "&lt;script&gt;$x^$ {{ 7 * 7 }}" in page and page.count("<img") == 4
+    assert "&lt;script&gt;$x^$ {{ 7 * 7 }}" in page and page.count("<img") == 3
     assert not [text for text in ("<script", "<b>", str(tmp_path)) if text in page] and "\x1b" not in str(explanation)
     assert scalelab.load_answer(tmp_path / "out" / "explanation.json").findings == explanation.findings
 

@@ -8,7 +8,7 @@ from tests.explain.test_explain import NVLINK, found, job, levels, rank_log
 PCIE = NVLINK.replace("NV4", "PHB")
 
 
-def screen(*gpus, mode="On ", date="", pids=None):
+def screen(*gpus, mode="On ", date=""):
     """Of (utilisation, MiB) for each GPU."""
     rule = "+-------------------------------+----------------------+----------------------+\n"
     text = f"{date}\n{rule}| NVIDIA-SMI 535.1     Driver Version: 535.1     CUDA Version: 12.2 |\n"
@@ -17,8 +17,7 @@ def screen(*gpus, mode="On ", date="", pids=None):
     for gpu, (pct, used) in enumerate(gpus):
         text += f"|   {gpu}  NVIDIA RTX A5000   {mode} | 00000000:{17 + gpu}:00.0 Off |      N/A |\n"
         text += f"| 77%   60C    P2   90W / 230W |  {used}MiB / 24564MiB |  {pct}   Default |\n{rule}"
-    rows = [f"|  {gpu}   N/A  N/A   {pid}      C   python    900MiB |\n" for gpu, pid in enumerate(pids or [])]
-    return text + "".join(rows)
+    return text + "|  0   N/A  N/A   77      C   python    900MiB |\n"
 
 
 @pytest.mark.parametrize("dress", [str, lambda text: "\n\n".join(" ".join(line.split()) for line in text.split("\n"))])
@@ -38,7 +37,6 @@ def test_two_screens_are_two_and_many_are_a_log(explain):
     assert [each["facts"]["utilization_pct"] for each in file["parts"]] == [{"0": 99}, {"0": 0}]
     log = "".join(screen((f"{90 + n}%", 9000), date=f"Mon Mar  2 09:10:1{n} 2026") for n in range(5))
     assert explain(log)["files"][0]["facts"]["mean_utilization_pct"] == {"0": 92}
-    assert "one-process" in found(explain(screen(("50%", 9000), ("50%", 9000), pids=[77, 77])))
 
 
 HEAD = "timestamp, index, utilization.gpu [%]"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -32,7 +32,6 @@ from scalelab.report import display
 from scalelab.results.findings import Finding
 from scalelab.results.format import Stored, six_digits
 from scalelab.results.paths import PathLike
-from scalelab.results.words import plural
 
 # What each kind of evidence says on its own.
 ALONE = {
@@ -138,11 +137,9 @@ class Explanation(Answer):
         return {"files": files, "findings": [finding.as_dict() for finding in self.findings]}
 
     def _heading(self) -> tuple[str, str, str]:
-        counts = Counter(each.severity for each in self.findings if each.severity != "info")
-        tally = " and ".join(plural(count, level) for level, count in counts.items()) or "no problem"
         files = len(self._files)
         title = f"What does {self.result.files[0].name} say?" if files == 1 else f"What do these {files} files say?"
-        return f"A scalelab explanation: {tally}", title, self.findings[0].message if self.findings else ""
+        return "A scalelab explanation", title, self.findings[0].message if self.findings else ""
 
     def __str__(self) -> str:
         lines = []

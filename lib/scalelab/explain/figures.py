@@ -5,19 +5,16 @@ from itertools import chain, islice
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 
 from scalelab.answers.harmless import printable
 from scalelab.explain.record import Evidence, Parts
 from scalelab.explain.trace_findings import trace_jobs
-from scalelab.report.plot import COLOURS, GREY, MARKERS, PHASE_COLOURS, Panel, name_rows, panel, x_axis, y_axis
+from scalelab.report.plot import GREY, MARKERS, PHASE_COLOURS, Panel, name_rows, panel, x_axis, y_axis
 from scalelab.results.words import size
 
 MOST_PANELS = 24
 MOST_LINES = 8
 MOST_ROWS = 16
-LINK_COLOURS = ["#f9e7b8", COLOURS[5], "#f3b488", "white"]
-LINK_SHADES = {"NV": 1, "SY": 2, "SO": 2, "X": 3}  # by how a link's name begins. PCIe has the first colour
 SHARES = {
     "compute": "computing",
     "communication": "exposed communication",
@@ -33,21 +30,6 @@ def _source(evidence: Evidence) -> str:
 
 def _first(most: int, items: Sized, noun: str) -> str:
     return f" Only the first {most} {noun} are shown." if len(items) > most else ""
-
-
-def _topology(evidence: Evidence) -> Panel | None:
-    matrix = evidence.details["matrix"]
-    if not 1 < len(matrix) <= MOST_ROWS:
-        return None
-    note = "Blue: NVLink. Yellow: PCIe. Orange: across CPU sockets, the slowest."
-    with panel("How each pair of GPUs is joined", _source(evidence), note) as drawn:
-        shades = [[LINK_SHADES.get(link[:2], 0) for link in row] for row in matrix]
-        font = {"size": min(10, 72 / len(matrix)), "color": "k"}
-        sns.heatmap(
-            shades, vmin=0, vmax=3, cmap=LINK_COLOURS, annot=matrix, fmt="", annot_kws=font, cbar=False, ax=drawn.axes
-        )
-        drawn.axes.set(xlabel="GPU", ylabel="GPU")
-    return drawn
 
 
 def _nccl_tests(evidence: Evidence) -> Panel | None:
@@ -110,7 +92,7 @@ def _traces(job: Parts) -> Panel:
     return drawn
 
 
-DRAWERS = {"topology": _topology, "nccl-tests": _nccl_tests, "gpu-log": _gpu_log}
+DRAWERS = {"nccl-tests": _nccl_tests, "gpu-log": _gpu_log}
 
 
 def figures(files: Parts) -> list[Panel]:

@@ -101,16 +101,12 @@ def _findings(evidence: Evidence, states: States, topic: str) -> Findings:
 
 def screen(evidence: Evidence) -> Findings:
     pct = evidence.facts["utilization_pct"]
-    processes = evidence.details["processes"]
     known = {gpu: value for gpu, value in pct.items() if value is not None}
     yield from _findings(evidence, _at_a_moment(known, evidence.facts["memory_used_mib"]), "")
     unknown = sorted(pct.keys() - known)
     if unknown:
         message = f"{_named(unknown)}: the screen gives no utilisation, as under MIG."
         yield evidence.finding("cannot-tell", "info", message, "", unknown[0])
-    if len(processes) == 1 and len(set(processes[0])) > 1:
-        message = f"One process holds {_named(processes[0])}, as under nn.DataParallel or a model that is split."
-        yield Finding("one-process", "info", message, "“scalelab report threads-processes” shows what that costs.")
 
 
 def gpu_log(evidence: Evidence) -> Findings:
@@ -128,9 +124,6 @@ def gpu_log(evidence: Evidence) -> Findings:
             "cannot-tell", "info", message, f"Log with “{QUERY}”, into a file for each machine and run.", "first"
         )
         return
-    if facts.get("machines", 1) > 1:
-        message = f"{evidence.name} holds the logs of {facts['machines']} machines or runs, which are read apart."
-        yield Finding("several-machines", "info", message, "")
     states = {gpu: _over_time(course, means[gpu]) for gpu, course in evidence.details.items()}
     is_a_moment = all(course["readings"] <= MOMENT_READINGS for course in evidence.details.values())
     yield from _findings(evidence, _at_a_moment(means, {}) if is_a_moment else states, "lowest ")

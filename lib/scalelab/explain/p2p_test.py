@@ -58,11 +58,9 @@ def findings(evidence: Evidence) -> Findings:
     refused = evidence.facts["pairs_without_p2p"]
     name = "link-speed"
     remedy = ""
-    if not direct + staged:
-        message = "The test found one GPU, so it timed no link."
-    elif not pairs:
-        message = f"Copies between GPUs run at {_span(direct + staged)} {'with' if direct else 'without'} P2P."
-    elif slow:
+    speeds = [f"at {_span(rates)} {way} P2P" for way, rates in {"with": direct, "without": staged}.items() if rates]
+    message = f"Copies run {', and '.join(speeds)}." if speeds else "The test found one GPU, so it timed no link."
+    if slow:
         own, usual = map(_span, zip(*slow, strict=True))
         name = "slow-p2p"
         message = (
@@ -70,12 +68,10 @@ def findings(evidence: Evidence) -> Findings:
             "between GPUs."
         )
         remedy = "Time the job with NCCL_P2P_DISABLE=1. PCIe ACS and the IOMMU are the usual causes, so check those."
-    elif refused:
+    elif refused and pairs:
         name = "no-p2p"
         message = f"{refused} of {len(pairs) // 2} pairs of GPUs have no P2P. Copies run at {_span(direct)}."
         remedy = "That is normal for GeForce cards, and across CPU sockets. NCCL then copies through host memory."
-    else:
-        message = f"Copies run at {_span(direct)} with P2P, and at {_span(staged)} without."
     if evidence.facts["both_ways"]:
         message += " That counts both directions at once."
     yield evidence.finding(name, "problem" if slow else "info", message, remedy, *evidence.quotes)

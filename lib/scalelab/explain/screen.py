@@ -19,8 +19,7 @@ USE = (
     r"\|\s*(?:(?P<mib>\d{1,7})MiB\s*/\s*\d{1,7}MiB|[^|]{0,30})\s*"
     r"\|\s*(?:(?P<pct>\d{1,3})\s?%|N/A|ERR!|Not Supported)\s"
 )
-PROCESS = r"\|\s*(?P<held>\d{1,2})\s+(?:\S+\s+\S+\s+)?(?P<pid>\d{2,8})\s+C\s"
-LINE = re.compile(f"{DATE}|{DRIVER}|{GPU}|{PROCESS}|{USE}")
+LINE = re.compile(f"{DATE}|{DRIVER}|{GPU}|{USE}")
 MOST_APART = 4  # more screens, each at its own time, are a log of one machine
 MOST_SCREENS = 64
 
@@ -31,7 +30,6 @@ class _Screen(Struct):
     names: Facts = {}  # these three by GPU
     pct: Facts = {}
     used_mib: Facts = {}
-    processes: Facts = {}  # the GPUs of each
     quotes: Quotes = {}
 
 
@@ -47,7 +45,7 @@ class Screens:
                 self._read(cells, number)
 
     def _read(self, cells: re.Match[str], number: int) -> None:
-        date, driver, gpu, name, held, pid, mib, pct = cells.groups()
+        date, driver, gpu, name, mib, pct = cells.groups()
         if date or (driver and self.screens[-1].names) or gpu in self.screens[-1].names:
             self.screens.append(_Screen(date or ""))
         screen = self.screens[-1]
@@ -56,8 +54,6 @@ class Screens:
         elif gpu:
             screen.names[gpu] = printable(name)
             self._open = gpu
-        elif pid:
-            screen.processes.setdefault(pid, []).append(held)
         elif self._open and not date:
             screen.pct[self._open] = pct and int(pct)
             screen.used_mib[self._open] = mib and int(mib)
@@ -81,8 +77,7 @@ def _evidence(screen: _Screen) -> Evidence:
         "utilization_pct": screen.pct,
         "memory_used_mib": screen.used_mib,
     }
-    details = {"processes": list(screen.processes.values())}
-    return Evidence(kind="gpu-screen", facts=facts, quotes=screen.quotes, details=details)
+    return Evidence(kind="gpu-screen", facts=facts, quotes=screen.quotes)
 
 
 def _as_log(screens: list[_Screen]) -> Evidence:
