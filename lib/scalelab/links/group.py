@@ -6,10 +6,11 @@ torch 2.11 and 2.14 call some collectives by different names, so those have both
 
 # mypy: disable-error-code="override, assignment"
 
+import inspect
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,7 @@ BACKEND = "rehearsal"
 # Puts a collective of so many bytes on its link, while the block fills these outputs. It gives the work to wait for.
 Carry = Callable[[Kind, int, list[Tensor]], AbstractContextManager[dist.Work]]
 Tensors = Sequence[Tensor]
+Class = TypeVar("Class", bound=type)
 
 
 def _bytes(tensors: Tensors) -> int:
@@ -43,6 +45,15 @@ def _fill(output: Tensor, source: Tensor) -> None:
             flat[rows.numel() :] = source.flatten()[: len(flat) % part]
 
 
+def untraced(kind: Class) -> Class:
+    """torch calls these methods from within compiled functions too, and would compile them along."""
+    for name, method in list(vars(kind).items()):
+        if inspect.isfunction(method) and not name.startswith("__"):
+            setattr(kind, name, torch._disable_dynamo(method))
+    return kind
+
+
+@untraced
 class RehearsedGroup(dist.ProcessGroup):
     supports_splitting = False
     supports_coalescing = False
@@ -61,8 +72,6 @@ class RehearsedGroup(dist.ProcessGroup):
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
-
-    _run = torch._disable_dynamo(_run)
 
     def _reduce(self, tensor: Tensor, operation: Any) -> None:
         """An average, a minimum or a maximum of equal values is that value."""

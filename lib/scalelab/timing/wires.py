@@ -15,12 +15,14 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
+from scalelab.links.group import untraced
 from scalelab.timing.clock import Clock
 
 TIMED_FROM_S = 5e-4  # a shorter wait on a GPU says more of its launch than of the GPU's clock
 FIRST_CYCLES = 2_000_000
 
 
+@untraced
 class _HostWork(dist.Work):
     def __init__(self) -> None:
         super().__init__()
@@ -60,6 +62,7 @@ class HostWire:
             work.future.set_result(outputs)
 
 
+@untraced
 class _GpuWork(dist.Work):
     """Waiting for a future would keep the outputs' memory from being reused, so there is one only on request."""
 
