@@ -29,7 +29,7 @@ SCRIPTS = Path(__file__).parent / "scripts"
 PARALLEL = str(SCRIPTS / "parallel.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-RATES_MBIT_S = {"mlp": [5000, 400, 60], "cnn": [5000, 300, 40]}  # for DDP; FSDP2 sends twice as much
+RATES_MBIT_S = {"mlp": [5000, 400, 35], "cnn": [5000, 300, 22]}  # for DDP; FSDP2 sends twice as much
 KINDS = ["ddp", "fsdp1", "fsdp2", "hsdp", "tp", "fsdp2+tp", "functional", "functional --compile", "ddp --compile"]
 # GPUs: the per-GPU batch, its accumulation, and the published seconds in a step and GiB allocated at the peak.
 KEMPNER = {1: (2, 4, 3.13, 80.7), 2: (2, 4, 3.50, 62.4), 4: (4, 2, 3.36, 61.1)}

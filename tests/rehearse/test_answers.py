@@ -116,6 +116,11 @@ def test_ddp_is_never_said_to_beat_linear_scaling():
     assert rehearsal(job(1), job(8, 0.09)).as_dict()["runs"][0]["speedup"] == 8
 
 
+def test_no_link_is_said_to_beat_a_free_one():
+    [run] = rehearsal(job(1), job(8, links={"lucky": 0.081})).as_dict()["runs"]
+    assert run["step_s"] == run["free_link_step_s"] == pytest.approx(0.09, rel=0.001)
+
+
 def test_a_link_too_slow_to_time_gets_no_number():
     answer = rehearsal(job(1), job(8, links={"fast": 0.1, "slow": None})).as_dict()
     assert answer["runs"][1]["step_s"] is None and "budget-too-small" in ids(answer)

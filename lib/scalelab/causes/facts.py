@@ -48,11 +48,9 @@ class Facts(BaseModel):
     rehearsed_links: str = ""
     trains_apart: str = ""
     streams_differ: str = ""
-    as_torchrun: str = ""
     busy_programs: str = ""
     blocked_write: str = ""
     blocked_connection: str = ""
-    skipped_commands: str = ""
     workers: str = ""  # a sentence on a count that was not reached
     # Clauses that say why:
     no_loader: str = ""

@@ -130,14 +130,3 @@ def over_tcp(mbit_s: float, latency_s: float = 0) -> Link:
 def break_even_mbit_s(saved_s: float, all_reduces: int, message_bytes: float) -> float:
     """The rate at which the all-reduces, with none hidden, take just the time that a second worker saves."""
     return all_reduces * over_tcp(1).all_reduce_s(message_bytes) / saved_s
-
-
-def fit_link(seconds_by_bytes: dict[float, float]) -> Link | None:
-    """Fit two workers' all-reduces by relative error. None if their sizes do not separate latency from bandwidth."""
-    import numpy as np
-    from scipy.optimize import nnls
-
-    sizes, times = np.array(list(seconds_by_bytes.items())).T
-    terms = np.stack([1 / times, sizes / sizes.max() / times], axis=1)
-    latency_s, largest_s = nnls(terms, np.ones(len(times)))[0].tolist()
-    return Link(float(sizes.max()) / largest_s / 1e9, latency_s) if latency_s and largest_s else None

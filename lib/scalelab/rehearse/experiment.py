@@ -39,7 +39,7 @@ OVERRUN = 3  # times the budget may go to the two rounds without which a count h
 FEWEST_ROUNDS = 3
 ENOUGH_ROUNDS = 5
 NARROW = 1.02
-PATIENCE_S = 9  # for each launch's rounds
+PATIENCE_S = 5  # for the rounds of each count and link
 OTHERS_MEMORY_SHARE = 0.1  # a desktop on the same GPU stays below it
 ROOM = 1.5  # times the largest peak so far must be free for another launch
 
@@ -228,7 +228,7 @@ def _rounds(bench: Bench, groups: list[list[Trial]], seconds: float) -> None:
     bench.load.watch_gpus(trials[0].training.launch.ranks)
     budget = bench.budget
     ends_s = budget.spent() + seconds
-    patience_s = budget.spent() + PATIENCE_S * len(groups)
+    patience_s = budget.spent() + PATIENCE_S * len(trials)
     round_s = sum(map(Trial.cost_s, trials))
     with suppress(OutOfTime):
         for done in bench.rounds(groups, lambda _: budget.spent() + FEWEST_ROUNDS * round_s < ends_s):

@@ -43,8 +43,8 @@ class Run:
 
     @property
     def keeps(self) -> float:
-        """Of a free link's speed. More than all of it is noise."""
-        return min(1, self.free_link_step_s / self.step_s.value) if self.step_s and self.free_link_step_s else 0
+        """Of a free link's speed."""
+        return self.free_link_step_s / self.step_s.value if self.step_s and self.free_link_step_s else 0
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -94,7 +94,7 @@ def straggling_share(steps_s: list[float], ranks: int) -> float:
     return float(chances @ sorted(steps_s) / fmean(steps_s) - 1) if steps_s else 0
 
 
-def _speedup(job: Job, links: OnLinks, one: Job) -> Estimate:
+def _speedup(job: Job, links: OnLinks, step_s: float, one: Job) -> Estimate:
     """Round by round if they took turns. Otherwise the two intervals are combined."""
     own = _by_round(links.samples)
     base = _by_round(one.free_samples)
@@ -103,7 +103,7 @@ def _speedup(job: Job, links: OnLinks, one: Job) -> Estimate:
     if job.series == one.series and len(own.keys() & base.keys()) > 1:
         paired = ratio(base, own)
         margin = math.log(paired.high / paired.value)
-    value = steps[0].value / steps[1].value * job.global_batch / one.global_batch
+    value = steps[0].value / step_s * job.global_batch / one.global_batch
     return from_logs(Estimate(0, -margin, margin)).scaled(value)
 
 
@@ -112,14 +112,17 @@ def _run(job: Job, links: OnLinks, one: Job | None) -> Run:
     if min(len(links.samples), len(job.free_samples)) < 2:
         return run
     seen = geometric(sample.step_s for sample in links.samples)
+    free = geometric(sample.step_s for sample in job.free_samples)
+    if seen.value < free.value:  # no link beats a free one, so both have timed the same step
+        seen = free = geometric(sample.step_s for sample in links.samples + job.free_samples)
     unseen = 1 + straggling_share(job.steps_s, job.gpus)
     if job.gpus > 1:
         unseen += OVERLAP_SHARE + LINK_DOUBT * run.link_s / seen.value
     run.step_s = Estimate(seen.value, seen.low, seen.high * unseen)
-    run.free_link_step_s = geometric(sample.step_s for sample in job.free_samples).value
+    run.free_link_step_s = free.value
     run.samples_per_s = job.global_batch / seen.value or None
     if one and one.global_batch and job.global_batch:
-        speedup = _speedup(job, links, one)
+        speedup = _speedup(job, links, seen.value, one)
         run.speedup = Estimate(speedup.value, speedup.low / unseen, speedup.high)
         if not (job.sharding or job.arguments) and job.global_batch == job.gpus * one.global_batch:
             run.speedup = run.speedup.clipped(0, job.gpus)  # each does one GPU's work, so more is noise

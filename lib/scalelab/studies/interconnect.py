@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from scalelab.links import link
+from scalelab.links.fit import fit_link
 from scalelab.report.views import Views
 from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.nccl import transports
@@ -34,7 +35,7 @@ def transport_names(runs: Experiment) -> list[str]:
 def fitted(runs: Experiment, name: str) -> tuple[Estimate, Estimate]:
     """A transport's latency in seconds and its bus bandwidth in bytes per second, fitted round by round."""
     times = {float(p.tags["message_bytes"]): step_times(p) for p in ok(select(runs, name))}
-    fits = [link.fit_link({n: each[round_] for n, each in times.items()}) for round_ in next(iter(times.values()), [])]
+    fits = [fit_link({n: each[round_] for n, each in times.items()}) for round_ in next(iter(times.values()), [])]
     if len(times) < 2 or not all(fits):
         raise NotMeasured(f"For {name}, these message sizes do not separate latency from bandwidth.")
     return geometric(fit.latency_s for fit in fits if fit), geometric(1e9 * fit.gbytes_s for fit in fits if fit)
