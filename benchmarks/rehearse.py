@@ -1,8 +1,8 @@
 """Holds rehearsals against real processes and against published runs.
 
-`link` and `collectives` need only a CPU. The others need a GPU, and the public projects that lie in --projects:
-`KempnerForge` at commit 01b461a, `torchtitan` at v0.1.0 with its test tokenizer, and `nanoGPT` with its
-shakespeare_char data prepared. Needs a quiet machine.
+`link`, `collectives` and `presets` need only a CPU. The others need a GPU, and the public projects that lie in
+--projects: `KempnerForge` at commit 01b461a, `torchtitan` at v0.1.0 with a tokenizer of Llama 3's size, and `nanoGPT`
+with its shakespeare_char data prepared. Needs a quiet machine.
 """
 
 import json
@@ -22,11 +22,20 @@ import torch
 
 import scalelab
 from scalelab.harness.launch import Launch
-from scalelab.links.link import over_tcp
+from scalelab.links import nccl_tests
+from scalelab.links.link import Fabric, over_tcp
+from scalelab.links.presets import PRESETS
 from scalelab.timing.network import SUBNET, linked_namespaces
 
 SCRIPTS = Path(__file__).parent / "scripts"
 PARALLEL = str(SCRIPTS / "parallel.py")
+EVIDENCE = SCRIPTS.parents[2] / "shared" / "evidence" / "nccl-tests"  # left out where it is absent
+OUTPUTS = {
+    "old_8xA100_allreduce.txt": ("all_reduce", 8),
+    "old_8xA100_allgather.txt": ("all_gather", 8),
+    "new_infiniband.txt": ("all_reduce", 16),
+}
+SIZES = [2**21, 2**25, 2**29]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 RATES_MBIT_S = {"mlp": [5000, 400, 35], "cnn": [5000, 300, 22]}  # for DDP; FSDP2 sends twice as much
@@ -105,6 +114,16 @@ def collectives(_: Path, out: Path | None) -> Rows:
             yield own == real != {}, f"{kind} on {run['gpus']}: {own}" + f", really {real}" * (own != real)
 
 
+def presets(*_) -> Rows:
+    """Their bandwidths come from these outputs' largest sizes, so only the smaller ones test them. It has no target."""
+    fabric = Fabric(PRESETS["nvlink-a100"], PRESETS["ib-8x200g"])
+    for file in filter(Path.exists, (EVIDENCE / name for name in OUTPUTS)):
+        kind, ranks = OUTPUTS[file.name]
+        rows = {row.bytes: row.time_us / 1e6 for row in nccl_tests.read(file.read_text())[0].rows}
+        errors = {size: fabric.seconds(kind, size, fabric.first(ranks)) / rows[size] - 1 for size in SIZES}
+        yield True, f"{kind} on {ranks} A100s: " + ", ".join(f"{n >> 20} MiB {each:+.0%}" for n, each in errors.items())
+
+
 def kempner(projects: Path, out: Path | None) -> Rows:
     """Its data is random tokens here."""
     with tempfile.TemporaryDirectory() as data, chdir(projects / "KempnerForge"):
@@ -157,7 +176,7 @@ def quick(projects: Path, out: Path | None) -> Rows:
         yield is_whole and took_s <= 60, f"{name}: {took_s:.0f} s beyond {sum(starts_s):.0f} s. {answer['answer']}"
 
 
-PARTS = {each.__name__: each for each in (link, collectives, kempner, titan, quick)}
+PARTS = {each.__name__: each for each in (link, collectives, presets, kempner, titan, quick)}
 
 
 @click.command()
@@ -167,7 +186,7 @@ PARTS = {each.__name__: each for each in (link, collectives, kempner, titan, qui
 def main(projects: Path | None, out: Path | None, names: tuple[str, ...]) -> None:
     met = []
     for name in names or PARTS:
-        if name not in ("link", "collectives") and not (projects and torch.cuda.is_available()):
+        if name not in ("link", "collectives", "presets") and not (projects and torch.cuda.is_available()):
             print(f"       {name}: left out, for lack of {'a GPU' if projects else '--projects'}")
             continue
         for is_met, said in PARTS[name]((projects or Path()).absolute(), out and out.absolute()):

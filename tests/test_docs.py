@@ -27,9 +27,10 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_quotes_stored_results():
     readme, tuning = (ROOT / "README.md").read_text("utf-8"), scalelab.load_answer(ROOT / "docs/example/tuning.json")
-    [session] = re.findall(r"```console\n(.*?)```", readme, re.DOTALL)
-    printed = f"{Diagnosis(tuning.result.diagnosis)}\n{tuning}".splitlines()
-    assert not [line for line in session.splitlines() if line not in printed and not line.startswith("$")]
+    quoted = "".join(re.findall(r"```console\n(.*?)```", readme, re.DOTALL))
+    rehearsal = scalelab.load_answer(ROOT / "docs/example/rehearsal.json")
+    printed = f"{Diagnosis(tuning.result.diagnosis)}\n{tuning}\n{rehearsal}".splitlines()
+    assert quoted and not [line for line in quoted.splitlines() if line not in printed and not line.startswith("$")]
     [answer] = re.findall(r"^> (.*)", readme, re.MULTILINE)
     assert threads_processes.answer(scalelab.load_result("reference/threads-processes.json")).startswith(answer)
 

@@ -298,6 +298,9 @@ def test_data_parallel_on_one_card():
 def test_two_ranks_with_sync_batch_norm_share_a_card(backend, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     answer, _ = diagnose("plain.py", "cuda", backend)
-    assert set(ids(answer, "causes")) == CHAIN and answer["worker_kind"] == "shared-gpu"
-    assert "shared-gpu" in ids(answer) and "socket-on-one-host" not in ids(answer)
+    if backend == "nccl":
+        assert answer["worker_kind"] == "rehearsed" and "communication" in ids(answer, "causes")
+    else:
+        assert set(ids(answer, "causes")) == CHAIN and "shared-gpu" in ids(answer)
+    assert "socket-on-one-host" not in ids(answer)
     assert bool(ids(answer).get("gloo-on-gpus", {}).get("step_s_after")) == (backend == "gloo")

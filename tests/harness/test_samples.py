@@ -42,7 +42,7 @@ def rank(indices, contents, length, model_rows=4):
     loaded = [Batch(done, [4], contents[4 * done : 4 * done + 4]) for done in range(4)]
     drawn = [indices[at : at + 4] for at in range(0, 16, 4)]
     inputs = [
-        Batch(done, [model_rows, 9], [each + indices[0] + model_rows for each in seen]) for done, _, seen in loaded
+        Batch(done, [model_rows, 9], [each + indices[0] + model_rows for each in seen]) for done, _, seen, _ in loaded
     ]
     return WATCHED._replace(
         inputs=inputs, loader=LOADER._replace(batches=loaded, indices=drawn, length=length, drawn=4 * length)

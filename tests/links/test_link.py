@@ -47,6 +47,8 @@ def test_a_groups_place_decides_its_link_and_its_share_of_it():
         fabric.seconds("broadcast", 1e9, group) for group in (Group(8, 1), Group(16, 2), Group(2, 2))
     )
     assert (within, whole, one_of_each) == pytest.approx((0.01, 1, 8))
+    assert fabric.seconds("broadcast", 1e9, Group(12, 2)) == 1
+    assert fabric.seconds("all_to_all", 1e9, Group(16, 2)) == 8 / 2
     assert (fabric.used_by(8, 8).inter, fabric.used_by(8, 1).intra) == (None, None)
 
 
@@ -73,4 +75,6 @@ def test_nccl_tests_output_gives_each_size_its_measured_time(tmp_path):
     ]
     (tmp_path / "tests.txt").write_text("\n".join(["# Rank 3 Pid 1 on a device 3", *rows]))
     link = read_link(tmp_path / "tests.txt", within_node=True)
+    across = Fabric(PRESETS["nvlink-h100"], link, gpus_per_node=2)
+    assert across.seconds("all_reduce", 2**20, Group(4, 2)) == link.all_reduce_s(2**20, 4)
     assert [1e6 * link.all_reduce_s(size, 4) for size in times_us] == pytest.approx(list(times_us.values()), rel=0.02)

@@ -26,6 +26,8 @@ def train(rank, ranks):
             model = nn.parallel.DistributedDataParallel(model)
     if "large" in does and (ranks < 16 or "fsdp" not in does):
         torch.empty(2**50, device=device)
+    if "short" in does and ranks > 8:
+        return
     if "pipeline" in does:
         dist.recv(torch.empty(1), 1)  # receives
     if "message" in does:
@@ -38,6 +40,10 @@ def train(rank, ranks):
     scaler = torch.amp.GradScaler(device.type)
     while True:
         for batch in loader:
+            if "packs" in does:
+                batch = batch.view(1, -1)
+            if "flat" in does:
+                batch = batch[:, 0]
             loss = model(batch.to(device)).square().mean()
             scaler.scale(loss).backward()  # backward
             scaler.step(optimizer)

@@ -3,6 +3,7 @@
 import pytest
 
 import scalelab
+from scalelab.harness.arguments import labels
 from scalelab.links.link import Fabric, Link
 from scalelab.rehearse.rehearsal import Rehearsal
 from scalelab.rehearse.runs import straggling_share
@@ -28,7 +29,6 @@ def job(gpus, free_s=0.1, load_s=0, sent_bytes=1e9, **given):
         sent = Collective(
             kind="all_reduce",
             group_size=gpus,
-            nodes=1,
             place=("train.py", 7),
             calls=1,
             bytes=sent_bytes,
@@ -65,9 +65,9 @@ def test_the_answer_is_a_decision_on_the_count_the_link_and_the_memory():
     links = {"fast": 0.101, "fair": 0.108, "slow": 0.2}
     answer = rehearsal(job(1), job(8), job(64, links=links), price=3.6).as_dict()
     assert answer["answer"] == (
-        "Rehearsed on one H100. 64 GPUs are worth having, the most that was tried. Over fast, 64 train 63.4× faster "
-        "than one (61.2 to 63.4). On 64 GPUs, the slowest link that was tried and keeps 90% of a free link's speed is "
-        "fair. Over slow, 50% is left. It fits on 1 GPU, with a peak of 16 GiB."
+        "Rehearsed on one H100: 64 GPUs are worth having, the most that was tried. Over fast, 64 train 63.4× faster "
+        "than one (61.2 to 63.4). Of the links tried on 64 GPUs, fair is the slowest that keeps 90% of a free link's "
+        "speed. Over slow, 50% is left. It fits on 1 GPU, with a peak of 16 GiB."
     )
     slow = answer["runs"][-1]
     numbers = [
@@ -83,16 +83,18 @@ def test_the_answer_is_a_decision_on_the_count_the_link_and_the_memory():
     [
         ([job(8), job(64, links={"slow": 0.4})], "8 GPUs are worth having, and 64 are not"),
         ([job(8), job(64, links={"slow": 0.4})], "only 25% of the work that it does on 1, mostly because they wait"),
-        ([job(8, links={"slow": 1.6})], "above 1 GPU is worth having. Over slow, 8 train 2.0× slower"),
+        ([job(8, links={"slow": 1.6})], "worth having over 1 GPU. Over slow, 8 train 2.0× slower"),
         ([job(8, links={"slow": 1.6})], "no link that was tried keeps 90% of a free link's speed: over slow, 6% is"),
         ([job(8, 0.05, global_batch=10)], "because its batch is smaller"),
         ([job(8, links={"fair": 0.122})], "8 GPUs are probably worth having"),
         ([job(8, links={"slow": 0.3}), job(8, arguments="--fsdp")], "8 GPUs with --fsdp are worth having"),
+        ([job(8), too_large(64)], "8 GPUs are worth having, and 64 could not be timed"),
+        ([job(1, 0.05, arguments="--fast"), job(8, 0.09, arguments="--fast")], "worth having over 1 GPU with --fast"),
         ([job(8, sent_bytes=4)], "no gradients pass between the ranks"),
         ([job(8, epoch_steps=3600)], "each rank reads the whole data set"),
         ([job(8, was_busy=True)], "distrust its times"),
         ([job(8, backend="gloo")], "exchanges through Gloo"),
-        ([job(8, global_batch=0)], "We cannot tell how many GPUs are worth having"),
+        ([job(8, global_batch=0)], "we cannot tell how many GPUs are worth having"),
     ],
 )
 def test_what_it_says(jobs, said):
@@ -108,7 +110,7 @@ def test_without_one_gpu_the_fewest_that_fit_are_the_yardstick():
 
 def test_a_job_that_never_fits_has_an_answer_and_a_page():
     never = rehearsal(too_large(1), too_large(8), too_large(64))
-    assert "It does not fit: it runs out of memory even on 64 GPUs." in str(never).replace("\n", " ")
+    assert "it does not fit: it runs out of memory even on 64 GPUs." in str(never).replace("\n", " ")
     never.show()
 
 
@@ -119,6 +121,20 @@ def test_ddp_is_never_said_to_beat_linear_scaling():
 def test_no_link_is_said_to_beat_a_free_one():
     [run] = rehearsal(job(1), job(8, links={"lucky": 0.081})).as_dict()["runs"]
     assert run["step_s"] == run["free_link_step_s"] == pytest.approx(0.09, rel=0.001)
+
+
+def test_a_link_is_not_blamed_for_more_time_than_it_takes():
+    noisy = job(8, links={"fast": 0.13})
+    noisy.links[0].collectives[0].seconds = 0.001
+    assert "link-bound" not in ids(rehearsal(job(1), noisy).as_dict())
+
+
+def test_variants_get_labels_that_differ_and_hide_their_values():
+    assert labels([["--ac", "selective"], ["hunter2hunter2"], ["--fsdp"]]) == [
+        "--ac … (idea 1)",
+        "… (idea 2)",
+        "--fsdp",
+    ]
 
 
 def test_a_link_too_slow_to_time_gets_no_number():

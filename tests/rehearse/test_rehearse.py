@@ -120,6 +120,14 @@ def test_a_trainer_needs_no_launcher(framework, no_baseline):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize(("does", "sample_tokens"), [("packs", 12), ("flat", None)])
+def test_samples_and_tokens_of_other_shapes_of_input(does, sample_tokens, no_baseline):
+    answer = rehearse(sys.executable, "job.py", does, "short", gpus=[8, 64])
+    [run] = answer["runs"]
+    assert run["global_batch"] == 40 and "On 64 GPUs" in found(answer)["not-rehearsed"]["message"]
+    assert run["tokens_per_s"] == (sample_tokens and pytest.approx(sample_tokens * run["samples_per_s"]))
+
+
 def test_a_script_that_spawns_its_own_ranks_keeps_its_count():
     answer = rehearse(sys.executable, "job.py", "spawns")
     assert [(run["gpus"], run["speedup"]) for run in answer["runs"]] == [(4, None)]
@@ -128,7 +136,7 @@ def test_a_script_that_spawns_its_own_ranks_keeps_its_count():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_out_of_memory_is_an_answer_with_the_count_from_which_it_fits(device):
-    answer = rehearse(sys.executable, "job.py", device, "large", "fsdp", gpus=8)
+    answer = rehearse(*[ON_CPU] * (device == "cpu"), sys.executable, "job.py", device, "large", "fsdp", gpus=8)
     [run] = answer["runs"]
     assert (run["fits"], run["step_s"], run["samples_per_s"], answer["fewest_gpus"]) == (False, None, None, 16)
     assert "It fits on 16 GPUs" in answer["answer"] and "from 16" in found(answer)["out-of-memory"]["remedy"]

@@ -24,7 +24,7 @@ WORDS = """
     input inputs ids mask label labels target targets logits image images text data dataset pixel values length longest
     adam adamw sgd adafactor lion lamb muon rmsprop cosine linear constant relu gelu torch pt np hf utf r w a b rb wb
     resnet resnext vit vgg convnext efficientnet mobilenet unet bert roberta distilbert gpt llama mistral qwen t v
-    tiny mini small base large xl cased uncased mnist cifar imagenet coco wikitext cd export exec tee
+    tiny mini small base large xl cased uncased mnist cifar imagenet coco wikitext cd export exec tee enabled disabled
 """
 KNOWN = frozenset(WORDS.split())
 FLAG = re.compile(r"--[a-z](?:[a-z0-9_.-]|[A-Z][a-z]{2}){0,50}|-[a-zA-Z]{1,3}")

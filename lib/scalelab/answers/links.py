@@ -53,8 +53,8 @@ def read_link(given: float | PathLike, within_node: bool) -> Link:
 
 def read_fabrics(intra: Sequence[float | PathLike] | None, inter: Sequence[float | PathLike] | None) -> list[Fabric]:
     """Every pair of them, with the usual link where none is given."""
-    within = [read_link(each, within_node=True) for each in intra or []]
-    between = [read_link(each, within_node=False) for each in inter or []]
+    within: list[Link | None] = [read_link(each, within_node=True) for each in intra or []]
+    between: list[Link | None] = [read_link(each, within_node=False) for each in inter or []]
     return [Fabric(*links) for links in product(within or [USUAL.intra], between or [USUAL.inter])]
 
 

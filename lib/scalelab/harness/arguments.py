@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, TypeAdapter
 
+from scalelab.answers import harmless
 from scalelab.errors import BadInput
 from scalelab.harness import cluster
 from scalelab.harness.budget import Budget
@@ -29,6 +30,15 @@ def _split(ideas: Any) -> list[list[str]]:
     if not all(split):
         raise ValueError('each needs arguments to add to the command, as in "--batch-size 256"')
     return split
+
+
+def labels(ideas: list[list[str]]) -> list[str]:
+    """A name for each that a page may show, and that tells it from the others."""
+    names = [harmless.command(["python", *words]).shown.partition(" ")[2] for words in ideas]
+    return [
+        f"{name} (idea {number})" if names.count(name) > 1 or harmless.HIDDEN in name else name
+        for number, name in enumerate(names, 1)
+    ]
 
 
 Tries = Annotated[list[list[str]], BeforeValidator(_split)]  # each one's words

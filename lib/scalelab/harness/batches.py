@@ -40,8 +40,8 @@ def own_loaders(ranks: list[Watched], passes_per_step: int) -> list[LoaderInfo]:
         forwards_per_step = len(inputs) / len({batch.passes for batch in inputs}) * passes_per_step
         sliced = abs(batches_per_step(loaders[0], passes_per_step) - len(ranks) * forwards_per_step) < 0.5
     else:
-        trained_rows = _model_rows(ranks[0], passes_per_step) * len(ranks)
-        sliced = abs(trained_rows - _loader_rows(loaders[0], passes_per_step)) < len(ranks)
+        rows = _model_rows(ranks[0], passes_per_step)  # a single one may be a whole batch, packed
+        sliced = abs(rows * len(ranks) - _loader_rows(loaders[0], passes_per_step)) < min(rows, len(ranks))
     return [] if sliced else loaders
 
 

@@ -96,7 +96,7 @@ class Bench:
                 warmup.check_restartable(trial.training, ending)
             except ScriptFailed as failure:
                 if not may_hang:
-                    if trial.switches == AS_IT_IS:
+                    if trial.switches._replace(fabric=None) == AS_IT_IS:
                         raise
                     if self._broken:  # a second time, so it is likely the script's own doing
                         raise RunFailed(

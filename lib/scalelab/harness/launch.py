@@ -212,7 +212,7 @@ class Launch:
     def run(self, block: Block, usual_s: float | None) -> list[BlockReport]:
         """Without `usual_s`, the block is part of start-up."""
         fabric = block.switches.fabric or (self.request.rehearsed or Rehearsed()).fabric
-        reports = self._converse(block, usual_s, block.lone_rank, may_idle=fabric != FREE)
+        reports = self._converse(block, usual_s, block.lone_rank, fabric != FREE)
         self.passes += block.untimed + block.passes
         return reports
 

@@ -29,6 +29,7 @@ class Training:
     step_s: float
     ranks: list[Watched]
     global_batch: int = 0  # if it is known
+    replicas: int = 1  # the ranks with samples of their own that a rehearsed one stands for
     repetition: str = ""
     trains_apart: bool = False  # its ranks do not exchange gradients
     load_share: float = 0

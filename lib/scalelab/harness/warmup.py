@@ -58,8 +58,9 @@ def warm_up(launch: Launch) -> Training:
 
 def first_look(launch: Launch) -> Training:
     training = warm_up(launch)
-    copies = launch.ask(REPLICAS)[0] if launch.request.rehearsed else 1
-    training.global_batch = batches.global_batch(training.ranks * copies, training.passes_per_step)
+    if launch.request.rehearsed:
+        [training.replicas] = launch.ask(REPLICAS)
+    training.global_batch = batches.global_batch(training.ranks * training.replicas, training.passes_per_step)
     training.repetition = batches.repetition(training.ranks, training.passes_per_step, lambda: launch.ask(DATASET))
     training.trains_apart = batches.train_apart(training.ranks)
     return training

@@ -97,14 +97,17 @@ class Fabric:
         laps = 2 if reduces else 1
         bus_bytes = message_bytes if kind in ("broadcast", "reduce") else laps * message_bytes * (1 - 1 / group.size)
         on_node = group.size / group.nodes
-        # Groups with a part of each node's GPUs run side by side, and share its network cards. In an all-to-all,
-        # every GPU sends its own buffer through them.
-        sharers = self.gpus_per_node / (1 if kind == "all_to_all" else on_node)
+        # Groups with a part of each node's GPUs run side by side, and share its network cards.
+        between_bytes = bus_bytes * (self.gpus_per_node // on_node)
+        if kind == "all_to_all":  # every GPU sends its own buffer through them
+            between_bytes = message_bytes * (1 - 1 / group.nodes) * self.gpus_per_node
         legs = []
         if self.intra and on_node > 1:
             legs.append(_Leg(self.intra, on_node, group.size - group.nodes, bus_bytes))
         if self.inter and group.nodes > 1:
-            legs.append(_Leg(self.inter, group.nodes, group.nodes - 1, bus_bytes * sharers))
+            legs.append(_Leg(self.inter, group.nodes, group.nodes - 1, between_bytes))
+            if self.inter.curve:  # it was measured over both links
+                legs = [_Leg(self.inter, group.size, group.size - 1, between_bytes)]
         transfers_s = [leg.link.transfer_s(leg.bus_bytes, reduces and leg.ends >= SWITCHED_RANKS) for leg in legs]
         is_modelled = any(leg.link.wire for leg in legs)
         ways_s = []

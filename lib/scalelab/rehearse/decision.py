@@ -41,8 +41,8 @@ class Decision:
         self.link = max((run for run in self.choices if run.keeps >= KEEPS), key=lambda run: run.link_s, default=None)
 
     def in_words(self) -> str:
-        said = [self._count(), self._link(), self._memory()]
-        return f"Rehearsed on {hardware(self.result)}. {' '.join(filter(None, said))}"
+        answer = " ".join(filter(None, [self._count(), self._link(), self._memory()]))
+        return f"Rehearsed on {hardware(self.result)}: {answer[0].lower()}{answer[1:]}"
 
     def _count(self) -> str:
         if not self.worth:
@@ -52,14 +52,16 @@ class Decision:
         best = self.fastest[self.worth]
         more = [run for gpus, run in self.fastest.items() if gpus > self.worth]
         if self.worth == min(self.fastest):
-            said = f"As the job stands, no count above {name(best)} is worth having."
+            said = f"As the job stands, none of the counts tried is worth having over {name(best)}."
             return f"{said} {_speed(more[0])}{self._limit(more[0])}"
         assert best.step_s
         is_sure = self.efficiency[self.worth] * best.step_s.value / best.step_s.high >= GOOD_EFFICIENCY
         said = f"{name(best)} are {'' if is_sure else 'probably '}worth having"
         if more:
             return f"{said}, and {more[0].gpus:,} are not. {_speed(best)}{self._limit(more[0])}"
-        return f"{said}, the most that was tried. {_speed(best)}".strip()
+        untimed = [gpus for gpus in self.result.asked_gpus if gpus > self.worth]
+        rest = f"and {untimed[0]:,} could not be timed" if untimed else "the most that was tried"
+        return f"{said}, {rest}. {_speed(best)}".strip()
 
     def _limit(self, run: Run) -> str:
         first = self.fastest[min(self.fastest)]
@@ -81,8 +83,8 @@ class Decision:
                 f"On {name(best)}, no link that was tried keeps {KEEPS:.0%} of a free link's speed: "
                 f"over {best.links}, {best.keeps:.0%} is left."
             )
-        said = f"On {name(best)}, the slowest link that was tried and keeps {KEEPS:.0%} of a free link's speed is "
-        said += f"{self.link.links}."
+        said = f"Of the links tried on {name(best)}, {self.link.links} is the slowest that keeps {KEEPS:.0%} of a "
+        said += "free link's speed."
         slower = [run for run in self.choices if run.link_s > self.link.link_s]
         for run in sorted(slower, key=lambda run: run.link_s)[:1]:
             said += f" Over {run.links}, {run.keeps:.0%} is left."
@@ -96,7 +98,7 @@ class Decision:
             )
         first = min(fitting, key=lambda run: run.job.peak_bytes or 0)
         said = f"It fits on {name(first)}, with a peak of {size(first.job.peak_bytes or 0)}."
-        fewer = [run.gpus for run in self.runs if run.gpus < first.gpus]
+        fewer = [run.gpus for run in self.runs if run.gpus < first.gpus and run.job.arguments == first.job.arguments]
         return said + (f" On {max(fewer):,} it runs out of memory." if fewer else "")
 
 
@@ -112,4 +114,4 @@ def _speed(run: Run) -> str:
     is_faster = run.speedup.value >= 1
     value, low, high = rounded(run.speedup if is_faster else run.speedup.inverse(), "×")
     how = f"{value}× {'faster' if is_faster else 'slower'}"
-    return f"Over {run.links}, {run.gpus:,} train {how} than one ({low} to {high}). "
+    return f"Over {run.fabric.names}, {run.gpus:,} train {how} than one ({low} to {high}). "

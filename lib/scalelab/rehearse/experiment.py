@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from scalelab.answers import harmless
 from scalelab.errors import BadInput, RunFailed
 from scalelab.harness import warmup
 from scalelab.harness.bench import Bench
@@ -29,8 +28,9 @@ from scalelab.results.stats import geometric
 from scalelab.results.words import plural, size
 from scalelab.timing import telemetry
 from scalelab.timing.machine import describe_machine
+from scalelab.timing.processes import NO_MEMORY
 
-OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory|can't allocate memory|_ALLOC_FAILED")
+NO_GPU_MEMORY = re.compile("out of memory|OutOfMemory|_ALLOC_FAILED")
 MOST_GPUS = 4096
 FIRST_GUESS = 64  # of the count at which a job fits, if it did at none of those asked for
 LOOK_S = 1.5  # at its steps, and again at its collectives
@@ -46,7 +46,7 @@ ROOM = 1.5  # times the largest peak so far must be free for another launch
 
 class Plan(NamedTuple):
     counts: list[int]  # empty for the command's own
-    variants: list[list[str]]  # arguments to add
+    variants: dict[str, list[str]]  # arguments to add, by their label
     fabrics: list[Fabric]
     like: Rehearsed  # but for the count
 
@@ -71,87 +71,90 @@ class Experiment:
         self.failures: list[RunFailed] = []
         self._blank: Result | None = None
         self._live: list[_Live] = []
-        self._launches_left = len(plan.variants) * max(1, len(plan.counts)) + 1
+        self._launches_left = len(plan.variants) * len({1, *(plan.counts or [0])})
         self._series = 0
         with budget.aside():
             self.load = Load(cluster)
 
     def run(self) -> stored.Rehearsed:
         counts = self.plan.counts
-        for arguments in self.plan.variants:
+        for variant in self.plan.variants:
             for gpus in counts[::-1] or [0]:
-                self._add(arguments, gpus)
+                self._add(variant, gpus)
             if not self.jobs:
                 raise self.failures[0]
             counts = counts or [self.jobs[0].gpus]
-        if 1 not in counts:
-            self._add([], 1)
+            if 1 not in counts:
+                self._add(variant, 1)
         self._measure()
-        for arguments in self.plan.variants:
-            self._find_fewest(arguments)
+        for variant in self.plan.variants:
+            self._find_fewest(variant)
         blank = self._blank or new_result(STUDY, "custom", self.parameters, describe_machine())
         return stored.Rehearsed(**dict(blank), asked_gpus=counts, jobs=self.jobs, left_out=self.left_out)
 
-    def _find_fewest(self, arguments: list[str]) -> None:
+    def _find_fewest(self, variant: str) -> None:
         """Bisects the powers of two between a count that ran out of memory and one that fits."""
         while True:
-            own = [job for job in self.jobs if job.arguments == _label(arguments)]
+            own = [job for job in self.jobs if job.arguments == variant]
             fitting = min((job.gpus for job in own if job.fits), default=MOST_GPUS)
             too_few = max((job.gpus for job in own if job.gpus < fitting), default=MOST_GPUS)
             between = [2**power for power in range(MOST_GPUS.bit_length()) if too_few < 2**power < fitting]
             if fitting == MOST_GPUS:
                 between = [FIRST_GUESS] * (too_few < FIRST_GUESS)
             self._launches_left = len(between).bit_length()
-            if not between or not self._add(arguments, between[len(between) // 2]):
+            if not between or not self._add(variant, between[len(between) // 2]):
                 return
             self._measure()
 
-    def _add(self, arguments: list[str], gpus: int) -> bool:
+    def _add(self, variant: str, gpus: int) -> bool:
         """Whether it has run, or run out of memory."""
         if self._live and not self._has_room():
             self._measure()
         count = plural(gpus, "GPU") if gpus else "the command's GPUs"
-        name = f"{count} with {_label(arguments)}" if arguments else count
-        request = Request(arguments=tuple(arguments), rehearsed=self.plan.like._replace(gpus=gpus))
+        name = f"{count} with {variant}" if variant else count
+        request = Request(arguments=tuple(self.plan.variants[variant]), rehearsed=self.plan.like._replace(gpus=gpus))
         launch = Launch(self.cluster, self.budget, request)
         say(f"Starting the script as rank 0 of {name}")
+        has_answer = True
         try:
-            self._start(launch)
+            self._start(launch, variant)
         except Crowded:
             self._measure()
-            self._launches_left += 1
-            return self._add(arguments, gpus)
+            return self._add(variant, gpus)
         except (QuotesScript, OutOfTime) as failure:
-            if isinstance(failure, Crashed) and OUT_OF_MEMORY.search(str(failure)):
-                _check_gpu_is_free(failure)
-                self.jobs.append(self._job(launch, fits=False))
-            else:
-                error = _explained(failure)
-                if not self.jobs and not isinstance(error, Crashed):  # every count would wait as long, in vain
-                    raise error from None
-                self.failures.append(error)
-                self.left_out.append(f"On {name}: {last_line(error)}")
-                return False
-        finally:
-            self._launches_left = max(0, self._launches_left - 1)
+            has_answer = self._is_out_of_memory(failure)
+            if has_answer:
+                self.jobs.append(self._job(launch, variant, fits=False))
+            elif self.jobs or isinstance(failure, Crashed | Ended):
+                self.failures.append(_explained(failure))
+                self.left_out.append(f"On {name}: {last_line(self.failures[-1])}")
+            else:  # every count would wait as long, in vain
+                raise _explained(failure) from None
+        self._launches_left = max(0, self._launches_left - 1)
+        return has_answer
+
+    def _is_out_of_memory(self, failure: Exception) -> bool:
+        """Memory that other programs hold says nothing of whether the job fits."""
+        has_gpu = self.cluster.nodes[0].gpus > 0
+        if not (isinstance(failure, Crashed) and (NO_GPU_MEMORY if has_gpu else NO_MEMORY).search(str(failure))):
+            return False
+        first = (self.cluster.program.variables.get("CUDA_VISIBLE_DEVICES") or "").partition(",")[0]
+        held_bytes, whole_bytes = telemetry.gpu_memory(int(first) if first.isdigit() else 0)
+        if has_gpu and held_bytes > OTHERS_MEMORY_SHARE * whole_bytes:
+            raise RunFailed(f"{failure}\nOther programs hold {size(held_bytes)} of the GPU. Stop them, and try again.")
         return True
 
-    def _job(self, launch: Launch, fits: bool) -> Job:
+    def _job(self, launch: Launch, variant: str, fits: bool) -> Job:
         gpus, per_node = launch.stands_for
         if gpus == 1 and not (self.plan.counts or self.jobs):
             raise BadInput("The command runs on one GPU. Say how many to rehearse, as in `gpus` 8,64.")
         fabrics = dict.fromkeys(each.used_by(gpus, per_node) for each in self.plan.fabrics)
-        return Job(
-            arguments=_label(list(launch.request.arguments)),
-            gpus=gpus,
-            gpus_per_node=per_node,
-            fits=fits,
-            links=[OnLinks(fabric=fabric, collectives=[]) for fabric in fabrics],
-        )
+        links = [OnLinks(fabric=fabric, collectives=[]) for fabric in fabrics]
+        return Job(arguments=variant, gpus=gpus, gpus_per_node=per_node, fits=fits, links=links)
 
-    def _start(self, launch: Launch) -> None:
+    def _start(self, launch: Launch, variant: str) -> None:
         launch.start()
-        job = self._job(launch, fits=True)
+        job = self._job(launch, variant, fits=True)
         if launch.request.arguments and Note.GOT_ARGUMENTS not in launch.notes:
             raise BadInput(LOST)
         self._blank = self._blank or blank_result(STUDY, launch, self.parameters)
@@ -201,9 +204,10 @@ class Experiment:
         try:
             _rounds(bench, [[live.free, *live.trials] for live in together], seconds)
         except Crashed as failure:
-            if len(together) > 1 or not OUT_OF_MEMORY.search(str(failure)):
+            if len(together) > 1 or not self._is_out_of_memory(failure):
                 raise
-            self.jobs[self.jobs.index(together[0].job)] = self._job(together[0].free.training.launch, fits=False)
+            [live] = together
+            self.jobs[self.jobs.index(live.job)] = self._job(live.free.training.launch, live.job.arguments, fits=False)
         finally:
             for live in together:
                 live.free.training.launch.stop()
@@ -238,10 +242,6 @@ def _rounds(bench: Bench, groups: list[list[Trial]], seconds: float) -> None:
                 break
 
 
-def _label(arguments: list[str]) -> str:
-    return harmless.command(arguments).shown
-
-
 def _is_narrow(trial: Trial) -> bool:
     step_s = geometric(sample.step_s for sample in trial.samples) if len(trial.samples) > 1 else None
     return not step_s or step_s.high < NARROW * step_s.value
@@ -253,10 +253,3 @@ def _explained(failure: QuotesScript | OutOfTime) -> RunFailed:
     if isinstance(failure, OutOfTime):
         return RunFailed("The budget ran out before the script had been timed. Raise the budget.")
     return failure
-
-
-def _check_gpu_is_free(failure: Crashed) -> None:
-    """Memory that other programs hold says nothing of whether the job fits."""
-    held_bytes, whole_bytes = telemetry.gpu_memory()
-    if held_bytes > OTHERS_MEMORY_SHARE * whole_bytes:
-        raise RunFailed(f"{failure}\nOther programs hold {size(held_bytes)} of the GPU. Stop them, and rehearse again.")

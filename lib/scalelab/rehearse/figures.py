@@ -40,8 +40,8 @@ def figures(result: Rehearsed, runs: list[Run]) -> list[Panel]:
             plot.name_rows(drawn.axes, [_label(run) for run, _ in steps], f"step time ({unit})")
         panels.append(drawn)
 
-    peaks = {name(run): exact(run.job.peak_bytes / 2**30) if run.job.peak_bytes else "out of memory" for run in runs}
-    if any(run.job.fits for run in runs):
+    peaks = {name(run): exact((run.job.peak_bytes or 0) / 2**30) if run.job.fits else "out of memory" for run in runs}
+    if any(run.job.peak_bytes for run in runs):
         note = "It is what torch has allocated." if result.machine.gpus else "It is the process's resident size."
         with panel("Each GPU's peak memory", workers, note, rows=len(peaks)) as drawn:
             plot.bars(drawn.axes, list(peaks.items()), "GiB")

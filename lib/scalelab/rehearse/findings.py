@@ -23,8 +23,8 @@ LESS_TO_SEND = {
 def findings(result: Rehearsed, decision: Decision) -> Iterator[Finding]:
     runs = decision.runs
     best = on_best_links(runs)
-    for top in [run for run in best if run.gpus == best[-1].gpus]:
-        yield from _faults(top, best[0])
+    tops = sorted((run for run in best if run.gpus == best[-1].gpus), key=lambda run: not run.job.arguments)
+    yield from {fault.id: fault for top in tops for fault in _faults(top, best[0])}.values()  # each kind once
     for top in decision.choices[:1] or best[-1:]:
         yield from _cores(top)
     yield from _links(runs)

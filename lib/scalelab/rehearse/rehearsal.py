@@ -10,7 +10,7 @@ from scalelab.answers.links import NumberOrPath, Positive, read_fabrics
 from scalelab.answers.times import duration, long_duration
 from scalelab.errors import BadInput
 from scalelab.harness import messages
-from scalelab.harness.arguments import ScriptArguments, Tries, opened
+from scalelab.harness.arguments import ScriptArguments, Tries, labels, opened
 from scalelab.harness.cluster import torchrun_rank
 from scalelab.rehearse.decision import Decision, hardware, name, on_best_links
 from scalelab.rehearse.experiment import MOST_GPUS, Experiment, Plan
@@ -69,7 +69,7 @@ def rehearse_script(
         )
     plan = Plan(
         counts=given.gpus or [],
-        variants=[[], *given.tries],
+        variants={"": [], **dict(zip(labels(given.tries), given.tries, strict=True))},
         fabrics=read_fabrics(given.intra, given.inter),
         like=messages.Rehearsed(
             0, given.gpus_per_node or 0, given.cores_per_gpu or 0, idle_s=given.startup_s or messages.IDLE_S
@@ -106,9 +106,9 @@ def _as_dict(run: Run, price: float | None) -> dict[str, Any]:
         "cost_per_million_samples": run.million_samples_cost(price),
         "epoch_hours": run.epoch_hours,
         "epoch_cost": run.epoch_cost(price),
-        "collectives": [each.model_dump(exclude={"nodes", "place"}) for each in run.by_kind()],
+        "collectives": [each.model_dump(exclude={"place"}) for each in run.by_kind()],
         "lines": [
-            {"where": each.place and vars(Where(*each.place))} | each.model_dump(exclude={"nodes", "place"})
+            {"where": each.place and vars(Where(*each.place))} | each.model_dump(exclude={"place"})
             for each in run.collectives
         ],
     }
@@ -157,7 +157,7 @@ class Rehearsal(Answer):
             "rehearsed_on": hardware(result),
             "command": result.parameters["command"],
             "gpus_worth_having": self._decision.worth,
-            "slowest_good_link": link and link.links,
+            "slowest_good_link": link and link.fabric.names,
             "fewest_gpus": self._decision.fewest,
             "runs": [_as_dict(run, result.price) for run in asked],
             "other_runs": [_as_dict(run, result.price) for run in self._runs if run not in asked],

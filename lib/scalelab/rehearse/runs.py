@@ -14,7 +14,7 @@ from scalelab.results.stats import Estimate, from_logs, geometric, ratio
 
 # What one rank cannot see, beside stragglers. docs/rehearse.md says why.
 OVERLAP_SHARE = 0.03  # of a step
-LINK_DOUBT = 0.3  # of the link's time
+LINK_DOUBT = {True: 0.6, False: 0.1}  # of the link's time, by whether NCCL's model gives it
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Run:
     job: Job
     fabric: Fabric
     collectives: list[Collective]
+    links: str = ""  # without the one within a node, where all runs across nodes have the same
     step_s: Estimate | None = None  # its band holds what one rank cannot see
     free_link_step_s: float | None = None
     samples_per_s: float | None = None
@@ -34,17 +35,15 @@ class Run:
         return self.job.gpus
 
     @property
-    def links(self) -> str:
-        return self.fabric.names
-
-    @property
     def link_s(self) -> float:
         return sum(each.seconds for each in self.collectives)
 
     @property
     def keeps(self) -> float:
-        """Of a free link's speed."""
-        return self.free_link_step_s / self.step_s.value if self.step_s and self.free_link_step_s else 0
+        """Of a free link's speed. A link costs no more than the time for which it is busy, and the rest is noise."""
+        if not (self.step_s and self.free_link_step_s):
+            return 0
+        return self.free_link_step_s / min(self.step_s.value, self.free_link_step_s + self.link_s)
 
     @property
     def tokens_per_s(self) -> float | None:
@@ -117,7 +116,8 @@ def _run(job: Job, links: OnLinks, one: Job | None) -> Run:
         seen = free = geometric(sample.step_s for sample in links.samples + job.free_samples)
     unseen = 1 + straggling_share(job.steps_s, job.gpus)
     if job.gpus > 1:
-        unseen += OVERLAP_SHARE + LINK_DOUBT * run.link_s / seen.value
+        outermost = links.fabric.inter or links.fabric.intra
+        unseen += OVERLAP_SHARE + LINK_DOUBT[bool(outermost and outermost.wire)] * run.link_s / seen.value
     run.step_s = Estimate(seen.value, seen.low, seen.high * unseen)
     run.free_link_step_s = free.value
     run.samples_per_s = job.global_batch / seen.value or None
@@ -134,4 +134,8 @@ def runs_of(result: Rehearsed) -> list[Run]:
     one = next((job for job in result.jobs if job.gpus == 1 and not job.arguments and job.free_samples[1:]), None)
     variants = list(dict.fromkeys(job.arguments for job in result.jobs))
     jobs = sorted(result.jobs, key=lambda job: (bool(job.arguments), variants.index(job.arguments), job.gpus))
-    return [_run(job, links, one) for job in jobs for links in job.links]
+    runs = [_run(job, links, one) for job in jobs for links in job.links]
+    has_one_intra = len({run.fabric.intra for run in runs if run.fabric.inter}) == 1
+    for run in runs:
+        run.links = run.fabric.inter.source if run.fabric.inter and has_one_intra else run.fabric.names
+    return runs

@@ -13,7 +13,6 @@ class Collective(Record):
 
     kind: Kind
     group_size: int
-    nodes: int
     place: Place | None
     calls: float
     bytes: float

@@ -5,6 +5,7 @@ import linecache
 import math
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from statistics import fmean
 
 from scalelab.harness import steps
@@ -46,7 +47,9 @@ def survey(training: Training, job: Job, seconds: float) -> dict[Call, float]:
     job.steps_s = [steps.joint_s(ranks, [number]) for number in training.kept(ranks)]
     job.peak_bytes, job.reserved_bytes = launch.ask(MEMORY)[0]
     job.global_batch = training.global_batch
-    job.sample_tokens = fmean([batch.shape[1] * batch.is_tokens for batch in watched.inputs] or [0])
+    tokens = {batch.passes: math.prod(batch.shape) for batch in watched.inputs[::-1] if batch.is_tokens}
+    if tokens and job.global_batch:
+        job.sample_tokens = fmean(tokens.values()) * passes * training.replicas / job.global_batch
     job.epoch_steps = training.epoch_steps
     job.grad_bytes = watched.grad_bytes
     job.sharding = watched.sharding
@@ -65,7 +68,6 @@ def collectives(calls: dict[Call, float], fabric: Fabric) -> list[Collective]:
         Collective(
             kind=kind,
             group_size=group.size,
-            nodes=group.nodes,
             place=_shown(place),
             calls=sum(calls[each] for each in own),
             bytes=sum(calls[each] * each.bytes for each in own),
@@ -78,7 +80,11 @@ def collectives(calls: dict[Call, float], fabric: Fabric) -> list[Collective]:
 
 def _is_for_rank_0(place: Place) -> bool:
     """Whether the line stands under an `if` that picks rank 0, or in a function that is marked for it."""
-    for node in ast.walk(ast.parse("".join(linecache.getlines(place[0])))):
+    nodes = []
+    with suppress(SyntaxError):  # the script's Python may be newer
+        linecache.checkcache(place[0])
+        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(place[0])))))
+    for node in nodes:
         if isinstance(node, ast.If | ast.FunctionDef):
             tests = [node.test] if isinstance(node, ast.If) else node.decorator_list
             is_inside = node.body[0].lineno <= place[1] <= (node.body[-1].end_lineno or 0)

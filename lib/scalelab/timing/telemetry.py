@@ -81,12 +81,11 @@ def watch_gpus(uuids: list[str]) -> Iterator[GpuWatch]:
             pynvml.nvmlShutdown()
 
 
-def gpu_memory() -> tuple[int, int]:
-    """The bytes in use on the emptiest GPU, and its size. Without NVML or a GPU, both are 0."""
-    with watch_gpus(gpu_uuids(gpu_count())) as watch, suppress(pynvml.NVMLError):
-        return min(
-            ((each.used, each.total) for each in map(pynvml.nvmlDeviceGetMemoryInfo, watch.handles)), default=(0, 0)
-        )
+def gpu_memory(index: int) -> tuple[int, int]:
+    """The bytes in use on a GPU, and its size. Without NVML or that GPU, both are 0."""
+    with watch_gpus(gpu_uuids(gpu_count())[index:]) as watch, suppress(pynvml.NVMLError, IndexError):
+        memory = pynvml.nvmlDeviceGetMemoryInfo(watch.handles[0])
+        return memory.used, memory.total
     return 0, 0
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from scalelab.answers import harmless
 from scalelab.causes.breakdown import Breakdown
 from scalelab.cures.source.script import Script
 from scalelab.diagnose.experiment import diagnose
 from scalelab.errors import RunFailed
+from scalelab.harness.arguments import labels
 from scalelab.harness.budget import Budget
 from scalelab.harness.cluster import Cluster
 from scalelab.harness.failures import ScriptFailed, last_line
@@ -72,9 +72,7 @@ def try_arguments(
     started = [Version("as it is")]
     failures = []
     versions.adopt(started[0], launch)
-    names = [harmless.command(words).shown for words in ideas]
-    for number, (words, name) in enumerate(zip(ideas, names, strict=True), 1):
-        name += f" (idea {number})" * (names.count(name) > 1 or harmless.HIDDEN in name)
+    for words, name in zip(ideas, labels(ideas), strict=True):
         say(f"Starting the script with {name}")
         version = Version(name, arguments=words)
         try:

@@ -34,7 +34,9 @@ def as_slurm_would() -> None:
 def stand_for(asked: Rehearsed, address: Address, nodes: int, ranks_on_each: int) -> StandsFor:
     """Sets torchrun's variables. The counts that were asked for win over those of the command."""
     gpus = asked.gpus or nodes * ranks_on_each
-    per_node = asked.gpus_per_node or (ranks_on_each if nodes > 1 else max(ranks_on_each, USUAL_NODE_GPUS))
+    per_node = asked.gpus_per_node or (
+        ranks_on_each if nodes > 1 and ranks_on_each else max(ranks_on_each, USUAL_NODE_GPUS)
+    )
     if gpus:
         sizes = {"WORLD_SIZE": gpus, "LOCAL_WORLD_SIZE": min(gpus, per_node), "GROUP_WORLD_SIZE": -(-gpus // per_node)}
         ranks = {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0}
@@ -68,12 +70,17 @@ def install(asked: Rehearsed, address: Address) -> None:
         if isinstance(devices, Sequence) and not isinstance(devices, str):
             devices = len(devices)
         own = kwargs.get("num_nodes", 1), int(devices) if str(devices).isdigit() else 0
-        gpus = stand_for(asked, address, *(launched() if launched()[1] else own)).gpus
-        if isinstance(kwargs.get("strategy"), str):
-            kwargs["strategy"] = kwargs["strategy"].replace("_spawn", "")
+        gpus, per_node = stand_for(asked, address, *(launched() if launched()[1] else own))
+        strategy = kwargs.get("strategy")
+        if isinstance(strategy, str):
+            kwargs["strategy"] = strategy.replace("_spawn", "")
+        layout = {"_data_parallel_size": -(-gpus // per_node), "_tensor_parallel_size": min(gpus, per_node)}
+        for name, size in layout.items():  # ModelParallelStrategy's
+            if gpus and getattr(strategy, name, None) == "auto":
+                setattr(strategy, name, size)
         original(trainer, **kwargs | {"devices": 1, "num_nodes": gpus or 1})
 
-    if asked.cores:
+    if asked.cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: asked.cores])
     stand_for(asked, address, *launched())
     wrap_on_import("torch.distributed.launcher.api", "launch_agent", launch_agent)
