@@ -34,8 +34,13 @@ def train(rank, ranks):
         dist.broadcast_object_list([None], src=1)  # listens
     while "file" in does and not Path("done-1").exists():
         time.sleep(0.5)  # polls
-    texts = torch.randint(100, (6400, 12), generator=torch.Generator().manual_seed(0))
-    loader = DataLoader(texts, 5, sampler=None if "unsplit" in does else DistributedSampler(texts, ranks, rank))
+    texts = torch.randint(100, (56 if "few" in does else 6400, 12), generator=torch.Generator().manual_seed(0))
+    loader = DataLoader(
+        texts,
+        5,
+        num_workers=int("few" in does),
+        sampler=None if "unsplit" in does else DistributedSampler(texts, ranks, rank),
+    )
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     scaler = torch.amp.GradScaler(device.type)
     while True:

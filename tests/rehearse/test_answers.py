@@ -66,7 +66,7 @@ def test_the_answer_is_a_decision_on_the_count_the_link_and_the_memory():
     answer = rehearsal(job(1), job(8), job(64, links=links), price=3.6).as_dict()
     assert answer["answer"] == (
         "Rehearsed on one H100: 64 GPUs are worth having, the most that was tried. Over fast, 64 train 63.4× faster "
-        "than one (61.2 to 63.4). Of the links tried on 64 GPUs, fair is the slowest that keeps 90% of a free link's "
+        "than one (61.4 to 63.4). Of the links tried on 64 GPUs, fair is the slowest that keeps 90% of a free link's "
         "speed. Over slow, 50% is left. It fits on 1 GPU, with a peak of 16 GiB."
     )
     slow = answer["runs"][-1]
@@ -83,13 +83,16 @@ def test_the_answer_is_a_decision_on_the_count_the_link_and_the_memory():
     [
         ([job(8), job(64, links={"slow": 0.4})], "8 GPUs are worth having, and 64 are not"),
         ([job(8), job(64, links={"slow": 0.4})], "only 25% of the work that it does on 1, mostly because they wait"),
-        ([job(8, links={"slow": 1.6})], "worth having over 1 GPU. Over slow, 8 train 2.0× slower"),
+        ([job(8, links={"slow": 1.6})], "8 GPUs are not worth having over 1. Over slow, 8 train 2.00× slower"),
         ([job(8, links={"slow": 1.6})], "no link that was tried keeps 90% of a free link's speed: over slow, 6% is"),
         ([job(8, 0.05, global_batch=10)], "because its batch is smaller"),
         ([job(8, links={"fair": 0.122})], "8 GPUs are probably worth having"),
         ([job(8, links={"slow": 0.3}), job(8, arguments="--fsdp")], "8 GPUs with --fsdp are worth having"),
         ([job(8), too_large(64)], "8 GPUs are worth having, and 64 could not be timed"),
-        ([job(1, 0.05, arguments="--fast"), job(8, 0.09, arguments="--fast")], "worth having over 1 GPU with --fast"),
+        (
+            [job(1, 0.05, arguments="--fast"), job(8, 0.09, arguments="--fast")],
+            "8 GPUs with --fast are not worth having",
+        ),
         ([job(8, sent_bytes=4)], "no gradients pass between the ranks"),
         ([job(8, epoch_steps=3600)], "each rank reads the whole data set"),
         ([job(8, was_busy=True)], "distrust its times"),
@@ -135,6 +138,18 @@ def test_variants_get_labels_that_differ_and_hide_their_values():
         "… (idea 2)",
         "--fsdp",
     ]
+
+
+@pytest.mark.parametrize(("factor", "said"), [(1.2, "are probably not worth"), (3, "the timings vary too much")])
+def test_timings_that_vary_weaken_the_decision(factor, said):
+    noisy = job(8, links={"fair": 0.12})
+    noisy.links[0].samples[0].elapsed_s *= factor
+    assert said in rehearsal(job(1), noisy).as_dict()["answer"]
+
+
+def test_loader_workers_that_take_the_ranks_core_count_as_data_loading():
+    answer = rehearsal(job(1), job(8, cpu_s=0.1, unloaded_samples=samples(0.025))).as_dict()
+    assert answer["runs"][0]["cores_needed"] == 4 and "input-bound" in ids(answer)
 
 
 def test_a_link_too_slow_to_time_gets_no_number():

@@ -128,6 +128,21 @@ def test_samples_and_tokens_of_other_shapes_of_input(does, sample_tokens, no_bas
     assert run["tokens_per_s"] == (sample_tokens and pytest.approx(sample_tokens * run["samples_per_s"]))
 
 
+def test_a_short_epochs_last_batch_counts_as_what_it_holds(no_baseline):
+    rehearsal = scalelab.rehearse_script("job.py", ["few"], gpus=8)
+    [run] = rehearsal.as_dict()["runs"]
+    assert run["samples_per_s"] * run["epoch_hours"] * 3600 == pytest.approx(56)
+    assert rehearsal.result.jobs[0].unloaded_samples
+
+
+def test_accelerate_launch_gives_the_count(no_baseline):
+    script = (SCRIPTS / "frameworks.py").read_text().replace("cpu=True, ", "")
+    Path("train.py").write_text(script.replace("from helpers import summarise", "summarise = id"))
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", 4]
+    [run] = rehearse(ON_CPU, *launcher, "train.py", "accelerate", "out")["runs"]
+    assert (run["global_batch"], sent(run)["all_reduce 4"]) == (32, [1, 36])
+
+
 def test_a_script_that_spawns_its_own_ranks_keeps_its_count():
     answer = rehearse(sys.executable, "job.py", "spawns")
     assert [(run["gpus"], run["speedup"]) for run in answer["runs"]] == [(4, None)]

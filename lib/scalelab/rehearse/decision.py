@@ -1,11 +1,14 @@
 """A rehearsal's answer: how many GPUs are worth having, which link they need, and where the job fits."""
 
+import math
+
 from scalelab.rehearse.runs import Run, loading_share
 from scalelab.rehearse.stored import Rehearsed
 from scalelab.results.points import GOOD_EFFICIENCY
 from scalelab.results.words import plural, rounded, size
 
 KEEPS = 0.9  # of a free link's speed
+WIDEST = 2  # times its lower end, beyond which a step decides nothing
 
 
 def hardware(result: Rehearsed) -> str:
@@ -34,6 +37,8 @@ class Decision:
             gpus: _pace(run) / _pace(fewest) for gpus, run in self.fastest.items() if fewest and len(self.fastest) > 1
         }
         self.worth = max((gpus for gpus, share in self.efficiency.items() if share >= GOOD_EFFICIENCY), default=None)
+        if any(run.step_s and run.step_s.value > WIDEST * run.step_s.low for run in self.fastest.values()):
+            self.worth = None
         self.fewest = min((run.gpus for run in runs if run.job.fits), default=None)
         largest = on_best_links(runs)[-1:]
         top = self.fastest.get(largest[0].gpus, largest[0]) if largest else None
@@ -46,27 +51,32 @@ class Decision:
 
     def _count(self) -> str:
         if not self.worth:
-            return "We cannot tell how many GPUs are worth having, for lack of a second count's speed." * bool(
-                self.fewest
-            )
+            why = "the timings vary too much" if self.efficiency else "no two counts were timed"
+            return f"We cannot tell how many GPUs are worth having, because {why}." * bool(self.fewest)
         best = self.fastest[self.worth]
         more = [run for gpus, run in self.fastest.items() if gpus > self.worth]
+        not_ = "not" if more and self._is_sure(more[0]) else "probably not"
         if self.worth == min(self.fastest):
-            said = f"As the job stands, none of the counts tried is worth having over {name(best)}."
+            said = f"As the job stands, {name(more[0])} are {not_} worth having over {best.gpus:,}."
             return f"{said} {_speed(more[0])}{self._limit(more[0])}"
-        assert best.step_s
-        is_sure = self.efficiency[self.worth] * best.step_s.value / best.step_s.high >= GOOD_EFFICIENCY
-        said = f"{name(best)} are {'' if is_sure else 'probably '}worth having"
+        said = f"{name(best)} are {'' if self._is_sure(best) else 'probably '}worth having"
         if more:
-            return f"{said}, and {more[0].gpus:,} are not. {_speed(best)}{self._limit(more[0])}"
+            return f"{said}, and {more[0].gpus:,} are {not_}. {_speed(best)}{self._limit(more[0])}"
         untimed = [gpus for gpus in self.result.asked_gpus if gpus > self.worth]
         rest = f"and {untimed[0]:,} could not be timed" if untimed else "the most that was tried"
         return f"{said}, {rest}. {_speed(best)}".strip()
 
+    def _is_sure(self, run: Run) -> bool:
+        """Whether its whole band lies on one side of what is worth having."""
+        assert run.step_s
+        band = run.speedup or run.step_s.inverse()
+        return bool(band.scaled(self.efficiency[run.gpus] / band.value).side_of(GOOD_EFFICIENCY))
+
     def _limit(self, run: Run) -> str:
         first = self.fastest[min(self.fastest)]
         share = self.efficiency[run.gpus]
-        said = f"On {name(run)}, each does only {share:.0%} of the work that it does on {first.gpus:,}"
+        percent = math.floor(100 * share + 1e-6)  # never rounded up to what is worth having
+        said = f"On {name(run)}, each does only {percent}% of the work that it does on {first.gpus:,}"
         if run.keeps < share**0.5:  # the link is the larger of two factors
             return f"{said}, mostly because they wait for the link."
         if run.job.global_batch / run.gpus < 0.9 * first.job.global_batch / first.gpus:

@@ -35,7 +35,7 @@ MOST_GPUS = 4096
 FIRST_GUESS = 64  # of the count at which a job fits, if it did at none of those asked for
 LOOK_S = 1.5  # at its steps, and again at its collectives
 BLOCK_S = 0.4
-OVERRUN = 3  # times the budget may go to the two rounds without which a count has no answer
+OVERRUN = 3  # times the budget may go to the rounds without which a count has no answer
 FEWEST_ROUNDS = 3
 ENOUGH_ROUNDS = 5
 NARROW = 1.02
@@ -56,6 +56,7 @@ class _Live:
     job: Job
     free: Trial
     trials: list[Trial]  # one for each of the job's links
+    unloaded: list[Trial]  # one if loader workers may take the rank's cores, which no wait for a batch would show
 
 
 class Experiment:
@@ -174,7 +175,10 @@ class Experiment:
             link_s = sum(collective.seconds for collective in each.collectives)
             trials.append(Trial(training, "link", Switches(fabric=each.fabric), "rehearsed", link_s=link_s))
         self.jobs.append(job)
-        self._live.append(_Live(job, Trial(training, "free", label="with a free link"), trials * (job.gpus > 1)))
+        free = Trial(training, "free", label="with a free link")
+        unloaded = [Trial(training, "replayed", Switches(replay=True), "without data loading")]
+        has_workers = job.gpus > 1 and training.loader_workers > 0
+        self._live.append(_Live(job, free, trials * (job.gpus > 1), unloaded * has_workers))
 
     def _left_s(self) -> float:
         return max(0, self._wanted_s - self.budget.spent())
@@ -202,7 +206,7 @@ class Experiment:
         self._series += 1
         bench = Bench(self.load, self.budget)
         try:
-            _rounds(bench, [[live.free, *live.trials] for live in together], seconds)
+            _rounds(bench, [[live.free, *live.trials, *live.unloaded] for live in together], seconds)
         except Crashed as failure:
             if len(together) > 1 or not self._is_out_of_memory(failure):
                 raise
@@ -216,6 +220,7 @@ class Experiment:
             job.series = self._series
             job.was_busy = bench.was_busy
             job.free_samples = live.free.point().samples
+            job.unloaded_samples = [sample for trial in live.unloaded for sample in trial.point().samples]
             for each, trial in zip(job.links, live.trials or [live.free], strict=True):
                 each.samples = trial.point().samples
 
@@ -237,8 +242,8 @@ def _rounds(bench: Bench, groups: list[list[Trial]], seconds: float) -> None:
     with suppress(OutOfTime):
         for done in bench.rounds(groups, lambda _: budget.spent() + FEWEST_ROUNDS * round_s < ends_s):
             is_narrow = done >= ENOUGH_ROUNDS and all(map(_is_narrow, trials))
-            has_waited = done >= FEWEST_ROUNDS and budget.spent() - sum(bench.repeats_s) > patience_s
-            if is_narrow or has_waited or (done >= 2 and budget.spent() + round_s > ends_s):
+            is_late = budget.spent() - sum(bench.repeats_s) > patience_s or budget.spent() + round_s > ends_s
+            if is_narrow or (is_late and done >= FEWEST_ROUNDS):
                 break
 
 
@@ -249,7 +254,8 @@ def _is_narrow(trial: Trial) -> bool:
 
 def _explained(failure: QuotesScript | OutOfTime) -> RunFailed:
     if isinstance(failure, Ended):
-        return RunFailed(f"{failure}\nA rehearsal needs about 30 steps or more: give it more epochs.")
+        advice = "A rehearsal needs about 30 steps, and more ranks make an epoch shorter: give it more epochs."
+        return RunFailed(f"{advice} {failure}")
     if isinstance(failure, OutOfTime):
         return RunFailed("The budget ran out before the script had been timed. Raise the budget.")
     return failure

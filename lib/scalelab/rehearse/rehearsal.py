@@ -193,6 +193,7 @@ class Rehearsal(Answer):
         for run in [run for run in on_best_links(self._runs) if run.collectives][-1:]:
             lines.append(f"\nA step's collectives on {name(run)}, over {run.links}:")
             lines += aligned(self._collectives(run)[: 1 + MOST_COLLECTIVES], str.ljust)
+            lines += ["The page has the rest."] * (len(run.collectives) > MOST_COLLECTIVES)
         lines.append("")
         for finding in self.findings:
             lead = "Note" if finding.severity == "info" else finding.severity.capitalize()

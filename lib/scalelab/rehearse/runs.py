@@ -10,6 +10,7 @@ import numpy as np
 from scalelab.links.link import Fabric
 from scalelab.rehearse.stored import Collective, Job, OnLinks, Rehearsed
 from scalelab.results.format import Sample
+from scalelab.results.points import INPUT_BOUND_PCT
 from scalelab.results.stats import Estimate, from_logs, geometric, ratio
 
 # What one rank cannot see, beside stragglers. docs/rehearse.md says why.
@@ -76,15 +77,23 @@ def _by_round(samples: list[Sample]) -> dict[int, float]:
 
 
 def loading_share(job: Job) -> float:
-    loading_s = sum(each.phases_s["load"] + each.phases_s.get("epoch-start", 0) for each in job.free_samples)
-    return loading_s and loading_s / sum(each.step_s for each in job.free_samples)
+    """Of a step, by its waits for a batch or by what replayed batches save."""
+    if not job.free_samples:
+        return 0
+    step_s = fmean(each.step_s for each in job.free_samples)
+    waits_s = fmean(each.phases_s["load"] + each.phases_s.get("epoch-start", 0) for each in job.free_samples)
+    unloaded_s = fmean([each.step_s for each in job.unloaded_samples] or [step_s])
+    return max(waits_s, step_s - unloaded_s) / step_s
 
 
 def cores_needed(job: Job) -> int | None:
-    """For a GPU's work on the CPU to take no longer than its step without data loading."""
+    """Those that it uses; or if it waits for data, those with which its work would fit in a step that does not."""
     if not job.steps_s:
         return None
-    return max(1, math.ceil(job.cpu_s / fmean(job.steps_s) / max(0.01, 1 - loading_share(job)) - 0.1))
+    used = job.cpu_s / fmean(job.steps_s)
+    share = loading_share(job)
+    needed = used / max(0.01, 1 - share) if 100 * share > INPUT_BOUND_PCT else min(used, job.cores)
+    return max(1, math.ceil(needed - 0.1))
 
 
 def straggling_share(steps_s: list[float], ranks: int) -> float:

@@ -41,6 +41,7 @@ class Job(Record):
     fits: bool
     links: list[OnLinks]
     free_samples: list[Sample] = []
+    unloaded_samples: list[Sample] = []  # the same with batches replayed, where it has loader workers
     series: int = 0  # jobs of one series took turns in the same rounds
     was_busy: bool = False
     steps_s: list[PositiveFloat] = []  # some in a row, with a free link

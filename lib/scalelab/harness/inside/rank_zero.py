@@ -55,11 +55,16 @@ def launched() -> tuple[int, int]:
     return int(nodes), int(ranks_on_each)
 
 
-def install(asked: Rehearsed, address: Address) -> None:
+def install(asked: Rehearsed, address: Address, has_gpu: bool) -> None:
     def launch_agent(original: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
         os.environ[LAUNCHED] = f"{config.max_nodes} {config.nproc_per_node}"
         vars(config).update(min_nodes=1, nproc_per_node=1)
         return original(config, *args, **kwargs)
+
+    def accelerate_launch(original: Any, args: Any) -> Any:
+        """Where it sees one GPU or none, it starts one process whatever it was told."""
+        os.environ[LAUNCHED] = f"{args.num_machines} {args.num_processes // args.num_machines}"
+        return original(args)
 
     def start_processes(original: Any, function: Any, args: Any = (), nprocs: int = 1, *more: Any, **named: Any) -> Any:
         return original(function, args, 1, *more, **named)
@@ -82,7 +87,11 @@ def install(asked: Rehearsed, address: Address) -> None:
 
     if asked.cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: asked.cores])
+    if not has_gpu:  # or Accelerate would not go distributed
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+    os.environ.pop("LOCAL_SIZE", None)  # with it, DeepSpeed waits for its peers in shared memory
     stand_for(asked, address, *launched())
+    wrap_on_import("accelerate.utils.launch", "prepare_simple_launcher_cmd_env", accelerate_launch)
     wrap_on_import("torch.distributed.launcher.api", "launch_agent", launch_agent)
     wrap_on_import("torch.multiprocessing.spawn", "start_processes", start_processes)
     for module, name in LIGHTNINGS:

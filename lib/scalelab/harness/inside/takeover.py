@@ -97,7 +97,7 @@ def install(assignment: Assignment, folder: str) -> None:
             os.environ.update(only_first_gpus(request.limit, assignment.gpus))
     after_import("torch.distributed.launcher.api", lambda api: wrap(api, "launch_agent", _launch_agent))
     if request.rehearsed:
-        rank_zero.install(request.rehearsed, assignment.address)
+        rank_zero.install(request.rehearsed, assignment.address, assignment.gpus > 0)
 
     def put(original: Any, name: Any, value: Any) -> None:
         original(name, value)
