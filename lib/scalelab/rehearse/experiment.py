@@ -254,8 +254,7 @@ def _is_narrow(trial: Trial) -> bool:
 
 def _explained(failure: QuotesScript | OutOfTime) -> RunFailed:
     if isinstance(failure, Ended):
-        advice = "A rehearsal needs about 30 steps, and more ranks make an epoch shorter: give it more epochs."
-        return RunFailed(f"{advice} {failure}")
+        failure.args = (f"A rehearsal needs about 30 steps, and more ranks make an epoch shorter. {failure}",)
     if isinstance(failure, OutOfTime):
         return RunFailed("The budget ran out before the script had been timed. Raise the budget.")
     return failure
