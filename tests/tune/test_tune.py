@@ -178,7 +178,7 @@ def test_arguments_that_never_reach_the_script_are_no_comparison(project):
     ("given", "said"),
     [
         ({"tries": [" "]}, "needs arguments"),
-        ({"tries": ['--name "a']}, "No closing quotation"),
+        ({"tries": ['--name "a']}, "no closing quotation"),
         ({"budget_s": 0}, "budget_s"),
         ({"out": "train.py/out"}, "Cannot write to"),
     ],

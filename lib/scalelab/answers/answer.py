@@ -83,6 +83,12 @@ class Answer:
     def _show_answer(self) -> None:
         display.show_html(display.box(self._heading()[2]), str(self))
 
+    def _show_command(self) -> None:
+        """For a tool that runs one."""
+        command = self.result.parameters.get("command")
+        if command:
+            display.show_html(display.code(f"$ {command}"), command)
+
     def _ipython_display_(self) -> None:
         self.show()
 

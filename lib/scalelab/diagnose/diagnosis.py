@@ -180,11 +180,6 @@ class Diagnosis(Answer):
             lines.append(f"{NEXT}\n  {self._typed_next}")
         return "\n".join(lines).rstrip()
 
-    def _show_command(self) -> None:
-        command = self.result.parameters.get("command")
-        if command:
-            display.show_html(display.code(f"$ {command}"), command)
-
     def _show_findings(self) -> None:
         display.show_findings(self.findings)
         self._show_figure("remedies")

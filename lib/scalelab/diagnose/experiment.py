@@ -47,7 +47,7 @@ def diagnose(
     with budget.aside():
         load = Load(cluster)
         launches = start_launches(cluster, budget, counts, rehearsed)
-        if smaller_counts and _shares_nccl_gpu(launches.top):
+        if smaller_counts and cluster.size == 1 and _shares_nccl_gpu(launches.top):
             launches = _rehearsed_instead(launches, counts)
         launches.smaller *= smaller_counts
         together = launches.top.has_room_for(1 + len(launches.smaller))
@@ -92,7 +92,7 @@ def _rehearsed_instead(shared: Launches, counts: list[int]) -> Launches:
         seen = warmup.first_look(top)
         top.stop()
         has_fault = seen.repetition in ("samples", "epochs") or seen.trains_apart or streams.may_be_unsplit(seen)
-        if not has_fault and top.cluster.size == 1:
+        if not has_fault:
             return start_launches(top.cluster, top.budget, counts, Rehearsed(top.workers, fabric=USUAL))
     top.start()
     return shared

@@ -26,7 +26,10 @@ ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str | o
 
 def _split(ideas: Any) -> list[list[str]]:
     texts = TypeAdapter(Annotated[list[str], ONE_OR_MORE]).validate_python(ideas or [])
-    split = list(map(shlex.split, dict.fromkeys(texts)))
+    try:
+        split = list(map(shlex.split, dict.fromkeys(texts)))
+    except ValueError as error:
+        raise ValueError(str(error).lower()) from None
     if not all(split):
         raise ValueError('each needs arguments to add to the command, as in "--batch-size 256"')
     return split

@@ -120,12 +120,11 @@ class Node:
     def work_s(self, launch: int, with_files: bool) -> float:
         """A counter of a launch's CPU time, and if asked of the time that a slow disk would take over its files."""
         total_s = 0.0
-        for command in self._of(launch):
-            for root in map(psutil.Process, (each.pid for each in command.processes if each.poll() is None)):
-                for process in [root, *root.children(recursive=True)]:
-                    with suppress(psutil.Error, AttributeError):  # it has ended; or macOS, which counts no bytes
-                        total_s += sum(process.cpu_times()[:4])
-                        total_s += with_files * sum(process.io_counters()[2:]) / SLOW_DISK_BYTES_S
+        pids = [each.pid for command in self._of(launch) for each in command.processes if each.poll() is None]
+        for process in telemetry.with_descendants(pids):
+            with suppress(psutil.Error, AttributeError):  # it has ended; or macOS, which counts no bytes
+                total_s += sum(process.cpu_times()[:4])
+                total_s += with_files * sum(process.io_counters()[2:]) / SLOW_DISK_BYTES_S
         return total_s
 
     def busiest(self) -> list[tuple[float, str, int]]:

@@ -200,10 +200,6 @@ class Rehearsal(Answer):
             lines.append(paragraph(f"{lead} ({finding.id}){finding.at}: {finding.message} {finding.remedy}", "  "))
         return "\n".join(lines).rstrip()
 
-    def _show_command(self) -> None:
-        command = self.result.parameters["command"]
-        display.show_html(display.code(f"$ {command}"), command)
-
     def _show_figures(self) -> None:
         from scalelab.rehearse.figures import figures
 

@@ -142,7 +142,7 @@ def runs_of(result: Rehearsed) -> list[Run]:
     """By variant, and then by count."""
     one = next((job for job in result.jobs if job.gpus == 1 and not job.arguments and job.free_samples[1:]), None)
     variants = list(dict.fromkeys(job.arguments for job in result.jobs))
-    jobs = sorted(result.jobs, key=lambda job: (bool(job.arguments), variants.index(job.arguments), job.gpus))
+    jobs = sorted(result.jobs, key=lambda job: (variants.index(job.arguments), job.gpus))
     runs = [_run(job, links, one) for job in jobs for links in job.links]
     has_one_intra = len({run.fabric.intra for run in runs if run.fabric.inter}) == 1
     for run in runs:

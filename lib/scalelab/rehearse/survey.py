@@ -5,10 +5,10 @@ import linecache
 import math
 import re
 from collections import Counter, defaultdict
-from contextlib import suppress
 from statistics import fmean
 
 from scalelab.harness import steps
+from scalelab.harness.inside import source
 from scalelab.harness.messages import MEMORY, REST, Block, Call, Switches
 from scalelab.harness.program import shown_path
 from scalelab.harness.tracing import ask_places
@@ -84,11 +84,7 @@ def collectives(calls: dict[Call, float], fabric: Fabric) -> list[Collective]:
 
 def _is_for_rank_0(place: Place) -> bool:
     """Whether the line stands under an `if` that picks rank 0, or in a function that is marked for it."""
-    nodes = []
-    with suppress(SyntaxError):  # the script's Python may be newer
-        linecache.checkcache(place[0])
-        nodes = list(ast.walk(ast.parse("".join(linecache.getlines(place[0])))))
-    for node in nodes:
+    for node in ast.walk(source.tree(place[0])):
         if isinstance(node, ast.If | ast.FunctionDef):
             tests = [node.test] if isinstance(node, ast.If) else node.decorator_list
             is_inside = node.body[0].lineno <= place[1] <= (node.body[-1].end_lineno or 0)
@@ -99,6 +95,8 @@ def _is_for_rank_0(place: Place) -> bool:
 
 def chores(training: Training) -> list[Chore]:
     """From its traced lines. The costliest comes first."""
+    linecache.checkcache()
+    source.tree.cache_clear()  # a notebook may rehearse an edited script
     step_s = sum(line.seconds for line in training.lines)
     shares: dict[Place, float] = defaultdict(float)
     for line in training.lines:

@@ -96,15 +96,20 @@ def busy_cpu_s() -> dict[int, float]:
     return {at: sum(getattr(cores[at], use, 0.0) for use in uses) for at in allowed_cpus() if at < len(cores)}
 
 
+def with_descendants(pids: list[int]) -> Iterator[psutil.Process]:
+    """Of those that still run."""
+    for pid in pids:
+        with suppress(psutil.Error):
+            root = psutil.Process(pid)
+            yield from [root, *root.children(recursive=True)]
+
+
 def own_cpu_s(worker_pids: list[int]) -> float:
     """A counter of the time that this process, its workers and their children have had."""
     own_s = float(sum(psutil.Process().cpu_times()[:4]))  # with the children that have ended
-    for pid in worker_pids:
+    for process in with_descendants(worker_pids):
         with suppress(psutil.Error):
-            worker = psutil.Process(pid)
-            for process in [worker, *worker.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    own_s += sum(process.cpu_times()[:4])
+            own_s += sum(process.cpu_times()[:4])
     return own_s
 
 

@@ -76,7 +76,7 @@ def own_places() -> list[Place]:
 
 
 @cache
-def _tree(file: str) -> ast.AST:
+def tree(file: str) -> ast.AST:
     with suppress(SyntaxError, ValueError, RecursionError):
         return ast.parse("".join(linecache.getlines(file)))
     return ast.Module([], [])
@@ -88,7 +88,7 @@ def _lines(node: ast.AST) -> range:
 
 def calls(file: str, line: int | None = None) -> list[ast.Call]:
     """Those that a line is part of, the outermost first, or all of a file's."""
-    return [node for node in ast.walk(_tree(file)) if isinstance(node, ast.Call) and line in (None, *_lines(node))]
+    return [node for node in ast.walk(tree(file)) if isinstance(node, ast.Call) and line in (None, *_lines(node))]
 
 
 def callee(call: ast.Call) -> str:
@@ -105,8 +105,8 @@ def argument_names(place: Place) -> set[str]:
 
 def _bindings(place: Place) -> Iterator[tuple[ast.expr, ast.expr]]:
     """The target and the value of each assignment and `for` in the function that a line is in."""
-    functions = [n for n in ast.walk(_tree(place[0])) if isinstance(n, ast.FunctionDef) and place[1] in _lines(n)]
-    waiting = list(ast.iter_child_nodes(functions[-1] if functions else _tree(place[0])))
+    functions = [n for n in ast.walk(tree(place[0])) if isinstance(n, ast.FunctionDef) and place[1] in _lines(n)]
+    waiting = list(ast.iter_child_nodes(functions[-1] if functions else tree(place[0])))
     for node in waiting:
         if isinstance(node, ast.Assign):
             yield from ((target, node.value) for target in node.targets)
