@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from contextlib import chdir
 from pathlib import Path
+from unittest import mock
 
 import click
 import numpy as np
@@ -25,6 +26,7 @@ from scalelab.harness.launch import Launch
 from scalelab.links import nccl_tests
 from scalelab.links.link import Fabric, over_tcp
 from scalelab.links.presets import PRESETS
+from scalelab.rehearse.experiment import Experiment
 from scalelab.timing.network import SUBNET, linked_namespaces
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -59,6 +61,14 @@ def rehearsed(command: list[str], out: Path | None, name: str, **options) -> dic
     if out:
         rehearsal.save(out / f"{name}.json")
     return rehearsal.as_dict()
+
+
+def only_run(command: list[str], out: Path | None, name: str, gpus: int, **options) -> dict:
+    """A published row needs neither the baseline of one GPU nor the fewest GPUs that fit, and each costs minutes."""
+    add = Experiment._add
+    with mock.patch.object(Experiment, "_add", lambda self, variant, count: count == gpus and add(self, variant, gpus)):
+        [run] = rehearsed(command, out, name, gpus=gpus, **options)["runs"]
+    return run
 
 
 def on_cpu(command: list[str]) -> list[str]:
@@ -132,7 +142,7 @@ def kempner(projects: Path, out: Path | None) -> Rows:
             own = [f"--train.batch_size={batch}", f"--train.grad_accum_steps={accumulation}"]
             command = [*TORCHRUN, str(gpus), *KEMPNER_ARGUMENTS.split(), *own, f"--data.dataset_path={data}"]
             variables = [f"PYTHONPATH=.:{os.environ.get('PYTHONPATH', '')}"]
-            [run] = rehearsed([*variables, *command], out, f"kempner-{gpus}", gpus=gpus, gpus_per_node=4)["runs"]
+            run = only_run([*variables, *command], out, f"kempner-{gpus}", gpus, gpus_per_node=4)
             error, free_error = (run[key] / step_s - 1 for key in ("step_s", "free_link_step_s"))
             peak_error = run["peak_memory_bytes"] / 2**30 / peak_gib - 1
             said = (
@@ -143,7 +153,7 @@ def kempner(projects: Path, out: Path | None) -> Rows:
 
 def titan(projects: Path, out: Path | None) -> Rows:
     with chdir(projects / "torchtitan"):
-        [run] = rehearsed([*TORCHRUN, "8", *TITAN_ARGUMENTS.split()], out, "torchtitan")["runs"]
+        run = only_run([*TORCHRUN, "8", *TITAN_ARGUMENTS.split()], out, "torchtitan", 8)
     error = run["peak_reserved_bytes"] / 2**30 / TITAN_RESERVED_GIB - 1
     speed = f"{run['tokens_per_s'] / 8:,.0f} tokens/s for each GPU, published {TITAN_TOKENS_PER_S:,}"
     yield abs(error) <= 0.05, f"torchtitan on 8: peak {error:+.1%}; {speed}"

@@ -128,6 +128,17 @@ def test_samples_and_tokens_of_other_shapes_of_input(does, sample_tokens, no_bas
     assert run["tokens_per_s"] == (sample_tokens and pytest.approx(sample_tokens * run["samples_per_s"]))
 
 
+@pytest.mark.parametrize("tool", [scalelab.rehearse_script, scalelab.diagnose_script])
+def test_looking_at_a_script_keeps_none_of_its_tensors(tool, no_baseline):
+    answer = tool(TORCHRUN[0], [*TORCHRUN[1:], "--nproc-per-node", 2, JOB.with_name("frugal.py")], budget_s=30)
+    assert "a tensor was kept" not in answer.result.model_dump_json()
+
+
+def test_a_diagnosis_counts_a_short_epochs_last_batch_as_what_it_holds():
+    answer = scalelab.diagnose_script("job.py", ["few"], workers=2, budget_s=20).as_dict()
+    assert [count["global_batch"] for count in answer["scaling"]] == [5, round(56 / 6)]
+
+
 def test_a_short_epochs_last_batch_counts_as_what_it_holds(no_baseline):
     rehearsal = scalelab.rehearse_script("job.py", ["few"], gpus=8)
     [run] = rehearsal.as_dict()["runs"]

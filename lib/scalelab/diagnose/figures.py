@@ -30,10 +30,11 @@ def waterfall(breakdown: Breakdown, workers: str) -> list[Panel]:
     if breakdown.unexplained_s and abs(breakdown.unexplained_s) > 0.005 * breakdown.step_s:
         names.append("unexplained")
         seconds["unexplained"] = exact(breakdown.unexplained_s)
-    title = f"From an ideal step of {duration(breakdown.ideal_s)} to the measured {duration(breakdown.step_s)}"
+    how = "rehearsed" if breakdown.top.worker_kind == "rehearsed" else "measured"
+    title = f"From an ideal step of {duration(breakdown.ideal_s)} to the {how} {duration(breakdown.step_s)}"
     with panel(title, workers, f"Each bar starts where the one above ends. {INTERVALS}", rows=len(names) + 2) as drawn:
         axes = drawn.axes
-        plot.name_rows(axes, ["ideal", *names, "measured"], f"step time ({unit})")
+        plot.name_rows(axes, ["ideal", *names, how], f"step time ({unit})")
         at = breakdown.ideal_s * scale
         axes.barh([0, len(names) + 1], [at, breakdown.step_s * scale], 0.62, color=COLOURS[5], linewidth=0)
         labels = [duration(breakdown.ideal_s)]

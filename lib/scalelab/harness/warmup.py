@@ -61,6 +61,10 @@ def first_look(launch: Launch) -> Training:
     if launch.request.rehearsed:
         [training.replicas] = launch.ask(REPLICAS)
     training.global_batch = batches.global_batch(training.ranks * training.replicas, training.passes_per_step)
+    loader = training.loader
+    if loader and loader.drawn and loader.length and loader.batch_size and not training.long_epochs:
+        # Blocks then hold whole epochs, with their short last batch.
+        training.global_batch = round(training.global_batch * min(1, loader.drawn / loader.length / loader.batch_size))
     training.repetition = batches.repetition(training.ranks, training.passes_per_step, lambda: launch.ask(DATASET))
     training.trains_apart = batches.train_apart(training.ranks)
     return training

@@ -82,7 +82,7 @@ class Decision:
         if run.job.global_batch / run.gpus < 0.9 * first.job.global_batch / first.gpus:
             fixed = "loading a batch" if loading_share(run.job) > 0.5 else "a step"
             return f"{said}, mostly because its batch is smaller, and {fixed} does not shrink with it."
-        return f"{said}, mostly because of its step is longer even with a free link."
+        return f"{said}, mostly because its step is longer even with a free link."
 
     def _link(self) -> str:
         if not self.choices:

@@ -50,10 +50,6 @@ def survey(training: Training, job: Job, seconds: float) -> dict[Call, float]:
     tokens = {batch.passes: math.prod(batch.shape) for batch in watched.inputs[::-1] if batch.is_tokens}
     if tokens and job.global_batch:
         job.sample_tokens = fmean(tokens.values()) * passes * training.replicas / job.global_batch
-    loader = training.loader
-    if loader and loader.drawn and loader.length and loader.batch_size and not training.long_epochs:
-        # Blocks then hold whole epochs, with their short last batch.
-        job.global_batch = round(job.global_batch * min(1, loader.drawn / loader.length / loader.batch_size))
     job.epoch_steps = training.epoch_steps
     job.grad_bytes = watched.grad_bytes
     job.sharding = watched.sharding

@@ -52,14 +52,14 @@ def _own_modules() -> dict[str, Any]:
 
 def _trainer() -> Any:
     frames = [frame for frame in source.running() if source.module_of(frame).startswith(places.TRAINERS)]
-    selves = [frame.f_locals.get("self") for frame in frames]
+    selves = [source.variables(frame).get("self") for frame in frames]
     return next((each for each in selves if hasattr(each, "callbacks") or hasattr(each, "callback_handler")), None)
 
 
 def _named(names: Names, ids: Container[int]) -> Names:
     """With the variables and attributes that hold one of these objects now."""
     scopes = [((file, 0), vars(module)) for file, module in _own_modules().items()]
-    scopes += [(source.place_of(frame), frame.f_locals) for frame in source.own_frames()]
+    scopes += [(source.place_of(frame), source.variables(frame)) for frame in source.own_frames()]
     owners = [getattr(_trainer(), "datamodule", None)]
     for place, variables in scopes:
         names.variables += [(place, name) for name, value in variables.items() if id(value) in ids]
@@ -95,7 +95,7 @@ class Inspector:
         if event not in self.stacks:
             self.stacks[event] = source.own_places()[::-1]
             if event == "forward":
-                scopes = [frame.f_locals for frame in reversed(source.own_frames())]
+                scopes = list(map(source.variables, reversed(source.own_frames())))
                 self.model = what
                 self.names = [_name_of(what, scope) for scope in scopes]
                 self.lists = {name for scope in scopes for name in scope if type(scope[name]) in (list, tuple)}

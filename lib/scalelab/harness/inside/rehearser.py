@@ -6,7 +6,6 @@ import os
 import re
 import sys
 import threading
-import traceback
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -33,8 +32,8 @@ if TYPE_CHECKING:
 
 def _place() -> Place | None:
     """The user's innermost line. On a GPU the backward pass has a thread of its own, while the script's waits."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])]
-    return next(map(source.place_of, filter(source.own_file, source.running() + frames)), None)
+    frames = source.running() + source.above(sys._current_frames()[threading.main_thread().ident or 0])
+    return next(map(source.place_of, filter(source.own_file, frames)), None)
 
 
 def _rehearsed_group(_: dist.Store, rank: int, size: int, __: object) -> RehearsedGroup:

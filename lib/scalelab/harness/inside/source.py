@@ -1,6 +1,8 @@
 """The user's own source: which code is theirs, and what a line of it says."""
 
 import ast
+import ctypes
+import inspect
 import linecache
 import os
 import re
@@ -12,10 +14,12 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
+from typing import Any
 
 from scalelab.harness.setup import Place
 
 INSTALLED = re.compile(r"[/\\](?:site-packages|dist-packages|\.cache)[/\\]")
+OUR_REFERENCES = 3  # to a frame's variables. With more, the script holds them as its locals()
 
 
 @cache
@@ -57,13 +61,28 @@ def is_users(defined: type | FunctionType | ModuleType) -> bool:
     return bool(module_file(defined.__name__ if isinstance(defined, ModuleType) else defined.__module__))
 
 
+def above(inner: FrameType) -> list[FrameType]:
+    """Its callers, the innermost first. A frame that held itself would keep their tensors until a garbage collection."""
+    return [frame for frame, _ in traceback.walk_stack(inner)][1:]
+
+
 def running() -> list[FrameType]:
-    """The caller's frames, the innermost first."""
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    return above(sys._getframe(1))
 
 
 def own_frames() -> list[FrameType]:
     return list(filter(own_file, running()))
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a frame keeps its `f_locals`, and with them tensors that the script has long let go."""
+    kept = frame.f_locals
+    values = dict(kept)
+    is_copy = isinstance(kept, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(kept) <= OUR_REFERENCES:
+        kept.clear()
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)  # or a trace function would fill it again
+    return values
 
 
 def place_of(frame: FrameType) -> Place:

@@ -118,7 +118,7 @@ class Watch:
     def _find_input_lines(self, rows: int) -> None:
         """From the variables that hold a batch in the lines that are calling the model."""
         for frame in own_source.own_frames():
-            values = frame.f_globals | dict(frame.f_locals)
+            values = frame.f_globals | own_source.variables(frame)
             place = own_source.place_of(frame)
             names = {name for name in own_source.argument_names(place) if is_batch(values.get(name), rows)}
             self.input_lines |= own_source.lines_behind(place, names)
