@@ -109,8 +109,8 @@ def test_a_groups_place_decides_its_link(no_baseline):
     [run] = rehearse(*command, intra=1, inter=0.1)["runs"]
     assert (run["gpus"], run["nodes"]) == (8, 4)
     each = {each["kind"]: each["seconds"] * 1e9 / each["bytes"] for each in run["collectives"]}
-    # The replicas' two groups share the network. Gloo all-reduces for a reduce-scatter.
-    assert each == pytest.approx({"all_gather": 1 / 2, "reduce_scatter": 1, "all_reduce": 2 * 1.5 / 0.1})
+    # The replicas' two groups share the network. Gloo all-reduces for a reduce-scatter, and waits in an all-gather.
+    assert each == pytest.approx({"all_gather": 3 / 4, "reduce_scatter": 1, "all_reduce": 2 * 1.5 / 0.1})
 
 
 @pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])

@@ -174,7 +174,6 @@ class Call(NamedTuple):
     """Of a rehearsed collective."""
 
     kind: Kind
-    costs_as: Kind
     group: Group
     bytes: int
     place: Place | None

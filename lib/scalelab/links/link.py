@@ -60,6 +60,7 @@ class Group(NamedTuple):
 
     size: int
     nodes: int
+    over_gloo: bool = False
 
 
 class _Leg(NamedTuple):
@@ -93,6 +94,12 @@ class Fabric:
 
     def seconds(self, kind: Kind, message_bytes: float, group: Group) -> float:
         """By the fastest protocol, over a ring or a tree. `message_bytes` is the whole buffer, as in nccl-tests."""
+        is_nccls = any(link and link.wire for link in (self.intra, self.inter))
+        if group.over_gloo and not is_nccls and group.size > 1:
+            if kind == "reduce_scatter":  # Gloo has none of its own, and all-reduces the whole buffer
+                kind = "all_reduce"
+            if kind == "all_gather":  # it sends parts in halves, and a request for the first waits behind one
+                message_bytes *= 1 + 0.5 / (group.size - 1)
         reduces = kind in ("all_reduce", "barrier")
         laps = 2 if reduces else 1
         bus_bytes = message_bytes if kind in ("broadcast", "reduce") else laps * message_bytes * (1 - 1 / group.size)

@@ -71,7 +71,7 @@ def collectives(calls: dict[Call, float], fabric: Fabric) -> list[Collective]:
             place=_shown(place),
             calls=sum(calls[each] for each in own),
             bytes=sum(calls[each] * each.bytes for each in own),
-            seconds=sum(calls[each] * fabric.seconds(each.costs_as, each.bytes, group) for each in own),
+            seconds=sum(calls[each] * fabric.seconds(kind, each.bytes, group) for each in own),
         )
         for (kind, group, place), own in alike.items()
     ]

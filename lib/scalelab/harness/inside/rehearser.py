@@ -114,11 +114,10 @@ class Rehearser:
             torch.cuda.current_stream().synchronize()
         switches = probe.block.switches
         fabric = (switches.fabric or self.asked.fabric) if probe.connection else FREE
-        # Gloo has no reduce-scatter of its own, and all-reduces the whole buffer.
-        costs_as: Kind = "all_reduce" if kind == "reduce_scatter" and device.type == "cpu" else kind
+        group = group._replace(over_gloo=device.type == "cpu")
         if switches.counts_calls and group.size > 1:
-            probe.report.calls.append(Call(kind, costs_as, group, message_bytes, _place()))
-        seconds = _seconds(fabric, self.gpus_per_node, costs_as, message_bytes, group)
+            probe.report.calls.append(Call(kind, group, message_bytes, _place()))
+        seconds = _seconds(fabric, self.gpus_per_node, kind, message_bytes, group)
         return _wire(fabric, group.nodes > 1, device).carry(seconds, outputs)
 
     def _reset_peak(self, original: Any, *args: Any, **kwargs: Any) -> None:

@@ -62,7 +62,7 @@ def is_users(defined: type | FunctionType | ModuleType) -> bool:
 
 
 def above(inner: FrameType) -> list[FrameType]:
-    """Its callers, the innermost first. A frame that held itself would keep their tensors until a garbage collection."""
+    """Its callers, the innermost first. A frame that held itself would keep their tensors until a collection."""
     return [frame for frame, _ in traceback.walk_stack(inner)][1:]
 
 
