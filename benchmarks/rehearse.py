@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import chdir
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 import scalelab
+from scalelab.harness.bench import Bench
 from scalelab.harness.launch import Launch
 from scalelab.links import nccl_tests
 from scalelab.links.link import Fabric, over_tcp
@@ -63,50 +64,62 @@ def rehearsed(command: list[str], out: Path | None, name: str, **options) -> dic
     return rehearsal.as_dict()
 
 
-def only_run(command: list[str], out: Path | None, name: str, gpus: int, **options) -> dict:
-    """A published row needs neither the baseline of one GPU nor the fewest GPUs that fit, and each costs minutes."""
+def only_runs(command: list[str], out: Path | None, name: str, gpus: int, **options) -> list[dict]:
+    """A real row needs neither the baseline of one GPU nor the fewest GPUs that fit, and each can cost minutes."""
     add = Experiment._add
     with mock.patch.object(Experiment, "_add", lambda self, variant, count: count == gpus and add(self, variant, gpus)):
-        [run] = rehearsed(command, out, name, gpus=gpus, **options)["runs"]
-    return run
+        return rehearsed(command, out, name, gpus=gpus, **options)["runs"]
 
 
 def on_cpu(command: list[str]) -> list[str]:
     return [*(f"{name}={value}" for name, value in ON_CPU.items()), *command]
 
 
-def real_steps_s(arguments: list[str], rates: list[int]) -> list[float]:
-    with linked_namespaces() as placement:
+@contextmanager
+def real_rounds(arguments: list[str], rates: list[int]) -> Iterator[list[list[float]]]:
+    """Two real ranks time a round after each round of a rehearsal, so that the machine's drift cancels."""
+    with linked_namespaces() as placement, ExitStack() as stack:
         ranks = []
         for rank in range(2):
             prefix, variables = placement(rank)
             variables |= {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": "29500"}
             environment = os.environ | ON_CPU | variables | {"MASTER_ADDR": f"{SUBNET}.1"}
             command = [*prefix, sys.executable, PARALLEL, *arguments, "--rates", *map(str, rates)]
-            ranks.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL))
-        try:
-            return json.loads(ranks[0].communicate(timeout=600)[0])
-        finally:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            ranks.append(stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes)))
+            stack.callback(ranks[-1].kill)
+
+        def steps_s() -> list[float]:
             for each in ranks:
-                each.kill()
-                each.communicate()
+                print(file=each.stdin, flush=True)
+            return json.loads(ranks[0].stdout.readline())
+
+        def both(bench: Bench, *given) -> None:
+            measure(bench, *given)
+            with bench.budget.aside():
+                rounds.append(steps_s())
+
+        steps_s()  # they have started
+        rounds = []
+        measure = Bench.measure
+        with mock.patch.object(Bench, "measure", both):
+            yield rounds
 
 
 def link(_: Path, out: Path | None) -> Rows:
-    """The real ranks run before and after each rehearsal, so that the machine's drift cancels."""
     for model, ddp_rates in RATES_MBIT_S.items():
         for kind, rates in {"ddp": ddp_rates, "fsdp2": [2 * rate for rate in ddp_rates]}.items():
             arguments = [kind, "--model", model]
-            before = real_steps_s(arguments, rates)
             links = [over_tcp(rate).gbytes_s for rate in rates]
-            runs = rehearsed(on_cpu([*TORCHRUN, "2", PARALLEL, *arguments]), out, f"{model}-{kind}", intra=links)[
-                "runs"
-            ]
-            for rate, run, *real in zip(rates, runs, before, real_steps_s(arguments, rates), strict=True):
-                real_s = statistics.fmean(real)
+            command = on_cpu([*TORCHRUN, "2", PARALLEL, *arguments])
+            with real_rounds(arguments, rates) as rounds:
+                runs = only_runs(command, out, f"{model}-{kind}", 2, intra=links)
+            for rate, run, *real in zip(rates, runs, *rounds, strict=True):
+                real_s = statistics.geometric_mean(real)
                 error, free_error = (run[key] / real_s - 1 for key in ("step_s", "free_link_step_s"))
-                said = f"{model}, {kind}, {rate} Mbit/s: really {1e3 * real[0]:.0f} and {1e3 * real[1]:.0f} ms"
-                yield abs(error) <= 0.1, f"{said}, rehearsed {error:+.0%}, with a free link {free_error:+.0%}"
+                said = f"{model}, {kind}, {rate} Mbit/s: really {1e3 * real_s:.0f} ms in {len(real)} rounds"
+                said += f", rehearsed {error:+.1%} (up to {run['high'] / real_s - 1:+.0%})"
+                yield abs(error) <= 0.1, f"{said}, with a free link {free_error:+.0%}"
 
 
 def collectives(_: Path, out: Path | None) -> Rows:
@@ -142,7 +155,7 @@ def kempner(projects: Path, out: Path | None) -> Rows:
             own = [f"--train.batch_size={batch}", f"--train.grad_accum_steps={accumulation}"]
             command = [*TORCHRUN, str(gpus), *KEMPNER_ARGUMENTS.split(), *own, f"--data.dataset_path={data}"]
             variables = [f"PYTHONPATH=.:{os.environ.get('PYTHONPATH', '')}"]
-            run = only_run([*variables, *command], out, f"kempner-{gpus}", gpus, gpus_per_node=4)
+            [run] = only_runs([*variables, *command], out, f"kempner-{gpus}", gpus, gpus_per_node=4)
             error, free_error = (run[key] / step_s - 1 for key in ("step_s", "free_link_step_s"))
             peak_error = run["peak_memory_bytes"] / 2**30 / peak_gib - 1
             said = (
@@ -153,7 +166,7 @@ def kempner(projects: Path, out: Path | None) -> Rows:
 
 def titan(projects: Path, out: Path | None) -> Rows:
     with chdir(projects / "torchtitan"):
-        run = only_run([*TORCHRUN, "8", *TITAN_ARGUMENTS.split()], out, "torchtitan", 8)
+        [run] = only_runs([*TORCHRUN, "8", *TITAN_ARGUMENTS.split()], out, "torchtitan", 8)
     error = run["peak_reserved_bytes"] / 2**30 / TITAN_RESERVED_GIB - 1
     speed = f"{run['tokens_per_s'] / 8:,.0f} tokens/s for each GPU, published {TITAN_TOKENS_PER_S:,}"
     yield abs(error) <= 0.05, f"torchtitan on 8: peak {error:+.1%}; {speed}"

@@ -1,14 +1,14 @@
 """A small model under one kind of parallelism, on CPUs with Gloo or on GPUs with NCCL. Start it with torchrun.
 
 With --count, rank 0 prints the collectives of a step, as torch's dispatcher sees them. With --rates, both ranks of a
-pair of network namespaces time their steps at each of those link rates in turn.
+pair of network namespaces time their steps at each of those link rates in turn, once for each line of input.
 """
 
 import argparse
 import json
 import os
 import random
-import statistics
+import sys
 import time
 from collections import Counter
 from itertools import count
@@ -125,23 +125,23 @@ def count_collectives():
 def time_rates():
     from scalelab.timing.network import limit_link
 
-    times_s = {rate: [] for rate in args.rates}
-    order = random.Random(0)
-    for _ in range(4):
-        for rate in order.sample(args.rates, len(args.rates)):
-            limit_link(rate)
-            dist.barrier()
-            steps = 1 if rate == min(args.rates) else 3
-            began = time.perf_counter()
-            for _ in range(steps):
-                step()
-            times_s[rate].append((time.perf_counter() - began) / steps)
-    return [statistics.geometric_mean(each) for each in times_s.values()]
+    times_s = {}
+    for rate in random.sample(args.rates, len(args.rates)):
+        limit_link(rate)
+        dist.barrier()
+        steps = 1 if rate == min(args.rates) else 3
+        began = time.perf_counter()
+        for _ in range(steps):
+            step()
+        times_s[rate] = (time.perf_counter() - began) / steps
+    return [times_s[rate] for rate in args.rates]
 
 
 for _ in range(3) if args.count or args.rates else count():
     step()
-printed = json.dumps(count_collectives() if args.count else time_rates())
-if dist.get_rank() == 0:
-    print(printed)
+random.seed(0)  # the ranks take the rates in one order
+for _ in ["once"] if args.count else sys.stdin:
+    printed = json.dumps(count_collectives() if args.count else time_rates())
+    if dist.get_rank() == 0:
+        print(printed, flush=True)
 dist.barrier()
