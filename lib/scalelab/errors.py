@@ -1,7 +1,7 @@
 """The ways in which scalelab fails."""
 
 
-class _Explained(Exception):
+class _Explained(BaseException):
     def _render_traceback_(self) -> list[str]:
         """What a notebook shows in place of scalelab's own frames. The message names the cause."""
         return [f"{type(self).__name__}: {self}", *getattr(self, "__notes__", [])]
@@ -13,6 +13,10 @@ class BadInput(_Explained, ValueError):
 
 class Lacking(BadInput):
     """What was asked for needs an optional package."""
+
+
+class Interrupted(_Explained, KeyboardInterrupt):
+    """Ctrl-C, or a notebook's stop button."""
 
 
 class RunFailed(_Explained, RuntimeError):

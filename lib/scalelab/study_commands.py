@@ -5,7 +5,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -175,11 +175,15 @@ def _run_all(tasks: "list[NotebookTask]", out: Path, page: bool, named: bool) ->
     if inside_a_run(out):
         return
     failures = {}
-    with output_folder(out):
+    with output_folder(out), ExitStack() as open_kernel:
+        if page:
+            from scalelab.report.execute import Kernel
+
+            kernel = open_kernel.enter_context(closing(Kernel()))
         forget_unfinished([task for task in tasks if task.fresh], out)
         for task in tasks:
             try:
-                click.echo(task.report(out) if page else task.measure(out))
+                click.echo(task.report(out, kernel) if page else task.measure(out))
             except Lacking as reason:
                 if named:
                     raise

@@ -1,8 +1,8 @@
 import pytest
 
-from scalelab.answers.links import read_link
 from scalelab.links.fit import fit_link
 from scalelab.links.link import FREE, Fabric, Group, Link, break_even_mbit_s, over_tcp
+from scalelab.links.named import read_link
 from scalelab.links.presets import PRESETS
 
 

@@ -185,14 +185,9 @@ def test_a_name_that_cannot_be_a_files_is_refused(name):
         scalelab.Study(name, {})
 
 
-def test_open_study_runs_the_shipped_cell_and_what_it_needs(untimed, monkeypatch):
-    def rates(study, *_):
-        study.record(grad_bytes=1e6, exchanges=4)
-        return [100, 200]
-
-    monkeypatch.setattr("scalelab.studies.probes.link_rates", rates)
+def test_open_study_runs_the_shipped_cell(untimed):
     study = scalelab.open_study("interconnect", {"profile": "smoke", "emulate": True, "device": "cpu"})
     assert untimed == []
     study.run("remedies")
-    assert untimed == ["break-even", "remedies"] and set(study.table("remedies").link_mbit_s.dropna()) == {100}
+    assert untimed == ["remedies"] and set(study.table("remedies").link.dropna()) == {"ethernet-1g"}
     assert 'slow.vary("no_sync()", no_sync=True)' in study.result.experiments["remedies"].notes["source"]

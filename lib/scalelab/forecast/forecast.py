@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field
 
 from scalelab import __version__
 from scalelab.answers.answer import Answer, paragraph
-from scalelab.answers.links import NumberOrPath, Positive, read_link
 from scalelab.answers.times import duration, long_duration
 from scalelab.errors import BadInput
 from scalelab.forecast import inputs, sentences
 from scalelab.forecast.model import MeasuredNode, Row, Scenario
+from scalelab.links.named import NumberOrPath, Positive, read_link
 from scalelab.report import display
 from scalelab.results.arguments import Count, Counts, Number, validated
 from scalelab.results.paths import PathLike

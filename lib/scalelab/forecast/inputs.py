@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from scalelab.answers.links import Positive, finished
 from scalelab.causes.breakdown import EXPERIMENT, STUDY, Breakdown
 from scalelab.causes.chain import mean_step, measured
 from scalelab.errors import BadInput
 from scalelab.forecast.model import Curve, MeasuredNode
+from scalelab.links.named import Positive, finished
 from scalelab.results.format import CPU_KINDS
 from scalelab.results.paths import PathLike, located
 from scalelab.results.points import INPUT_BOUND_PCT, maybe, ok, step_s

@@ -180,3 +180,10 @@ class RehearsedGroup(dist.ProcessGroup):
     @property
     def _device_types(self) -> list[torch.device]:
         return self.devices
+
+
+def register_backend() -> None:
+    def create(_: dist.Store, rank: int, size: int, __: object) -> RehearsedGroup:
+        return RehearsedGroup(rank, size)  # type: ignore[call-arg, arg-type]
+
+    dist.Backend.register_backend(BACKEND, create, devices=["cpu", "cuda"])

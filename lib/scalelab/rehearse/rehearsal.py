@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from scalelab.answers.answer import Answer, aligned, by_severity, paragraph
-from scalelab.answers.links import NumberOrPath, Positive, read_fabrics
 from scalelab.answers.times import duration, long_duration
 from scalelab.errors import BadInput
 from scalelab.harness import messages
 from scalelab.harness.arguments import ScriptArguments, Tries, labels, opened
 from scalelab.harness.cluster import torchrun_rank
+from scalelab.links.named import NumberOrPath, Positive, read_fabrics
 from scalelab.rehearse.decision import Decision, hardware, name, on_best_links
 from scalelab.rehearse.experiment import MOST_GPUS, Experiment, Plan
 from scalelab.rehearse.findings import FAULTS, findings

@@ -1,7 +1,9 @@
 """Runs a notebook with papermill."""
 
 import logging
+import os
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -9,42 +11,66 @@ import nbformat
 import papermill
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
+from jupyter_core.utils import run_sync
 from nbconvert.filters import strip_ansi
 
 from scalelab.errors import BadInput, Lacking, RunFailed
-from scalelab.report.notebooks import Notebook
+from scalelab.report.notebooks import Notebook, new_cell
+from scalelab.results.run import RUN
 
 OWN_ERRORS = {"BadInput": BadInput, "NotMeasured": BadInput, "Lacking": Lacking, "RunFailed": RunFailed}
+ANEW = "import os; os.environ[{name!r}] = {value!r}; get_ipython().reset()"
 
 
-class _OwnKernel(AsyncKernelManager):
+class Kernel(AsyncKernelManager):
     """Starts this Python, whatever the user has registered under the name python3."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.kernel_spec_manager = KernelSpecManager(kernel_dirs=[])
+    def __init__(self) -> None:
+        super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+        self._clients = ExitStack()
+
+    def client(self, **options: Any) -> Any:
+        self._clients.close()
+        client = super().client(**options)
+        self._clients.callback(client.stop_channels)
+        return client
+
+    def close(self) -> None:
+        self._clients.close()
+        if self.has_kernel:
+            run_sync(self.shutdown_kernel)()
 
 
-def execute(notebook: Notebook, folder: Path) -> Notebook:
-    """The notebook with new outputs, run in `folder`. Progress and warnings go to the terminal, and are not kept."""
+def execute(notebook: Notebook, folder: Path, kernel: Kernel | None = None) -> Notebook:
+    """The notebook with new outputs, run in `folder`. Progress and warnings go to the terminal, and are not kept.
+
+    A kernel that has run another notebook forgets its variables, and keeps its imports and its workers.
+    """
+    if not kernel:
+        with closing(Kernel()) as own:
+            return execute(notebook, folder, own)
     logging.getLogger("papermill").setLevel("ERROR")
+    anew = [new_cell(ANEW.format(name=RUN, value=os.environ.get(RUN, "[]")))] if kernel.has_kernel else []
     try:
         executed = papermill.execute_notebook(
-            nbformat.reads(notebook.as_text(), 4),
+            nbformat.reads(Notebook(cells=anew + notebook.cells).as_text(), 4),
             None,
             cwd=folder,
             progress_bar=False,
             stderr_file=sys.stderr,
             start_timeout=300,
-            kernel_manager_class=_OwnKernel,
+            km=kernel,
             extra_arguments=["--log-level=CRITICAL"],
         )
     except papermill.PapermillExecutionError as error:
+        kernel.close()
         if error.ename in OWN_ERRORS:
             raise OWN_ERRORS[error.ename](error.evalue) from None
         trace = strip_ansi("\n".join(error.traceback))
-        raise RunFailed(f"Its notebook stopped at code cell {error.exec_count}:\n{trace}") from None
-    notebook = Notebook(cells=executed.cells)
-    for cell in notebook.code_cells:
+        number = sum(cell.cell_type == "code" for cell in notebook.cells[: error.cell_index - len(anew) + 1])
+        raise RunFailed(f"Its notebook stopped at code cell {number}:\n{trace}") from None
+    notebook = Notebook(cells=executed.cells[len(anew) :])
+    for number, cell in enumerate(notebook.code_cells, 1):
         cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        cell.execution_count = number
     return notebook

@@ -114,6 +114,7 @@ def _phrase(point: Point, key: str, value: Any) -> str:
         "scaling": f"{text} scaling",
         "link_mbit_s": f"{text} Mbit/s",
         "workload": text,
+        "link": f"over {text}",
         "worker_kind": workers_noun(point),
     }
     return phrases.get(key, f"{key.replace('_', ' ')} {text}")
@@ -150,6 +151,9 @@ def statement(point: Point, baselines: list[Point], peers: list[Point], y: Quant
     """One setting's value, or its ratio to the baseline that it was varied from, with the interval."""
     context = list(details(point, peers).values())
     subject = f"“{point.name}”"
+    if point.status == "timeout":
+        step = f": one step took {number(point.samples[0].step_s)} s" if point.samples else ""
+        return f"{' with '.join([subject, *context])} was so slow that it was stopped at its time limit{step}"
     if y.unit != "×":
         clause = f"the {y.label} was {interval(y.of(point), y.unit)} for {subject}"
         return f"{clause} with {' and '.join(context)}" if context else clause
@@ -161,5 +165,5 @@ def statement(point: Point, baselines: list[Point], peers: list[Point], y: Quant
     else:
         clause = f"{subject} had {interval(ratio, '×')} the {y.label} of {other}"
     if trains(point):
-        context.append("the same target accuracy")
+        context.append("the same target")
     return f"with {' and '.join(context)}, {clause}" if context else clause

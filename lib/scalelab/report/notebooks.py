@@ -30,6 +30,7 @@ class Summary(BaseModel):
     cautions: list[str] = []
     tool: bool = False  # a tool's page shows no code
     profile: str = ""
+    mine: str = ""  # the reader's own model, if the study ran on that
     measured_at: str = ""
     machine: str = ""
     name: str = ""  # of the page and the result file

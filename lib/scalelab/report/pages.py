@@ -56,7 +56,12 @@ def write_page(notebook: Notebook, out: Path, summary: Summary, has_index: bool 
     if first and heading:  # the page has a title of its own, and a tool's page needs no introduction
         first.source = "" if summary.tool else first.source[heading.end() :]
     index = has_index and _index_is_ours(out / "index.html")
-    page = TEMPLATES.get_template("page.html").render(summary, cells=notebook.cells, index=index)
+    hidden = {"not-on-page", "built-in"} if summary.mine else {"not-on-page"}
+    cells = [cell for cell in notebook.cells if hidden.isdisjoint(cell.metadata.tags)]
+    has_key = any("key-figure" in cell.metadata.tags for cell in cells) and not summary.tool
+    page = TEMPLATES.get_template("page.html").render(
+        summary, cells=cells, index=index, key_figure=has_key and notebook.key_figure
+    )
     write_atomically(out / f"{summary.name}.html", page)
 
 

@@ -112,11 +112,25 @@ def y_axis(axes: Any, label: str, log: bool = False, top: float | None = None) -
         axes.minorticks_off()
 
 
-def lines(axes: Any, rows: Rows, places: list[Any], x: str, y: str, unit: str, marks: Marks, curves: Curves) -> None:
-    """A line for each setting's name. A reason is a cross at the top, and a setting without a place is a level."""
+def lines(
+    axes: Any,
+    rows: Rows,
+    places: list[Any],
+    x: str,
+    y: str,
+    unit: str,
+    marks: Marks,
+    curves: Curves,
+    every: Sequence[str] = (),
+) -> None:
+    """A line for each setting's name. A reason is a cross at the top, and a setting without a place is a level.
+
+    A name takes its colour from its place among `every` name of the experiment, so it keeps it in the next figure.
+    """
     table = _tidy(rows, places)
     names = dict(rows)
-    colours = dict(zip(names, cycle(COLOURS)))
+    order = dict.fromkeys(every) if names.keys() <= set(every) and len(set(every)) <= len(COLOURS) else names
+    colours = dict(zip(order, cycle(COLOURS)))
     if table.place.count():
         sns.lineplot(
             table.dropna(),
@@ -125,7 +139,7 @@ def lines(axes: Any, rows: Rows, places: list[Any], x: str, y: str, unit: str, m
             hue="setting",
             palette=colours,
             style="setting",
-            markers=dict(zip(names, cycle(MARKERS))),
+            markers=dict(zip(order, cycle(MARKERS))),
             dashes=False,
             err_style="bars",
             err_kws={"elinewidth": 1, "capsize": 2.5},

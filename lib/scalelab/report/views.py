@@ -113,8 +113,10 @@ class Views:
             batch, *others = {traits(point)["batch"] for point in points}
             if batch > 1 and not others:
                 note += f" Batch {batch:,} per worker."
-            if any("emulated" in point.tags for point in points):
+            if any("emulated" in point.tags and point.worker_kind != "rehearsed" for point in points):
                 note += " The limited link is EMULATED."
+            models = dict.fromkeys(point.workload for point in points if "message_bytes" not in point.tags)
+            note = f"Model: {', '.join(models)}. {note}" if models else note
             workers = workers_were(points, self.runs, self.result.machine)
             with plot.panel(f"{self._lead} {title}".strip(), workers, note, rows) as drawn:
                 vars(plot).get(paint, paint)(drawn.axes, *data)
@@ -146,9 +148,9 @@ class Views:
             return self.bars(y, against=against, title=title, **where)
         measure, rows = self._rows(y, against, tried, x)
         title = title or f"{self.name}: {measure.label} by {axis(x)}"
-        self.draw(
-            title, points, "lines", rows, places, axis(x), measure.axis, measure.unit, marks, curves, note=_note(rows)
-        )
+        names = [point.name for point in self.runs.points]
+        data = rows, places, axis(x), measure.axis, measure.unit, marks, curves, names
+        self.draw(title, points, "lines", *data, note=_note(rows))
 
     def phases(self, *, title: str = "", **where: Any) -> None:
         """Each setting's step time, split into loading, forward, backward, waiting for other workers and the rest."""

@@ -66,6 +66,7 @@ class Sample(Record):
     trace: list[tuple[float, float]] = []  # (seconds into the block, per cent busy)
     reached: bool | None = None
     accuracy: float | None = None
+    loss: float | None = None
     noise_scale: float | None = None
     rank_step_s: list[PositiveFloat] = []  # each rank's own step, where the ranks did not wait for each other
 

@@ -2,7 +2,7 @@
 
 from scalelab import _on_first_use
 
-_HOMES = dict.fromkeys(("single", "loop", "threads", "dataparallel", "ddp"), "parallel")
+_HOMES = dict.fromkeys(("single", "loop", "threads", "dataparallel", "ddp", "fsdp"), "parallel")
 _HOMES |= {"many_models": "many.strategy", "all_reduce": "collectives"}
 __all__ = list(_HOMES)
 __getattr__ = _on_first_use(__name__, _HOMES)

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from scalelab.workloads.batches import Batch, map_tensors, shard
 
 Step = Callable[[Batch], None]
-BucketHook = Callable[[float, bool], None]  # is told a bucket's bytes, and whether it is a backward pass's last
 
 
 class Placed(tuple[Any, Any]):
@@ -74,7 +73,6 @@ class Job:
     cleanup: ExitStack  # unwound when the job ends
     mark: Callable[[str], None] = no_mark  # ends the named phase
     group: Any = None  # the process group, where each worker is a process
-    on_bucket: BucketHook | None = None  # emulates a link between those processes
 
     @cached_property
     def replicas(self) -> list[nn.Module]:

@@ -1,4 +1,4 @@
-"""Five ways to run the same training step. Each leaves the gradients of a plain loop over the same shards."""
+"""Six ways to run the same training step. Each leaves the gradients of a plain loop over the same shards."""
 
 import itertools
 from collections.abc import Callable
@@ -6,10 +6,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook, fp16_compress_hook
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.device_mesh import DeviceMesh
 
 from scalelab.strategies.job import Job, Step, no_mark
 from scalelab.workloads.batches import Batch, shard
@@ -69,16 +68,24 @@ def ddp(
 ) -> Step:
     """A process per worker. Gradients are all-reduced in every backward pass, or with `no_sync` in the last alone."""
     model = nn.parallel.DistributedDataParallel(job.model, process_group=job.group, bucket_cap_mb=bucket_mb)
-
-    def all_reduce(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        reduced = (fp16_compress_hook if half else allreduce_hook)(group, bucket)
-        if job.on_bucket:
-            job.on_bucket(bucket.buffer().nbytes / (2 if half else 1), bucket.is_last())
-        return reduced
-
-    if half or job.on_bucket:
-        model.register_comm_hook(job.group, all_reduce)
+    if half:
+        model.register_comm_hook(job.group, fp16_compress_hook)
     return _accumulating(job, model, micro_batches, _marks_under_ddp(job), model.no_sync if no_sync else nullcontext)
+
+
+def fsdp(job: Job) -> Step:
+    """A process per worker, each with a shard of the weights, gradients and optimizer. Blocks are gathered in turn."""
+    from torch.distributed.fsdp import fully_shard  # slow to import
+
+    mesh = DeviceMesh.from_group(job.group, job.workers[0].device.type)
+    names = {weight: name for name, weight in job.model.named_parameters()}
+    blocks = [block for each in job.model.modules() if isinstance(each, nn.ModuleList) for block in each]
+    for module in dict.fromkeys([*reversed(blocks), job.model]):
+        if not isinstance(module, nn.ModuleList | nn.ModuleDict):
+            fully_shard(module, mesh=mesh)
+    for settings in job.optimizer.param_groups:
+        settings["params"] = [job.model.get_parameter(names[weight]) for weight in settings["params"]]
+    return single(job)
 
 
 def _marks_under_ddp(job: Job) -> Callable[[str], None]:

@@ -1,12 +1,11 @@
 """What a batch-lr result says."""
 
-import itertools
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from scalelab.report.display import show_table
+from scalelab.report.display import show_html, wrapped_table
 from scalelab.report.views import Views
 from scalelab.results.curves import fit_critical_batch
 from scalelab.results.format import CPU_KINDS, Experiment, Point, Result
@@ -20,22 +19,22 @@ from scalelab.results.points import (
     pick,
     select,
     speedup,
+    step_times,
     to_target,
 )
-from scalelab.results.stats import Estimate, NotMeasured, geometric, ratio
-from scalelab.results.words import interval, plural, prose, rounded, sentences, versus, workers_noun
-from scalelab.studies.plans import COUNTS, LINKS, OWN, Plan, best, gain, reached, warmup_steps, worthwhile
+from scalelab.results.stats import ByRound, Estimate, NotMeasured, geometric, ratio
+from scalelab.results.words import interval, plural, prose, rounded, versus, workers_noun
 
+LEAD = (
+    "Splitting a small batch leaves each GPU's fixed cost per step and adds a slow exchange of gradients, "
+    "so fill one GPU with a larger batch, and retune the learning rate, before you add more"
+)
 CURED_PCT = 10  # handing a batch over is never quite free
-PLAN_COLUMNS = [
-    "link",
-    "workers",
-    "global batch",
-    "rate",
-    "warm-up steps",
-    "modelled gain",
-    "error of the modelled time",
-]
+WARMED = "linear with warm-up"
+RULES = ["tuned", "fixed", "square root", "linear", WARMED]
+ONE = "one worker"
+FOUR = "four on PCIe"
+YOURS = "your workers"
 
 
 def critical_batch(rules: Experiment) -> tuple[Estimate, Estimate]:
@@ -110,95 +109,128 @@ def loader(run: Views) -> list[str]:
     return [said]
 
 
+def _warmup_steps(result: Result, run: Point) -> int:
+    return result.parameters["warmup_steps"] if run.name == WARMED else 0
+
+
 def _recipe(result: Result, run: Point) -> str:
-    steps = warmup_steps(result, run)
-    warm_up = f"after {steps} steps of warm-up" if steps else "with no warm-up"
-    return f"a global batch of {run.global_batch:,} and a learning rate of {run.tags['lr']:g}, {warm_up}"
+    steps = _warmup_steps(result, run)
+    warm_up = f" after {steps} steps of warm-up" if steps else ""
+    return f"a batch of {run.global_batch:,} and a learning rate of {run.tags['lr']:g}{warm_up}"
 
 
-def _use(result: Result, plan: Plan) -> str:
-    return f"use {plural(plan.workers, 'GPU' if result.machine.gpus else 'worker')}, {_recipe(result, plan.run)}"
+def _reached(result: Result) -> list[Point]:
+    runs = [run for run in named(experiment_of(result, "rules"), RULES) if maybe(to_target, run)]
+    if not runs:
+        raise NotMeasured("No batch and rate reached the target with every seed.")
+    return runs
 
 
-def _modelled(result: Result, link: str) -> str:
-    plan = worthwhile(result, link)
-    if plan.workers == 1:
-        how = "" if maybe(_measured, result) else f", so {_use(result, plan)}"
-        return f"On {link}, more workers have no clear modelled gain{how}"
-    beyond = ", and more stop paying" if plan.workers < COUNTS[-1] else ""
-    cores = "" if result.machine.gpus else ". That is for workers like these CPU cores, and not for GPUs"
-    modelled = interval(gain(result, plan), "×")
-    return f"On {link}, {_use(result, plan)}. The modelled gain over one is {modelled}{beyond}{cores}"
+class Plan(NamedTuple):
+    step: Point  # as it was timed, or rehearsed
+    run: Point  # one worker's training at the same global batch
+
+    @property
+    def seconds(self) -> ByRound:
+        """To the target: each seed's steps, at the step time of its own part of the rounds."""
+        steps = to_target(self.run, "steps")
+        times = list(step_times(self.step).values())
+        parts = np.array_split(times, min(len(times), len(steps)))
+        return {seed: steps[seed] * part.mean() for seed, part in enumerate(parts)}
+
+    @property
+    def time(self) -> Estimate:
+        return geometric(self.seconds.values())
 
 
-def _measured(result: Result) -> str:
-    runs = experiment_of(result, "check")
-    one = pick(runs, "best plan", workers=1)
-    more = [run for run in select(runs, "best plan") if run.workers > 1]
-    finished = [run for run in more if maybe(speedup, run, one)]
-    if not finished:
-        notes = (run.note for run in more if run.status == "skipped")
-        raise NotMeasured(next(notes, "No run with more workers reached the target."))
-    fastest = max(finished, key=lambda run: speedup(run, one).low)
-    sooner = speedup(fastest, one)
-    chosen = best(result, fastest.workers if sooner.low > 1 else 1, OWN)
-    clause = versus(workers_noun(fastest), "one", sooner, headline=True)
-    target_pct = 100 * experiment_of(result, "tuning").facts["target_accuracy"]
-    return f"On this machine, {_use(result, chosen)}. Training to {target_pct:.3g}% accuracy, {clause}"
+def best_plan(result: Result, name: str, **where: Any) -> Plan:
+    """Of every batch and rate that reached the target, the one with which these workers reach it first."""
+    steps = named(experiment_of(result, "plans"), [name], **where)
+    plans = [Plan(step, run) for step in steps for run in _reached(result) if run.global_batch == step.global_batch]
+    if not plans:
+        raise NotMeasured(f"“{name}” ran at no batch that reached the target.")
+    return min(plans, key=lambda plan: plan.time.value)
 
 
-def _advice(result: Result) -> list[Any]:
-    """What writes the advice for this machine, and for each modelled link."""
-    return [partial(_measured, result), *(partial(_modelled, result, link) for link in LINKS)]
+def _who(result: Result, point: Point) -> str:
+    workers = plural(point.workers, "GPU" if result.machine.gpus else "core")
+    return f"{workers} over {point.tags['link']}" if "link" in point.tags else workers
 
 
-def check(run: Views) -> list[str]:
+def _as_asked(result: Result) -> tuple[Plan, Plan]:
+    """Four workers that split a small batch, and one that takes it whole."""
+    batch = result.parameters["batches"][1]
+    return best_plan(result, FOUR, global_batch=batch), best_plan(result, ONE, global_batch=batch)
+
+
+def _gain(result: Result, name: str) -> str:
+    plan = best_plan(result, name)
+    gain = ratio(best_plan(result, ONE).seconds, plan.seconds)
+    clause = versus(_who(result, plan.step), "that one", gain, headline=True)
+    return f"with {_recipe(result, plan.run)}, {clause}"
+
+
+def plans(run: Views) -> list[str]:
     result = run.result
-    best(result, 1, OWN)  # says why, if there is no model
-    rows = []
-    curves: dict[str, Any] = {}
-    for link, count in itertools.product([*LINKS, OWN], COUNTS):
-        plan = maybe(best, result, count, link)
-        if not plan:
-            continue
-        modelled = gain(result, plan)
-        curves.setdefault(f"modelled: {link}", {})[count] = modelled.value
-        measured = link == OWN and maybe(lambda: to_target(run.pick("best plan", workers=count)))  # noqa: B023
-        error = f"{ratio(plan.seconds, measured).value - 1:+.0%}" if measured else ""
-        recipe = plan.run.global_batch, f"{plan.run.tags['lr']:g}", warmup_steps(result, plan.run)
-        rows.append([link, count, *recipe, interval(modelled, "×"), error])
-    title = "How much sooner more workers reach the target"
-    run.lines("workers", against={"name": "best plan", "workers": 1}, title=title, curves=curves)
-    show_table(rows, PLAN_COLUMNS)
-    return sentences(*_advice(result))
+    four, one = _as_asked(result)
+    best = list(filter(None, (maybe(best_plan, result, name) for name in (ONE, FOUR, YOURS))))
+    bars = [(f"{_who(result, plan.step)}, batch {plan.run.global_batch:,}", plan.time) for plan in [one, four]]
+    bars += [(f"{_who(result, plan.step)}, best batch: {plan.run.global_batch:,}", plan.time) for plan in best]
+    note = "Each has its best learning rate. Steps are trained on one worker. Whiskers: 95% intervals."
+    shown = [plan.step for plan in [one, four, *best]]
+    title = "Time to the target: a small batch, then the best"
+    run.draw(title, shown, "bars", bars, "time to the target (s)", note=note, rows=len(bars) + 1)
+    rows = [
+        [
+            _who(result, plan.step),
+            interval(ratio(best[0].seconds, plan.seconds), "×"),
+            _recipe(result, plan.run),
+        ]
+        for plan in best
+    ]
+    show_html(wrapped_table(rows, ["workers", "speed-up", "at"]), "\n".join(map(", ".join, rows)))
+    return []
 
 
 def answer(result: Result) -> str:
-    def unmodelled() -> str:
-        fastest = min(reached(result), key=lambda run: geometric(to_target(run).values()).value)
-        return f"On one worker, use {_recipe(result, fastest)}"
+    def on_one() -> str:
+        plan = maybe(best_plan, result, ONE)
+        run = plan.run if plan else min(_reached(result), key=lambda run: geometric(to_target(run).values()).value)
+        facts = experiment_of(result, "tuning").facts
+        accuracy = facts.get("target_accuracy")
+        target = f"{100 * accuracy:.3g}% accuracy" if accuracy else f"a loss of {facts['target_loss']:.3g}"
+        worker = "GPU" if result.machine.gpus else "core"
+        return f"one {worker} trains {run.workload} to {target} soonest with {_recipe(result, run)}"
 
     def split() -> str:
+        four, one = _as_asked(result)
+        clause = versus(_who(result, four.step), "one", speedup(four.step, one.step), headline=True)
+        return f"splitting a batch of {one.step.global_batch}, {clause}"
+
+    def really_split() -> str:
         runs = experiment_of(result, "workers")
         most = pick(runs, "fixed global batch", most="workers")
         one = pick(runs, "one worker", most="workers")
         shared = "" if adds_compute(most) else " They add no compute, so separate ones would do better."
         clause = versus(workers_noun(most), "one", speedup(most, one), headline=True)
-        return f"With a batch of {one.global_batch} split among them, {clause}.{shared}"
+        return f"splitting a batch of {one.global_batch}, {clause}.{shared}"
+
+    def stand_in() -> str:
+        _as_asked(result)
+        on = "on one GPU" if result.machine.gpus else "on a CPU core, which stood in for a GPU"
+        return f"those workers were rehearsed {on}"
 
     def loading() -> str:
         points, said = _loading(result)
         return f"check the loader too: {said}" if phase_pct(points[0], "load").low > INPUT_BOUND_PCT else ""
 
-    def scope() -> str:
-        trained = reached(result)[0].workload
-        swept = experiment_of(result, "throughput").points[0].workload
-        other = "" if swept == trained else f". The knee is that of another model, {swept}"
-        return f"the batch and the rate hold for the model {trained}, and another needs its own{other}"
+    def lead() -> str:
+        on_one()  # says why, if nothing reached the target
+        return LEAD
 
-    leads: list[Any] = list(filter(maybe, _advice(result))) or [unmodelled, split]
-    return prose(*leads, scope, partial(_critical, result), loading)
+    gains = [partial(_gain, result, name) for name in (FOUR, YOURS)]
+    return prose(lead, lambda: maybe(split) or really_split(), on_one, *gains, stand_in, loading)
 
 
-EXPLAINED = {"rules": rules, "loader": loader, "check": check}
+EXPLAINED = {"rules": rules, "loader": loader, "plans": plans}
 HEADLINE = "rules"

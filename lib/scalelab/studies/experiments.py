@@ -7,13 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scalelab.errors import BadInput
+from scalelab.errors import BadInput, Interrupted
 from scalelab.results.format import Experiment, Result, load_result, save_result, six_digits
 from scalelab.results.run import NotebookRun
 from scalelab.results.words import machine_line
 from scalelab.studies import digests
-from scalelab.studies.digests import Inputs, changes, describe, inputs, own_modules, variables
+from scalelab.studies.digests import Inputs, changes, digest, inputs, own_modules, variables
+from scalelab.studies.lineage import history, made_anew, outdated
 from scalelab.timing.pool import keep_workers, worker_pool
+from scalelab.workloads.recipe import Workload
 
 
 class ExperimentCell(NamedTuple):
@@ -30,6 +32,7 @@ class Experiments:
         self.gathered = Experiment(points=[])  # by the one being measured: facts, and the ids of those that it read
         self._run = run
         self._unfinished: Result | None = None  # what a stopped run would resume from
+        self._cells_run: dict[str, int] = {}  # when each was measured
 
     def edits(self, name: str, ignored: Iterable[str] = (), of: Experiment | None = None) -> list[str]:
         """What has changed in the notebook, and in the user's modules, since an experiment was measured."""
@@ -39,7 +42,22 @@ class Experiments:
             return []
         now = own_modules(inputs(then).modules) | variables(cell.body)
         used = [f"“{each}”" for each in inputs(then).experiments if self.edits(each, ignored)]
-        return changes(then, cell.source, now, ignored) + used
+        return list(dict.fromkeys(changes(then, cell.source, now, ignored) + self._rebuilt(name) + used))
+
+    def _workloads(self, name: str) -> list[str]:
+        body = self.cells[name].body
+        return [each for each in variables(body) if isinstance(body.__globals__[each], Workload)]
+
+    def _rebuilt(self, name: str) -> list[str]:
+        """The same code can make other data, so for a workload it counts which cells have run since."""
+        made = history(self.cells[name].body.__globals__)
+        since = self._cells_run.get(name, sys.maxsize)
+        return [source for each in self._workloads(name) for source in made_anew(each, made, since)]
+
+    def outdated(self, name: str) -> str:
+        """Where scalelab runs the notebook, every cell runs once and in order."""
+        body = self.cells[name].body
+        return "" if self._run.results else outdated(variables(body), self._workloads(name), history(body.__globals__))
 
     def replaced(self, experiment: Experiment) -> list[str]:
         """The experiments that it used, and that have been measured again since or are due to be."""
@@ -53,6 +71,9 @@ class Experiments:
         from scalelab.timing.experiment import measure
 
         body, source, options = self.cells[name]
+        advice = self.outdated(name)
+        if advice:
+            raise BadInput(f"{advice}, and then this one.")
         before = variables(body)
         outer = self.gathered  # a body that reads another experiment may have that one measured
         self.gathered = gathered = Experiment(points=[])
@@ -64,11 +85,14 @@ class Experiments:
                 if not isinstance(experiment, Experiment):
                     settings = list(experiment) if isinstance(experiment, Iterable) else [experiment]
                     experiment = measure(settings, self.result.machine, f"{self.result.study}: {name}", **options)
+        except KeyboardInterrupt:
+            raise Interrupted(f"The workers have ended, and “{name}” was not kept. Run the cell again.") from None
         finally:
             self.gathered = outer
+        self._cells_run[name] = len(body.__globals__.get("In", [])) - 1
         # What the body itself changes, such as a cache, is no edit.
         steady = dict(sorted(before.items() & variables(body).items()))
-        rests_on = Inputs(variables=steady, modules=own_modules(list(sys.modules)), experiments=gathered.notes)
+        rests_on = Inputs(names=steady, modules=own_modules(list(sys.modules)), experiments=gathered.notes)
         experiment.facts |= gathered.facts
         experiment.notes.update(source=source, id=secrets.token_hex(6), inputs=rests_on.model_dump_json())
         # Rounded now, so that a page says the same when it is made again from the file.
@@ -80,7 +104,7 @@ class Experiments:
             return False
         if not self._unfinished:
             machine = machine_line(self.result.machine)  # rounded, since total memory differs from boot to boot
-            identity = describe([digests.library(), parameters, machine])
+            identity = digest([digests.library(), parameters, machine])
             self._checkpoint = Path(self._run.checkpoints, f"{self.result.study}.{identity}.json")
             self._unfinished = self.result.model_copy(deep=True)
             with suppress(BadInput):  # no checkpoint, or a damaged one

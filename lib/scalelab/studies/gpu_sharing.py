@@ -9,6 +9,8 @@ from scalelab.results.points import experiment_of, gpu_pct, maybe, ok, pick, spe
 from scalelab.results.stats import Estimate
 from scalelab.results.words import interval, number, prose, versus
 
+LEAD = "One small model leaves the GPU idle most of the time, so run several side by side to fill the gaps"
+
 
 def _time_of_many(result: Result) -> tuple[Estimate, str]:
     runs = experiment_of(result, "many")
@@ -42,18 +44,19 @@ def answer(result: Result) -> str:
     if not result.machine.gpus:
         stored = load_study(REFERENCE, "gpu-sharing")
         lead, _, evidence = answer(stored).partition(". ")
-        source = f"That takes a GPU to show. In a stored run on one {stored.machine.gpus[0].name}, {evidence}"
+        source = (
+            f"That takes a GPU to show. In a stored run of small MLPs on one {stored.machine.gpus[0].name}, {evidence}"
+        )
         return prose(lambda: f"{lead}. {source}", lambda: f"here, on CPU cores, {_time_of_many(result)[1]}")
 
     def why() -> str:
         longer, clause = _time_of_many(result)
         if longer.high >= (1 + result.parameters["models"]) / 2:
-            return f"More processes did not come that cheap here, so measure before you add any. {clause}"
+            return f"{LEAD}. Here they did not come that cheap, so measure before you add any: {clause}"
         busy = maybe(lambda: gpu_pct(pick(experiment_of(result, "timeline"), "in turn")))
         if not busy or busy.high >= 50:
-            return f"Run your models side by side, though this GPU's utilisation showed no gaps to fill. {clause}"
-        lead = "One small model leaves the GPU idle most of the time, so run several side by side to fill the gaps"
-        return f"{lead}. {clause}. Trained in turn, they kept the GPU busy {busy.value:.0f}% of the time"
+            return f"{LEAD}. {clause}, though this GPU's utilisation showed no gaps to fill"
+        return f"{LEAD}. {clause}. Trained in turn, they kept the GPU busy {busy.value:.0f}% of the time"
 
     def mps() -> str:
         runs = experiment_of(result, "narrow")

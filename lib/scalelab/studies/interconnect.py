@@ -4,41 +4,36 @@ from functools import partial
 
 import numpy as np
 
-from scalelab.links import link
-from scalelab.links.fit import fit_link
+from scalelab.links.fit import fitted, transport_names
+from scalelab.links.presets import PRESETS
 from scalelab.report.views import Views
 from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.nccl import transports
 from scalelab.results.points import (
     MATERIAL,
     experiment_of,
+    fact,
     maybe,
+    named,
     ok,
     pick,
+    samples_per_s,
     select,
     speedup,
+    step_ratio,
     step_times,
-    usable,
 )
-from scalelab.results.stats import ByRound, Estimate, NotMeasured, geometric, mean, ratio
-from scalelab.results.words import interval, number, prose, sentences, times, versus, workers_noun
+from scalelab.results.stats import Estimate, NotMeasured, mean
+from scalelab.results.words import interval, number, prose, sentence, sentences, size, times, versus, workers_noun
+
+LEAD = (
+    "NCCL takes the containers for two machines and sends every gradient through slow network sockets, "
+    "so run one container that holds all the GPUs"
+)
 
 
 def _mbit_s(point: Point) -> float:
     return float(point.tags["link_mbit_s"])
-
-
-def transport_names(runs: Experiment) -> list[str]:
-    return list({point.name: 0 for point in runs.points if point.workers > 1 and "message_bytes" in point.tags})
-
-
-def fitted(runs: Experiment, name: str) -> tuple[Estimate, Estimate]:
-    """A transport's latency in seconds and its bus bandwidth in bytes per second, fitted round by round."""
-    times = {float(p.tags["message_bytes"]): step_times(p) for p in ok(select(runs, name))}
-    fits = [fit_link({n: each[round_] for n, each in times.items()}) for round_ in next(iter(times.values()), [])]
-    if len(times) < 2 or not all(fits):
-        raise NotMeasured(f"For {name}, these message sizes do not separate latency from bandwidth.")
-    return geometric(fit.latency_s for fit in fits if fit), geometric(1e9 * fit.gbytes_s for fit in fits if fit)
 
 
 def all_reduce(run: Views) -> list[str]:
@@ -51,20 +46,6 @@ def all_reduce(run: Views) -> list[str]:
     shared = "the two ranks take turns on one GPU, so these are the transports of two GPUs and not their speed"
     fits = [partial(fit, name) for name in transport_names(run.runs)]
     return [*sentences(*fits), shared if select(run.runs, worker_kind="shared-gpu") else ""]
-
-
-def predicted_s(runs: Experiment, rate_mbit_s: float) -> ByRound:
-    """From the computing time and the link's nominal rate. No limited run plays a part.
-
-    Computing is the fast link's step less its sync phase, which counts DDP's own bookkeeping. It is at least the step
-    with no all-reduce, as sync also holds waits for a peer.
-    """
-    all_reduces_s = runs.facts["exchanges"] * link.over_tcp(rate_mbit_s).all_reduce_s(runs.facts["grad_bytes"])
-    apart_s = step_times(pick(runs, "no exchange"))
-    return {
-        each.round: max(apart_s[each.round], each.step_s - each.phases_s.get("sync", 0)) + all_reduces_s
-        for each in usable(pick(runs, "fast link")).samples
-    }
 
 
 def measured_break_even(runs: Experiment) -> Estimate:
@@ -85,64 +66,79 @@ def measured_break_even(runs: Experiment) -> Estimate:
     return room.inverse().scaled(slope)
 
 
-def _slowest(runs: Experiment) -> Point:
-    return min(select(runs, "limited link") or [pick(runs, "limited link")], key=_mbit_s)
+def _check(runs: Experiment) -> str:
+    """The rehearsed step against the real one, at each rate."""
+    errors = []
+    for real in ok(select(runs, "limited link")):
+        if "emulated" in real.tags:
+            return f"The link was emulated, so this run does not check the rehearsal. {real.tags['emulated']}"
+        errors.append(step_ratio(pick(runs, "rehearsed link", link_mbit_s=_mbit_s(real)), real).value - 1)
+    if not errors:
+        raise NotMeasured("No limited link ran.")
+    off = f"{min(errors):+.0%} to {max(errors):+.0%}"
+    return f"against {workers_noun(real)} over a really limited link, the rehearsed step was off by {off}"
 
 
 def break_even(run: Views) -> list[str]:
     runs = run.runs
-    slowest = _slowest(runs)
-    smooth = np.geomspace(_mbit_s(slowest), _mbit_s(pick(runs, "limited link", most="link_mbit_s")))
-    curve = {rate: 1000 * geometric(predicted_s(runs, rate).values()).value for rate in smooth}
     marks = {"break-even": maybe(measured_break_even, runs)}
-    run.lines("link_mbit_s", "step_ms", title="Step time by link rate", marks=marks, curves={"predicted": curve})
-    error = ratio(predicted_s(runs, _mbit_s(slowest)), step_times(slowest))
-    emulated = "The link was emulated with the delay that the prediction assumes, so their agreement tests little."
-    return [
-        *sentences(lambda: f"two workers break even at {interval(measured_break_even(runs), ' Mbit/s')}"),
-        f"on the slowest link, the prediction is off by {error.value - 1:+.0%}",
-        f"{emulated} {slowest.tags['emulated']}" if "emulated" in slowest.tags else "",
-    ]
+    run.lines("link_mbit_s", "step_ms", title="Step time by link rate", marks=marks)
+    return sentences(
+        lambda: f"two workers break even at {interval(measured_break_even(runs), ' Mbit/s')}", lambda: _check(runs)
+    )
+
+
+def sharding(run: Views) -> list[str]:
+    runs = run.runs
+
+    def over(link: str) -> str:
+        gain = speedup(pick(runs, "FSDP", link=link), pick(runs, "DDP", link=link))
+        return f"over {link}, {versus('FSDP', 'DDP', gain)}"
+
+    def memory() -> str:
+        ddp, fsdp = (size(fact(pick(runs, name, link=links[0]), "peak_bytes")) for name in ("DDP", "FSDP"))
+        return f"each worker needs {ddp} under DDP, and {fsdp} under FSDP"
+
+    links = sorted(run.values("link", name="DDP"), key=lambda link: -getattr(PRESETS.get(link), "gbytes_s", 0))
+    return sentences(*(partial(over, link) for link in links), memory) if links else []
 
 
 def answer(result: Result) -> str:
     runs = experiment_of(result, "break-even")
+    worker = "GPU" if result.machine.gpus else "core"
 
-    def here() -> str:
+    def containers() -> str:
+        asked = experiment_of(result, "containers")
+        one = pick(asked, "one worker")
+        together = versus(f"two {worker}s over PCIe", "one", speedup(pick(asked, "one container"), one), headline=True)
+        slow = min(named(asked, ["two containers"]) or [pick(asked, "two containers")], key=_rate)
+        apart = versus("they", "one", speedup(slow, one), headline=True)
+        on = "on one GPU" if result.machine.gpus else "on a CPU core, which stood in for a GPU"
+        return f"with {one.workload}, {together}. Over {slow.tags['link']}, {apart}. Both were rehearsed {on}"
+
+    def really() -> str:
         fast = pick(runs, "fast link")
-        gain = speedup(fast, pick(runs, "one worker"))
-        lead = "This machine's link is fast enough, so use both workers"
-        if gain.low <= 1:
-            lead = "Even on this machine's link a second worker does not clearly pay, so exchange less often or use one"
-        return f"{lead}: {versus(workers_noun(fast), 'one', gain, headline=True)}"
-
-    def asker() -> str:
+        clause = versus(workers_noun(fast), "one", speedup(fast, pick(runs, "one worker")), headline=True)
         rate = maybe(measured_break_even, runs)
-        if not rate:
-            return "This run did not find the link rate at which two workers start to lose"
-        return f"With a model and workers like these, the asker's link must have been under {interval(rate, ' Mbit/s')}"
-
-    def slowest() -> str:
-        slow = _slowest(runs)
-        where = f"{'an emulated' if 'emulated' in slow.tags else 'a'} link of {_mbit_s(slow):,g} Mbit/s"
-        return f"on {where}, {versus('two', 'one', speedup(slow, pick(runs, 'one worker')))}"
+        return f"on this machine's link, {clause}" + (f". They lose under {interval(rate, ' Mbit/s')}" if rate else "")
 
     def sockets() -> str:
         links = experiment_of(result, "all-reduce")
         _, bandwidth = fitted(links, "NCCL, sockets" if select(links, "NCCL, sockets") else "Gloo, loopback TCP")
-        carried = bandwidth.scaled(8e-6)
-        verb = "are not" if carried.low > measured_break_even(runs).high else "may be"
-        return f"Sockets alone {verb} that slow: here they carry {number(carried.value, 2)} Mbit/s"
+        return f"this machine's sockets carry {number(8e-9 * bandwidth.value, 2)} Gbit/s"
 
     def no_sync() -> str:
         remedies = experiment_of(result, "remedies")
         gain = speedup(pick(remedies, "no_sync()"), pick(remedies, "as posted"))
-        return (
-            f"on a slow link use no_sync(), which made steps {times(gain.value)} faster" if gain.low > MATERIAL else ""
-        )
+        said = f"where the link must stay slow, use no_sync(), which made steps {times(gain.value)} faster"
+        return said if gain.low > MATERIAL else ""
 
-    return prose(here, asker, sockets, slowest, no_sync)
+    return prose(lambda: f"{LEAD}. {sentence(maybe(containers) or really())}", sockets, no_sync, lambda: _check(runs))
 
 
-EXPLAINED = {"all-reduce": all_reduce, "break-even": break_even}
+def _rate(point: Point) -> float:
+    return samples_per_s(point).value
+
+
+EXPLAINED = {"all-reduce": all_reduce, "break-even": break_even, "sharding": sharding}
 HEADLINE = "break-even"

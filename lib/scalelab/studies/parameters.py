@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, create_model
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, create_model
 
+from scalelab.links.named import Links, fabric_of
 from scalelab.report.display import show_caution
 from scalelab.report.notebooks import ALWAYS, HEADING, assignments
 from scalelab.results.arguments import (
@@ -27,7 +28,7 @@ from scalelab.results.arguments import (
 )
 from scalelab.results.format import Result
 from scalelab.results.privacy import shareable
-from scalelab.studies.digests import describe
+from scalelab.studies.digests import plain
 from scalelab.studies.verdicts import shipped_name
 
 PROFILES = {"smoke": (2, 0.01), "quick": (16, 0.05), "full": (32, 0.05)}  # rounds and block_s
@@ -58,6 +59,11 @@ def _model(model: Any) -> Any:
     return model
 
 
+def _link(link: Any) -> Any:
+    fabric_of(TypeAdapter(Links).validate_python(link), 2)
+    return link
+
+
 Even = Annotated[Count, Field(multiple_of=2)]
 Rate = Annotated[float, Number, Field(ge=1, le=100_000)]
 # A shipped study's parameter has the kind of its default, unless it is listed here.
@@ -68,6 +74,10 @@ SHIPPED = {
     **dict.fromkeys(("batches", "sweep_batches", "op_batches", "message_kib"), Sweep),
     "data": Annotated[Any, AfterValidator(_images)],
     "workers": WorkerCounts,
+    "gpus": Repeats,
+    "link": Annotated[Any, AfterValidator(_link)],
+    "links": Annotated[list[Annotated[Any, AfterValidator(_link)]], Listed, Field(min_length=1)],
+    "target_loss": Annotated[float, Number] | None,
     "max_steps": Annotated[Count, Field(ge=30)],
     "target_accuracy": Annotated[float, Number, Field(gt=0, lt=1)] | None,
     "link_mbit_s": Annotated[list[Rate], Listed, Ascending, Field(min_length=1)] | None,
@@ -112,9 +122,9 @@ def checked(values: Mapping[str, Any], kinds: Mapping[str, Any], study: str) -> 
 
 def names_in(namespace: Mapping[str, Any]) -> list[str]:
     """What the cells headed "# Parameters" have set. Without such a cell, every variable that holds a plain value."""
-    plain = [name for name, value in namespace.items() if isinstance(value, PLAIN) and value != [] and name[0] != "_"]
+    simple = [name for name, value in namespace.items() if isinstance(value, PLAIN) and value != [] and name[0] != "_"]
     headed = [name for cell in filter(HEADING.match, namespace.get("In", [])) for name in assignments(cell)]
-    names = [*headed, *(name for name in plain if name in ALWAYS or not headed)]
+    names = [*headed, *(name for name in simple if name in ALWAYS or not headed)]
     return [name for name in dict.fromkeys(names) if name in namespace and name not in ("In", "study")]
 
 
@@ -138,13 +148,13 @@ def check_spelling(namespace: Mapping[str, Any], known: list[str], study: str) -
 
 def watch(namespace: dict[str, Any], filled: Mapping[str, Any]) -> Callable[[], list[str]]:
     """Put `filled` into the namespace. Returns a function that names the parameters which have changed since."""
-    given = {name: describe(namespace.get(name)) for name in [*names_in(namespace), *filled, *ALWAYS]}
+    given = {name: plain(namespace.get(name)) for name in [*names_in(namespace), *filled, *ALWAYS]}
     namespace.update(filled)
-    used = {name: describe(namespace.get(name)) for name in given}
+    used = {name: plain(namespace.get(name)) for name in given}
 
     def changed() -> list[str]:
         # A parameters cell that is run again as it was takes the defaults out.
-        namespace.update({name: filled[name] for name in filled if describe(namespace.get(name)) == given[name]})
-        return [name for name in given if describe(namespace.get(name)) != used[name]]
+        namespace.update({name: filled[name] for name in filled if plain(namespace.get(name)) == given[name]})
+        return [name for name in given if plain(namespace.get(name)) != used[name]]
 
     return changed

@@ -6,11 +6,9 @@ from typing import Any
 from scalelab.errors import RunFailed
 from scalelab.links import link
 from scalelab.results.format import Experiment, Point, WorkerKind
-from scalelab.results.points import maybe, select, step_s, to_target
+from scalelab.results.points import maybe, step_s, to_target
 from scalelab.results.privacy import scrub
 from scalelab.results.run import progress
-from scalelab.results.stats import NotMeasured
-from scalelab.studies import plans
 from scalelab.studies.study import Study
 from scalelab.timing import network
 from scalelab.timing.machine import worker_kind
@@ -18,8 +16,7 @@ from scalelab.timing.pool import OutOfMemory, WorkerEnv, worker_pool
 from scalelab.timing.setting import Setting
 from scalelab.workloads.recipe import Workload, self_contained
 
-__all__ = ["all_reduces", "best_plan", "gpu_processes", "gradient_bytes", "learning_rates", "link_rates", "two_workers"]
-PILOT_RATES = [0.0025, 0.01, 0.04]
+__all__ = ["all_reduces", "gpu_processes", "gradient_bytes", "learning_rates", "link_rates", "two_workers"]
 # Of the best rate so far, at the first batch and at later ones. The likeliest go first, as they cut the others short.
 FIRST_FACTORS = [1, 0.5, 2, 0.25, 4]
 LATER_FACTORS = [2, 4, 1, 8, 0.5, 16]
@@ -33,21 +30,24 @@ def _call(study: Study, function: Any, *args: Any, env: WorkerEnv | None = None,
         return pool.at(env).call(function, *args, processes=count, timeout_s=study.result.parameters["timeout_s"])[0]
 
 
+def _furthest(point: Point) -> float:
+    """How near its runs came to the target. A loss that is missing has diverged."""
+    return max((run.accuracy or -(run.loss or math.inf) for run in point.samples), default=-math.inf)
+
+
 def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment:
     """Try rates a factor of two apart at each batch. Unless `one` has a target, a short pilot run sets it."""
-    from scalelab.timing.training import try_rates
+    from scalelab.timing.training import pilot, try_rates
 
-    pilot = one.vary(batch=batches[0], target_accuracy=1, max_steps=one.max_steps // 3).on(study.machine)
+    short = one.vary(batch=batches[0], max_steps=one.max_steps // 3, loader_workers=0, data_on_device=True)
     points: list[Point] = []
     limits = [one.max_steps]
     with progress(f"{study.result.study}: learning rates", len(batches) + 1) as bar:
-        accuracies = [runs[0].accuracy for runs in _call(study, try_rates, pilot, PILOT_RATES, TUNING_SEEDS[:1])]
-        accuracy, lr = max(zip(accuracies, PILOT_RATES, strict=True))
-        target = one.target_accuracy or max(0.01, math.floor(98 * accuracy) / 100)
+        lr, target = _call(study, pilot, short.on(study.machine), TUNING_SEEDS[0])
         bar.update()
         for batch in batches:
             rates = [lr * factor for factor in (LATER_FACTORS if points else FIRST_FACTORS)]
-            trial = one.vary("trial", batch=batch, target_accuracy=target, max_steps=limits[-1]).on(study.machine)
+            trial = one.vary("trial", batch=batch, max_steps=limits[-1], **target).on(study.machine)
             tried = [trial.replace(lr=rate).as_point() for rate in rates]
             try:
                 for point, runs in zip(tried, _call(study, try_rates, trial, rates, TUNING_SEEDS), strict=True):
@@ -59,29 +59,23 @@ def learning_rates(study: Study, one: Setting, batches: list[int]) -> Experiment
                 best = min(finished, key=lambda point: sum(run.steps for run in point.samples))
                 limits.append(min(limits[-1], STEP_LIMIT * max(run.steps for run in best.samples)))
             else:
-                best = max(tried, key=lambda point: max((run.accuracy or 0 for run in point.samples), default=0))
+                best = max(tried, key=_furthest)
             best.name = "best"
             lr = float(best.tags["lr"])
             points += tried
             bar.update()
-    return Experiment(points=points, facts={"target_accuracy": target, "step_limit": limits[:2][-1]})
-
-
-def best_plan(study: Study, workers: int) -> dict[str, Any]:
-    """For batch-lr: the keywords of the Setting that is modelled to reach the target first on this machine."""
-    *_, result = (study[name].result for name in ("throughput", "rules", "exchange"))  # so that it rests on them
-    try:
-        run = plans.best(result, workers, plans.OWN).run
-    except NotMeasured as reason:
-        return {"skip": str(reason)}
-    steps = plans.warmup_steps(result, run)
-    first = min(select(result.experiments["rules"], "tuned"), key=lambda point: point.global_batch).tags["lr"]
-    return {"global_batch": run.global_batch, "lr": run.tags["lr"], "warmup": (first, steps) if steps else None}
+    return Experiment(points=points, facts=target | {"step_limit": limits[:2][-1]})
 
 
 def gradient_bytes(study: Study, net: Workload) -> int:
     """The size of one all-reduce, which is also recorded."""
-    size = _call(study, lambda: sum(each.nbytes for each in net.model().parameters() if each.requires_grad))
+    from scalelab.workloads.faults import MODEL, expecting
+
+    def count() -> int:
+        with expecting(MODEL):
+            return sum(each.nbytes for each in net.model().parameters() if each.requires_grad)
+
+    size = _call(study, count)
     study.record(grad_bytes=size)
     return size
 
@@ -108,7 +102,6 @@ def link_rates(study: Study, one: Setting, apart: Setting, given: list[float] | 
 
     grad_bytes = gradient_bytes(study, one.workload)
     per_step = apart.options.get("micro_batches", 1)
-    study.record(exchanges=per_step)
     if given:
         return given
     limits = [study.result.parameters[name] for name in ("block_s", "timeout_s")]
@@ -117,7 +110,7 @@ def link_rates(study: Study, one: Setting, apart: Setting, given: list[float] | 
     if not (one_s and two_s):
         raise RunFailed("The pilot run ran out of memory. Choose a smaller model or worker_batch.")
     middle = link.break_even_mbit_s(max(one_s.value - two_s.value, one_s.value / 4), per_step, grad_bytes)
-    return sorted({max(1.0, float(f"{middle * factor:.2g}")) for factor in (1 / 3, 2 / 3, 1.5, 3)})
+    return sorted({max(1.0, float(f"{middle * factor:.2g}")) for factor in (0.4, 1, 3)})
 
 
 def two_workers(study: Study) -> WorkerKind:

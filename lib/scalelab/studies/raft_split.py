@@ -42,10 +42,10 @@ RUNGS = [
     "compiled I3D stem",
 ]
 WORTHWHILE = 1.25  # the least speed-up that is worth a second worker
-LEADS = {
-    1: "A batch can fit in memory and still use up all the compute, so split it over a second worker",
-    0: "This run cannot tell whether a second worker pays, so measure more rounds or a larger batch",
-    -1: "This batch leaves compute to spare, so raise it before you add a second worker",
+LEAD = "A batch can fit in a GPU's memory and still use up all its compute, so split it over a second GPU"
+OTHERWISE = {
+    0: ". This run cannot tell whether that pays here, so measure more rounds or a larger batch",
+    -1: ". Here, though, the batch leaves compute to spare, so raise it before you add a second worker",
 }
 
 
@@ -118,7 +118,7 @@ def compiled(run: Views) -> list[str]:
     start = pick(runs, "tuned by hand")
     last = tuned(runs)
     rungs = named(runs, RUNGS[: RUNGS.index(last.name) + 1])
-    said = [f"Up to “{last.name}”, {versus('the pipeline', 'the recipe', speedup(last, pick(runs, 'recipe')))}."]
+    said = [f"Up to “{last.name}”, {versus('the pipeline', 'the posted one', speedup(last, pick(runs, 'recipe')))}."]
     # I3D's rungs leave the flow as it was, and have no error of their own.
     errors = [rung.facts["flow_error_px"] / rung.facts["flow_px"] for rung in rungs if rung.facts.get("flow_px")]
     if errors:
@@ -138,22 +138,25 @@ def answer(result: Result) -> str:
         batch = split.global_batch
         gain = expected(runs, batch)
         got = maybe(measured, runs, split)
-        lead = LEADS[gain.side_of(WORTHWHILE)]
+        doubt = OTHERWISE.get(gain.side_of(WORTHWHILE), "")
         if gain.low > WORTHWHILE and got and adds_compute(split) and got.low <= 1:
-            lead = "A second worker did not give the gain that one worker's times promise, so try before you buy"
+            doubt = ". Here, though, a second worker did not give that gain, so try before you buy"
         noun = "frame pair" if split.workload.startswith("raft_") else "sample"
         worker = "whole GPU" if result.machine.gpus else "CPU core"
-        asker = ". The asker got 1.93×" if noun != "sample" else ""
+        asker = ". The forum post got 1.93×" if noun != "sample" else ""
         return (
-            f"{lead}. One {worker} took {interval(gain, '×')} as long for {plural(batch, noun)} as for {batch // 2:,}. "
-            f"That is about the speed-up from a second one{asker}. {knee(select(runs, _whole(runs))).words(noun)}"
+            f"{LEAD}. One {worker} took {interval(gain, '×')} as long for {plural(batch, noun)} as for {batch // 2:,}. "
+            f"That is about the speed-up from a second one{asker}{doubt}. "
+            f"{knee(select(runs, _whole(runs))).words(noun)}"
         )
 
     def instead() -> str:
         ladder = result.experiments.get("compiled")
         rungs = ladder if ladder and named(ladder, ["recipe"]) else experiment_of(result, "savings")
         gain = speedup(tuned(rungs), pick(rungs, "recipe"))
-        return f"with no second worker, {versus('the tuned pipeline', 'the recipe', gain)}" if gain.low > 1 else ""
+        return (
+            f"with no second worker, {versus('a rewritten pipeline', 'the posted one', gain)}" if gain.low > 1 else ""
+        )
 
     return prose(why, lambda: _check(runs), instead)
 

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -45,12 +46,12 @@ class NotebookTask:
             raise BadInput(f"{self.name} has no @study.experiment, so there is nothing to measure.")
         return str(out / f"{self.name}.json")
 
-    def report(self, out: Path) -> str:
-        """Write the result file and the page. Returns the answer."""
+    def report(self, out: Path, kernel: Any = None) -> str:
+        """Write the result file and the page. Returns the answer. Only the shipped notebooks share a `kernel`."""
         from scalelab.report.execute import execute
         from scalelab.report.pages import write_page
 
-        notebook, result = self._run(execute, out)
+        notebook, result = self._run(partial(execute, kernel=kernel if self.home == NOTEBOOKS else None), out)
         summary = _summary(result, notebook) if result else Summary(name=self.name)
         shown = shareable(self.values) | {"stored": self.stored and f"{self.name}.json"}
         write_page(with_parameters(notebook, shown), out, summary)
@@ -114,6 +115,7 @@ def _summary(result: Result, notebook: Notebook) -> Summary:
         answer=answer,
         cautions=cautions + said("caution"),
         profile=result.profile,
+        mine=result.parameters.get("mine", ""),
         measured_at=result.measured_at,
         machine=machine_line(result.machine),
     )

@@ -10,7 +10,7 @@ from scalelab.results.arguments import refuse_unknown
 from scalelab.results.paths import NOTEBOOKS, STUDIES
 from scalelab.results.run import current_run
 from scalelab.studies.cells import new_namespace, run_cell
-from scalelab.studies.digests import definitions
+from scalelab.studies.lineage import definitions
 from scalelab.studies.parameters import latest_names, watch
 from scalelab.studies.study import CLAIMS, DEFINING, Study
 

@@ -16,7 +16,7 @@ from scalelab.results.arguments import refuse_unknown
 from scalelab.results.findings import busy_machine
 from scalelab.results.format import ANSWERS, Result, load_study, new_result, save_result
 from scalelab.results.paths import PathLike
-from scalelab.results.privacy import hide_secrets
+from scalelab.results.privacy import hide_secrets, shareable
 from scalelab.results.run import NotebookRun, current_run
 from scalelab.results.words import machine_line
 from scalelab.studies.experiments import ExperimentCell, Experiments
@@ -26,11 +26,13 @@ from scalelab.studies.verdicts import verdict
 from scalelab.studies.views import StudyViews
 from scalelab.timing.machine import describe_machine, worker_counts
 from scalelab.timing.pool import keep_workers
+from scalelab.workloads.recipe import Workload
 
 NVML_ROUNDS = 4  # NVML can describe only long blocks, so there are fewer of them
 NVML_BLOCK_S = 0.9
 NAME = re.compile(rf"(?!(?:index|{'|'.join(ANSWERS)})$)\w[\w .+-]{{0,99}}", re.IGNORECASE)
 DEFINING = "_defining"  # in the namespace while `open_study` defines the experiments, and measures none
+MINE = "mine"  # the variable, and the stored parameter, for the reader's own workload
 CLAIMS = "the claims"  # among `open_study`'s cells, the one that tests what the forum said
 
 
@@ -57,6 +59,7 @@ class Study:
         self._experiments = Experiments(self.result, run if str(stored) == run.stored else NotebookRun())
         self._shipped: dict[str, Callable[[], None]] = {}  # open_study's: what runs each cell of its notebook
         self._cautioned: set[tuple[int, str]] = set()
+        self._built_in: tuple[str, ...] = ()
         self.defaults()
         self._experiments.hand_over()
 
@@ -68,6 +71,15 @@ class Study:
         self._changed_parameters = watch(self._namespace, {name: self._values[name] for name in self._given | defaults})
         if quick:
             check_spelling(self._namespace, ["stored", *COMMON, *quick], self.result.study)
+
+    def built_in(self, *names: str) -> None:
+        """Name the parameters and experiments that only the built-in models use. With `mine` set, they are left out."""
+        self._built_in += names
+
+    @property
+    def mine(self) -> str:
+        """The name of the reader's own workload, where that is what was measured."""
+        return self.result.parameters.get(MINE, "")
 
     def worker_counts(self, most: int) -> list[int]:
         """1, 2, 4 and so on, up to `most` or to the separate GPUs or cores that there are."""
@@ -92,6 +104,8 @@ class Study:
         self._experiments.cells[name] = ExperimentCell(body, hide_secrets(self._source(body)).strip(), options)
         if DEFINING not in self._namespace:
             self._check_parameters()
+            if self.mine and name in self._built_in:
+                return self[name]
             if self.live and not self._experiments.resume(name, self._values):
                 self._experiments.measure(name)
             self._introduce(name)
@@ -117,12 +131,27 @@ class Study:
 
     def _check_parameters(self, measuring: bool = True) -> None:
         """A view of earlier samples is right whatever has changed, but new samples would be recorded wrongly."""
+        if not (self.live and measuring):
+            return
         changed = self._changed_parameters()
-        if changed and self.live and measuring:
+        if self._built_in:
+            changed = self._note_mine(changed)
+        if changed:
             raise BadInput(
                 f"{changed[0]} changed after the study's cell ran. "
-                "Set parameters above that cell, then run it again with those below it."
+                "Set parameters above that cell, then run it again with those below it. "
+                "If it is a variable of your own, give it another name."
             )
+
+    def _note_mine(self, changed: list[str]) -> list[str]:
+        """Records what is trained. With `mine`, names such as `model` and `data` are free for the reader's own use."""
+        mine = self._namespace.get(MINE)
+        if not isinstance(mine, Workload | None):
+            raise BadInput(f"mine must be None or a workload(model, data), and not a {type(mine).__name__}.")
+        unused = (*self._built_in, "profile") if mine else ("profile",)
+        used = {name: value for name, value in self._values.items() if name not in unused}
+        self.result.parameters = shareable(used) | ({MINE: mine.name} if mine else {})
+        return [name for name in changed if not mine or name not in (*self._built_in, "device")]
 
     def _caution(self, text: str) -> None:
         """Once in a cell, however many views it has."""
@@ -135,7 +164,7 @@ class Study:
         """The result, with this experiment measured if it never was or if it used one that was measured again."""
         experiments = self._experiments
         done = self.result.experiments
-        if self.live and name in experiments.cells:
+        if self.live and name in experiments.cells and not (self.mine and name in self._built_in):
             replaced = name in done and experiments.replaced(done[name])
             due = bool(replaced) or name not in done
             self._check_parameters(measuring=due)
@@ -145,7 +174,9 @@ class Study:
                 experiments.measure(name)
             edits = ", ".join(experiments.edits(name))
             if edits:
-                self._caution(f"“{name}” is stale: {edits} changed since it ran. Run its cell again.")
+                advice = experiments.outdated(name)
+                advice = f"{advice}, and then the experiment's" if advice else "Run its cell again"
+                self._caution(f"“{name}” is stale: {edits} changed since it ran. {advice}.")
             experiments.gathered.notes[name] = done[name].notes["id"]
         return self.result
 
@@ -156,7 +187,8 @@ class Study:
             self[name].say(f"The stored result has no “{name}”. Set stored = None to measure it.")
             return
         html = "".join(box(finding.message, AMBER) for finding in busy_machine({name: experiment}, self.machine))
-        edits = "" if self.live else ", ".join(self._experiments.edits(name, self._values))
+        ignored = [*self._values, *([] if self._namespace.get(MINE) else [MINE])]  # a shipped notebook lacks theirs
+        edits = "" if self.live else ", ".join(self._experiments.edits(name, ignored))
         if edits:
             self._caution(f"“{name}” is stale: it was measured with another version of {edits}.")
         if edits or name not in self._experiments.cells or "source" not in experiment.notes:
@@ -199,7 +231,8 @@ class Study:
                 self.run(name)
         answer, cautions = verdict(self.result)
         html = box(answer, lead="Answer:") + "".join(box(caution, AMBER, "Caution:") for caution in cautions)
-        show_html(html, " ".join([answer, *cautions]))
+        # Which of a shipped study's parameters count is known only once `mine` is.
+        show_html(html + (self._parameters() if self._built_in else ""), " ".join([answer, *cautions]))
         if self._shipped:
             show_html(part("heading", "What the forum said"), "What the forum said")
             self._shipped[CLAIMS]()
@@ -212,11 +245,13 @@ class Study:
         """Write the result file, and a page from this notebook as it was last saved. Returns the page's path."""
         return report_result(self._finished(), folder, self._namespace.get("__session__", ""))
 
-    def _repr_html_(self) -> str:
+    def _parameters(self) -> str:
         values = pd.DataFrame(self.result.parameters.items(), columns=["parameter", "value"], dtype=object).map(str)
+        return folded(f"The parameters (profile {self.result.profile})", table_html(values))
+
+    def _repr_html_(self) -> str:
         lead = "This machine:" if self.live else f"Measured {self.result.measured_at} on:"
-        table = folded(f"The parameters (profile {self.result.profile})", table_html(values))
-        return box(machine_line(self.machine), lead=lead) + table
+        return box(machine_line(self.machine), lead=lead) + ("" if self._built_in else self._parameters())
 
     def __repr__(self) -> str:
         return f"<Study {self.result.study}, profile {self.result.profile}>"

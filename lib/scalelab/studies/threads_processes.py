@@ -3,7 +3,6 @@
 from scalelab.report.views import Views
 from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.points import (
-    adds_compute,
     experiment_of,
     named,
     pick,
@@ -15,11 +14,10 @@ from scalelab.results.points import (
 from scalelab.results.stats import ByRound, Estimate, NotMeasured, ratio
 from scalelab.results.words import prose, sentence, times, versus, workers_noun
 
-CURES = {
-    "the batch": "give each worker a whole batch",
-    "launching in turn": "give each worker a thread, a CUDA graph or a process",
-    "the exchange": "exchange gradients less often",
-}
+LEAD = (
+    "One Python loop splits one batch and can start only one GPU's work at a time, "
+    "so give each GPU a process of its own and a whole batch"
+)
 RECIPES = {
     "loop": "one loop",
     "threads": "a thread for each worker",
@@ -46,9 +44,9 @@ def causes_of_gap(runs: Experiment) -> dict[str, Estimate]:
         return {number: share * step_times(point)[number] for number, share in computing(point).items()}
 
     return {
-        "the batch": speedup(whole, split),
-        "launching in turn": ratio(computing_s(whole), computing_s(apart)),
-        "the exchange": ratio(computing(apart), computing(whole)),
+        "a whole batch each": speedup(whole, split),
+        "a Python each": ratio(computing_s(whole), computing_s(apart)),
+        "averaging the gradients": ratio(computing(apart), computing(whole)),
     }
 
 
@@ -56,7 +54,15 @@ def gap(run: Views) -> list[str]:
     apart, split = _as_asked(run.runs)
     rows = [*causes_of_gap(run.runs).items(), ("their product: the whole gap", speedup(apart, split))]
     axis = "the processes' speed relative to the loop's"
-    run.draw(f"Why {apart.workers} processes differ from one loop", [apart, split], "bars", rows, axis, "×", rows=4)
+    run.draw(
+        f"What {apart.workers} processes gain over one loop that splits a batch",
+        [apart, split],
+        "bars",
+        rows,
+        axis,
+        "×",
+        rows=4,
+    )
     return []
 
 
@@ -68,9 +74,8 @@ def _fastest(result: Result) -> str:
     if not ran:
         raise NotMeasured("No way in one process ran.")
     best = max(ran, key=lambda point: samples_per_s(point).value)
-    over_one = sentence(versus("it", "one worker", speedup(best, pick(runs, "single"))))
     over_processes = sentence(versus("it", "the processes", speedup(best, apart)))
-    return f"The fastest single process used {RECIPES[best.name]} and whole batches. {over_one} {over_processes}"
+    return f"The fastest single process used {RECIPES[best.name]} and whole batches. {over_processes}"
 
 
 def answer(result: Result) -> str:
@@ -79,26 +84,24 @@ def answer(result: Result) -> str:
     def why() -> str:
         apart, split = _as_asked(runs)
         gain = speedup(apart, split)
-        causes = causes_of_gap(runs)
-        most = max(causes, key=lambda name: causes[name].value)
-        lead = f"The largest cause is {most}, so {CURES[most]}"
-        if gain.low <= 1:
-            lead = "Processes were not clearly faster here, so you can stay with one"
-        elif causes[most].low <= 1:
-            lead = "Use processes, though this run cannot tell why they are faster"
-        noun = "CNN" if split.workload == "cnn" else f"model {split.workload}"
+        noun = "the CNN" if split.workload == "cnn" else split.workload
         subject = f"{apart.workers} processes with a whole batch each"
         clause = versus(subject, "one loop that splits a batch", gain, headline=True)
-        factors = ", times ".join(f"{times(factor.value)} for {cause}" for cause, factor in causes.items())
-        return f"{lead}. On the {noun}, {clause}. That gap is {factors}"
+        factors = ", times ".join(f"{times(factor.value)} for {cause}" for cause, factor in causes_of_gap(runs).items())
+        return f"{LEAD}. On {noun}, {clause}. That is {factors}"
+
+    def separate() -> str:
+        rehearsed = experiment_of(result, "separate")
+        whole = pick(rehearsed, "processes, a batch each")
+        worker = "GPU" if result.machine.gpus else "core"
+        subject = f"processes on {whole.workers} separate {worker}s over {whole.tags['link']}"
+        return f"rehearsed, {versus(subject, 'one', speedup(whole, pick(rehearsed, 'single')), headline=True)}"
 
     def stand_in() -> str:
         apart, _ = _as_asked(runs)
-        if adds_compute(apart):
-            return ""
-        return f"these were {workers_noun(apart)}, so the exchange is not that of separate GPUs"
+        return "" if apart.worker_kind == "gpus" else f"{workers_noun(apart)} stood in for the GPUs"
 
-    return prose(why, lambda: _fastest(result), stand_in)
+    return prose(why, stand_in, separate, lambda: _fastest(result))
 
 
 EXPLAINED = {"strategies": gap}

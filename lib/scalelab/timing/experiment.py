@@ -3,6 +3,7 @@
 from typing import Any
 
 from scalelab.errors import BadInput, RunFailed
+from scalelab.links.link import Fabric, over_tcp
 from scalelab.results.format import Experiment, Machine, Point
 from scalelab.results.nccl import telling_lines
 from scalelab.results.points import traits
@@ -64,7 +65,7 @@ _BENCHMARKING = with_variables(lambda rank: {})
 
 
 def _limited(setting: Setting, pool: Pool) -> Setting:
-    """Over a real limited link where the machine allows one, and else over an emulated one."""
+    """Over a real limited link where the machine allows one, and else over a rehearsed one."""
     why = "You asked for it."
     if not setting.emulate_link:
         try:
@@ -72,7 +73,9 @@ def _limited(setting: Setting, pool: Pool) -> Setting:
             return setting.replace(env=network.linked_namespaces)
         except Unavailable as reason:
             why = scrub(str(reason))
-    return setting.replace(emulate_link=True, tags=setting.tags | {"emulated": why})
+    if setting.trains:
+        return setting.replace(skip=f"Training needs a real limited link. {why}")
+    return setting.replace(fabric=Fabric(over_tcp(setting.link_mbit_s)), tags=setting.tags | {"emulated": why})
 
 
 def _placed(setting: Setting, pool: Pool, no_mps: str, partition_sms: int) -> Setting:

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -19,14 +20,24 @@ def watch_gpus(devices: list[int]) -> Callable[[], int]:
     return lambda: max(torch.cuda.max_memory_allocated(d) - held for d, held in zip(devices, before, strict=True))
 
 
-def watch_process() -> Callable[[], int] | None:
-    """Returns a function that gives the most that resident memory has since grown. Needs Linux with glibc."""
+def _held_bytes(optimizer: Any) -> int:
+    """This rank's part of the weights and the optimizer's state."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    state = [each for own in optimizer.state.values() for each in own.values() if torch.is_tensor(each)]
+    return sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in weights + state)
+
+
+def watch_process(optimizer: Any) -> Callable[[], int] | None:
+    """Returns a function that gives what an optimizer holds, plus the most that resident memory has since grown.
+
+    It needs Linux with glibc.
+    """
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     except OSError:
         return None
-    before = psutil.Process().memory_info().rss
+    before = psutil.Process().memory_info().rss - (_held_bytes(optimizer) if optimizer else 0)
 
     def growth() -> int:
         peak_kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]

@@ -21,6 +21,7 @@ from typing import IO, Any
 import cloudpickle
 
 from scalelab.errors import BadInput, RunFailed
+from scalelab.results.run import RUN
 from scalelab.timing.environments import Placement, WorkerEnv
 from scalelab.timing.processes import ON_LOOPBACK, how_it_ended, kill, own_imports, start, tail
 
@@ -200,8 +201,8 @@ def worker_pool() -> Iterator[Pool]:
 
 def keep_workers() -> None:
     """Start workers, and keep them until this program ends, or until they would start in other surroundings."""
-    # Importing torchvision sets this variable, to what each worker finds for itself.
-    surroundings = [Path.cwd(), list(sys.path), os.environ | {"TORCHINDUCTOR_CACHE_DIR": ""}]
+    # Importing torchvision sets the first variable, to what each worker finds for itself. No worker reads the second.
+    surroundings = [Path.cwd(), list(sys.path), os.environ | {"TORCHINDUCTOR_CACHE_DIR": "", RUN: ""}]
     if not _open:
         kept = ExitStack()
         kept.enter_context(worker_pool())

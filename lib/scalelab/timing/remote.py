@@ -10,7 +10,9 @@ import torch.distributed as dist
 
 from scalelab.results.format import Sample
 from scalelab.timing import memory
-from scalelab.timing.runner import Runner
+from scalelab.timing.devices import worker_at
+from scalelab.timing.rehearsed import rehearsed_group
+from scalelab.timing.runner import Runner, explained
 from scalelab.timing.setting import Setting
 from scalelab.timing.training import train
 
@@ -24,6 +26,8 @@ def _rank() -> int:
 
 
 def _group(setting: Setting) -> Any:
+    if setting.fabric:
+        return rehearsed_group(setting.fabric, setting.workers, worker_at(setting.kind, 0).device)
     return _groups[setting.workers, setting.backend] if setting.processes else None
 
 
@@ -36,8 +40,8 @@ def _gpus(setting: Setting) -> list[int]:
 def install(settings: dict[int, Setting], processes: int, rendezvous: str) -> None:
     """Take an experiment's settings, and join its process groups. The rendezvous is a file, so no port listens."""
     _settings.update(settings)
-    wanted = sorted({(each.workers, each.backend) for each in settings.values() if each.processes})
-    if wanted:
+    wanted = sorted({(each.workers, each.backend) for each in settings.values() if each.processes and not each.fabric})
+    if any(each.processes for each in settings.values()):
         dist.init_process_group("gloo", store=dist.FileStore(rendezvous, processes), rank=_rank(), world_size=processes)
         for size, backend in wanted:
             _groups[size, backend] = dist.new_group(list(range(size)), backend=backend)
@@ -51,11 +55,12 @@ def prepare(index: int) -> dict[str, float]:
     if setting.on_gpu:
         torch.cuda.init()
         peak = memory.watch_gpus(_gpus(setting))
-    runner = Runner(setting, _rank(), _group(setting))
-    _runners[index] = runner
-    runner.run(1)
+    with explained(setting):
+        runner = Runner(setting, _rank(), _group(setting))
+        _runners[index] = runner
+        runner.run(1)
     facts = {"startup_s": time.perf_counter() - start}
-    peak = peak or memory.watch_process()
+    peak = peak or memory.watch_process(runner.job.optimizer)
     facts["second_step_s"] = runner.run(1).elapsed_s
     if peak:
         facts["peak_bytes"] = peak()

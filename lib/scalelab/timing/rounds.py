@@ -31,7 +31,7 @@ NO_COMPILER = re.compile(
 def run_rounds(settings: list[Setting], title: str, rounds: int, block_s: float, timeout_s: float = 300) -> Experiment:
     """Time a block of about `block_s` of every setting, or train it once, in each of `rounds` rounds."""
     order = list(range(len(settings)))
-    gpus = max((s.workers if s.kind == "gpus" else 1 for s in settings if s.on_gpu and not s.skip), default=0)
+    gpus = max((s.real_workers if s.kind == "gpus" else 1 for s in settings if s.on_gpu and not s.skip), default=0)
     with (
         worker_pool() as pool,
         telemetry.watch_gpus(telemetry.gpu_uuids(gpus)) as gpu_watch,
@@ -146,7 +146,7 @@ class _Rounds:
         step_s = facts.pop("second_step_s")
         self.points[index].facts |= facts
         for _ in range(2):  # early steps are slow, so the first estimate of a block's length needs correcting
-            if step_s < self.block_s and not self.settings[index].target_accuracy:
+            if step_s < self.block_s and not self.settings[index].trains:
                 steps = math.ceil(min(self.block_s, SHORT_STEP_S) / step_s)
                 step_s = self._call(remote.block, index, steps, 0)[0][0].elapsed_s / steps
         self.step_s[index] = step_s
@@ -154,7 +154,7 @@ class _Rounds:
     def _measure(self, index: int, number: int) -> Sample:
         setting = self.settings[index]
         step_s = self.step_s[index]
-        if setting.target_accuracy:
+        if setting.trains:
             runs = self._call(remote.train_once, index, number)
             return runs[0].model_copy(update={"round": number, "elapsed_s": max(run.elapsed_s for run in runs)})
         steps = max(1, round(self.block_s / step_s))
@@ -167,7 +167,7 @@ class _Rounds:
         sample.round = number
         sample.elapsed_s = max(each.elapsed_s for each, _ in replies)
         sample.cpu_cores = sum(each.cpu_cores for each, _ in replies)
-        trace = self.gpu_watch.trace(started, sample.elapsed_s, setting.workers)
+        trace = self.gpu_watch.trace(started, sample.elapsed_s, setting.real_workers)
         if setting.on_gpu and trace:
             sample.gpu_utilization_pct = statistics.fmean(pct for _, pct in trace)
             sample.trace = trace if setting.trace else []

@@ -16,14 +16,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
+from scalelab.errors import BadInput
 from scalelab.results.format import Sample
 from scalelab.strategies.job import Job, Placed, Worker, for_training, trainable
 from scalelab.timing.devices import worker_at
-from scalelab.timing.emulated_link import emulated_link
 from scalelab.timing.network import limit_link
+from scalelab.timing.processes import NO_MEMORY
 from scalelab.timing.setting import Setting
 from scalelab.timing.timed_loop import Timer
 from scalelab.workloads.batches import Batch, Fetcher, map_tensors, shuffled
+from scalelab.workloads.faults import blame
+from scalelab.workloads.keywords import default_loss
 
 SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9, foreach=True)
 PREFETCH = 2  # batches per loader worker, as by default
@@ -33,7 +36,7 @@ REPLAYED = 2  # more than one, so that a step never finds its input in the cache
 def index_batches(size: int, setting: Setting, rank: int, seed: int) -> Iterator[Tensor]:
     """This process's shard of each global batch. A seed gives the same global batches at any worker count."""
     for indices in shuffled(size, setting.global_batch, seed):
-        yield indices.tensor_split(setting.process_count)[rank].clone()
+        yield indices.tensor_split(setting.workers if setting.processes else 1)[rank].clone()
 
 
 def _from_devices(fetcher: Fetcher, workers: list[Worker]) -> Callable[[Tensor], Batch]:
@@ -77,6 +80,19 @@ def batches(setting: Setting, workers: list[Worker], rank: int, seed: int) -> It
     return iter(loader)
 
 
+@contextmanager
+def explained(setting: Setting) -> Iterator[None]:
+    """A failure that the workload also meets in a plain step is the workload's, and gets one line."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, BadInput | MemoryError) and not NO_MEMORY.search(str(error)):
+            # After a failed assertion on a GPU, every call there fails.
+            device = torch.device("cpu") if "CUDA" in str(error) else worker_at(setting.kind, 0).device
+            blame(setting.workload, max(2, setting.global_batch // setting.workers), device)
+        raise
+
+
 class Runner:
     def __init__(self, setting: Setting, rank: int = 0, group: Any = None, seed: int = 0, first: int = 0) -> None:
         """`first` is the first worker to use, where that is not the first of its kind."""
@@ -94,10 +110,8 @@ class Runner:
             optimizer = (setting.workload.optimizer or SGD)(weights) if weights else None
             for settings in optimizer.param_groups if optimizer and setting.lr else []:
                 settings["lr"] = setting.lr
-            loss = setting.workload.loss or torch.nn.functional.cross_entropy
-            emulated_mbit_s = setting.emulate_link and setting.link_mbit_s
-            link = emulated_link(workers[0], emulated_mbit_s) if emulated_mbit_s else None
-            self.job = Job(model, loss, optimizer, workers, ExitStack(), self.timer.mark, group, link)
+            loss = setting.workload.loss or default_loss
+            self.job = Job(model, loss, optimizer, workers, ExitStack(), self.timer.mark, group)
             self.step = setting.strategy(self.job, **setting.options)
             self.batches = batches(setting, workers, rank, seed)
         self.neighbour = None
@@ -109,7 +123,7 @@ class Runner:
         torch.set_num_threads(self.setting.threads)
         if self.setting.cudnn_benchmark:
             torch.backends.cudnn.benchmark = True
-        if self.setting.link_mbit_s and not self.setting.emulate_link:
+        if self.setting.link_mbit_s and not self.setting.fabric:
             limit_link(self.setting.link_mbit_s)
 
     def run(self, steps: int) -> Sample:

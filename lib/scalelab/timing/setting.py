@@ -9,6 +9,8 @@ from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, NonNegativeI
 
 from scalelab import strategies
 from scalelab.errors import BadInput
+from scalelab.links.link import Fabric
+from scalelab.links.named import Links, fabric_of
 from scalelab.results.arguments import Count, Seconds, Text, refuse_unknown, validated
 from scalelab.results.format import CPU_KINDS, Machine, Point, Tag, WorkerKind
 from scalelab.results.privacy import shareable
@@ -39,12 +41,14 @@ class _Fields(BaseModel, frozen=True, allow_inf_nan=False, extra="allow"):
     loader_workers: NonNegativeInt | None = None  # None replays batches that are already loaded
     data_on_device: bool = False  # a TensorDataset then needs no copy
     link_mbit_s: Seconds | None = None  # limits the link between two processes
-    emulate_link: bool = False  # even where a real one can be made
+    emulate_link: bool = False  # rehearses that link, even where a real one can be made
+    link: Links | None = None  # rehearses the workers
     mps: bool | None = None  # under a private MPS daemon, or under none
     cudnn_benchmark: bool = False  # lets cuDNN try out its kernels
     neighbour_batch: NonNegativeInt = 0  # keeps the second worker busy with the same strategy, at this batch
     # With a target, a round is a training run from a new seed, instead of a timed block.
     target_accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
+    target_loss: float | None = None
     max_steps: Count = 1000
     lr: Seconds | None = None
     warmup: tuple[float, Count] | None = None  # the rate to start from, and the steps that it takes to reach `lr`
@@ -58,6 +62,7 @@ class _Fields(BaseModel, frozen=True, allow_inf_nan=False, extra="allow"):
     needs_gpu: bool = False
     skip: str = ""  # why it cannot run here
     env: Any = None  # an environments.WorkerEnv, where its processes start
+    fabric: InstanceOf[Fabric] | None = None  # what `link` names
 
 
 class Setting:
@@ -101,16 +106,26 @@ class Setting:
         """With all that follows from the strategy and the machine filled in."""
         strategy = self.strategy or (strategies.ddp if self.workers > 1 else strategies.single)
         plain = getattr(strategy, "func", strategy)
-        kind = self.kind or worker_kind(machine, self.workers)
+        fabric = fabric_of(self.link, self.workers) if self.link else None
+        kind = self.kind or worker_kind(machine, 1 if fabric else self.workers)
         own = list(inspect.signature(strategy).parameters)[1:]
         if "num_workers" in self.options.keys() - own:
             raise BadInput(f"Setting {self.name!r}: a DataLoader's num_workers is called loader_workers here.")
         refuse_unknown(self.options, [*own, *_Fields.model_fields], f"Setting {self.name!r}", "keyword")
-        processes = plain is strategies.ddp if self.processes is None else self.processes
+        processes = plain in (strategies.ddp, strategies.fsdp) if self.processes is None else self.processes
         if plain is strategies.single and self.workers > 1 and not processes:
             raise BadInput(f"Setting {self.name!r}: {self.workers} workers need a strategy such as strategies.ddp.")
         if self.link_mbit_s and not (processes and self.workers == 2):
             raise BadInput(f"Setting {self.name!r}: link_mbit_s limits the link between exactly two processes.")
+        if fabric and (self.link_mbit_s or (self.workers > 1 and not processes)):
+            raise BadInput(f"Setting {self.name!r}: link rehearses processes, as under ddp, and takes no link_mbit_s.")
+        if self.trains and (fabric or (self.emulate_link and self.link_mbit_s)) and self.workers > 1:
+            raise BadInput(
+                f"Setting {self.name!r}: rehearsed workers exchange no gradients, so they cannot train to a target. "
+                "Train one worker at the global batch, and rehearse the step."
+            )
+        if self.target_accuracy and self.target_loss is not None:
+            raise BadInput(f"Setting {self.name!r}: give target_accuracy or target_loss, and not both.")
         if self.cudnn_benchmark and (self.link_mbit_s or self.mps is not None):
             raise BadInput(f"Setting {self.name!r}: cudnn_benchmark cannot be combined with link_mbit_s or mps.")
         wants_gpu = self.needs_gpu or self.mps or self.timeline or self.backend == "nccl" or kind not in CPU_KINDS
@@ -120,12 +135,13 @@ class Setting:
             strategy=strategy,
             kind=kind,
             processes=processes,
+            fabric=fabric if self.workers > 1 else None,
             global_batch=self.global_batch or (self.batch or DEFAULT_BATCH) * self.workers,
             # NCCL refuses two ranks on one GPU, so those talk through the host, as CPU ranks do.
             backend=self.backend or ("nccl" if kind == "gpus" else "gloo"),
             skip=self.skip or self.workload.skip or (no_gpu if kind in CPU_KINDS or not machine.gpus else ""),
         )
-        if self.target_accuracy:
+        if self.trains:
             return filled.replace(loader_workers=self.loader_workers or 0, data_on_device=not self.loader_workers)
         return filled
 
@@ -137,7 +153,15 @@ class Setting:
 
     @property
     def process_count(self) -> int:
-        return self.workers if self.processes else 1
+        return self.real_workers if self.processes else 1
+
+    @property
+    def real_workers(self) -> int:
+        return 1 if self.fabric else self.workers
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.target_accuracy) or self.target_loss is not None
 
     @property
     def on_gpu(self) -> bool:
@@ -145,11 +169,14 @@ class Setting:
 
     def as_point(self) -> Point:
         same = self._fields.model_dump(include={"name", "workers", "global_batch", "threads", "loader_workers"})
+        tags = self.tags | {key: value for key in ("lr", "link_mbit_s") if (value := getattr(self, key))}
+        if self.link and self.fabric:
+            tags["link"] = self.fabric.names
         return Point(
             workload=self.workload.name,
             strategy=shareable(getattr(self.strategy, "func", self.strategy)),
-            worker_kind=self.kind,
-            tags=self.tags | {key: value for key in ("lr", "link_mbit_s") if (value := getattr(self, key))},
+            worker_kind="rehearsed" if self.fabric else self.kind,
+            tags=tags,
             facts={"split": bool(self._given.get("global_batch"))} if self.workers > 1 else {},
             status="skipped" if self.skip else "ok",
             note=self.skip,

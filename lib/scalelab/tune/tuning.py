@@ -9,13 +9,13 @@ from typing import Any
 
 from scalelab.answers.answer import Answer, aligned, paragraph
 from scalelab.answers.harmless import to_run
-from scalelab.answers.links import NumberOrPath, read_fabrics
 from scalelab.causes.chain import mean_step
 from scalelab.errors import BadInput, RunFailed
 from scalelab.harness.arguments import ScriptArguments, Tries, opened
 from scalelab.harness.budget import OutOfTime
 from scalelab.harness.messages import IDLE_S, Rehearsed
 from scalelab.harness.program import shown_path
+from scalelab.links.named import NumberOrPath, read_fabrics
 from scalelab.report import display
 from scalelab.results.arguments import Count, validated
 from scalelab.results.findings import Finding

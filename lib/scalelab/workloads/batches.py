@@ -26,7 +26,7 @@ class Fetcher(Dataset[Batch]):
         plain = type(self.data) is TensorDataset and self.collate is default_collate
         batch = self.data[indices] if plain else self.collate([self.data[index] for index in indices.tolist()])
         if not isinstance(batch, list | tuple) or len(batch) != 2:
-            raise BadInput("Each item of the data must be a pair (input, target).")
+            raise BadInput("Each item of the data must be a pair (input, target), or a dict.")
         return batch[0], batch[1]
 
     def __reduce__(self) -> Any:

@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from scalelab.errors import BadInput
 from scalelab.results.arguments import refuse_unknown
 from scalelab.workloads.batches import as_tensors
 from scalelab.workloads.images import MAX_TRAIN
@@ -53,6 +55,28 @@ def tiny_cnn(shape: Shape, classes: int) -> nn.Module:
     )
 
 
+class Transformer(nn.Module):
+    """It reads an image as 16 patches."""
+
+    def __init__(self, shape: Shape, classes: int, width: int = 128, depth: int = 4) -> None:
+        super().__init__()
+        patch = shape[1] // 4, shape[2] // 4
+        self.embedding = nn.Conv2d(shape[0], width, patch, stride=patch)
+        self.positions = nn.Parameter(0.02 * torch.randn(shape[1] // patch[0] * (shape[2] // patch[1]), width))
+        heads = math.gcd(width, max(2, width // 64))
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, heads, 4 * width, dropout=0, batch_first=True, norm_first=True)
+            for _ in range(depth)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.embedding(images).flatten(2).mT + self.positions
+        for block in self.blocks:
+            tokens = block(tokens)
+        return self.head(tokens.mean(1))
+
+
 def resnet18(shape: Shape, classes: int) -> nn.Module:
     from torchvision import models
 
@@ -72,7 +96,8 @@ def mobilenet(shape: Shape, classes: int) -> nn.Module:
 
 
 MODELS: dict[str, Any] = {
-    each.__name__.replace("_", "-"): each for each in (mlp, deep_mlp, tiny_cnn, cnn, resnet18, mobilenet)
+    each.__name__.lower().replace("_", "-"): each
+    for each in (mlp, deep_mlp, tiny_cnn, cnn, Transformer, resnet18, mobilenet)
 }
 
 
@@ -83,6 +108,8 @@ def built_in(model: str, data: Callable[[], Any], collate: Any, sizes: dict[str,
 
     def build() -> nn.Module:
         inputs, targets = as_tensors(data(), collate, MAX_TRAIN)
+        if not torch.is_tensor(inputs):
+            raise BadInput(f"The built-in model {model} needs pairs of an image and a class.")
         return MODELS[model](inputs.shape[1:], int(targets.max()) + 1, **sizes)
 
     return build

@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,12 @@ from torch.utils import data as torch_data
 from torch.utils.data import Subset, TensorDataset
 
 from scalelab.errors import BadInput
+from scalelab.workloads.batches import Fetcher
+from scalelab.workloads.faults import DATA, expecting
+from scalelab.workloads.keywords import Keywords, collated
 
 
-def builder(model: Any, sizes: dict[str, int]) -> Callable[[], nn.Module]:
+def builder(model: Any, sizes: dict[str, int], takes_dicts: bool) -> Callable[[], nn.Module]:
     if not callable(model):
         raise BadInput(f"model must be a module or a function that builds one, not {type(model).__name__}.")
     if not isinstance(model, nn.Module) or sizes:
@@ -29,7 +33,7 @@ def builder(model: Any, sizes: dict[str, int]) -> Callable[[], nn.Module]:
         built = copy.deepcopy(model) if isinstance(model, nn.Module) else model(**sizes)
         if not isinstance(built, nn.Module) or not any(weight.requires_grad for weight in built.parameters()):
             raise BadInput("model must be, or return, an nn.Module with trainable parameters.")
-        return built
+        return Keywords(built) if takes_dicts or hasattr(built, "main_input_name") else built
 
     return build
 
@@ -45,14 +49,30 @@ def samples(data: Any) -> tuple[Any, Any]:
         if type(batches) is not torch_data.BatchSampler or type(batches.sampler) not in plain:
             # Another sampler may hold samples out, and those must not be trained on.
             dataset = Subset(dataset, [index for batch in batches for index in batch])
-        return dataset, data.collate_fn
+        return dataset, None if data.collate_fn is torch_data.default_collate else data.collate_fn
     if isinstance(data, tuple | list) and len(data) == 2 and all(isinstance(x, Tensor | np.ndarray) for x in data):
         if len(data[0]) != len(data[1]):
             raise BadInput(f"data has {len(data[0])} inputs but {len(data[1])} targets.")
         data = TensorDataset(*(_from_numpy(x) if isinstance(x, np.ndarray) else x for x in data))
+    if isinstance(data, Mapping) and 0 not in data:
+        raise BadInput(f"data must be a data set of rows, and not a dict of {', '.join(map(str, data))}.")
     if isinstance(data, torch_data.IterableDataset | Tensor) or not hasattr(data, "__len__") or not len(data):
-        raise BadInput("data must have a length and hold (input, target) pairs. Put a stream's first items in a list.")
+        raise BadInput(
+            "data must have a length and hold (input, target) pairs or dicts. Put a stream's first items in a list."
+        )
     return data, None
+
+
+def as_pairs(data: Any, collate: Any) -> tuple[Any, bool]:
+    """A function that collates rows into (inputs, targets), and whether the rows or the collator give dicts."""
+    with expecting(DATA):
+        row = data[0]
+        is_dict = isinstance(row, Mapping)
+        if collate and not (is_dict and "input_ids" in row):
+            is_dict = isinstance(collate([row]), Mapping)
+        collate = partial(collated, collate) if is_dict else collate
+        Fetcher(data, collate)[torch.tensor([0, len(data) - 1])]
+    return collate, is_dict
 
 
 def _from_numpy(array: np.ndarray) -> Tensor:

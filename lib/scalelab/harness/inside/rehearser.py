@@ -21,7 +21,7 @@ from scalelab.harness.connection import tell
 from scalelab.harness.inside import rank_zero, source
 from scalelab.harness.messages import Call, Memory, Refusal, Rehearsed
 from scalelab.harness.setup import Place
-from scalelab.links.group import BACKEND, RehearsedGroup
+from scalelab.links.group import BACKEND, RehearsedGroup, register_backend
 from scalelab.links.link import FREE, Fabric, Group, Kind
 from scalelab.sandbox.inside.patching import wrap
 from scalelab.timing.wires import GpuWire, HostWire
@@ -34,10 +34,6 @@ def _place() -> Place | None:
     """The user's innermost line. On a GPU the backward pass has a thread of its own, while the script's waits."""
     frames = source.running() + source.above(sys._current_frames()[threading.main_thread().ident or 0])
     return next(map(source.place_of, filter(source.own_file, frames)), None)
-
-
-def _rehearsed_group(_: dist.Store, rank: int, size: int, __: object) -> RehearsedGroup:
-    return RehearsedGroup(rank, size)  # type: ignore[call-arg, arg-type]
 
 
 @cache
@@ -58,7 +54,7 @@ class Rehearser:
         self._memory = Memory(0, 0)
 
     def attach(self) -> None:
-        dist.Backend.register_backend(BACKEND, _rehearsed_group, devices=["cpu", "cuda"])
+        register_backend()
         wrap(c10d, "_new_process_group_helper", self._new_group)
         wrap(torch.cuda, "reset_peak_memory_stats", self._reset_peak)
         if torch.cuda.device_count():

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
-from torch import nn
 
 from scalelab.strategies.job import Job, Step
 from scalelab.strategies.many.methods import (
@@ -17,6 +16,7 @@ from scalelab.strategies.many.methods import (
 )
 from scalelab.workloads.batches import Batch, as_tensors
 from scalelab.workloads.images import MAX_TRAIN
+from scalelab.workloads.keywords import default_loss
 from scalelab.workloads.recipe import Workload
 
 LR = 0.01
@@ -30,7 +30,7 @@ def many_models(
     device = job.workers[0].device
     first = nets[0]
     inputs, targets = job.workers[0].take(as_tensors(first.data(), first.collate, MAX_TRAIN))
-    shared = SharedTraining(inputs, targets, model_batch, first.loss or nn.functional.cross_entropy, momentum=MOMENTUM)
+    shared = SharedTraining(inputs, targets, model_batch, first.loss or default_loss, momentum=MOMENTUM)
     seeds = range(len(nets)) if job.group is None else [dist.get_rank()]
     members = [SeededModel(seeded(nets[seed].model, seed, device), seed, LR) for seed in seeds]
     if method == "streams":

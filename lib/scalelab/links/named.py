@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Annotated
 
 import charset_normalizer
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from scalelab.errors import BadInput
 from scalelab.links import nccl_tests
+from scalelab.links.fit import fitted, transport_names
 from scalelab.links.link import Fabric, Link
 from scalelab.links.presets import PRESETS, USUAL
 from scalelab.results.arguments import Number
 from scalelab.results.format import Result, load_study
 from scalelab.results.paths import PathLike, located
 from scalelab.results.points import maybe
-from scalelab.studies import interconnect
 
 
 def _in_range(value: float) -> float:
@@ -30,6 +30,11 @@ def _in_range(value: float) -> float:
 
 Positive = Annotated[float, Number, AfterValidator(_in_range)]
 NumberOrPath = Annotated[Positive | PathLike, Field(union_mode="left_to_right")]
+Links = Annotated[
+    list[NumberOrPath],
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+    Field(min_length=1, max_length=2),
+]
 
 
 def finished(given: PathLike, study: str, experiment: str) -> Result:
@@ -56,6 +61,13 @@ def read_fabrics(intra: Sequence[float | PathLike] | None, inter: Sequence[float
     within: list[Link | None] = [read_link(each, within_node=True) for each in intra or []]
     between: list[Link | None] = [read_link(each, within_node=False) for each in inter or []]
     return [Fabric(*links) for links in product(within or [USUAL.intra], between or [USUAL.inter])]
+
+
+def fabric_of(links: Sequence[float | PathLike], workers: int) -> Fabric:
+    """One link joins all workers. Of two, the first joins those of a node, and the second the nodes."""
+    if len(links) == 1:
+        return Fabric(read_link(links[0], within_node=True), None, workers)
+    return read_fabrics(links[:1], links[1:])[0].used_by(workers, USUAL.gpus_per_node)
 
 
 def _tested_link(path: Path, within_node: bool) -> Link:
@@ -85,8 +97,8 @@ def _fitted_link(path: Path, within_node: bool) -> Link:
     """NCCL's before Gloo's, and then the fastest. Only sockets say anything about a link between nodes."""
     runs = finished(path, "interconnect", "all-reduce").experiments["all-reduce"]
     links = []
-    for name in interconnect.transport_names(runs):
-        fit = maybe(interconnect.fitted, runs, name)
+    for name in transport_names(runs):
+        fit = maybe(fitted, runs, name)
         if fit and (within_node or re.search("socket|TCP", name)):
             source = f"“{name}” in an interconnect result, measured on one machine"
             links.append(Link(fit[1].value / 1e9, fit[0].value, source))

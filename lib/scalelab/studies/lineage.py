@@ -1,0 +1,103 @@
+"""Which statements of a notebook made its variables, from the cells that have run."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from scalelab.report.notebooks import HEADING, statements
+
+Definition = ast.FunctionDef | ast.ClassDef
+
+
+class Step(NamedTuple):
+    """A statement that set or changed a variable."""
+
+    cell: int  # counts the cells in the order in which they ran
+    code: str
+    reads: set[str]
+    is_definition: bool
+
+
+History = dict[str, list[Step]]
+
+
+def definitions(source: str) -> list[ast.stmt]:
+    """A cell's code up to its last function or class. The views below that measure nothing."""
+    code = statements(source)
+    while code and not isinstance(code[-1], Definition):
+        code.pop()
+    return code
+
+
+def _sets(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, Definition):
+        yield node.name
+    elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+        yield re.split(r"\W", ast.unparse(node))[0]  # of net.head[0] = ..., that is net
+    elif not isinstance(node, ast.Lambda | ast.comprehension):
+        for child in ast.iter_child_nodes(node):
+            yield from _sets(child)
+
+
+def _reads(node: ast.AST) -> set[str]:
+    """Less a function's own arguments and variables."""
+    names = {node.id} if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) else set()
+    names = names.union(*map(_reads, ast.iter_child_nodes(node)))
+    if isinstance(node, ast.FunctionDef | ast.Lambda) or hasattr(node, "generators"):
+        inner = list(ast.walk(node))
+        names -= {each.arg for each in inner if isinstance(each, ast.arg)}
+        names -= {each.id for each in inner if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    return names
+
+
+@lru_cache(maxsize=1024)
+def _steps(cell: int, source: str) -> list[tuple[str, Step]]:
+    """Parameters count by their values. Experiments and their views make nothing that a model is built from."""
+    if HEADING.match(source) or ".claim(" in source:
+        return []
+    return [
+        (name, Step(cell, ast.dump(statement), _reads(statement), isinstance(statement, Definition)))
+        for statement in (definitions if ".experiment" in source else statements)(source)
+        if not any(each in ast.unparse(statement) for each in (".experiment", "Study("))
+        for name in _sets(statement)
+    ]
+
+
+def history(namespace: Mapping[str, Any]) -> History:
+    made: History = {}
+    for cell, source in enumerate(namespace.get("In", [])):
+        for name, step in _steps(cell, source):
+            before = made.get(name, [])
+            if name in step.reads and not step.is_definition:  # it changes what was there
+                made[name] = [*before, step]
+            elif not (step.is_definition and [step.code] == [each.code for each in before]):
+                made[name] = [step]
+    return made
+
+
+def sources(names: Iterable[str], made: History) -> set[str]:
+    """These names, and all that they were made from."""
+    reached = list(names)
+    for name in reached:
+        reached += {each for step in made.get(name, []) for each in step.reads}.difference(reached)
+    return set(reached)
+
+
+def made_anew(name: str, made: History, since: int) -> list[str]:
+    """What a variable was made from, and a cell after `since` has set again."""
+    return sorted(each for each in sources([name], made) - {name} if each in made and made[each][-1].cell > since)
+
+
+def outdated(names: Iterable[str], workloads: list[str], made: History) -> str:
+    """Advice, if one of these variables still holds a class or data that the notebook has since replaced.
+
+    Only a workload counts as outdated by a variable. Elsewhere, names such as x are often used again for other things.
+    """
+    for name in sorted(made.keys() & names, key=lambda name: made[name][0].cell):
+        first = made[name][0]
+        for source in [] if first.is_definition else made_anew(name, made, first.cell):
+            if name in workloads or made[source][-1].is_definition:
+                return f"{name} still holds the earlier {source}. Run the cell that sets {name} again"
+    return ""
