@@ -158,15 +158,17 @@ def _who(result: Result, point: Point) -> str:
 
 
 def _as_asked(result: Result) -> tuple[Plan, Plan]:
-    """Four workers that split a small batch, and one that takes it whole."""
-    batch = result.parameters["batches"][1]
+    """Four workers that split the smallest batch, and one that takes it whole."""
+    sizes = {run.global_batch for run in _reached(result)}
+    fours = [point.global_batch for point in named(experiment_of(result, "plans"), [FOUR])]
+    batch = min(sizes.intersection(fours), default=0)
     return best_plan(result, FOUR, global_batch=batch), best_plan(result, ONE, global_batch=batch)
 
 
 def _gain(result: Result, name: str) -> str:
     plan = best_plan(result, name)
     gain = ratio(best_plan(result, ONE).seconds, plan.seconds)
-    clause = versus(_who(result, plan.step), "that one", gain, headline=True)
+    clause = versus(_who(result, plan.step), "one at its best", gain, headline=True)
     return f"with {_recipe(result, plan.run)}, {clause}"
 
 
@@ -178,7 +180,7 @@ def plans(run: Views) -> list[str]:
     bars += [(f"{_who(result, plan.step)}, best batch: {plan.run.global_batch:,}", plan.time) for plan in best]
     note = "Each has its best learning rate. Steps are trained on one worker. Whiskers: 95% intervals."
     shown = [plan.step for plan in [one, four, *best]]
-    title = "Time to the target: a small batch, then the best"
+    title = "A small batch, and each one's best batch"
     run.draw(title, shown, "bars", bars, "time to the target (s)", note=note, rows=len(bars) + 1)
     rows = [
         [

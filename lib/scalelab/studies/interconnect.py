@@ -75,7 +75,7 @@ def _check(runs: Experiment) -> str:
         errors.append(step_ratio(pick(runs, "rehearsed link", link_mbit_s=_mbit_s(real)), real).value - 1)
     if not errors:
         raise NotMeasured("No limited link ran.")
-    off = f"{min(errors):+.0%} to {max(errors):+.0%}"
+    off = f"{min(errors):+.0%} to {max(errors):+.0%}".replace("-", "−")
     return f"against {workers_noun(real)} over a really limited link, the rehearsed step was off by {off}"
 
 
@@ -110,11 +110,14 @@ def answer(result: Result) -> str:
     def containers() -> str:
         asked = experiment_of(result, "containers")
         one = pick(asked, "one worker")
-        together = versus(f"two {worker}s over PCIe", "one", speedup(pick(asked, "one container"), one), headline=True)
+        together = interval(speedup(pick(asked, "one container"), one), "×")
         slow = min(named(asked, ["two containers"]) or [pick(asked, "two containers")], key=_rate)
-        apart = versus("they", "one", speedup(slow, one), headline=True)
+        apart = interval(speedup(slow, one), "×")
         on = "on one GPU" if result.machine.gpus else "on a CPU core, which stood in for a GPU"
-        return f"with {one.workload}, {together}. Over {slow.tags['link']}, {apart}. Both were rehearsed {on}"
+        return (
+            f"with {one.workload}, two {worker}s in one container had {together} the speed of one. "
+            f"In two containers over {slow.tags['link']}, they had {apart}. Both were rehearsed {on}"
+        )
 
     def really() -> str:
         fast = pick(runs, "fast link")

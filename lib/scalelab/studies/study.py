@@ -30,6 +30,7 @@ from scalelab.workloads.recipe import Workload
 
 NVML_ROUNDS = 4  # NVML can describe only long blocks, so there are fewer of them
 NVML_BLOCK_S = 0.9
+BRIEF_ROUNDS = 3
 NAME = re.compile(rf"(?!(?:index|{'|'.join(ANSWERS)})$)\w[\w .+-]{{0,99}}", re.IGNORECASE)
 DEFINING = "_defining"  # in the namespace while `open_study` defines the experiments, and measures none
 MINE = "mine"  # the variable, and the stored parameter, for the reader's own workload
@@ -60,6 +61,7 @@ class Study:
         self._shipped: dict[str, Callable[[], None]] = {}  # open_study's: what runs each cell of its notebook
         self._cautioned: set[tuple[int, str]] = set()
         self._built_in: tuple[str, ...] = ()
+        self._brief: tuple[str, ...] = ()
         self.defaults()
         self._experiments.hand_over()
 
@@ -75,6 +77,10 @@ class Study:
     def built_in(self, *names: str) -> None:
         """Name the parameters and experiments that only the built-in models use. With `mine` set, they are left out."""
         self._built_in += names
+
+    def briefly(self, *names: str) -> None:
+        """Name the experiments on which the answer does not rest. The quick profile gives them half the rounds."""
+        self._brief = names if self.result.profile == "quick" and not self._given.get("rounds") else ()
 
     @property
     def mine(self) -> str:
@@ -99,6 +105,8 @@ class Study:
         options = {key: self._values[key] for key in ("rounds", "block_s", "timeout_s")}
         refuse_unknown(timing, [*options, "name", "utilization"], "@study.experiment")
         options = checked(options | timing, COMMON, name)
+        if name in self._brief:
+            options["rounds"] = min(options["rounds"], max(BRIEF_ROUNDS, options["rounds"] // 2))
         if utilization and self.machine.gpus:
             options.update(rounds=min(options["rounds"], NVML_ROUNDS), block_s=max(options["block_s"], NVML_BLOCK_S))
         self._experiments.cells[name] = ExperimentCell(body, hide_secrets(self._source(body)).strip(), options)

@@ -45,7 +45,7 @@ def causes_of_gap(runs: Experiment) -> dict[str, Estimate]:
 
     return {
         "a whole batch each": speedup(whole, split),
-        "a Python each": ratio(computing_s(whole), computing_s(apart)),
+        "working at once": ratio(computing_s(whole), computing_s(apart)),
         "averaging the gradients": ratio(computing(apart), computing(whole)),
     }
 
@@ -92,7 +92,7 @@ def answer(result: Result) -> str:
 
     def separate() -> str:
         rehearsed = experiment_of(result, "separate")
-        whole = pick(rehearsed, "processes, a batch each")
+        whole = pick(rehearsed, "rehearsed, a batch each")
         worker = "GPU" if result.machine.gpus else "core"
         subject = f"processes on {whole.workers} separate {worker}s over {whole.tags['link']}"
         return f"rehearsed, {versus(subject, 'one', speedup(whole, pick(rehearsed, 'single')), headline=True)}"

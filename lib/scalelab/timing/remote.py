@@ -16,6 +16,7 @@ from scalelab.timing.runner import Runner, explained
 from scalelab.timing.setting import Setting
 from scalelab.timing.training import train
 
+NEVER = 10**9
 _settings: dict[int, Setting] = {}
 _runners: dict[int, Runner] = {}
 _groups: dict[tuple[int, str], Any] = {}
@@ -65,13 +66,16 @@ def prepare(index: int) -> dict[str, float]:
     if peak:
         facts["peak_bytes"] = peak()
     memory.release_large_caches(_gpus(setting))
-    gc.collect()
-    gc.freeze()  # or a full collection would walk torch's modules and every other setting, inside some block
+    if setting.on_gpu:
+        gc.collect()
     return facts
 
 
 def block(index: int, steps: int, settle: int) -> tuple[Sample, float]:
+    usual = gc.get_threshold()
+    gc.set_threshold(*usual[:2], NEVER)  # a full collection would walk every other setting, and charge it to this one
     timed = _runners[index].block(steps, settle)
+    gc.set_threshold(*usual)
     memory.release_large_caches(_gpus(_settings[index]))
     return timed
 
@@ -86,9 +90,8 @@ def release() -> None:
         _runners.popitem()[1].close()
     _settings.clear()
     _groups.clear()
-    gc.unfreeze()
     gc.collect()
-    gc.freeze()
+    gc.freeze()  # what is left is modules
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     if dist.is_initialized():

@@ -131,6 +131,8 @@ class Setting:
         wants_gpu = self.needs_gpu or self.mps or self.timeline or self.backend == "nccl" or kind not in CPU_KINDS
         no_gpu = "This needs a GPU." if wants_gpu else ""
         no_gpu = "nn.DataParallel does nothing without a GPU." if plain is strategies.dataparallel else no_gpu
+        no_dicts = self.workload.has_dicts and getattr(plain, "needs_tensors", False)
+        unable = self.workload.skip or ("This takes batches of tensors, and no dicts." if no_dicts else "")
         filled = self.replace(
             strategy=strategy,
             kind=kind,
@@ -139,7 +141,7 @@ class Setting:
             global_batch=self.global_batch or (self.batch or DEFAULT_BATCH) * self.workers,
             # NCCL refuses two ranks on one GPU, so those talk through the host, as CPU ranks do.
             backend=self.backend or ("nccl" if kind == "gpus" else "gloo"),
-            skip=self.skip or self.workload.skip or (no_gpu if kind in CPU_KINDS or not machine.gpus else ""),
+            skip=self.skip or unable or (no_gpu if kind in CPU_KINDS or not machine.gpus else ""),
         )
         if self.trains:
             return filled.replace(loader_workers=self.loader_workers or 0, data_on_device=not self.loader_workers)
