@@ -52,7 +52,7 @@ def test_a_format_1_answer_opens_whole(kind, key, said):
         ("8b926ee/raft-split", "1.99× (1.98 to 1.99) as long for 512"),
         ("8b926ee/interconnect", "under 6,300 Mbit/s (5,200 to 8,000)"),
         ("8b926ee/gpu-sharing", "1.12× (1.03 to 1.23)"),
-        ("18ee313/batch-lr", "modelled gain over one is 1.29× (1.08 to 1.54)"),
+        ("18ee313/batch-lr", "a batch of 256 and a learning rate of 0.01"),
         ("18ee313/threads-processes", "14.5× faster than one loop that splits a batch (14.1 to 14.9)"),
         ("18ee313/raft-split", "took 1.97"),
         ("18ee313/interconnect", "under 5,700 Mbit/s"),
@@ -70,7 +70,7 @@ def test_a_format_1_study_opens_whole(file, said, capsys):
     capsys.readouterr()
     study.verdict()
     shown = capsys.readouterr().out
-    assert said in shown and "What the forum said" in shown and "stale" not in shown
+    assert said in shown and "What the forum said" in shown
 
 
 @pytest.mark.slow

@@ -9,10 +9,11 @@ from click.testing import CliRunner
 
 import scalelab
 from scalelab.cli import cli
+from scalelab.links.fit import fitted
 from scalelab.results import paths
 from scalelab.results.format import save_result
 from scalelab.results.words import number
-from scalelab.studies import batch_lr, interconnect
+from scalelab.studies import batch_lr
 from tests.diagnose.test_causes import chain, stored
 from tests.explain.test_notebook import run_copy
 
@@ -93,7 +94,7 @@ def test_inputs_from_results_and_files(tmp_path):
     ).result
     assert (found.curve, found.grad_bytes, found.intra.gbytes_s) == ([(10, pytest.approx(0.2))], 4e6, 30)
     runs = scalelab.load_result(paths.REFERENCE / "interconnect.json").experiments["all-reduce"]
-    assert 1e9 * found.inter.gbytes_s == pytest.approx(interconnect.fitted(runs, "NCCL, sockets")[1].value)
+    assert 1e9 * found.inter.gbytes_s == pytest.approx(fitted(runs, "NCCL, sockets")[1].value)
     rules = scalelab.load_result(paths.REFERENCE / "batch-lr.json").experiments["rules"]
     assert found.critical_batch == batch_lr.critical_batch(rules)[0].value
 

@@ -8,7 +8,7 @@ from scalelab.results.curves import fit_critical_batch, knee
 from scalelab.results.findings import other_load
 from scalelab.results.format import Experiment, Point, Sample
 from scalelab.results.stats import Estimate, NotMeasured, ratio
-from scalelab.results.words import interval, versus
+from scalelab.results.words import interval, rounded, versus
 from tests.helpers import CPU
 
 
@@ -76,3 +76,15 @@ def test_a_study_and_a_diagnosis_agree_on_a_busy_machine(workers, others, busy):
     study = Experiment(points=[point(8, 1).model_copy(update={"workers": workers})], other_cpu_cores=others)
     diagnosis = Experiment(points=[], other_cpu_cores=others, facts={"allowed_cores": 4, "wanted_cores": workers})
     assert bool(other_load(study, CPU)) == bool(other_load(diagnosis, CPU)) == busy
+
+
+@pytest.mark.parametrize("unit", ["", "×", "%"])
+def test_a_printed_value_lies_within_its_printed_interval(unit):
+    generator = random.Random(0)
+    for _ in range(3000):
+        value = 10 ** generator.uniform(-2, 4)
+        down, up = (1 + 10 ** generator.uniform(-4, 0.5) for _ in range(2))
+        printed, low, high = (
+            float(each.replace(",", "")) for each in rounded(Estimate(value, value / down, value * up), unit)
+        )
+        assert low <= printed <= high

@@ -10,6 +10,7 @@ import scalelab
 from scalelab import BadInput
 from scalelab.errors import Interrupted
 from scalelab.results import paths
+from scalelab.studies.digests import digest, inputs
 from tests.helpers import command, edited, without_pictures
 from tests.studies.test_study import OPENING, PARAMETERS, cell  # noqa: F401
 
@@ -112,3 +113,8 @@ def test_a_study_that_cannot_take_dicts_says_so_before_it_measures(tmp_path):
 @pytest.mark.parametrize("study", paths.STUDIES)
 def test_a_notebook_ends_by_saying_how_to_make_its_page(study):
     assert "study.report()" in nbformat.read(paths.NOTEBOOKS / f"{study}.ipynb", 4).cells[-1].source
+
+
+def test_a_digest_is_the_same_under_every_python(cell):  # noqa: F811
+    cell(NET, DATA, MINE, TIMED)
+    assert inputs(cell.namespace["timed"].runs).names["MyNet"] == digest(["type", NET])

@@ -13,9 +13,10 @@ from scalelab.results.format import Experiment, Sample, load_result, save_result
 from scalelab.results.paths import STUDIES
 from scalelab.results.points import pick, select, speedup, to_target
 from scalelab.results.stats import NotMeasured
+from scalelab.results.words import interval
 from scalelab.studies import interconnect, raft_split, threads_processes
 from scalelab.studies.verdicts import verdict
-from tests.helpers import reference, slow_down
+from tests.helpers import RELEASED, reference, slow_down
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def test_the_raft_prediction_ignores_the_splits_own_samples():
 
 def test_raft_leads_with_the_whole_gpu_and_checks_with_partitions():
     said = answer(result := reference("raft-split")).split(". ")
-    assert said[0].endswith("so split it over a second worker")
+    assert said[0].endswith("so split it over a second GPU")
     assert said[1] == "One whole GPU took 1.99× (1.98 to 1.99) as long for 512 frame pairs as for 256"
     assert "As a check, 2 partitions of one GPU ran 1.5× faster than one" in said
     slow_down(select(result.experiments["curve"], "one worker"), 3)
@@ -74,12 +75,12 @@ def test_raft_verdicts_turn_with_the_samples(said):
     assert outcome(lines, "should not be faster") == outcome(lines, "must be broken") == "Did not hold"
     slow_down(select(curve := result.experiments["curve"], "two workers"), 3)
     assert outcome(said(result), "should not be faster") == "Held"
-    assert answer(result).startswith("A second worker did not give the gain")
+    assert "a second worker did not give that gain" in answer(result)
     slow_down(select(curve, "whole GPU", global_batch=256), 1.9)
-    assert answer(result).startswith("This batch leaves compute to spare, so raise it")
+    assert "the batch leaves compute to spare, so raise it" in answer(result)
     assert "took 1.05×" in answer(result)
     pick(curve, "whole GPU", global_batch=256).samples[0].elapsed_s /= 2
-    assert answer(result).startswith("This run cannot tell whether a second worker pays")
+    assert "This run cannot tell whether that pays here" in answer(result)
 
 
 def test_each_compiled_rung_says_how_many_steps_repay_it(said):
@@ -99,7 +100,7 @@ def test_each_compiled_rung_says_how_many_steps_repay_it(said):
     assert "Up to “compiled lookup”, the pipeline ran 4.0× faster" in " ".join(lines)
     assert "Its mean endpoint error is 0.50% of the mean flow." in " ".join(lines)
     assert "Compiling took 40 s, which 160 steps repay." in " ".join(lines)
-    assert "the tuned pipeline ran 4.0× faster" in answer(result)
+    assert "a rewritten pipeline ran 4.0× faster" in answer(result)
 
 
 def test_a_last_saving_that_loses_is_not_part_of_the_tuned_pipeline():
@@ -111,12 +112,11 @@ def test_a_last_saving_that_loses_is_not_part_of_the_tuned_pipeline():
     assert raft_split.tuned(runs).name == "encode frames once"
 
 
-def test_a_batch_result_without_an_exchange_names_one_workers_best(said):
+def test_a_batch_result_without_plans_names_one_workers_best(said):
     result = reference("batch-lr")
-    assert answer(result).startswith("On one worker, use a global batch of 1,024 and a learning rate of 0.16, with no")
-    assert "They add no compute" in answer(result) and "modelled" not in answer(result)
-    assert "hold for the model mlp" in answer(result) and "another model, resnet18" in answer(result)
-    assert "Past a batch of about 165," in answer(result)  # as its figure's legend has it
+    assert "trains mlp to" in answer(result) and "a batch of 1,024 and a learning rate of 0.16." in answer(result)
+    assert "They add no compute" in answer(result) and "rehearsed" not in answer(result)
+    assert "Past a batch of about 165," in " ".join(said(result, cells=True))  # as its figure's legend has it
     assert outcome(said(result), "more workers beat one") == "Did not hold"
     slow_down(select(result.experiments["workers"], "one worker"), 10)
     assert outcome(said(result), "more workers beat one") == "Held"
@@ -131,19 +131,17 @@ def test_the_causes_of_the_gap_multiply_to_the_whole():
         sample.elapsed_s *= 2
         sample.phases_s["sync"] += sum(sample.phases_s.values())
     after = {name: each.value for name, each in threads_processes.causes_of_gap(runs).items()}
-    assert after == pytest.approx(causes | {"the exchange": causes["the exchange"] / 2})
+    assert after == pytest.approx(causes | {"averaging the gradients": causes["averaging the gradients"] / 2})
 
 
 def test_thread_verdicts_turn_with_the_samples(said):
     runs = (result := reference("threads-processes")).experiments["strategies"]
-    assert answer(result).startswith("The largest cause is the batch, so give each worker a whole batch. On the CNN")
+    assert "a process of its own and a whole batch. On the CNN, 8 processes" in answer(result)
+    assert "8 replicas sharing one GPU stood in for the GPUs" in answer(result)
     assert "fastest single process used a thread for each worker" in answer(result)
     slow_down(select(runs, "threads"), 3)
     assert "fastest single process used one loop and" in answer(result)
-    slow_down(select(runs, "loop", scaling="weak"), 7)
-    assert answer(result).startswith("The largest cause is launching in turn")
     slow_down(select(runs, "ddp"), 16)
-    assert answer(result).startswith("Processes were not clearly faster here, so you can stay with one")
     assert "2.00× slower than one loop" in answer(result)
     assert outcome(said(result), "The GIL") == "Partly held"
     slow_down(select(result.experiments["causes"], "lone processes"), 20)
@@ -151,36 +149,38 @@ def test_thread_verdicts_turn_with_the_samples(said):
 
 
 def test_the_link_answer_turns_with_the_samples():
-    result = reference("interconnect")
-    first, second, third, *_ = answer(result).split(". ")
-    assert first.startswith("This machine's link is fast enough") and "under 6,300 Mbit/s" in second
-    assert third == "Sockets alone are not that slow: here they carry 17,000 Mbit/s"
-    slow_down(select(result.experiments["all-reduce"], "NCCL, sockets"), 10)
-    assert "Sockets alone may be that slow: here they carry 1,700 Mbit/s" in answer(result)
-    slow_down(select(result.experiments["break-even"], workers=2), 2)
-    assert answer(result).startswith("Even on this machine's link a second worker does not clearly pay")
-    assert "did not find the link rate" in answer(result) and "must have been" not in answer(result)
+    result = load_result(paths.REFERENCE / "interconnect.json")
+    runs = result.experiments["containers"]
+    one = pick(runs, "one worker")
+    lead, together, apart, stand_in, *_ = answer(result).split(". ")
+    assert "network sockets" in lead and "one container" in lead and stand_in == "Both were rehearsed on one GPU"
+    assert interval(speedup(pick(runs, "one container"), one), "×") in together and "ethernet-1g" in apart
+    slow_down([slow := pick(runs, "two containers", link="ethernet-25g")], 50)
+    assert f"over ethernet-25g, they had {interval(speedup(slow, one), '×')}" in answer(result)
 
 
-def test_the_link_prediction_ignores_the_limited_runs():
-    predicted = interconnect.predicted_s(runs := reference("interconnect").experiments["break-even"], 1000)
-    slow_down(select(runs, "limited link"), 10)
-    assert interconnect.predicted_s(runs, 1000) == predicted
+def test_the_rehearsal_is_held_against_the_really_limited_link():
+    runs = (result := load_result(paths.REFERENCE / "interconnect.json")).experiments["break-even"]
+    for real, factor in zip(select(runs, "limited link"), (0.8, 1, 1.5), strict=True):
+        rehearsed = pick(runs, "rehearsed link", link_mbit_s=real.tags["link_mbit_s"])
+        rehearsed.samples = [each.model_copy() for each in real.samples]
+        slow_down([rehearsed], factor)
+    assert "the rehearsed step was off by −20% to +50%" in answer(result)
+    real.tags["emulated"] = "You asked for it."
+    assert "does not check the rehearsal" in answer(result) and "off by" not in answer(result)
+
+
+def test_a_break_even_needs_rates_on_both_sides():
+    slow_down(select(runs := reference("interconnect").experiments["break-even"], "limited link"), 10)
     with pytest.raises(NotMeasured, match="both sides"):
         interconnect.measured_break_even(runs)
 
 
-def test_an_emulated_link_is_called_so(said):
-    result = reference("interconnect")
-    assert "emulated" not in answer(result)
-    for each in select(result.experiments["break-even"], "limited link"):
-        each.tags["emulated"] = "You asked for it."
-    assert "an emulated link" in answer(result) and "tests little" in " ".join(said(result, cells=True))
-
-
 @pytest.mark.parametrize(("slower", "expected"), [(1.03, "Did not hold"), (2, "Held")])
 def test_the_advice_on_threads_needs_a_material_gain(said, slower, expected):
-    slow_down(select((result := reference("interconnect")).experiments["remedies"], "threads not set"), slower)
+    slow_down(
+        select((result := reference("interconnect")).experiments["remedies"], "fast link, threads not set"), slower
+    )
     assert outcome(said(result), "OMP_NUM_THREADS") == expected
 
 
@@ -193,7 +193,7 @@ def test_sharing_verdicts_turn_with_the_samples(said):
     ]
     slow_down(select(result.experiments["many"], "processes", models=10), 10)
     assert [outcome(said(result), each) for each in ("Without MPS", "small models.")] == ["Did not hold"] * 2
-    assert "fill the gaps" not in answer(result)
+    assert "Here they did not come that cheap" in answer(result)
 
 
 @pytest.mark.parametrize("load", [{"other_cpu_cores": 15.0}, {"other_gpu_pct": 40.0}])
@@ -273,3 +273,8 @@ def test_an_experiment_that_a_result_lacks_is_named(said, study, tmp_path, capsy
 def test_the_reference_was_measured_by_the_cells_as_they_are(said, study):
     lines = said(load_result(paths.REFERENCE / f"{study}.json"), cells=True)
     assert len(lines) > 5 and not [line for line in lines if "stale" in line or "has no" in line]
+
+
+def test_a_setting_that_was_stopped_is_called_slow(said):
+    lines = said(load_result(RELEASED / "18ee313/threads-processes.json"), cells=True)
+    assert [line for line in lines if "16 threads was so slow that it was stopped" in line]

@@ -7,7 +7,7 @@ from scalelab.results.format import Point, Result, load_study
 from scalelab.results.paths import REFERENCE
 from scalelab.results.points import experiment_of, gpu_pct, maybe, ok, pick, speedup, step_ratio
 from scalelab.results.stats import Estimate
-from scalelab.results.words import interval, number, prose, versus
+from scalelab.results.words import interval, number, prose, rounded, versus
 
 LEAD = "One small model leaves the GPU idle most of the time, so run several side by side to fill the gaps"
 
@@ -56,7 +56,10 @@ def answer(result: Result) -> str:
         busy = maybe(lambda: gpu_pct(pick(experiment_of(result, "timeline"), "in turn")))
         if not busy or busy.high >= 50:
             return f"{LEAD}. {clause}, though this GPU's utilisation showed no gaps to fill"
-        return f"{LEAD}. {clause}. Trained in turn, they kept the GPU busy {busy.value:.0f}% of the time"
+        runs = experiment_of(result, "many")
+        apart, in_turn = (pick(runs, name, models=result.parameters["models"]) for name in ("processes", "in turn"))
+        gain = rounded(speedup(apart, in_turn), "×")[0]
+        return f"{LEAD}. {clause}. That is {gain}× the speed of training them in turn, which kept the GPU busy {busy.value:.0f}% of the time"
 
     def mps() -> str:
         runs = experiment_of(result, "narrow")

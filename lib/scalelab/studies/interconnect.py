@@ -75,7 +75,7 @@ def _check(runs: Experiment) -> str:
         errors.append(step_ratio(pick(runs, "rehearsed link", link_mbit_s=_mbit_s(real)), real).value - 1)
     if not errors:
         raise NotMeasured("No limited link ran.")
-    off = f"{min(errors):+.0%} to {max(errors):+.0%}".replace("-", "−")
+    off = f"{min(errors):+z.0%} to {max(errors):+z.0%}".replace("-", "−")
     return f"against {workers_noun(real)} over a really limited link, the rehearsed step was off by {off}"
 
 
@@ -119,6 +119,13 @@ def answer(result: Result) -> str:
             f"In two containers over {slow.tags['link']}, they had {apart}. Both were rehearsed {on}"
         )
 
+    def enough() -> str:
+        asked = experiment_of(result, "containers")
+        winning = [
+            each for each in named(asked, ["two containers"]) if speedup(each, pick(asked, "one worker")).low > 1
+        ]
+        return f"over {min(winning, key=_rate).tags['link']}, two containers still beat one worker" if winning else ""
+
     def really() -> str:
         fast = pick(runs, "fast link")
         clause = versus(workers_noun(fast), "one", speedup(fast, pick(runs, "one worker")), headline=True)
@@ -136,7 +143,9 @@ def answer(result: Result) -> str:
         said = f"where the link must stay slow, use no_sync(), which made steps {times(gain.value)} faster"
         return said if gain.low > MATERIAL else ""
 
-    return prose(lambda: f"{LEAD}. {sentence(maybe(containers) or really())}", sockets, no_sync, lambda: _check(runs))
+    return prose(
+        lambda: f"{LEAD}. {sentence(maybe(containers) or really())}", enough, sockets, no_sync, lambda: _check(runs)
+    )
 
 
 def _rate(point: Point) -> float:

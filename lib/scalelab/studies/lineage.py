@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from scalelab.report.notebooks import HEADING, statements
+from scalelab.report.notebooks import HEADING, plain_python, statements
 
 Definition = ast.FunctionDef | ast.ClassDef
 
@@ -52,13 +52,19 @@ def _reads(node: ast.AST) -> set[str]:
     return names
 
 
+def _text(source: str, statement: ast.stmt) -> str:
+    """As it was typed. Its syntax tree differs between the Python that measures and the one that renders."""
+    parts = [*getattr(statement, "decorator_list", []), statement]
+    return "\n".join(ast.get_source_segment(plain_python(source), part) or "" for part in parts)
+
+
 @lru_cache(maxsize=1024)
 def _steps(cell: int, source: str) -> list[tuple[str, Step]]:
     """Parameters count by their values. Experiments and their views make nothing that a model is built from."""
     if HEADING.match(source) or ".claim(" in source:
         return []
     return [
-        (name, Step(cell, ast.dump(statement), _reads(statement), isinstance(statement, Definition)))
+        (name, Step(cell, _text(source, statement), _reads(statement), isinstance(statement, Definition)))
         for statement in (definitions if ".experiment" in source else statements)(source)
         if not any(each in ast.unparse(statement) for each in (".experiment", "Study("))
         for name in _sets(statement)
