@@ -152,8 +152,9 @@ def test_shorter_clips_are_not_a_faster_machine(compare):
 
 NOT_HIDDEN_WORK = {
     "how it is measured": "device rounds block_s timeout_s time_limit_s seeds max_steps compile_raft",
-    "renames the workload or the target": "model sweep_model crop_model raft target_accuracy",
+    "renames the workload or the target": "model sweep_model crop_model raft target_accuracy target_loss",
     "shows in the setting": "workers loader_workers models model_counts link_mbit_s emulate message_kib call_steps",
+    "is rehearsed, and shows in the setting": "gpus link links sharded_batch",
     "a batch size": "batch batches sweep_batches crop_batch op_batches clips split_pairs large_batch pair_batch",
     "another way to the same result": "warmup_steps worker_batch global_batch weights",
 }

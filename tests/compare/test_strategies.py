@@ -59,8 +59,8 @@ def test_strong_scaling_of_a_built_in_model(pool):
     assert list(zip(table.name, table.global_batch, strict=True)) == [("single", 4), ("threads", 4)]
 
 
-def test_an_error_in_the_model_comes_back_whole(pool):
-    with pytest.raises(scalelab.RunFailed, match="shapes cannot be multiplied"):
+def test_an_error_in_the_model_comes_back_in_one_line(pool):
+    with pytest.raises(scalelab.BadInput, match=r"must take a batch of the data.*shapes cannot be multiplied"):
         scalelab.compare_strategies(lambda: nn.Linear(5, 2), TENSORS, **QUICKLY)
 
 

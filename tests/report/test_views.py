@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
+import scalelab
 from scalelab import BadInput
 from scalelab.report import display, plot
 from scalelab.report.views import Views
@@ -122,3 +123,20 @@ def test_figures_are_drawn_when_no_setting_has_a_value(views):
     sweep.lines("width")
     sweep.phases()
     assert {reason for rows, *_ in drawn for _, reason in rows} == {"out of memory"}
+
+
+def test_a_step_without_phases_lies_within_its_interval():
+    table = scalelab.load_table("reference/gpu-sharing.json").dropna(subset="step_s")
+    assert len(table) > 20 and table.step_s.between(table.step_s_low, table.step_s_high).all()
+
+
+def test_a_setting_keeps_its_colour_where_others_are_left_out():
+    def colour(*names):
+        with plot.panel("", "") as drawn:
+            rows = [(name, Estimate(1, 1, 1)) for name in names]
+            plot.lines(drawn.axes, rows, [1] * len(names), "x", "y", "", {}, {}, ["single", "loop", "ddp"])
+            return {
+                label: line.get_color() for line, label in zip(*drawn.axes.get_legend_handles_labels(), strict=True)
+            }["ddp"]
+
+    assert colour("single", "loop", "ddp") == colour("single", "ddp")

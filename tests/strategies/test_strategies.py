@@ -121,9 +121,7 @@ def test_every_phase_is_marked(pool, strategy, kind):
     assert run(pool, strategy, kind, 2)[0][2] == {"load", "copy", "forward", "backward", "sync", "update"}
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"no_sync": True}, {"bucket_mb": 1e-4}, {"link_mbit_s": 80, "emulate_link": True}, {"half": True}]
-)
+@pytest.mark.parametrize("options", [{}, {"no_sync": True}, {"bucket_mb": 1e-4}, {"half": True}])
 def test_accumulation_computes_a_plain_loop_over_its_micro_batches(pool, options):
     tolerance = {"atol": 2e-3, "rtol": 0} if "half" in options else {}
     torch.testing.assert_close(

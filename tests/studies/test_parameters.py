@@ -63,7 +63,12 @@ def test_every_profile_fills_every_parameter_on_every_machine(study, profile, co
     values = open_study(study, {"profile": profile}).result.parameters
     listed = notebooks.declared(notebooks.read_notebook(paths.NOTEBOOKS / f"{study}.ipynb"))
     assert values.keys() == listed.keys() - {"profile", "stored"}
-    assert {name for name in values if values[name] is None} <= {"target_accuracy", "link_mbit_s", "frames_folder"}
+    assert {name for name in values if values[name] is None} <= {
+        "target_accuracy",
+        "target_loss",
+        "link_mbit_s",
+        "frames_folder",
+    }
     assert gpus < 2 or max(values.get("workers", [1])) <= gpus
 
 

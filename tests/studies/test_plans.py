@@ -48,10 +48,10 @@ def test_a_batch_that_did_not_fit_is_not_advised():
 def test_the_answer_follows_the_rehearsed_link():
     lead, split, one, four, yours, stand_in, *_ = verdict(result_with())[0].split(". ")
     assert lead.startswith("Splitting a small batch") and "fill one GPU" in lead
-    assert split.startswith("Splitting a batch of 16, 4 GPUs over pcie3 ran 1.29× slower than one")
+    assert split.startswith("Splitting a batch of 16, 4 GPUs over pcie3 ran 1.3× slower than one")
     assert one.endswith("soonest with a batch of 256 and a learning rate of 0.256")
     assert "4 GPUs over pcie3 ran 1.8" in four and "8 GPUs over nvlink-h100 ran 3.0" in yours
-    assert stand_in.startswith("Those workers were rehearsed on one GPU")
+    assert stand_in.startswith("Those workers were rehearsed: one GPU ran")
     assert "a batch of 1,024 and a learning rate of 1.024, 4 GPUs over pcie3 ran 2.8" in verdict(result_with(0.1))[0]
 
 
@@ -71,4 +71,4 @@ def test_a_target_loss_and_cores_are_named():
     result = result_with()
     result.experiments["tuning"].facts = {"target_loss": 2.5}
     result.machine = result.machine.model_copy(update={"gpus": []})
-    assert "to a loss of 2.5" in verdict(result)[0] and "a CPU core, which stood in for a GPU" in verdict(result)[0]
+    assert "to a loss of 2.5" in verdict(result)[0] and "one CPU core, which stood in for a GPU" in verdict(result)[0]

@@ -99,7 +99,7 @@ def test_each_compiled_rung_says_how_many_steps_repay_it(said):
     lines = said(result, cells=True)
     assert "Up to “compiled lookup”, the pipeline ran 4.0× faster" in " ".join(lines)
     assert "Its mean endpoint error is 0.50% of the mean flow." in " ".join(lines)
-    assert "Compiling took 40 s, which 160 steps repay." in " ".join(lines)
+    assert "Compiling took 40 s, which 160 steps repay against" in " ".join(lines)
     assert "a rewritten pipeline ran 4.0× faster" in answer(result)
 
 
@@ -152,8 +152,9 @@ def test_the_link_answer_turns_with_the_samples():
     result = load_result(paths.REFERENCE / "interconnect.json")
     runs = result.experiments["containers"]
     one = pick(runs, "one worker")
-    lead, together, apart, stand_in, *_ = answer(result).split(". ")
-    assert "network sockets" in lead and "one container" in lead and stand_in == "Both were rehearsed on one GPU"
+    lead, together, apart, enough, *_ = answer(result).split(". ")
+    assert "network sockets" in lead and "one container" in lead and "were rehearsed: one GPU" in answer(result)
+    assert enough.startswith("Over ethernet-10g they still beat one")
     assert interval(speedup(pick(runs, "one container"), one), "×") in together and "ethernet-1g" in apart
     slow_down([slow := pick(runs, "two containers", link="ethernet-25g")], 50)
     assert f"over ethernet-25g, they had {interval(speedup(slow, one), '×')}" in answer(result)

@@ -153,10 +153,14 @@ def test_only_a_hopeless_accuracy_check_is_cut_short():
     labels, seen = torch.arange(1000) // 500, []  # sorted by class, and the model is right on the first class alone
     model = nn.Linear(1, 2)
     model.register_forward_hook(lambda _, inputs, out: seen.append(len(out)) or torch.tensor([1.0, 0]).expand_as(out))
-    runner = SimpleNamespace(job=SimpleNamespace(model=model, loss=nn.functional.cross_entropy, group=None))
+    one = Setting("one", workload("mlp"))
+    runner = SimpleNamespace(
+        setting=one, job=SimpleNamespace(model=model, loss=nn.functional.cross_entropy, group=None)
+    )
     for target, samples in [(0.9, 200), (0.52, 1000), (0, 1000)]:
         seen.clear()
-        assert _evaluate(runner, (torch.zeros(1000, 1), labels), target)[0] == 0.5 and sum(seen) == samples
+        goal = one.vary(target_accuracy=target) if target else None
+        assert _evaluate(runner, (torch.zeros(1000, 1), labels), goal)[0] == 0.5 and sum(seen) == samples
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ WORK: dict[str, tuple[str, ...]] = {
     "side": (),
     "iterations": (),
     "pairs": ("stages", "split", "savings"),
-    "width": ("op-size", "causes", "one-process", "many", "function", "timeline"),
+    "width": ("op-size", "causes", "one-process", "many", "function", "timeline", "sharding"),
     "large_width": ("large",),
 }
 

@@ -38,7 +38,7 @@ AXES = {
     "lr": "learning rate",
     "link_mbit_s": "link rate (Mbit/s)",
     "flow_error_px": "mean error of the flow (px)",
-    "flow_px": "mean flow (px)",
+    "flow_px": "mean size of the flow itself (px)",
 }
 RATIOS = {"samples_per_s": "speedup", "time_to_target": "speedup", "step_ms": "step_ratio", "memory": "memory_ratio"}
 

@@ -105,6 +105,8 @@ class Views:
         self, title: str, points: list[Point], paint: Any, *data: Any, note: str = INTERVALS, rows: int = 0
     ) -> None:
         """Show a figure with the workers at its foot. `paint` is a function of axes, or its name in plot."""
+        if not self.runs.points and not points:  # its cell has said that it was left out
+            return
         if all(point.status == "skipped" for point in points):
             self.say(f"Not measured: {points[0].note if points else 'no setting matches.'}")
         elif display.shell():

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from scalelab.errors import BadInput
-from scalelab.results.format import Experiment, Point, load_results
+from scalelab.results.format import Experiment, Point, Sample, load_results
 from scalelab.results.paths import PathLike
 from scalelab.results.points import cpu_cores, gpu_pct, maybe, samples_per_s, step_s, trains
 from scalelab.results.stats import NotMeasured
@@ -50,6 +50,11 @@ def counts_samples(point: Point, experiment: Experiment) -> bool:
     return "message_bytes" not in point.tags and bool(experiment.facts.get("batch_known", 1))
 
 
+def _phases(sample: Sample) -> dict[str, float]:
+    """A strategy that marks none has the one phase "step", whose column would replace that of the whole step."""
+    return {phase: seconds for phase, seconds in sample.phases_s.items() if phase != "step"}
+
+
 def _setting(point: Point, experiment: Experiment) -> Row:
     row = _identity(point) | {"rounds": len(point.samples)}
     with suppress(NotMeasured):
@@ -61,7 +66,7 @@ def _setting(point: Point, experiment: Experiment) -> Row:
     if trains(point):
         row["runs_reached"] = sum(bool(run.reached) for run in point.samples)
         row["steps"] = fmean(run.steps for run in point.samples)
-    for phase in point.samples[0].phases_s if point.samples else []:
+    for phase in _phases(point.samples[0]) if point.samples else []:
         row[f"{phase}_s"] = fmean(sample.phases_s.get(phase, 0) for sample in point.samples)
     return row | point.facts | {"note": point.note or None}
 
@@ -72,6 +77,6 @@ def _samples(point: Point, experiment: Experiment) -> list[Row]:
         | sample.model_dump(exclude={"phases_s", "trace", "rank_step_s"})
         | {"step_s": sample.step_s}
         | {"samples_per_s": point.global_batch / sample.step_s if counts_samples(point, experiment) else None}
-        | {f"{phase}_s": seconds for phase, seconds in sample.phases_s.items()}
+        | {f"{phase}_s": seconds for phase, seconds in _phases(sample).items()}
         for sample in point.samples
     ]

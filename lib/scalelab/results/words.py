@@ -100,6 +100,11 @@ def workers_noun(point: Point) -> str:
     return nouns[point.worker_kind]
 
 
+def rehearsed_on(machine: Machine) -> str:
+    one = "one GPU" if machine.gpus else "one CPU core, which stood in for a GPU,"
+    return f"those workers were rehearsed: {one} ran the real code, and only their link was modelled"
+
+
 def workers_were(points: list[Point], experiment: Experiment, machine: Machine) -> str:
     """What stood behind the word "worker", for the foot of a figure."""
     cpu = machine.cpu.replace("(R)", "").replace("(TM)", "")

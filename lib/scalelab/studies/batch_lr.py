@@ -23,7 +23,7 @@ from scalelab.results.points import (
     to_target,
 )
 from scalelab.results.stats import ByRound, Estimate, NotMeasured, geometric, ratio
-from scalelab.results.words import interval, plural, prose, rounded, versus, workers_noun
+from scalelab.results.words import interval, plural, prose, rehearsed_on, rounded, versus, workers_noun
 
 LEAD = (
     "Splitting a small batch leaves each GPU's fixed cost per step and adds a slow exchange of gradients, "
@@ -219,12 +219,15 @@ def answer(result: Result) -> str:
 
     def stand_in() -> str:
         _as_asked(result)
-        on = "on one GPU" if result.machine.gpus else "on a CPU core, which stood in for a GPU"
-        return f"those workers were rehearsed {on}"
+        return rehearsed_on(result.machine)
 
     def loading() -> str:
         points, said = _loading(result)
-        return f"check the loader too: {said}" if phase_pct(points[0], "load").low > INPUT_BOUND_PCT else ""
+        return (
+            f"check the loader too: with {points[0].workload}, {said}"
+            if phase_pct(points[0], "load").low > INPUT_BOUND_PCT
+            else ""
+        )
 
     def lead() -> str:
         on_one()  # says why, if nothing reached the target

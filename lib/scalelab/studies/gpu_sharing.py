@@ -59,12 +59,17 @@ def answer(result: Result) -> str:
         runs = experiment_of(result, "many")
         apart, in_turn = (pick(runs, name, models=result.parameters["models"]) for name in ("processes", "in turn"))
         gain = rounded(speedup(apart, in_turn), "×")[0]
-        return f"{LEAD}. {clause}. That is {gain}× the speed of training them in turn, which kept the GPU busy {busy.value:.0f}% of the time"
+        return (
+            f"{LEAD}. {clause}. The processes had {gain}× the speed of one loop that trains them in turn. "
+            f"That loop kept the GPU busy {busy.value:.0f}% of the time, as nvidia-smi counts it"
+        )
 
     def mps() -> str:
         runs = experiment_of(result, "narrow")
         gain = speedup(pick(runs, "processes under MPS"), pick(runs, "processes"))
-        return f"with a long, narrow kernel, {versus('processes under MPS', 'without it', gain)}"
+        return (
+            f"on another job, whose kernels use little of the GPU, {versus('processes under MPS', 'without it', gain)}"
+        )
 
     return prose(why, mps)
 

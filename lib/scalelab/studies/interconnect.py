@@ -24,7 +24,18 @@ from scalelab.results.points import (
     step_times,
 )
 from scalelab.results.stats import Estimate, NotMeasured, mean
-from scalelab.results.words import interval, number, prose, sentence, sentences, size, times, versus, workers_noun
+from scalelab.results.words import (
+    interval,
+    number,
+    prose,
+    rehearsed_on,
+    sentence,
+    sentences,
+    size,
+    times,
+    versus,
+    workers_noun,
+)
 
 LEAD = (
     "NCCL takes the containers for two machines and sends every gradient through slow network sockets, "
@@ -72,11 +83,12 @@ def _check(runs: Experiment) -> str:
     for real in ok(select(runs, "limited link")):
         if "emulated" in real.tags:
             return f"The link was emulated, so this run does not check the rehearsal. {real.tags['emulated']}"
-        errors.append(step_ratio(pick(runs, "rehearsed link", link_mbit_s=_mbit_s(real)), real).value - 1)
+        rehearsed = named(runs, ["rehearsed link"], link_mbit_s=_mbit_s(real))
+        errors += [step_ratio(each, real).value - 1 for each in rehearsed]
     if not errors:
-        raise NotMeasured("No limited link ran.")
+        raise NotMeasured("No rate ran both really limited and rehearsed.")
     off = f"{min(errors):+z.0%} to {max(errors):+z.0%}".replace("-", "−")
-    return f"against {workers_noun(real)} over a really limited link, the rehearsed step was off by {off}"
+    return f"against {workers_noun(real)} over a real link of limited rate, the rehearsed step was off by {off}"
 
 
 def break_even(run: Views) -> list[str]:
@@ -113,10 +125,9 @@ def answer(result: Result) -> str:
         together = interval(speedup(pick(asked, "one container"), one), "×")
         slow = min(named(asked, ["two containers"]) or [pick(asked, "two containers")], key=_rate)
         apart = interval(speedup(slow, one), "×")
-        on = "on one GPU" if result.machine.gpus else "on a CPU core, which stood in for a GPU"
         return (
             f"with {one.workload}, two {worker}s in one container had {together} the speed of one. "
-            f"In two containers over {slow.tags['link']}, they had {apart}. Both were rehearsed {on}"
+            f"In two containers over {slow.tags['link']}, they had {apart}"
         )
 
     def enough() -> str:
@@ -124,7 +135,15 @@ def answer(result: Result) -> str:
         winning = [
             each for each in named(asked, ["two containers"]) if speedup(each, pick(asked, "one worker")).low > 1
         ]
-        return f"over {min(winning, key=_rate).tags['link']}, two containers still beat one worker" if winning else ""
+        if not winning:
+            return ""
+        return (
+            f"over {min(winning, key=_rate).tags['link']} they still beat one, "
+            "so the forum post had slower sockets than that, or more gradients for its computing"
+        )
+
+    def stand_in() -> str:
+        return rehearsed_on(result.machine) if maybe(containers) else ""
 
     def really() -> str:
         fast = pick(runs, "fast link")
@@ -144,7 +163,12 @@ def answer(result: Result) -> str:
         return said if gain.low > MATERIAL else ""
 
     return prose(
-        lambda: f"{LEAD}. {sentence(maybe(containers) or really())}", enough, sockets, no_sync, lambda: _check(runs)
+        lambda: f"{LEAD}. {sentence(maybe(containers) or really())}",
+        enough,
+        sockets,
+        no_sync,
+        stand_in,
+        lambda: _check(runs),
     )
 
 

@@ -126,7 +126,7 @@ def compiled(run: Views) -> list[str]:
     if speedup(last, start).low > 1:
         spent_s = sum(max(0, rung.facts["startup_s"] - start.facts["startup_s"]) for rung in rungs)
         steps = math.ceil(spent_s / (step_s(start).value - step_s(last).value))
-        said.append(f"Compiling took {spent_s:.0f} s, which {steps:,} steps repay.")
+        said.append(f"Compiling took {spent_s:.0f} s, which {steps:,} steps repay against “tuned by hand”.")
     return said + left_out
 
 

@@ -74,7 +74,8 @@ def _fastest(result: Result) -> str:
     if not ran:
         raise NotMeasured("No way in one process ran.")
     best = max(ran, key=lambda point: samples_per_s(point).value)
-    over_processes = sentence(versus("it", "the processes", speedup(best, apart)))
+    processes = "processes without graphs" if best.name == "CUDA graphs" else "the processes"
+    over_processes = sentence(versus("it", processes, speedup(best, apart)))
     return f"The fastest single process used {RECIPES[best.name]} and whole batches. {over_processes}"
 
 
