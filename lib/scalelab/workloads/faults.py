@@ -3,14 +3,16 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from scalelab.errors import BadInput
 from scalelab.workloads.batches import Fetcher, map_tensors
 from scalelab.workloads.keywords import default_loss
-from scalelab.workloads.recipe import Workload
+
+if TYPE_CHECKING:
+    from scalelab.workloads.recipe import Workload
 
 MODEL = "model must be a module, or a function that builds one without arguments"
 DATA = "data must hold (input, target) pairs or dicts that can be stacked into a batch"
@@ -35,7 +37,7 @@ def _shapes(value: Any) -> str:
     return str(shapes).replace("'", "").replace("torch.", "")[:200]
 
 
-def blame(workload: Workload, batch: int, device: torch.device) -> None:
+def blame(workload: "Workload", batch: int, device: torch.device) -> None:
     """Take one plain step. Returns only if that works."""
     data = workload.data()
     if data is None:
