@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType
@@ -81,10 +82,15 @@ def inputs(experiment: Experiment) -> Inputs:
     return Inputs.model_validate_json(experiment.notes.get("inputs", "{}"))
 
 
+@lru_cache
+def _syntax(source: str) -> list[str]:
+    return [ast.dump(statement) for statement in definitions(source)]
+
+
 def changes(experiment: Experiment, source: str, now: dict[str, str], ignored: Iterable[str] = ()) -> list[str]:
     """What differs between the code that measured an experiment, and this cell with these digests."""
     changed = [name for name, then in inputs(experiment).digests.items() if now.get(name, then) != then]
     before = experiment.notes.get("source")
-    if before and source and [*map(ast.dump, definitions(before))] != [*map(ast.dump, definitions(source))]:
+    if before and source and _syntax(before) != _syntax(source):
         changed.insert(0, "its cell")
     return [name for name in changed if name not in ignored]

@@ -40,7 +40,8 @@ class Experiments:
         cell = self.cells.get(name)
         if not (then and cell):
             return []
-        now = own_modules(inputs(then).modules) | variables(cell.body)
+        modules = inputs(then).modules
+        now = variables(cell.body) | (own_modules(modules) if modules else {})
         used = [f"“{each}”" for each in inputs(then).experiments if self.edits(each, ignored)]
         return list(dict.fromkeys(changes(then, cell.source, now, ignored) + self._rebuilt(name) + used))
 

@@ -4,6 +4,7 @@ Functions travel by cloudpickle, so a model defined in a notebook cell works, an
 """
 
 import atexit
+import gc
 import os
 import pickle
 import queue
@@ -26,6 +27,7 @@ from scalelab.timing.environments import Placement, WorkerEnv
 from scalelab.timing.processes import ON_LOOPBACK, how_it_ended, kill, own_imports, start, tail
 
 STARTUP_LIMIT_S = 300  # importing torch from a cold network file system can take minutes
+SELDOM = 100_000  # new objects between two collections of garbage
 
 
 class OutOfMemory(RunFailed):
@@ -207,6 +209,9 @@ def keep_workers() -> None:
         kept = ExitStack()
         kept.enter_context(worker_pool())
         atexit.register(kept.close)
+        # This program only directs the workers. Searching torch's objects for garbage would cost it seconds.
+        gc.set_threshold(SELDOM)
+        atexit.register(gc.freeze)
     elif _started_in != surroundings:
         _open[0].close()
         _open[0].close_envs()

@@ -22,6 +22,7 @@ from scalelab.timing.schedule import in_rounds
 from scalelab.timing.setting import Setting
 
 SHORT_STEP_S = 0.05  # on a CPU, only a step below this is slowed by caches that other settings left cold
+STILL_FALLING = 0.8  # of the estimate before
 BATCHES_PER_LOADER = 4  # loader workers deliver in bursts, so a block holds a whole number of those, and several
 NO_COMPILER = re.compile(
     r"No working C\+\+ compiler|Failed to find C compiler|find a working triton|too old to be supp"
@@ -145,8 +146,10 @@ class _Rounds:
         facts = {name: max(reply[name] for reply in replies) for name in replies[0]}
         step_s = facts.pop("second_step_s")
         self.points[index].facts |= facts
+        before_s = math.inf
         for _ in range(2):  # early steps are slow, so the first estimate of a block's length needs correcting
-            if step_s < self.block_s and not self.settings[index].trains:
+            if step_s < min(self.block_s, STILL_FALLING * before_s) and not self.settings[index].trains:
+                before_s = step_s
                 steps = math.ceil(min(self.block_s, SHORT_STEP_S) / step_s)
                 step_s = self._call(remote.block, index, steps, 0)[0][0].elapsed_s / steps
         self.step_s[index] = step_s

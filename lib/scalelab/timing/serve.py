@@ -37,11 +37,13 @@ def main(rank: str, folder: str) -> None:
     # A DataLoader's sockets would outlive this process, which is killed. TMPDIR would also move torch's caches.
     current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
 
+    gc.disable()  # looking for garbage among torch's new objects would take a third of the start
     import torch._dynamo  # noqa: F401  The first optimizer would import it, and charge seconds to its setting.
 
     import scalelab.timing.remote  # noqa: F401
 
     gc.freeze()
+    gc.enable()
     reply = pickle.dumps(None)
     while True:
         reply_pipe.write(reply)

@@ -13,6 +13,7 @@ STAGE_4 = [
     (256, 160, 320, 32, 128, 128),
 ]
 STAGE_5 = [(256, 160, 320, 32, 128, 128), (384, 192, 384, 48, 128, 128)]
+STEM = 64  # channels of the first convolution
 STEM_LAYERS = 5  # before the first Inception block
 
 
@@ -22,7 +23,7 @@ def unit(inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> nn.Modu
 
 
 class Inception(nn.Module):
-    def __init__(self, inputs: int, widths: tuple[int, ...]) -> None:
+    def __init__(self, inputs: int, widths: list[int]) -> None:
         super().__init__()
         a, b, c, d, e, f = widths
         self.outputs = a + c + e + f
@@ -39,11 +40,11 @@ class Inception(nn.Module):
         return torch.cat([branch(features) for branch in self.branches], dim=1)
 
 
-def flow_i3d(classes: int) -> nn.Module:
-    """Maps flow of shape (clips, 2, pairs, height, width) to class scores."""
+def flow_i3d(classes: int, stem: int = STEM) -> nn.Module:
+    """Maps flow of shape (clips, 2, pairs, height, width) to class scores. All widths scale with the `stem`'s."""
     spatial_pool = nn.MaxPool3d((1, 3, 3), (1, 2, 2), padding=(0, 1, 1))
-    layers = [unit(2, 64, 7, stride=2), spatial_pool, unit(64, 64), unit(64, 192, 3)]
-    width = 192
+    layers = [unit(2, stem, 7, stride=2), spatial_pool, unit(stem, stem), unit(stem, 3 * stem, 3)]
+    width = 3 * stem
     for pool, stage in [
         (spatial_pool, STAGE_3),
         (nn.MaxPool3d(3, 2, padding=1), STAGE_4),
@@ -51,7 +52,7 @@ def flow_i3d(classes: int) -> nn.Module:
     ]:
         layers.append(pool)
         for widths in stage:
-            block = Inception(width, widths)
+            block = Inception(width, [max(1, each * stem // STEM) for each in widths])
             layers.append(block)
             width = block.outputs
     return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(width, classes))

@@ -12,7 +12,7 @@ from scalelab.errors import BadInput
 from scalelab.workloads import vision
 from scalelab.workloads.recipe import Workload
 from scalelab.workloads.video.clips import CLASSES, FrameFolders, MovingImages
-from scalelab.workloads.video.i3d import STEM_LAYERS, flow_i3d
+from scalelab.workloads.video.i3d import STEM, STEM_LAYERS, flow_i3d
 from scalelab.workloads.video.raft import Flow, Savings, TunedFlow, load_raft
 from scalelab.workloads.video.rewrites import FoldedStem, PoolByAxis, swap
 
@@ -28,6 +28,7 @@ class Video:
     raft: str
     weights: str
     iterations: int
+    i3d_width: int = STEM
 
     def __post_init__(self) -> None:
         vision.require("raft-split")
@@ -52,6 +53,9 @@ class Video:
         raft = load_raft(self.raft, self.weights)
         return TunedFlow(raft, self.iterations, savings) if savings else Flow(raft, self.iterations)
 
+    def classifier(self, savings: Savings | None = None) -> nn.Module:
+        return FlowClassifier(savings, self.i3d_width)
+
     def raft_alone(self) -> Workload:
         """A sample is one frame pair."""
         single = replace(self, pairs=1)
@@ -61,7 +65,7 @@ class Video:
         """RAFT and then I3D, with these `Savings`."""
         name = f"raft_{self.raft} + i3d"
         chosen = Savings(**savings) if savings else None
-        return Workload(name, lambda: nn.Sequential(self.flow(chosen), FlowClassifier(chosen)), self.clips)
+        return Workload(name, lambda: nn.Sequential(self.flow(chosen), self.classifier(chosen)), self.clips)
 
     def cached_flow(self, count: int, device: str) -> Workload:
         """I3D alone, on flow that RAFT computed beforehand and that waits in host memory: every epoch but the first."""
@@ -72,7 +76,7 @@ class Video:
             flows = [flow(clip[None].to(device)).to("cpu", CACHE_DTYPE) for clip in clips]
             return TensorDataset(torch.cat(flows), labels)
 
-        return Workload("i3d on cached flow", FlowClassifier, data)
+        return Workload("i3d on cached flow", self.classifier, data)
 
     def flow_error(self, device: str, batch: int = 2, **savings: Any) -> dict[str, float]:
         """Endpoint error against torchvision's float32 flow on two clips. Without savings, that of the cache.
@@ -90,9 +94,9 @@ class Video:
 class FlowClassifier(nn.Module):
     """I3D, in mixed precision on a GPU."""
 
-    def __init__(self, savings: Savings | None = None) -> None:
+    def __init__(self, savings: Savings | None = None, width: int = STEM) -> None:
         super().__init__()
-        i3d: Any = flow_i3d(CLASSES)
+        i3d: Any = flow_i3d(CLASSES, width)
         savings = savings or Savings()
         if savings.i3d_folded_stem:
             i3d[0][0] = FoldedStem(i3d[0][0])

@@ -1,0 +1,56 @@
+"""Times `scalelab report` beside that of an earlier commit, and prints the answers of both with their intervals."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+ROOT = Path(__file__).parents[1]
+TARGETS = {"smoke": 0.4, "quick": 0.6}  # of the earlier commit's time
+
+
+def report_s(tree: Path, profile: str) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "scalelab", "report", "--profile", profile, "--out", out]
+        environment = os.environ | {"PYTHONPATH": str(tree / "lib")}
+        start = time.perf_counter()
+        done = subprocess.run(command, cwd=tree, env=environment, capture_output=True, text=True, check=False)
+        seconds = time.perf_counter() - start
+    if done.returncode:
+        raise click.ClickException(done.stderr[-2000:])
+    print(f"{profile}, {'now' if tree == ROOT else 'before'}: {seconds:.0f} s", flush=True)
+    if profile != "smoke":
+        print(done.stdout)
+    return seconds
+
+
+@click.command()
+@click.option("--against", default="18ee313", show_default=True, help="The earlier commit.")
+@click.option("--turns", default=2, show_default=True, help="Runs of each. They take turns to go first.")
+@click.argument("profiles", nargs=-1, type=click.Choice(list(TARGETS)))
+def main(against: str, turns: int, profiles: tuple[str, ...]) -> None:
+    ratios = {}
+    with tempfile.TemporaryDirectory() as folder:
+        before = Path(folder, "before")
+        archive = Path(folder, "before.tar")
+        subprocess.run(["git", "archive", "--output", str(archive), against], cwd=ROOT, check=True)
+        shutil.unpack_archive(archive, before)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", str(before / "lib"), str(ROOT / "lib")], check=True)
+        for profile in profiles or TARGETS:
+            seconds = {before: 0.0, ROOT: 0.0}
+            for turn in range(turns):
+                for tree in (ROOT, before) if turn % 2 else (before, ROOT):
+                    seconds[tree] += report_s(tree, profile)
+            ratios[profile] = seconds[ROOT] / seconds[before]
+    for profile, ratio in ratios.items():
+        print("met   " if ratio <= TARGETS[profile] else "MISSED", f"{profile}: {ratio:.2f} of the time of {against}")
+    sys.exit(any(ratio > TARGETS[profile] for profile, ratio in ratios.items()))
+
+
+if __name__ == "__main__":
+    main()
