@@ -46,7 +46,7 @@ def test_a_format_1_answer_opens_whole(kind, key, said):
         ("threads-processes", "15.0× faster than one loop that splits a batch (14.4 to 15.7)"),
         ("raft-split", "1.96× (1.95 to 1.96) as long for 512"),
         ("interconnect", "under 5,400 Mbit/s (4,300 to 7,200)"),
-        ("gpu-sharing", "0.95× (0.86 to 1.05)"),
+        ("gpu-sharing", "about the time of one (0.86 to 1.05×)"),
         ("8b926ee/batch-lr", "3.41× slower than one (3.21 to 3.61)"),
         ("8b926ee/threads-processes", "8.00× faster than one loop that splits a batch (7.89 to 8.11)"),
         ("8b926ee/raft-split", "1.99× (1.98 to 1.99) as long for 512"),

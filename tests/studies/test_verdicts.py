@@ -11,9 +11,9 @@ from scalelab.report import display
 from scalelab.results import paths
 from scalelab.results.format import Experiment, Sample, load_result, save_result
 from scalelab.results.paths import STUDIES
-from scalelab.results.points import pick, select, speedup, to_target
+from scalelab.results.points import pick, select, speedup, step_ratio, to_target
 from scalelab.results.stats import NotMeasured
-from scalelab.results.words import interval
+from scalelab.results.words import interval, workers_were
 from scalelab.studies import interconnect, raft_split, threads_processes
 from scalelab.studies.verdicts import verdict
 from tests.helpers import RELEASED, reference, slow_down
@@ -65,7 +65,7 @@ def test_raft_leads_with_the_whole_gpu_and_checks_with_partitions():
     said = answer(result := reference("raft-split")).split(". ")
     assert said[0].endswith("so split it over a second GPU")
     assert said[1] == "One whole GPU took 1.99× (1.98 to 1.99) as long for 512 frame pairs as for 256"
-    assert "As a check, 2 partitions of one GPU ran 1.5× faster than one" in said
+    assert "As a check, 2 partitions of one GPU ran 1.5× faster than one of them" in said
     slow_down(select(result.experiments["curve"], "one worker"), 3)
     assert answer(result).split(". ")[:2] == said[:2]
 
@@ -117,6 +117,9 @@ def test_a_batch_result_without_plans_names_one_workers_best(said):
     assert "trains mlp to" in answer(result) and "a batch of 1,024 and a learning rate of 0.16." in answer(result)
     assert "They add no compute" in answer(result) and "rehearsed" not in answer(result)
     assert "Past a batch of about 165," in " ".join(said(result, cells=True))  # as its figure's legend has it
+    assert outcome(said(result), "more workers beat one") == "Not tested"  # they shared one GPU
+    for point in result.experiments["workers"].points:
+        point.worker_kind = "gpus"
     assert outcome(said(result), "more workers beat one") == "Did not hold"
     slow_down(select(result.experiments["workers"], "one worker"), 10)
     assert outcome(said(result), "more workers beat one") == "Held"
@@ -138,9 +141,9 @@ def test_thread_verdicts_turn_with_the_samples(said):
     runs = (result := reference("threads-processes")).experiments["strategies"]
     assert "a process of its own and a whole batch. On the CNN, 8 processes" in answer(result)
     assert "8 replicas sharing one GPU stood in for the GPUs" in answer(result)
-    assert "fastest single process used a thread for each worker" in answer(result)
+    assert "the fastest used a thread for each worker" in answer(result)
     slow_down(select(runs, "threads"), 3)
-    assert "fastest single process used one loop and" in answer(result)
+    assert "the fastest used one loop and" in answer(result)
     slow_down(select(runs, "ddp"), 16)
     assert "2.00× slower than one loop" in answer(result)
     assert outcome(said(result), "The GIL") == "Partly held"
@@ -169,6 +172,21 @@ def test_the_rehearsal_is_held_against_the_really_limited_link():
     assert "the rehearsed step was off by −20% to +50%" in answer(result)
     real.tags["emulated"] = "You asked for it."
     assert "does not check the rehearsal" in answer(result) and "off by" not in answer(result)
+
+
+def test_a_rehearsal_beside_cpu_cores_is_not_said_to_have_run_on_the_gpu():
+    result = load_result(paths.REFERENCE / "interconnect.json")
+    for name, device in {"break-even": "a CPU", "containers": "one NVIDIA"}.items():
+        runs = result.experiments[name]
+        assert f"rehearsed by one process on {device}" in workers_were(runs.points, runs, result.machine)
+
+
+def test_ten_models_are_not_said_to_finish_sooner_than_one_by_chance():
+    result = load_result(paths.REFERENCE / "gpu-sharing.json")
+    runs = result.experiments["many"]
+    many, one = (pick(runs, "processes", models=count) for count in (10, 1))
+    slow_down([many], 1 / step_ratio(many, one).value)
+    assert "10 models in about the time of one (" in answer(result)
 
 
 def test_a_break_even_needs_rates_on_both_sides():
@@ -273,7 +291,7 @@ def test_an_experiment_that_a_result_lacks_is_named(said, study, tmp_path, capsy
 @pytest.mark.parametrize("study", STUDIES)
 def test_the_reference_was_measured_by_the_cells_as_they_are(said, study):
     lines = said(load_result(paths.REFERENCE / f"{study}.json"), cells=True)
-    assert len(lines) > 5 and not [line for line in lines if "stale" in line or "has no" in line]
+    assert len(lines) > 5 and not [line for line in lines if "stale" in line or "has no “" in line]
 
 
 def test_a_setting_that_was_stopped_is_called_slow(said):

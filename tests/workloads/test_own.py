@@ -84,6 +84,27 @@ def test_a_wrong_model_data_or_loss_gets_one_line(given, message):
     assert "\n" not in str(raised.value)
 
 
+@pytest.mark.parametrize("model", [gpt, gpt()])
+def test_columns_that_the_model_does_not_take_are_left_out_where_they_cannot_be_collated(model):
+    ragged = [row | {"ner_tags": [0] * (n % 59), "image": object()} for n, row in enumerate(LABELLED)]
+    for rows, columns in [(ragged, set()), (LABELLED, {"idx"})]:
+        net = workload(model, rows)
+        assert set(as_tensors(net.data(), net.collate)[0]) == {"input_ids", "labels", *columns}
+        assert step(net).job.optimizer.state
+
+
+def test_a_packed_batch_trains_whole_and_is_never_split():
+    def pack(rows):
+        return dict.fromkeys(("input_ids", "labels"), torch.tensor([[n for row in rows for n in row["input_ids"][:2]]]))
+
+    net = workload(gpt, TOKENS, collate=pack)
+    assert step(net).job.optimizer.state
+    with pytest.raises(BadInput, match=r"shape \[1, 8\] cannot be split in 2"):
+        Runner(Setting("halves", net, batch=4, micro_batches=2).on(CPU)).run(1)
+    with pytest.raises(BadInput, match="does not pack"):
+        training.pilot(Setting("one", net, batch=4, max_steps=30).on(CPU), 0)
+
+
 def test_a_strategys_own_failure_is_not_blamed_on_the_workload():
     setting = Setting("one", workload(nn.Linear(6, 2), (X, CLASSES)), lambda job: 1 / 0).on(CPU)
     with pytest.raises(ZeroDivisionError), explained(setting):

@@ -152,7 +152,8 @@ class Views:
         title = title or f"{self.name}: {measure.label} by {axis(x)}"
         names = [point.name for point in self.runs.points]
         data = rows, places, axis(x), measure.axis, measure.unit, marks, curves, names
-        self.draw(title, points, "lines", *data, note=_note(rows))
+        note = _note(rows).replace("Whiskers", "Whiskers and bands") if any(marks.values()) else _note(rows)
+        self.draw(title, points, "lines", *data, note=note)
 
     def phases(self, *, title: str = "", **where: Any) -> None:
         """Each setting's step time, split into loading, forward, backward, waiting for other workers and the rest."""
@@ -200,13 +201,14 @@ class Views:
             outcome = "Cannot tell" if 0 in sides else "Did not hold" if sides else "Not tested"
         text = " ".join(evidence).replace("Not measured: ", "")
         if measure and sides and bound != 1:
-            text += f" The claim needs {'under' if below else 'over'} {bound}{measure.unit}."
+            text += f" The claim needs {'under' if below else 'over'} {bound}{measure.unit}"
+            text += ", which is ruled out." if sides == {-1} else "."
         html = display.part("quotation", said) + display.box(text, lead=f"{outcome}.")
         display.show_html(html, f"{said} {outcome}. {text}")
         return Shown(outcome)
 
     def knee(self, name: str, noun: str = "sample") -> Estimate | None:
-        """Say what batch keeps a worker fully busy, from the settings called `name`. Returns it, for `marks`."""
+        """Say below what batch the settings called `name` are mostly fixed cost. Returns it, for `marks`."""
         points = self._chosen(name)
         self.say(*sentences(lambda: knee(points).words(noun)))
         bend = maybe(knee, points)

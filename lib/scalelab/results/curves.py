@@ -19,10 +19,12 @@ class Knee:
 
     def words(self, noun: str = "sample") -> str:
         if self.where == "within":
-            return f"About {rounded(self.batch)[0]} {noun}s are enough to keep a worker fully busy."
+            return (
+                f"Below about {rounded(self.batch)[0]} {noun}s, most of a step is fixed cost, which splitting leaves."
+            )
         if self.where == "below":
-            return "Even the smallest batch keeps a worker mostly busy."
-        return "Even the largest batch may not keep a worker fully busy."
+            return "Even at the smallest batch, much of a step grows with the batch."
+        return "Even at the largest batch, much of a step may be fixed cost."
 
 
 def knee(points: list[Point]) -> Knee:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import astuple
 
-from scalelab.results.format import Experiment, Machine, Point
+from scalelab.results.format import CPU_KINDS, Experiment, Machine, Point
 from scalelab.results.points import maybe
 from scalelab.results.stats import Estimate, NotMeasured
 
@@ -109,13 +109,15 @@ def workers_were(points: list[Point], experiment: Experiment, machine: Machine) 
     """What stood behind the word "worker", for the foot of a figure."""
     cpu = machine.cpu.replace("(R)", "").replace("(TM)", "")
     gpu = machine.gpus[0].name if machine.gpus else "GPU"
+    real = {each.worker_kind for each in experiment.points} - {"rehearsed"}
+    on_gpu = machine.gpus and not (real and real.issubset(CPU_KINDS))  # a rehearsal runs where its baselines do
     nouns = {
         "gpus": f"separate GPUs, {gpu}",
-        "partitions": f"partitions of one {gpu}, {experiment.facts.get('partition_sms', 0):.0f} SMs each",
+        "partitions": f"partitions of one {gpu}, {experiment.facts.get('partition_sms', 0):.0f} multiprocessors each",
         "shared-gpu": f"replicas sharing one {gpu}",
         "cores": f"CPU cores ({cpu})",
         "shared-cores": f"processes or threads sharing CPU cores ({cpu})",
-        "rehearsed": f"rehearsed by one rank on {f'one {gpu}' if machine.gpus else f'a CPU ({cpu})'}",
+        "rehearsed": f"rehearsed by one process on {f'one {gpu}' if on_gpu else f'a CPU ({cpu})'}",
     }
     kinds = {each.worker_kind for each in points if each.workers > 1 or each.worker_kind not in ("gpus", "shared-gpu")}
     if "shared-cores" in kinds:

@@ -26,7 +26,7 @@ from scalelab.results.stats import ByRound, Estimate, NotMeasured, geometric, ra
 from scalelab.results.words import interval, plural, prose, rehearsed_on, rounded, versus, workers_noun
 
 LEAD = (
-    "Splitting a small batch leaves each GPU's fixed cost per step and adds a slow exchange of gradients, "
+    "Splitting a small batch leaves each GPU's fixed cost per step and adds the cost of keeping them in sync, "
     "so fill one GPU with a larger batch, and retune the learning rate, before you add more"
 )
 CURED_PCT = 10  # handing a batch over is never quite free
@@ -169,7 +169,7 @@ def _gain(result: Result, name: str) -> str:
     plan = best_plan(result, name)
     gain = ratio(best_plan(result, ONE).seconds, plan.seconds)
     clause = versus(_who(result, plan.step), "one at its best", gain, headline=True)
-    return f"with {_recipe(result, plan.run)}, {clause}"
+    return f"at their best ({_recipe(result, plan.run)}), {clause}"
 
 
 def plans(run: Views) -> list[str]:
@@ -178,7 +178,10 @@ def plans(run: Views) -> list[str]:
     best = list(filter(None, (maybe(best_plan, result, name) for name in (ONE, FOUR, YOURS))))
     bars = [(f"{_who(result, plan.step)}, batch {plan.run.global_batch:,}", plan.time) for plan in [one, four]]
     bars += [(f"{_who(result, plan.step)}, best batch: {plan.run.global_batch:,}", plan.time) for plan in best]
-    note = "Each has its best learning rate. Steps are trained on one worker. Whiskers: 95% intervals."
+    note = (
+        "Each has its best learning rate. Steps are trained on one worker. "
+        "Whiskers: 95% intervals, mostly the spread between seeds, which bars of one batch share."
+    )
     shown = [plan.step for plan in [one, four, *best]]
     title = "A small batch, and each one's best batch"
     run.draw(title, shown, "bars", bars, "time to the target (s)", note=note, rows=len(bars) + 1)
@@ -206,16 +209,16 @@ def answer(result: Result) -> str:
 
     def split() -> str:
         four, one = _as_asked(result)
-        clause = versus(_who(result, four.step), "one", speedup(four.step, one.step), headline=True)
-        return f"splitting a batch of {one.step.global_batch}, {clause}"
+        subject = f"{_who(result, four.step)} that split a batch of {one.step.global_batch}"
+        return versus(subject, "one", speedup(four.step, one.step), headline=True)
 
     def really_split() -> str:
         runs = experiment_of(result, "workers")
         most = pick(runs, "fixed global batch", most="workers")
         one = pick(runs, "one worker", most="workers")
         shared = "" if adds_compute(most) else " They add no compute, so separate ones would do better."
-        clause = versus(workers_noun(most), "one", speedup(most, one), headline=True)
-        return f"splitting a batch of {one.global_batch}, {clause}.{shared}"
+        subject = f"{workers_noun(most)} that split a batch of {one.global_batch}"
+        return f"{versus(subject, 'one', speedup(most, one), headline=True)}.{shared}"
 
     def stand_in() -> str:
         _as_asked(result)

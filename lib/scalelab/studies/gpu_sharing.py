@@ -10,13 +10,17 @@ from scalelab.results.stats import Estimate
 from scalelab.results.words import interval, number, prose, rounded, versus
 
 LEAD = "One small model leaves the GPU idle most of the time, so run several side by side to fill the gaps"
+ASKED = 1.5  # the question's ten models take under this many times the time of one
 
 
 def _time_of_many(result: Result) -> tuple[Estimate, str]:
     runs = experiment_of(result, "many")
     count = result.parameters["models"]
     longer = step_ratio(pick(runs, "processes", models=count), pick(runs, "processes", models=1))
-    return longer, f"{count} processes trained {count} models in {interval(longer, '×')} the time of one"
+    _, low, high = rounded(longer, "×")
+    is_level = longer.low < 1 < longer.high < ASKED
+    time = f"about the time of one ({low} to {high}×)" if is_level else f"{interval(longer, '×')} the time of one"
+    return longer, f"{count} processes trained {count} models in {time}"
 
 
 def _kernels(axes: Any, point: Point) -> None:
@@ -34,7 +38,7 @@ def timeline(run: Views) -> list[str]:
         if point.kernels:
             run.draw(f"What the GPU runs: {point.name}", [point], _kernels, point, note=note, rows=3)
             said.append(
-                f"Under “{point.name}”, kernels ran {point.facts['busy_pct']:.0f}% of the time, "
+                f"With “{point.name}” under the profiler, kernels ran {point.facts['busy_pct']:.0f}% of the time, "
                 f"on average {number(point.facts['kernels_at_once'], 2)} at once."
             )
     return [*said, *dict.fromkeys(point.note for point in points)]
@@ -64,6 +68,12 @@ def answer(result: Result) -> str:
             f"That loop kept the GPU busy {busy.value:.0f}% of the time, as nvidia-smi counts it"
         )
 
+    def stacked() -> str:
+        runs = experiment_of(result, "many")
+        count = result.parameters["models"]
+        gain = speedup(pick(runs, "vmap in a graph", models=count), pick(runs, "in turn", models=count))
+        return versus("stacking the models with vmap in a CUDA graph", "training them in turn", gain)
+
     def mps() -> str:
         runs = experiment_of(result, "narrow")
         gain = speedup(pick(runs, "processes under MPS"), pick(runs, "processes"))
@@ -71,7 +81,7 @@ def answer(result: Result) -> str:
             f"on another job, whose kernels use little of the GPU, {versus('processes under MPS', 'without it', gain)}"
         )
 
-    return prose(why, mps)
+    return prose(why, stacked, mps)
 
 
 EXPLAINED = {"timeline": timeline}

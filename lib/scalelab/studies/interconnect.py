@@ -54,7 +54,7 @@ def all_reduce(run: Views) -> list[str]:
         used = " and ".join(transports([line for point in select(run.runs, name) for line in point.log]))
         return f"{said}. Its log shows {used}" if used else said
 
-    shared = "the two ranks take turns on one GPU, so these are the transports of two GPUs and not their speed"
+    shared = "the two processes take turns on one GPU, so separate GPUs would have other times over these transports"
     fits = [partial(fit, name) for name in transport_names(run.runs)]
     return [*sentences(*fits), shared if select(run.runs, worker_kind="shared-gpu") else ""]
 
@@ -87,7 +87,7 @@ def _check(runs: Experiment) -> str:
         errors += [step_ratio(each, real).value - 1 for each in rehearsed]
     if not errors:
         raise NotMeasured("No rate ran both really limited and rehearsed.")
-    off = f"{min(errors):+z.0%} to {max(errors):+z.0%}".replace("-", "−")
+    off = f"{min(errors):+z.0%} to {max(errors):+z.0%}".replace("-", "−").replace("+0%", "0%")
     return f"against {workers_noun(real)} over a real link of limited rate, the rehearsed step was off by {off}"
 
 
@@ -151,10 +151,11 @@ def answer(result: Result) -> str:
         rate = maybe(measured_break_even, runs)
         return f"on this machine's link, {clause}" + (f". They lose under {interval(rate, ' Mbit/s')}" if rate else "")
 
-    def sockets() -> str:
-        links = experiment_of(result, "all-reduce")
-        _, bandwidth = fitted(links, "NCCL, sockets" if select(links, "NCCL, sockets") else "Gloo, loopback TCP")
-        return f"this machine's sockets carry {number(8e-9 * bandwidth.value, 2)} Gbit/s"
+    def one_pass() -> str:
+        remedies = experiment_of(result, "remedies")
+        gain = speedup(pick(remedies, "one worker, one pass"), pick(remedies, "one worker"))
+        said = f"if memory allows, first stop accumulating: that made one {worker} {times(gain.value)} faster"
+        return said if gain.low > MATERIAL else ""
 
     def no_sync() -> str:
         remedies = experiment_of(result, "remedies")
@@ -165,9 +166,9 @@ def answer(result: Result) -> str:
     return prose(
         lambda: f"{LEAD}. {sentence(maybe(containers) or really())}",
         enough,
-        sockets,
-        no_sync,
         stand_in,
+        no_sync,
+        one_pass,
         lambda: _check(runs),
     )
 

@@ -79,8 +79,9 @@ def _largest_split(curve: Experiment) -> Point:
 
 def _check(curve: Experiment) -> str:
     split = _largest_split(curve)
-    clause = versus(workers_noun(split), "one", measured(curve, split))
-    return f"As a check, {clause}. The same method predicts {times(predicted(curve, split).value)} for them."
+    clause = versus(workers_noun(split), "one of them", measured(curve, split))
+    method = "Timing each half while the other worker is busy" if select(curve, "other one busy") else "The same method"
+    return f"As a check, {clause}. {method} predicts {times(predicted(curve, split).value)}."
 
 
 def curve(run: Views) -> list[str]:

@@ -76,7 +76,7 @@ def _fastest(result: Result) -> str:
     best = max(ran, key=lambda point: samples_per_s(point).value)
     processes = "processes without graphs" if best.name == "CUDA graphs" else "the processes"
     over_processes = sentence(versus("it", processes, speedup(best, apart)))
-    return f"The fastest single process used {RECIPES[best.name]} and whole batches. {over_processes}"
+    return f"If you must keep one process, the fastest used {RECIPES[best.name]} and whole batches. {over_processes}"
 
 
 def answer(result: Result) -> str:

@@ -17,7 +17,7 @@ from scalelab.results.format import Sample
 from scalelab.strategies.job import trainable
 from scalelab.timing.runner import Runner, explained
 from scalelab.timing.setting import Setting
-from scalelab.workloads.batches import Batch, as_tensors, map_tensors
+from scalelab.workloads.batches import PACKED, Batch, as_tensors, map_tensors
 from scalelab.workloads.images import MAX_TEST, MAX_TRAIN
 from scalelab.workloads.keywords import scores
 from scalelab.workloads.recipe import Workload
@@ -67,7 +67,10 @@ def _scheduled(setting: Setting, rank: int, group: Any, seed: int) -> Runner:
 def _test_batch(runner: Runner) -> Batch:
     workload = runner.setting.workload
     most = MAX_DICTS if workload.has_dicts else MAX_TEST
-    return runner.job.workers[0].take(as_tensors(workload.test(), workload.collate, most))
+    test = as_tensors(workload.test(), workload.collate, most)
+    if torch.is_tensor(test[1]) and len(test[1]) == 1 < len(workload.test()):
+        raise BadInput(f"The held-out data cannot be checked in parts. {PACKED}")
+    return runner.job.workers[0].take(test)
 
 
 def _has_classes(targets: Any) -> bool:

@@ -13,6 +13,7 @@ from scalelab.errors import BadInput
 
 # (inputs, targets): tensors, or dicts, lists and tuples of them, with the samples along the first axis.
 Batch = tuple[Any, Any]
+PACKED = "Each sample needs a row of its own, so give a collator that pads and does not pack."
 
 
 class Fetcher(Dataset[Batch]):
@@ -72,4 +73,10 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 def shard(batch: Batch, index: int, count: int) -> Batch:
     """The `index`th of `count` equal parts of a batch."""
-    return map_tensors(lambda tensor: tensor.tensor_split(count)[index] if tensor.dim() else tensor, batch)
+
+    def part(tensor: Tensor) -> Tensor:
+        if tensor.dim() and len(tensor) < count:
+            raise BadInput(f"A batch of shape {list(tensor.shape)} cannot be split in {count}. {PACKED}")
+        return tensor.tensor_split(count)[index] if tensor.dim() else tensor
+
+    return map_tensors(part, batch)

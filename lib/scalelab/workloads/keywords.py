@@ -27,8 +27,10 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str | None) or (isinstance(value, list) and any(isinstance(each, str) for each in value))
 
 
-def collated(collate: Any, rows: list[Any]) -> Batch:
+def collated(collate: Any, columns: set[str] | None, rows: list[Any]) -> Batch:
     """The whole dict as the input, and its labels as the targets. Text beside tokens is left out, as by the Trainer."""
+    if columns:
+        rows = [{name: value for name, value in row.items() if name in columns} for row in rows]
     if isinstance(rows[0], Mapping) and (collate is None or "input_ids" in rows[0]):
         rows = [{name: value for name, value in row.items() if not _is_text(value)} for row in rows]
     batch = collate(rows) if collate else {name: _stacked(name, [row[name] for row in rows]) for name in rows[0]}

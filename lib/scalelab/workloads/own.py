@@ -15,10 +15,12 @@ from torch.utils.data import Subset, TensorDataset
 from scalelab.errors import BadInput
 from scalelab.workloads.batches import Fetcher
 from scalelab.workloads.faults import DATA, expecting
-from scalelab.workloads.keywords import Keywords, collated
+from scalelab.workloads.keywords import LABELS, Keywords, collated
+
+CHECKED_ROWS = 16
 
 
-def builder(model: Any, sizes: dict[str, int], takes_dicts: bool) -> Callable[[], nn.Module]:
+def builder(model: Any, sizes: dict[str, int], takes_dicts: bool) -> Callable[[], Any]:
     if not callable(model):
         raise BadInput(f"model must be a module or a function that builds one, not {type(model).__name__}.")
     if not isinstance(model, nn.Module) or sizes:
@@ -55,7 +57,9 @@ def samples(data: Any) -> tuple[Any, Any]:
             raise BadInput(f"data has {len(data[0])} inputs but {len(data[1])} targets.")
         data = TensorDataset(*(_from_numpy(x) if isinstance(x, np.ndarray) else x for x in data))
     if isinstance(data, Mapping) and 0 not in data:
-        raise BadInput(f"data must be a data set of rows, and not a dict of {', '.join(map(str, data))}.")
+        raise BadInput(
+            f"data must be a data set of rows, such as one split, and not a dict of {', '.join(map(str, data))}."
+        )
     if isinstance(data, torch_data.IterableDataset | Tensor) or not hasattr(data, "__len__") or not len(data):
         raise BadInput(
             "data must have a length and hold (input, target) pairs or dicts. Put a stream's first items in a list."
@@ -63,16 +67,27 @@ def samples(data: Any) -> tuple[Any, Any]:
     return data, None
 
 
-def as_pairs(data: Any, collate: Any) -> tuple[Any, bool]:
-    """A function that collates rows into (inputs, targets), and whether the rows or the collator give dicts."""
+def as_pairs(data: Any, collate: Any, model: Any, sizes: dict[str, int]) -> tuple[Any, bool]:
+    """A function that collates rows into (inputs, targets), and whether the rows or the collator give dicts.
+
+    A collator may need columns that the model does not take, so those are left out only where it fails with them.
+    """
+    some = torch.linspace(0, len(data) - 1, CHECKED_ROWS).long()
     with expecting(DATA):
         row = data[0]
         is_dict = isinstance(row, Mapping)
         if collate and not (is_dict and "input_ids" in row):
             is_dict = isinstance(collate([row]), Mapping)
-        collate = partial(collated, collate) if is_dict else collate
-        Fetcher(data, collate)[torch.tensor([0, len(data) - 1])]
-    return collate, is_dict
+        pairs = partial(collated, collate, None) if is_dict else collate
+        try:
+            Fetcher(data, pairs)[some]
+        except Exception:
+            taken = builder(model, sizes, True)().names if is_dict and callable(model) else set()
+            if not (isinstance(row, Mapping) and taken & row.keys()):
+                raise
+            pairs = partial(collated, collate, {*taken, *LABELS, "labels"})
+            Fetcher(data, pairs)[some]
+    return pairs, is_dict
 
 
 def _from_numpy(array: np.ndarray) -> Tensor:

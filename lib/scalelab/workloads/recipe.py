@@ -55,7 +55,7 @@ def workload(
         test = lambda: images.load_images(source).test  # noqa: E731
     else:
         samples, loaders_own = own.samples(data)
-        collate, has_dicts = own.as_pairs(samples, collate or loaders_own)
+        collate, has_dicts = own.as_pairs(samples, collate or loaders_own, model, sizes)
         train = lambda: samples  # noqa: E731
         test = None
     if isinstance(model, str):
