@@ -52,7 +52,7 @@ def test_the_answer_follows_the_rehearsed_link():
     assert one.endswith("soonest with a batch of 256 and a learning rate of 0.256")
     assert "4 GPUs over pcie3 ran 1.8" in four and "8 GPUs over nvlink-h100 ran 3.0" in yours
     assert stand_in.startswith("Those workers were rehearsed: one GPU ran")
-    assert "a batch of 1,024 and a learning rate of 1.024), 4 GPUs over pcie3 ran 2.8" in verdict(result_with(0.1))[0]
+    assert "a batch of 1,024 and a learning rate of 1.024), 4 GPUs over pcie3 ran 4.8" in verdict(result_with(0.2))[0]
 
 
 def test_the_table_has_each_ones_best(tmp_path, capsys):

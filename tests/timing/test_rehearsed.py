@@ -90,3 +90,16 @@ def test_rehearsed_and_real_workers_share_an_experiment(pool):
 def test_what_cannot_be_rehearsed_is_refused(given, message):
     with pytest.raises(BadInput, match=message):
         Setting("x", NET, workers=2, **given).on(CPU)
+
+
+def frozen_but_its_head():
+    net = torch.nn.Sequential(torch.nn.Linear(4, 2**20), torch.nn.AdaptiveAvgPool1d(4), torch.nn.Linear(4, 2))
+    net[0].requires_grad_(False)
+    return net
+
+
+def test_frozen_weights_count_as_memory_and_never_wait_for_the_link(pool):
+    net = workload(frozen_but_its_head, (torch.ones(8, 4), torch.zeros(8).long()))
+    setting = Setting("x", net, batch=1, workers=2, link=1e-6)  # would take hours for the 20 MiB that DDP starts with
+    [point] = measure([setting], CPU, "x", rounds=2, block_s=0.001, timeout_s=200).points
+    assert point.status == "ok" and point.facts.get("peak_bytes", float("inf")) > 20 * 2**20

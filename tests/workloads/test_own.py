@@ -105,6 +105,15 @@ def test_a_packed_batch_trains_whole_and_is_never_split():
         training.pilot(Setting("one", net, batch=4, max_steps=30).on(CPU), 0)
 
 
+def test_an_accuracy_that_guessing_reaches_is_no_target():
+    def target(classes):
+        one = Setting("one", workload(partial(nn.Linear, 6, 2), (X, classes)), batch=8, max_steps=60, loader_workers=0)
+        return training.pilot(one.on(CPU), 0)[1]
+
+    assert target(CLASSES)["target_accuracy"] > 0.8
+    assert list(target((torch.arange(240) % 10 == 0).long())) == ["target_loss"]  # one class is nine tenths
+
+
 def test_a_strategys_own_failure_is_not_blamed_on_the_workload():
     setting = Setting("one", workload(nn.Linear(6, 2), (X, CLASSES)), lambda job: 1 / 0).on(CPU)
     with pytest.raises(ZeroDivisionError), explained(setting):

@@ -20,15 +20,15 @@ def watch_gpus(devices: list[int]) -> Callable[[], int]:
     return lambda: max(torch.cuda.max_memory_allocated(d) - held for d, held in zip(devices, before, strict=True))
 
 
-def _held_bytes(optimizer: Any) -> int:
-    """This rank's part of the weights and the optimizer's state."""
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    state = [each for own in optimizer.state.values() for each in own.values() if torch.is_tensor(each)]
-    return sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in weights + state)
+def _held_bytes(model: torch.nn.Module, optimizer: Any) -> int:
+    """This rank's part of the weights, frozen ones too, and of the optimizer's state."""
+    states = optimizer.state.values() if optimizer else []
+    held = [*model.parameters(), *(each for own in states for each in own.values() if torch.is_tensor(each))]
+    return sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in held)
 
 
-def watch_process(optimizer: Any) -> Callable[[], int] | None:
-    """Returns a function that gives what an optimizer holds, plus the most that resident memory has since grown.
+def watch_process(model: torch.nn.Module, optimizer: Any) -> Callable[[], int] | None:
+    """Returns a function that gives what these two hold, plus the most that resident memory has since grown.
 
     It needs Linux with glibc.
     """
@@ -37,7 +37,7 @@ def watch_process(optimizer: Any) -> Callable[[], int] | None:
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     except OSError:
         return None
-    before = psutil.Process().memory_info().rss - (_held_bytes(optimizer) if optimizer else 0)
+    before = psutil.Process().memory_info().rss - _held_bytes(model, optimizer)
 
     def growth() -> int:
         peak_kib = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]

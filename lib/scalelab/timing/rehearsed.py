@@ -30,7 +30,12 @@ def rehearsed_group(fabric: Fabric, workers: int, device: torch.device) -> Any:
     wire = GpuWire(device) if device.type == "cuda" else HostWire()
     ranks = fabric.first(workers)._replace(over_gloo=device.type == "cpu")
     seconds = cache(fabric.seconds)
-    group.carry = lambda kind, message_bytes, outputs: wire.carry(seconds(kind, message_bytes, ranks), outputs)
+
+    def carry(kind: Any, message_bytes: int, outputs: Any) -> Any:
+        return wire.carry(0 if group.is_free else seconds(kind, message_bytes, ranks), outputs)
+
+    group.carry = carry
+    group.is_free = False
     group.refuse = _refuse
     group.devices = [torch.device(device.type)]
     return group

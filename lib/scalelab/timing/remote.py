@@ -61,7 +61,7 @@ def prepare(index: int) -> dict[str, float]:
         _runners[index] = runner
         runner.run(1)
     facts = {"startup_s": time.perf_counter() - start}
-    peak = peak or memory.watch_process(runner.job.optimizer)
+    peak = peak or memory.watch_process(runner.job.model, runner.job.optimizer)
     facts["second_step_s"] = runner.run(1).elapsed_s
     if peak:
         facts["peak_bytes"] = peak()

@@ -29,6 +29,7 @@ from scalelab.workloads.faults import blame
 from scalelab.workloads.keywords import default_loss
 
 SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9, foreach=True)
+FREE_MBIT_S = 10_000
 PREFETCH = 2  # batches per loader worker, as by default
 REPLAYED = 2  # more than one, so that a step never finds its input in the cache from the step before
 
@@ -112,7 +113,9 @@ class Runner:
                 settings["lr"] = setting.lr
             loss = setting.workload.loss or default_loss
             self.job = Job(model, loss, optimizer, workers, ExitStack(), self.timer.mark, group)
+            self._free_link(True)  # DDP starts by sending every weight, frozen ones too, which can take minutes
             self.step = setting.strategy(self.job, **setting.options)
+            self._free_link(False)
             self.batches = batches(setting, workers, rank, seed)
         self.neighbour = None
         if setting.neighbour_batch:
@@ -123,8 +126,12 @@ class Runner:
         torch.set_num_threads(self.setting.threads)
         if self.setting.cudnn_benchmark:
             torch.backends.cudnn.benchmark = True
-        if self.setting.link_mbit_s and not self.setting.fabric:
-            limit_link(self.setting.link_mbit_s)
+
+    def _free_link(self, is_free: bool) -> None:
+        if self.setting.fabric:
+            self.job.group.is_free = is_free
+        elif self.setting.link_mbit_s:
+            limit_link(FREE_MBIT_S if is_free else self.setting.link_mbit_s)
 
     def run(self, steps: int) -> Sample:
         with self.job.workers[0].active():
@@ -133,6 +140,7 @@ class Runner:
     def block(self, steps: int, settle: int) -> tuple[Sample, float]:
         """Time `steps` steps after `settle` untimed ones. Also returns the time of day when timing began."""
         self._claim_resources()
+        self._free_link(False)
         loaders = self.setting.loader_workers or 0
         with self._busy_neighbour():
             # The loader filled its queue while other settings ran. Timed, those batches would look free.

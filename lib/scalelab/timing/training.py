@@ -147,8 +147,17 @@ def _evaluate(runner: Runner, test: Batch, goal: Setting | None = None) -> list[
     return figures.tolist()
 
 
+def _by_guessing(labels: Tensor) -> float:
+    """The accuracy that a model can reach by luck, if it names the commonest class or any other."""
+    share = labels.unique(return_counts=True)[1].max().item() / len(labels)
+    return float(share + 2 * math.sqrt(share * (1 - share) / len(labels)))
+
+
 def pilot(setting: Setting, seed: int) -> tuple[float, dict[str, float]]:
-    """The best of three rates around the optimizer's own, and a target that is just short of what it reached."""
+    """The best of three rates around the optimizer's own, and a target that is just short of what it reached.
+
+    That is a loss, unless the model is a classifier that did better than guessing.
+    """
     setting = setting.replace(workload=with_test_set(setting.workload))
     outcomes = []
     with explained(setting):
@@ -163,7 +172,9 @@ def pilot(setting: Setting, seed: int) -> tuple[float, dict[str, float]]:
             runner.close()
     if _has_classes(test[1]) and setting.target_loss is None:
         accuracy, _, lr = max(outcomes, key=itemgetter(0))
-        return lr, {"target_accuracy": setting.target_accuracy or max(0.01, math.floor(98 * accuracy) / 100)}
+        accuracy = math.floor(98 * accuracy) / 100
+        if setting.target_accuracy or accuracy > _by_guessing(test[1]):
+            return lr, {"target_accuracy": setting.target_accuracy or accuracy}
     if setting.target_accuracy:
         raise BadInput(NO_CLASSES)
     learning = [(loss, lr) for _, loss, lr in outcomes if loss < first_loss]
