@@ -63,6 +63,8 @@ _add_tool(compare)
 
 
 def main() -> None:
+    # Where JupyterLab has installed it, jsonschema takes a second to import this, for a check that no notebook needs.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     for name in ("SIGTERM", "SIGHUP"):  # clean up as after Ctrl-C, unless nohup said otherwise
         number = getattr(signal, name, None)
         if number and signal.getsignal(number) == signal.SIG_DFL:

@@ -8,8 +8,6 @@ import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from scipy.special import stdtrit
-
 from scalelab.errors import BadInput
 
 CONFIDENCE = 0.95
@@ -56,6 +54,8 @@ def mean(values: Iterable[float]) -> Estimate:
 
 
 def around(centre: float, error: float, freedom: float) -> Estimate:
+    from scipy.special import stdtrit  # slow to import, and no worker needs it
+
     margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * error
     return Estimate(centre, centre - margin, centre + margin)
 

@@ -30,7 +30,8 @@ from scalelab.workloads.recipe import Workload
 
 NVML_ROUNDS = 4  # NVML can describe only long blocks, so there are fewer of them
 NVML_BLOCK_S = 0.9
-BRIEF_ROUNDS = 3
+FEWEST_BRIEF_ROUNDS = 3
+MOST_BRIEF_ROUNDS = 6
 NAME = re.compile(rf"(?!(?:index|{'|'.join(ANSWERS)})$)\w[\w .+-]{{0,99}}", re.IGNORECASE)
 DEFINING = "_defining"  # in the namespace while `open_study` defines the experiments, and measures none
 MINE = "mine"  # the variable, and the stored parameter, for the reader's own workload
@@ -79,7 +80,7 @@ class Study:
         self._built_in += names
 
     def briefly(self, *names: str) -> None:
-        """Name the experiments on which the answer does not rest. The quick profile gives them half the rounds."""
+        """Name the experiments on which the answer does not rest. The quick profile halves their rounds, to 3 to 6."""
         self._brief = names if self.result.profile == "quick" and not self._given.get("rounds") else ()
 
     @property
@@ -106,7 +107,8 @@ class Study:
         refuse_unknown(timing, [*options, "name", "utilization"], "@study.experiment")
         options = checked(options | timing, COMMON, name)
         if name in self._brief:
-            options["rounds"] = min(options["rounds"], max(BRIEF_ROUNDS, options["rounds"] // 2))
+            half = min(max(FEWEST_BRIEF_ROUNDS, options["rounds"] // 2), MOST_BRIEF_ROUNDS)
+            options["rounds"] = min(options["rounds"], half)
         if utilization and self.machine.gpus:
             options.update(rounds=min(options["rounds"], NVML_ROUNDS), block_s=max(options["block_s"], NVML_BLOCK_S))
         self._experiments.cells[name] = ExperimentCell(body, hide_secrets(self._source(body)).strip(), options)

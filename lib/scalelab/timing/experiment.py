@@ -69,7 +69,7 @@ def _limited(setting: Setting, pool: Pool) -> Setting:
     why = "You asked for it."
     if not setting.emulate_link:
         try:
-            pool.at(network.linked_namespaces)
+            pool.at(network.linked_namespaces).begin(setting.workers)  # they start while other settings warm up
             return setting.replace(env=network.linked_namespaces)
         except Unavailable as reason:
             why = scrub(str(reason))
