@@ -168,6 +168,11 @@ def test_every_parameter_is_known_to_change_the_work_or_not(study):
     assert not unknown, "Add these to WORK if they change what a sample costs, and else to NOT_HIDDEN_WORK."
 
 
+def test_a_raft_result_without_the_width_of_i3d_had_the_default():
+    default = scalelab.open_study("raft-split").result.parameters["i3d_width"]
+    assert reference("raft-split").parameters["i3d_width"] == default
+
+
 def test_a_busy_run_gives_no_median(compare):
     for experiment in (b := reference("raft-split")).experiments.values():
         slow_down(experiment.points, 3)

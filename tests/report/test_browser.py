@@ -133,7 +133,7 @@ def test_jupyterlab_runs_a_changed_notebook_again_after_an_interrupt(browser, la
         while not workers():
             time.sleep(0.1)
         menu("Kernel", "kernelmenu:interrupt")
-        page.locator(".jp-OutputArea-output", has_text="KeyboardInterrupt").wait_for()
+        page.locator(".jp-OutputArea-output", has_text="“stages” was not kept").wait_for()
         assert workers() == []
 
         run_all_with("rounds = 2")

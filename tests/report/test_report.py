@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import nbformat
 import papermill
@@ -108,6 +109,18 @@ def test_a_failed_study_spares_the_others_and_its_earlier_page(rendered, tmp_pat
     index = after["index.html"].decode()
     assert "(batch-lr) failed" in index and "from an earlier one" in index and "# &lt;b&gt;" in index
     assert_shareable(out)
+
+
+@pytest.mark.slow
+def test_a_shared_kernel_runs_the_next_notebook_after_one_that_failed(tmp_path):
+    from scalelab.report.execute import Kernel, execute
+    from scalelab.report.notebooks import Notebook, new_cell
+
+    with closing(Kernel()) as kernel:
+        with pytest.raises(scalelab.RunFailed, match="ZeroDivisionError"):
+            execute(Notebook(cells=[new_cell("1 / 0")]), tmp_path, kernel)
+        [cell] = execute(Notebook(cells=[new_cell("print(6 * 7)")]), tmp_path, kernel).cells
+    assert cell.outputs[0]["text"] == "42\n"
 
 
 @pytest.mark.slow

@@ -29,8 +29,11 @@ def test_so_do_the_results_inside_an_old_difference(tmp_path):
 
 
 @pytest.mark.parametrize("file", sorted((RELEASED / "18ee313").glob("*.json")), ids=lambda file: file.stem)
-def test_a_later_file_stays_as_it_is(file):
-    assert read_stored(file) == json.loads(file.read_bytes())
+def test_a_later_file_gains_only_the_width_of_i3d(file):
+    stored = json.loads(file.read_bytes())
+    if file.stem == "raft-split":
+        stored["parameters"].setdefault("i3d_width", 64)
+    assert read_stored(file) == stored
 
 
 def test_damage_is_left_for_validation_to_name(tmp_path):

@@ -23,6 +23,7 @@ WORK: dict[str, tuple[str, ...]] = {
     "frames_folder": (),
     "side": (),
     "iterations": (),
+    "i3d_width": ("stages", "split", "savings", "compiled"),
     "pairs": ("stages", "split", "savings"),
     "width": ("op-size", "causes", "one-process", "many", "function", "timeline", "sharding"),
     "large_width": ("large",),

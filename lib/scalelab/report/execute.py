@@ -13,6 +13,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
 from nbconvert.filters import strip_ansi
+from zmq.asyncio import Context
 
 from scalelab.errors import BadInput, Lacking, RunFailed
 from scalelab.report.notebooks import Notebook, new_cell
@@ -26,7 +27,8 @@ class Kernel(AsyncKernelManager):
     """Starts this Python, whatever the user has registered under the name python3."""
 
     def __init__(self) -> None:
-        super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+        # A context of its own would end with the first kernel, and a failed notebook's is replaced for the next.
+        super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), context=Context.instance())
         self._clients = ExitStack()
 
     def client(self, **options: Any) -> Any:

@@ -13,6 +13,8 @@ def migrate(stored: dict[str, Any]) -> dict[str, Any]:
             for experiment in stored["experiments"].values():
                 for point in experiment["points"]:
                     _add_split(point)
+        if {"raft", "iterations"} <= stored["parameters"].keys():  # I3D once had only its own width
+            stored["parameters"].setdefault("i3d_width", 64)
     return stored
 
 
