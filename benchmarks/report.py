@@ -48,7 +48,7 @@ def main(against: str, turns: int, profiles: tuple[str, ...]) -> None:
                     seconds[tree] += report_s(tree, profile)
             ratios[profile] = seconds[ROOT] / seconds[before]
     for profile, ratio in ratios.items():
-        print("met   " if ratio <= TARGETS[profile] else "MISSED", f"{profile}: {ratio:.2f} of the time of {against}")
+        print("met   " if ratio <= TARGETS[profile] else "MISSED", f"{profile}: {ratio:.3f} of the time of {against}")
     sys.exit(any(ratio > TARGETS[profile] for profile, ratio in ratios.items()))
 
 
