@@ -165,6 +165,10 @@ def _as_asked(result: Result) -> tuple[Plan, Plan]:
     return best_plan(result, FOUR, global_batch=batch), best_plan(result, ONE, global_batch=batch)
 
 
+def _splitting(who: str, many: Point, one: Point) -> str:
+    return versus(f"{who} that split a batch of {one.global_batch}", "one", speedup(many, one), headline=True)
+
+
 def _gain(result: Result, name: str) -> str:
     plan = best_plan(result, name)
     gain = ratio(best_plan(result, ONE).seconds, plan.seconds)
@@ -209,16 +213,14 @@ def answer(result: Result) -> str:
 
     def split() -> str:
         four, one = _as_asked(result)
-        subject = f"{_who(result, four.step)} that split a batch of {one.step.global_batch}"
-        return versus(subject, "one", speedup(four.step, one.step), headline=True)
+        return _splitting(_who(result, four.step), four.step, one.step)
 
     def really_split() -> str:
         runs = experiment_of(result, "workers")
         most = pick(runs, "fixed global batch", most="workers")
         one = pick(runs, "one worker", most="workers")
         shared = "" if adds_compute(most) else " They add no compute, so separate ones would do better."
-        subject = f"{workers_noun(most)} that split a batch of {one.global_batch}"
-        return f"{versus(subject, 'one', speedup(most, one), headline=True)}.{shared}"
+        return f"{_splitting(workers_noun(most), most, one)}.{shared}"
 
     def stand_in() -> str:
         _as_asked(result)

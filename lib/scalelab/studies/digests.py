@@ -5,7 +5,7 @@ import dis
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec
@@ -65,8 +65,10 @@ def variables(function: Any) -> dict[str, str]:
     }
 
 
-def own_modules(names: Iterable[str]) -> dict[str, str]:
+def own_modules(names: Collection[str]) -> dict[str, str]:
     """The digests of those of these modules, or modules' files, that are the user's own."""
+    if not names:  # every view asks, and the search below reads folders
+        return {}
     targets = [folder for folder in sys.path if folder and any(Path(folder).glob("*.dist-info"))]
     installed = (sys.prefix, sys.base_prefix, str(LIBRARY), *targets)
     digests = {}

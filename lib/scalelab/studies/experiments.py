@@ -40,8 +40,7 @@ class Experiments:
         cell = self.cells.get(name)
         if not (then and cell):
             return []
-        modules = inputs(then).modules
-        now = variables(cell.body) | (own_modules(modules) if modules else {})
+        now = own_modules(inputs(then).modules) | variables(cell.body)
         used = [f"“{each}”" for each in inputs(then).experiments if self.edits(each, ignored)]
         return list(dict.fromkeys(changes(then, cell.source, now, ignored) + self._rebuilt(name) + used))
 

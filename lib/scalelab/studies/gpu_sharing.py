@@ -23,6 +23,12 @@ def _time_of_many(result: Result) -> tuple[Estimate, str]:
     return longer, f"{count} processes trained {count} models in {time}"
 
 
+def _over_in_turn(result: Result, name: str) -> Estimate:
+    runs = experiment_of(result, "many")
+    count = result.parameters["models"]
+    return speedup(pick(runs, name, models=count), pick(runs, "in turn", models=count))
+
+
 def _kernels(axes: Any, point: Point) -> None:
     for stream, start_us, duration_us in point.kernels:
         axes.broken_barh([(start_us, duration_us)], (stream - 0.4, 0.8), linewidth=0)
@@ -60,18 +66,14 @@ def answer(result: Result) -> str:
         busy = maybe(lambda: gpu_pct(pick(experiment_of(result, "timeline"), "in turn")))
         if not busy or busy.high >= 50:
             return f"{LEAD}. {clause}, though this GPU's utilisation showed no gaps to fill"
-        runs = experiment_of(result, "many")
-        apart, in_turn = (pick(runs, name, models=result.parameters["models"]) for name in ("processes", "in turn"))
-        gain = rounded(speedup(apart, in_turn), "×")[0]
+        gain = rounded(_over_in_turn(result, "processes"), "×")[0]
         return (
             f"{LEAD}. {clause}. The processes had {gain}× the speed of one loop that trains them in turn. "
             f"That loop kept the GPU busy {busy.value:.0f}% of the time, as nvidia-smi counts it"
         )
 
     def stacked() -> str:
-        runs = experiment_of(result, "many")
-        count = result.parameters["models"]
-        gain = speedup(pick(runs, "vmap in a graph", models=count), pick(runs, "in turn", models=count))
+        gain = _over_in_turn(result, "vmap in a graph")
         return versus("stacking the models with vmap in a CUDA graph", "training them in turn", gain)
 
     def mps() -> str:
