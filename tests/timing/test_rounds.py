@@ -240,3 +240,10 @@ def test_a_cudnn_failure_on_a_partition_skips_only_that_setting(monkeypatch):
     assert run_rounds([varied().replace(kind="partitions")], "", **QUICKLY).points[0].status == "skipped"
     with pytest.raises(RunFailed, match="CUDNN"):
         run_rounds([varied().replace(kind="gpus")], "", **QUICKLY)
+
+
+@pytest.mark.gpu
+def test_the_first_setting_on_a_gpu_is_not_charged_the_libraries_workspace():
+    twins = [MLP.vary(name, kind="gpus").on(describe_machine()) for name in ("first", "second")]
+    first, second = (point.facts["peak_bytes"] for point in run_rounds(twins, "", **QUICKLY).points)
+    assert first == pytest.approx(second, abs=2**20)

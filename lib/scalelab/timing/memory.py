@@ -14,6 +14,10 @@ CACHE_SHARE = 0.25
 
 def watch_gpus(devices: list[int]) -> Callable[[], int]:
     """Returns a function that gives the most that torch has since allocated on any one of the GPUs."""
+    for device in devices:  # cuBLAS keeps a workspace for each pass, which only the first setting would be charged
+        ones = torch.ones(8, 8, device=device, requires_grad=True)
+        torch.nn.functional.linear(ones, ones, ones[0]).sum().backward()
+        del ones
     before = [torch.cuda.memory_allocated(device) for device in devices]
     for device in devices:
         torch.cuda.reset_peak_memory_stats(device)
