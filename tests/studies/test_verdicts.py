@@ -157,10 +157,12 @@ def test_the_link_answer_turns_with_the_samples():
     one = pick(runs, "one worker")
     lead, together, apart, enough, *_ = answer(result).split(". ")
     assert "network sockets" in lead and "one container" in lead and "were rehearsed: one GPU" in answer(result)
-    assert enough.startswith("Over ethernet-10g they still beat one")
-    assert interval(speedup(pick(runs, "one container"), one), "×") in together and "ethernet-1g" in apart
-    slow_down([slow := pick(runs, "two containers", link="ethernet-25g")], 50)
+    assert enough.startswith("Over ethernet-25g they still beat one")
+    assert interval(speedup(pick(runs, "one container"), one), "×") in together and "ethernet-10g" in apart
+    assert "faster over ethernet-1g" in answer(result)
+    slow_down([slow := pick(runs, "two containers", link="ethernet-25g")], 1.5)
     assert f"over ethernet-25g, they had {interval(speedup(slow, one), '×')}" in answer(result)
+    assert "still beat one" not in answer(result)
 
 
 def test_the_rehearsal_is_held_against_the_really_limited_link():

@@ -95,9 +95,11 @@ def break_even(run: Views) -> list[str]:
     runs = run.runs
     marks = {"break-even": maybe(measured_break_even, runs)}
     run.lines("link_mbit_s", "step_ms", title="Step time by link rate", marks=marks)
-    return sentences(
-        lambda: f"two workers break even at {interval(measured_break_even(runs), ' Mbit/s')}", lambda: _check(runs)
-    )
+
+    def rate() -> str:
+        return f"{workers_noun(pick(runs, 'fast link'))} break even at {interval(measured_break_even(runs), ' Mbit/s')}"
+
+    return sentences(rate, lambda: _check(runs))
 
 
 def sharding(run: Views) -> list[str]:
@@ -123,24 +125,20 @@ def answer(result: Result) -> str:
         asked = experiment_of(result, "containers")
         one = pick(asked, "one worker")
         together = interval(speedup(pick(asked, "one container"), one), "×")
-        slow = min(named(asked, ["two containers"]) or [pick(asked, "two containers")], key=_rate)
-        apart = interval(speedup(slow, one), "×")
-        return (
+        joined = sorted(named(asked, ["two containers"]) or [pick(asked, "two containers")], key=_rate)
+        losing = [each for each in joined if speedup(each, one).high < 1]
+        winning = [each for each in joined if speedup(each, one).low > 1]
+        slow = losing[-1] if losing else joined[0]  # the fastest link that reproduces the question
+        said = (
             f"with {one.workload}, two {worker}s in one container had {together} the speed of one. "
-            f"In two containers over {slow.tags['link']}, they had {apart}"
+            f"In two containers over {slow.tags['link']}, they had {interval(speedup(slow, one), '×')}"
         )
-
-    def enough() -> str:
-        asked = experiment_of(result, "containers")
-        winning = [
-            each for each in named(asked, ["two containers"]) if speedup(each, pick(asked, "one worker")).low > 1
-        ]
-        if not winning:
-            return ""
-        return (
-            f"over {min(winning, key=_rate).tags['link']} they still beat one, "
-            "so the forum post had slower sockets than that, or more gradients for its computing"
-        )
+        if winning:
+            said += (
+                f". Over {winning[0].tags['link']} they still beat one, "
+                "so the forum post had slower sockets than that, or more gradients for its computing"
+            )
+        return said
 
     def stand_in() -> str:
         return rehearsed_on(result.machine) if maybe(containers) else ""
@@ -159,13 +157,14 @@ def answer(result: Result) -> str:
 
     def no_sync() -> str:
         remedies = experiment_of(result, "remedies")
-        gain = speedup(pick(remedies, "no_sync()"), pick(remedies, "as posted"))
-        said = f"where the link must stay slow, use no_sync(), which made steps {times(gain.value)} faster"
+        posted = pick(remedies, "as posted")
+        gain = speedup(pick(remedies, "no_sync()"), posted)
+        over = f" over {posted.tags['link']}" if "link" in posted.tags else ""
+        said = f"where the link must stay slow, use no_sync(), which made steps {times(gain.value)} faster{over}"
         return said if gain.low > MATERIAL else ""
 
     return prose(
         lambda: f"{LEAD}. {sentence(maybe(containers) or really())}",
-        enough,
         stand_in,
         no_sync,
         one_pass,
