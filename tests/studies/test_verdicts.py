@@ -98,7 +98,7 @@ def test_each_compiled_rung_says_how_many_steps_repay_it(said):
         ladder.points.append(recipe.model_copy(update={"name": name, "samples": samples, "facts": facts}))
     lines = said(result, cells=True)
     assert "Up to “compiled lookup”, the pipeline ran 4.0× faster" in " ".join(lines)
-    assert "Its mean endpoint error is 0.50% of the mean flow." in " ".join(lines)
+    assert "With random weights, its mean endpoint error is 0.50% of the mean flow." in " ".join(lines)
     assert "Compiling took 40 s, which 160 steps repay against" in " ".join(lines)
     assert "a rewritten pipeline ran 4.0× faster" in answer(result)
 
@@ -159,7 +159,9 @@ def test_the_link_answer_turns_with_the_samples():
     assert "network sockets" in lead and "one container" in lead and "were rehearsed: one GPU" in answer(result)
     assert enough.startswith("Over ethernet-25g they still beat one")
     assert interval(speedup(pick(runs, "one container"), one), "×") in together and "ethernet-10g" in apart
-    assert "faster over ethernet-1g" in answer(result)
+    assert "faster, but one still beat them" in answer(result)
+    slow_down(select(result.experiments["remedies"], "one worker"), 10)
+    assert "Over ethernet-1g, no_sync() made two GPUs" in answer(result) and "one still beat" not in answer(result)
     slow_down([slow := pick(runs, "two containers", link="ethernet-25g")], 1.5)
     assert f"over ethernet-25g, they had {interval(speedup(slow, one), '×')}" in answer(result)
     assert "still beat one" not in answer(result)

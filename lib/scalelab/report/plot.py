@@ -8,6 +8,7 @@ import io
 import math
 import textwrap
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -18,6 +19,7 @@ from typing import Any
 import pandas as pd
 import seaborn as sns
 from matplotlib import style, ticker
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from scalelab.report.labels import INTERVALS, Curves, Marks, Rows
@@ -69,7 +71,7 @@ def panel(title: str, workers: str, note: str = INTERVALS, rows: int = 0) -> Ite
             body.legend(entries.values(), entries, ncols=columns, loc="outside lower left")
         figure.set_size_inches(5, (1.75 + 0.42 * rows if rows else 4.2) + 0.2 * math.ceil(len(entries) / columns))
         picture = io.BytesIO()
-        figure.savefig(picture, format="png", metadata={"Software": None})
+        FigureCanvasAgg(figure).print_png(picture, metadata={"Software": None})  # savefig would draw it twice
         drawn.base64 = b64encode(picture.getvalue()).decode()
 
 
@@ -123,7 +125,7 @@ def lines(
     curves: Curves,
     every: Sequence[str] = (),
 ) -> None:
-    """A line for each setting's name. A reason is a cross at the top, and a setting without a place is a level.
+    """A line for each setting's name. A reason is a cross above the axes, and a setting without a place is a level.
 
     A name takes its colour from its place among `every` name of the experiment, so it keeps it in the next figure.
     """
@@ -149,13 +151,16 @@ def lines(
             ax=axes,
             **OWN_INTERVALS,
         )
+    crosses: Counter[float] = Counter()
     for (name, estimate), place in zip(rows, places, strict=True):
         if isinstance(estimate, Estimate):
             if place is None:
                 axes.axhline(estimate.value, color=colours[name], linestyle=":", label=name, gid="values")
         elif place is not None:
-            height = 0.98 - 0.045 * list(names).index(name)
-            axes.plot(place, height, "x", color=colours[name], ms=8, mew=2, transform=axes.get_xaxis_transform())
+            height = 1.02 + 0.045 * crosses[place]
+            crosses[place] += 1
+            above = axes.get_xaxis_transform()
+            axes.plot(place, height, "x", color=colours[name], ms=8, mew=2, transform=above, clip_on=False)
             axes.plot([], "x", color=GREY, ms=8, mew=2, label=estimate)
     for dashes, (name, curve) in zip(cycle(["k--", "k-.", "k:"]), curves.items()):
         axes.plot(curve.keys(), curve.values(), dashes, linewidth=1.2, label=name, gid="values")

@@ -19,9 +19,7 @@ class Knee:
 
     def words(self, noun: str = "sample") -> str:
         if self.where == "within":
-            return (
-                f"Below about {rounded(self.batch)[0]} {noun}s, most of a step is fixed cost, which splitting leaves."
-            )
+            return f"Below about {rounded(self.batch)[0]} {noun}s, most of a step is a fixed cost that no split lowers."
         if self.where == "below":
             return "Even at the smallest batch, much of a step grows with the batch."
         return "Even at the largest batch, much of a step may be fixed cost."

@@ -14,6 +14,7 @@ from scalelab.results.points import (
     adds_compute,
     experiment_of,
     maybe,
+    missed_seeds,
     named,
     phase_pct,
     pick,
@@ -71,7 +72,9 @@ def rules(run: Views) -> list[str]:
         marks={"critical batch": critical, "noise scale": noise},
         curves={"fitted model": fitted},
     )
-    return [_critical(run.result)]
+    missed = [each.global_batch for each in select(run.runs, "linear") if missed_seeds(each)]
+    linear = f"the linear rule first missed the target at a batch of {min(missed):,}" if missed else ""
+    return [_critical(run.result), linear]
 
 
 def _loader_workers(point: Point) -> str:
@@ -152,6 +155,12 @@ def best_plan(result: Result, name: str, **where: Any) -> Plan:
     return min(plans, key=lambda plan: plan.time.value)
 
 
+def _target(result: Result) -> str:
+    facts = experiment_of(result, "tuning").facts
+    accuracy = facts.get("target_accuracy")
+    return f"{100 * accuracy:.3g}% accuracy" if accuracy else f"a loss of {facts['target_loss']:.3g}"
+
+
 def _who(result: Result, point: Point) -> str:
     workers = plural(point.workers, "GPU" if result.machine.gpus else "core")
     return f"{workers} over {point.tags['link']}" if "link" in point.tags else workers
@@ -188,7 +197,7 @@ def plans(run: Views) -> list[str]:
     )
     shown = [plan.step for plan in [one, four, *best]]
     title = "A small batch, and each one's best batch"
-    run.draw(title, shown, "bars", bars, "time to the target (s)", note=note, rows=len(bars) + 1)
+    run.draw(title, shown, "bars", bars, f"time to {_target(result)} (s)", note=note, rows=len(bars) + 1)
     rows = [
         [
             _who(result, plan.step),
@@ -205,11 +214,8 @@ def answer(result: Result) -> str:
     def on_one() -> str:
         plan = maybe(best_plan, result, ONE)
         run = plan.run if plan else min(_reached(result), key=lambda run: geometric(to_target(run).values()).value)
-        facts = experiment_of(result, "tuning").facts
-        accuracy = facts.get("target_accuracy")
-        target = f"{100 * accuracy:.3g}% accuracy" if accuracy else f"a loss of {facts['target_loss']:.3g}"
         worker = "GPU" if result.machine.gpus else "core"
-        return f"one {worker} trains {run.workload} to {target} soonest with {_recipe(result, run)}"
+        return f"one {worker} trains {run.workload} to {_target(result)} soonest with {_recipe(result, run)}"
 
     def split() -> str:
         four, one = _as_asked(result)

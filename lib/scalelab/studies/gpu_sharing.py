@@ -37,7 +37,7 @@ def _kernels(axes: Any, point: Point) -> None:
 
 
 def timeline(run: Views) -> list[str]:
-    note = "Each bar is a kernel, in one profiled stretch. The profiler slows launches."
+    note = "Each bar is a kernel. This is a short part of the profiled steps. The profiler slows launches."
     points = ok(run.runs.points)
     said = []
     for point in points:

@@ -157,10 +157,12 @@ def answer(result: Result) -> str:
 
     def no_sync() -> str:
         remedies = experiment_of(result, "remedies")
-        posted = pick(remedies, "as posted")
-        gain = speedup(pick(remedies, "no_sync()"), posted)
-        over = f" over {posted.tags['link']}" if "link" in posted.tags else ""
-        said = f"where the link must stay slow, use no_sync(), which made steps {times(gain.value)} faster{over}"
+        posted, cured = pick(remedies, "as posted"), pick(remedies, "no_sync()")
+        gain = speedup(cured, posted)
+        link = posted.tags.get("link", "the slow link")
+        said = f"over {link}, no_sync() made two {worker}s {times(gain.value)} faster"
+        if speedup(cured, pick(remedies, "one worker")).high < 1:
+            said += ", but one still beat them"
         return said if gain.low > MATERIAL else ""
 
     return prose(

@@ -123,7 +123,8 @@ def compiled(run: Views) -> list[str]:
     # I3D's rungs leave the flow as it was, and have no error of their own.
     errors = [rung.facts["flow_error_px"] / rung.facts["flow_px"] for rung in rungs if rung.facts.get("flow_px")]
     if errors:
-        said.append(f"Its mean endpoint error is {errors[-1]:.2%} of the mean flow.")
+        weights = "random" if run.result.parameters["weights"] == "random" else "trained"
+        said.append(f"With {weights} weights, its mean endpoint error is {errors[-1]:.2%} of the mean flow.")
     if speedup(last, start).low > 1:
         spent_s = sum(max(0, rung.facts["startup_s"] - start.facts["startup_s"]) for rung in rungs)
         steps = math.ceil(spent_s / (step_s(start).value - step_s(last).value))

@@ -4,6 +4,7 @@ from scalelab.report.views import Views
 from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.points import (
     experiment_of,
+    maybe,
     named,
     pick,
     samples_per_s,
@@ -12,7 +13,7 @@ from scalelab.results.points import (
     usable,
 )
 from scalelab.results.stats import ByRound, Estimate, NotMeasured, ratio
-from scalelab.results.words import prose, sentence, times, versus, workers_noun
+from scalelab.results.words import prose, rehearsed_on, times, versus, workers_noun
 
 LEAD = (
     "One Python loop splits one batch and can start only one GPU's work at a time, "
@@ -75,7 +76,7 @@ def _fastest(result: Result) -> str:
         raise NotMeasured("No way in one process ran.")
     best = max(ran, key=lambda point: samples_per_s(point).value)
     processes = "processes without graphs" if best.name == "CUDA graphs" else "the processes"
-    over_processes = sentence(versus("it", processes, speedup(best, apart)))
+    over_processes = f"On {workers_noun(apart)}, {versus('it', processes, speedup(best, apart))}"
     return f"If you must keep one process, the fastest used {RECIPES[best.name]} and whole batches. {over_processes}"
 
 
@@ -96,13 +97,16 @@ def answer(result: Result) -> str:
         whole = pick(rehearsed, "rehearsed, a batch each")
         worker = "GPU" if result.machine.gpus else "core"
         subject = f"processes on {whole.workers} separate {worker}s over {whole.tags['link']}"
-        return f"rehearsed, {versus(subject, 'one', speedup(whole, pick(rehearsed, 'single')), headline=True)}"
+        return versus(subject, "one", speedup(whole, pick(rehearsed, "single")), headline=True)
 
     def stand_in() -> str:
         apart, _ = _as_asked(runs)
         return "" if apart.worker_kind == "gpus" else f"{workers_noun(apart)} stood in for the GPUs"
 
-    return prose(why, stand_in, separate, lambda: _fastest(result))
+    def rehearsal() -> str:
+        return rehearsed_on(result.machine) if maybe(separate) else ""
+
+    return prose(why, stand_in, separate, rehearsal, lambda: _fastest(result))
 
 
 EXPLAINED = {"strategies": gap}
