@@ -20,7 +20,10 @@ from scalelab.report.notebooks import Notebook, new_cell
 from scalelab.results.run import RUN
 
 OWN_ERRORS = {"BadInput": BadInput, "NotMeasured": BadInput, "Lacking": Lacking, "RunFailed": RunFailed}
-ANEW = "import os; os.environ[{name!r}] = {value!r}; get_ipython().reset()"
+# With its cache of outputs, a reset would search all of torch's objects for garbage.
+ANEW = """import os; os.environ[{name!r}] = {value!r}
+get_ipython().displayhook.do_full_cache = False
+get_ipython().reset()"""
 
 
 class Kernel(AsyncKernelManager):

@@ -30,9 +30,9 @@ def _over_in_turn(result: Result, name: str) -> Estimate:
 
 
 def _kernels(axes: Any, point: Point) -> None:
-    for stream, start_us, duration_us in point.kernels:
-        axes.broken_barh([(start_us, duration_us)], (stream - 0.4, 0.8), linewidth=0)
     rows = max(5, 1 + max(stream for stream, *_ in point.kernels))
+    for row in range(rows):
+        axes.broken_barh([span for stream, *span in point.kernels if stream == row], (row - 0.4, 0.8), linewidth=0)
     axes.set(xlim=(0, 500), ylim=(rows - 0.4, -0.6), yticks=[], xlabel="time (µs)", ylabel="a row per stream")
 
 
