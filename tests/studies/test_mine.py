@@ -104,6 +104,16 @@ def test_a_hugging_face_model_runs_under_the_usual_names_and_its_page_is_its_own
         assert not re.findall("stale|has no “|fashion|tiny-cnn|SGD|JPEG|MLP|mobilenet|raft_|AdamW", prose)
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("study", ["batch-lr", "threads-processes", "raft-split", "interconnect"])
+def test_a_hugging_face_model_runs_on_a_gpu(study, tmp_path):
+    command("measure", with_bert(study, tmp_path), "--profile", "smoke", "--out", tmp_path / "a")
+    ran = scalelab.load_table(tmp_path / "a").query("status == 'ok' and experiment != 'all-reduce'")
+    assert set(ran.workload) == {"BertForSequenceClassification"} and ran.experiment.nunique() >= 3
+    assert "gpus" in set(ran.worker_kind)
+
+
 @pytest.mark.slow
 def test_a_study_that_cannot_take_dicts_says_so_before_it_measures(tmp_path):
     said = command("measure", with_bert("gpu-sharing", tmp_path), "--out", tmp_path, status=2)

@@ -275,8 +275,8 @@ def test_figures_mark_what_ran_out_of_memory(said, study, monkeypatch):
     texts = []
     monkeypatch.setattr(display, "shell", Mock)
     monkeypatch.setattr(
-        "matplotlib.figure.Figure.savefig",
-        lambda figure, *_, **__: texts.extend(figure.findobj(lambda each: hasattr(each, "get_text"))),
+        "matplotlib.backends.backend_agg.FigureCanvasAgg.print_png",
+        lambda canvas, *_, **__: texts.extend(canvas.figure.findobj(lambda each: hasattr(each, "get_text"))),
     )
     said(out_of_memory(study, 0.5, 0), cells=True)
     assert "out of memory" in {each.get_text() for each in texts}
