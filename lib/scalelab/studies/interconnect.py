@@ -138,10 +138,7 @@ def answer(result: Result) -> str:
                 f". Over {winning[0].tags['link']} they still beat one, "
                 "so the forum post had slower sockets than that, or more gradients for its computing"
             )
-        return said
-
-    def stand_in() -> str:
-        return rehearsed_on(result.machine) if maybe(containers) else ""
+        return f"{said}. {sentence(rehearsed_on(result.machine))}"
 
     def really() -> str:
         fast = pick(runs, "fast link")
@@ -167,7 +164,6 @@ def answer(result: Result) -> str:
 
     return prose(
         lambda: f"{LEAD}. {sentence(maybe(containers) or really())}",
-        stand_in,
         no_sync,
         one_pass,
         lambda: _check(runs),

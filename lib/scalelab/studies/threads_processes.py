@@ -4,7 +4,6 @@ from scalelab.report.views import Views
 from scalelab.results.format import Experiment, Point, Result
 from scalelab.results.points import (
     experiment_of,
-    maybe,
     named,
     pick,
     samples_per_s,
@@ -13,7 +12,7 @@ from scalelab.results.points import (
     usable,
 )
 from scalelab.results.stats import ByRound, Estimate, NotMeasured, ratio
-from scalelab.results.words import prose, rehearsed_on, times, versus, workers_noun
+from scalelab.results.words import prose, rehearsed_on, sentence, times, versus, workers_noun
 
 LEAD = (
     "One Python loop splits one batch and can start only one GPU's work at a time, "
@@ -97,16 +96,14 @@ def answer(result: Result) -> str:
         whole = pick(rehearsed, "rehearsed, a batch each")
         worker = "GPU" if result.machine.gpus else "core"
         subject = f"processes on {whole.workers} separate {worker}s over {whole.tags['link']}"
-        return versus(subject, "one", speedup(whole, pick(rehearsed, "single")), headline=True)
+        clause = versus(subject, "one", speedup(whole, pick(rehearsed, "single")), headline=True)
+        return f"{clause}. {sentence(rehearsed_on(result.machine))}"
 
     def stand_in() -> str:
         apart, _ = _as_asked(runs)
         return "" if apart.worker_kind == "gpus" else f"{workers_noun(apart)} stood in for the GPUs"
 
-    def rehearsal() -> str:
-        return rehearsed_on(result.machine) if maybe(separate) else ""
-
-    return prose(why, stand_in, separate, rehearsal, lambda: _fastest(result))
+    return prose(why, stand_in, separate, lambda: _fastest(result))
 
 
 EXPLAINED = {"strategies": gap}
