@@ -4,7 +4,6 @@ import re
 
 import nbformat
 import pytest
-from jupyter_client.manager import start_new_kernel
 
 import scalelab
 from scalelab import BadInput
@@ -65,7 +64,7 @@ def test_an_interrupt_shows_one_line(cell):  # noqa: F811
 
 @pytest.mark.slow
 def test_a_real_kernel_measures_the_edited_class_or_says_why_not():
-    kernel, client = start_new_kernel()
+    kernel, client = pytest.importorskip("jupyter_client.manager").start_new_kernel()
 
     def run(*sources):
         shown = []
