@@ -1,5 +1,6 @@
 """A diagnosis in numbers: the speed-up, where the rest of the step went, and the verdict."""
 
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -8,9 +9,9 @@ from scalelab.causes import lines
 from scalelab.causes.chain import by_rank, chain, less, mean_step, measured, times
 from scalelab.causes.facts import Facts
 from scalelab.results.findings import Where, other_load
-from scalelab.results.format import Point, Result
+from scalelab.results.format import Point, Result, Usage
 from scalelab.results.points import GOOD_EFFICIENCY, maybe, ok, select, speedup, step_times
-from scalelab.results.stats import ByRound, Estimate, exact, mean
+from scalelab.results.stats import ByRound, Estimate, exact, mean, ratio
 
 STUDY = "diagnosis"
 EXPERIMENT = "script"
@@ -55,7 +56,12 @@ class Breakdown:
         self.step_s = mean_step(self.top).value if self.top in self.counts else self.facts.surveyed_step_s
         self.busy = other_load(experiment, result.machine)  # what other programs used, if they competed with the job
         self.chain = chain(experiment, self.top.workers)
-        self.source = lines.Source(experiment, self.top)
+        self.usage = (experiment.usage or Usage()).model_copy()
+        self.usage.capacity_bytes = self.usage.capacity_bytes or result.machine.memory_bytes
+        self.host_bytes = result.machine.memory_bytes
+        self.gpu = next((gpu.name for gpu in result.machine.gpus), "")
+        self._find_loading()
+        self.source = lines.Source(experiment, self.top, self.step_s, self._proven())
         self.causes: list[Cause] = []  # largest first
         self._find_input()
         if self.top in self.counts[1:] and self.facts.batch_known and maybe(speedup, self.top, self.counts[0]):
@@ -86,12 +92,36 @@ class Breakdown:
         """A part of the step, in the step's unit."""
         return duration(seconds, self.step_s)
 
+    def _find_loading(self) -> None:
+        """By experiment. Where that cannot tell, the wait for batches is a surer figure."""
+        if "input" in self.chain.costs:
+            self.input_share = mean(self.chain.costs["input"].values()).scaled(1 / self.step_s).clipped(0, 1)
+        waits_s = [sum(each.phases_s.get(phase, 0) for phase in ("load", "epoch-start")) for each in self.top.samples]
+        share = self.input_share
+        if (
+            len(waits_s) > 1
+            and not self.facts.no_loader
+            and not (share and (share.low > 0 or share.high <= NOTICEABLE))
+        ):
+            self.input_share = mean(waits_s).scaled(1 / self.step_s).clipped(0, 1)
+
+    def _proven(self) -> list[lines.Proven]:
+        """The costs that an experiment has measured, for the lines to agree with."""
+        proven: list[lines.Proven] = []
+        if self.input_share and self.input_share.value > NOTICEABLE:
+            proven.append((lambda cost: cost.kind == "input" and cost.part != "prepare", self.input_share.value))
+        for topic in ("gc", "empty_cache"):
+            point = self.measured(f"no {topic}")
+            place = self.experiment.places.get(topic)
+            if point and place and ratio(step_times(self.top), step_times(point)).low > 1:
+                share = 1 - mean_step(point).value / self.step_s
+                proven.append((partial(lambda place, cost: cost.stack[-1] == place, place), share))
+        return proven
+
     def _find_input(self) -> None:
         inputs = [cost for cost in self.source.costs if cost.kind == "input"]
         if self.facts.no_loader and inputs:
             self.input_share = lines.total(inputs).scaled(1 / self.step_s).clipped(0, 1)
-        elif "input" in self.chain.costs:
-            self.input_share = mean(self.chain.costs["input"].values()).scaled(1 / self.step_s).clipped(0, 1)
         if self.top.workers == 1 and self.counts:
             self.ideal_s = self.step_s
             self.unexplained_s = 0.0
@@ -209,6 +239,8 @@ class Breakdown:
         return "drift" if self.halves and min(self.halves) < GOOD_EFFICIENCY <= max(self.halves) else ""
 
     def _verdict(self) -> str:
+        if self.usage.out_of_memory:
+            return "out-of-memory"
         if self.facts.trains_apart:
             return "no-gradient-exchange"
         if self.facts.repetition in ("samples", "epochs"):

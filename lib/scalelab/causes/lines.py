@@ -14,6 +14,7 @@ from scalelab.results.points import maybe, step_times
 from scalelab.results.stats import Estimate, exact, mean
 
 MOSTLY = 0.75
+Proven = tuple[Callable[[LineCost], bool], float]  # which costs are a cause's, and its share of the step
 
 
 class Line(NamedTuple):
@@ -53,21 +54,33 @@ def total(costs: list[LineCost]) -> Estimate:
     return Estimate(*map(sum, zip(*each, strict=True))).clipped(0, math.inf)
 
 
+def _scaled(costs: list[LineCost], top: Point, step_s: float, proven: list[Proven]) -> list[LineCost]:
+    """So that they add up to an untraced step: tracing slows a step, and the machine's speed drifts.
+
+    What an experiment has measured gets that cost, a line that sleeps keeps its own, and the others share the rest.
+    """
+    factors: dict[int, float] = {}
+    for belongs, share in proven:
+        own_s = _sum_s(filter(belongs, costs))
+        factors |= {id(cost): share * step_s / own_s for cost in costs if own_s and belongs(cost)}
+    factors = {id(cost): 1 for cost in costs if cost.sleeps} | factors
+    fixed_s = sum(factors.get(id(cost), 0) * cost.seconds for cost in costs)
+    rest_s = _sum_s(cost for cost in costs if id(cost) not in factors)
+    whole_s = min(step_s, statistics.median(step_times(top).values()))
+    factor = max(0, whole_s - fixed_s) / (rest_s or 1)
+    if fixed_s > whole_s:  # its sleep was longer while it was traced
+        factors = {}
+        factor = whole_s / _sum_s(costs)
+    return [
+        cost.model_copy(update={"samples_s": [factors.get(id(cost), factor) * each for each in cost.samples_s]})
+        for cost in costs
+    ]
+
+
 class Source:
-    def __init__(self, experiment: Experiment, top: Point) -> None:
-        """The costs are scaled to add up to an untraced step: tracing slows a step, and the machine's speed drifts."""
+    def __init__(self, experiment: Experiment, top: Point, step_s: float, proven: list[Proven]) -> None:
         self.experiment = experiment
-        costs = experiment.lines
-        if costs and top.samples:
-            times_s = step_times(top).values()
-            start_s = statistics.fmean(sample.phases_s.get("epoch-start", 0) for sample in top.samples)
-            factor = max(0, min(statistics.fmean(times_s), statistics.median(times_s)) - start_s) / _sum_s(costs)
-            # The start of a long epoch is timed apart, and belongs to the line that asks the loader for a batch.
-            asks = next((cost for cost in costs if cost.kind == "input" and cost.part), None)
-            costs = [
-                cost.model_copy(update={"samples_s": [factor * s + start_s * (cost is asks) for s in cost.samples_s]})
-                for cost in costs
-            ]
+        costs = _scaled(experiment.lines, top, step_s, proven) if top.samples else experiment.lines
         self.costs = sorted((cost for cost in costs if cost.stack[-1][0]), key=lambda cost: -cost.seconds)
         self.lines = self._grouped(self.costs, lambda cost: cost.stack[-1])  # without the user's lines that each calls
 

@@ -1,7 +1,8 @@
 """Cures for ranks that wait for the all-reduce."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import filterfalse
 
 import libcst as cst
 
@@ -33,12 +34,12 @@ def ddp_of(script: Script) -> Ddp:
     return script.setup.ddp
 
 
-def model_stays(script: Script) -> Iterator[str]:
+def model_stays(script: Script, is_harmless: Callable[[ast.AST], bool] = lambda _: False) -> Iterator[str]:
     """Whether the model keeps its modules and their settings for the whole run."""
     sources = script.sources
     said = "Check that {} changes none of the model's modules or hooks after the first step."
     writes = [each for each in script.model.writes(sources.later) if name_of(each) != "require_backward_grad_sync"]
-    yield sources.about([*writes, *script.model.handed_over(sources.later, USES_MODEL)], said)
+    yield sources.about([*filterfalse(is_harmless, writes), *script.model.handed_over(sources.later, USES_MODEL)], said)
     if script.setup.callback or script.setup.model.changed:
         yield said.format(script.setup.callback or "the script")
 

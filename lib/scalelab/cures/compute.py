@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from scalelab.causes.utilisation import launching_s
 from scalelab.cures.all_reduce import WRAPPER, model_stays
 from scalelab.cures.cure import NOT_EXACT, cure
 from scalelab.cures.source import edits
@@ -12,7 +13,6 @@ from scalelab.cures.source.edits import Edit, NoEdit
 from scalelab.cures.source.flow import Flow, Outputs
 from scalelab.cures.source.script import Change, Script, Step
 from scalelab.cures.source.sources import named
-from scalelab.harness.messages import Note
 from scalelab.harness.setup import Names
 
 RESUMES = r"load_state|(load|resume)\w*_(checkpoint|ckpt)|set_(optimizer_)?state_dict"
@@ -22,7 +22,8 @@ NEEDS_LAYOUT = r"save_file|save_model|parameters_to_vector|as_strided|data_ptr"
 
 def _share(script: Script, share: float, applies: object) -> float:
     """Of the time in the model's passes. Without traced lines, that is the step."""
-    return share * (script.seconds("forward", "backward") or script.original.step_s) * bool(applies)
+    passes_s = min(script.seconds("forward", "backward") or script.now.step_s, script.now.step_s)
+    return share * passes_s * bool(applies)
 
 
 def _in_autocast(step: Step) -> tuple[edits.Statements, bool]:
@@ -51,7 +52,16 @@ def _bf16_rule(script: Script) -> Iterator[str]:
     yield script.sources.about(to_numpy, "Call .float() on the model's output before {}: NumPy has no bfloat16.")
 
 
-@cure("bfloat16 autocast", lambda s: _share(s, 0.5, s.setup.float32 and s.setup.has_bfloat16), _bf16_rule, "rounding")
+def _kernels_s(script: Script, share: float, applies: object) -> float:
+    """Faster kernels gain little while the GPU waits for their launches."""
+    is_relieved = script.kept & {"cuda-graphs", "larger-micro-batches"}
+    idle_share = 0 if is_relieved else launching_s(script.breakdown) / script.breakdown.step_s
+    return _share(script, share, applies) * max(0, 1 - 2 * idle_share)
+
+
+@cure(
+    "bfloat16 autocast", lambda s: _kernels_s(s, 0.5, s.setup.float32 and s.setup.has_bfloat16), _bf16_rule, "rounding"
+)
 def bf16(script: Script) -> list[Change]:
     if script.trainer == "transformers":
         return script.trainer_argument("bf16", True)
@@ -91,7 +101,9 @@ def _tf32_rule(script: Script) -> Iterator[str]:
     yield script.mentions("allow_tf32|fp32_precision|set_float32_matmul_precision|cdist|inverse|inv|svd|eigh?", said)
 
 
-@cure("TF32 matrix products", lambda s: _share(s, 0.4, s.setup.float32 and s.setup.could_tf32), _tf32_rule, "rounding")
+@cure(
+    "TF32 matrix products", lambda s: _kernels_s(s, 0.4, s.setup.float32 and s.setup.could_tf32), _tf32_rule, "rounding"
+)
 def tf32(script: Script) -> list[Change]:
     if script.trainer == "transformers":
         return script.trainer_argument("tf32", True)
@@ -212,10 +224,11 @@ def fused_optimizer(script: Script) -> list[Change]:
 
 def _compiling_s(script: Script) -> float:
     launch = script.original.launch
-    return _share(script, 0.07, Note.COMPILES not in launch.notes and launch.workers == len(launch.ranks))
+    is_recorded = script.original.compiles or "cuda-graphs" in script.kept
+    return _share(script, 0.07, not is_recorded and launch.workers == len(launch.ranks))
 
 
-def _compile_rule(script: Script) -> Iterator[str]:
+def compile_rule(script: Script) -> Iterator[str]:
     said = "torch.compile does not notice a hook that is added or removed after the first step."
     yield script.mentions(
         r"register_\w*(forward|backward)\w*_hook", f"Check that {{}} runs before training: {said}", later=True
@@ -225,14 +238,18 @@ def _compile_rule(script: Script) -> Iterator[str]:
     yield from model_stays(script)
 
 
-@cure("torch.compile", _compiling_s, _compile_rule, "measured")
-def torch_compile(script: Script) -> list[Change]:
-    """In place, so that the names in a checkpoint stay as they are."""
+def compiled(script: Script, mode: str = "") -> list[Change]:
+    """Under a trainer."""
     if script.trainer == "transformers":
         if script.exact and script.setup.could_tf32:  # the Trainer switches TF32 on with it
             raise NoEdit(NOT_EXACT)
-        return script.trainer_argument("torch_compile", True)
-    if script.trainer:
-        file, model = _trained(script)
-        return [edits.replace(file, model, f"torch.compile({file.code(model)})")]
-    return [script.before_loop("{}.compile()")]
+        return script.trainer_argument(*(("torch_compile_mode", mode) if mode else ("torch_compile", True)))
+    file, model = _trained(script)
+    options = f', mode="{mode}"' * bool(mode)
+    return [edits.replace(file, model, f"torch.compile({file.code(model)}{options})")]
+
+
+@cure("torch.compile", _compiling_s, compile_rule, "measured", records=True)
+def torch_compile(script: Script) -> list[Change]:
+    """In place, so that the names in a checkpoint stay as they are."""
+    return compiled(script) if script.trainer else [script.before_loop("{}.compile()")]

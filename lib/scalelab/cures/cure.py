@@ -21,6 +21,11 @@ class Cure:
     rule: Rule
     numerics: Numerics
     settles: tuple[str, ...]  # the findings of a diagnosis that it answers
+    takes_memory: bool = False  # so it is checked on the data's largest batch
+    records: bool = False  # it compiles or records the model, and so needs its dropout as it is
+
+    def compiles(self, script: Script) -> bool:
+        return self.records and bool(self.id == "torch-compile" or script.trainer)
 
     def to_check(self, script: Script) -> str:
         """What keeps it from being shown safe for the whole run. Where two things do, checking one would mislead."""
@@ -34,11 +39,16 @@ CURES: list[Cure] = []
 
 
 def cure(
-    title: str, saves_s: Callable[[Script], float], rule: Rule, numerics: Numerics = "exact", settles: str = ""
+    title: str,
+    saves_s: Callable[[Script], float],
+    rule: Rule,
+    numerics: Numerics = "exact",
+    settles: str = "",
+    **traits: bool,
 ) -> Callable[[Edits], Edits]:
     def register(edits: Edits) -> Edits:
         name = edits.__name__.replace("_", "-")
-        CURES.append(Cure(name, title, saves_s, edits, rule, numerics, tuple(settles.split())))
+        CURES.append(Cure(name, title, saves_s, edits, rule, numerics, tuple(settles.split()), **traits))
         return edits
 
     return register

@@ -11,7 +11,7 @@ import libcst as cst
 
 from scalelab.causes.breakdown import NOTICEABLE, Breakdown
 from scalelab.cures.cure import cure
-from scalelab.cures.remedy import Remedy
+from scalelab.cures.remedy import Remedy, set_to
 from scalelab.cures.source import edits
 from scalelab.cures.source.edits import NoEdit
 from scalelab.cures.source.flow import Flow
@@ -58,16 +58,22 @@ def _findings(breakdown: Breakdown) -> Iterator[Finding]:
         fmean([sample.phases_s.get(phase, 0) for sample in breakdown.top.samples] or [0])
         for phase in ("load", "epoch-start")
     )
-    portion = share.value if share and share.low > 0 else (load_s + start_s) / breakdown.step_s
-    if portion <= NOTICEABLE or (share and share.value <= NOTICEABLE):
+    portion = share.value if share else 0
+    if portion <= NOTICEABLE:
         return
     message = f"Data loading costs {portion:.0%} of a step{', mostly at the start of each epoch' * (start_s > load_s)}."
+    added_s = breakdown.cause_s("input")
+    if breakdown.baseline and added_s < 0.8 * portion * breakdown.step_s:
+        message += f" The baseline waits too, so only {breakdown.duration(max(0, added_s))} of that is lost in scaling."
     is_bound = 100 * portion > INPUT_BOUND_PCT
     advice = CHEAPER
     subject = "More loader workers"
     owner, prefix = ("Trainer", "dataloader_") if facts.trainer else ("DataLoader", "")
     for point in select(breakdown.experiment, REMEDY.name):
         advice = f"Give the {owner} {prefix}num_workers={point.loader_workers} and {prefix}persistent_workers=True."
+        flag = set_to(breakdown.usage, "workers", point.loader_workers or 0)
+        if flag:
+            advice = f"{flag} If its epochs are short, also give the {owner} {prefix}persistent_workers=True."
         if point.loader_workers == breakdown.top.loader_workers:
             advice = f"Give the {owner} {prefix}persistent_workers=True."
             subject = "Persistent loader workers"
@@ -87,7 +93,7 @@ def _findings(breakdown: Breakdown) -> Iterator[Finding]:
     yield replace(finding, severity="problem" if is_bound else "warning")
 
 
-REMEDY = Remedy("loader", "with persistent loader workers", _switches, _findings, ("loader",))
+REMEDY = Remedy("loader", "with persistent loader workers", _switches, _findings, ("workers", "loader"))
 
 
 def _loading(script: Script) -> Loading:
@@ -187,6 +193,9 @@ def _more_workers(script: Script) -> int:
 def loader_workers(script: Script) -> list[Change]:
     original = script.original
     count = _more_workers(script)
+    knob = script.diagnosed.knobs.get("workers")
+    if knob and knob.is_flag and not script.trainer and not script.calls("loader", "Loader$"):  # a library makes it
+        return [f"{knob.name}={count}"]
     persistent = []
     if original.loader and not original.loader.persistent and 0 < original.epoch_steps < SHORT_EPOCH_STEPS:
         if _loading(script).changed:  # they must restart to see the change

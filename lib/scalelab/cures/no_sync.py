@@ -43,7 +43,7 @@ def _findings(breakdown: Breakdown) -> Iterator[Finding]:
 REMEDY = Remedy("no_sync", "with no_sync()", _switches, _findings, ("backward",))
 
 
-def _is_last(script: Script, step: Step) -> str:
+def is_last(script: Script, step: Step) -> str:
     """An expression that says, before the forward pass, whether an update follows this backward pass."""
     file = step.file
     line = next((line for each, line in reversed(script.stack("update")) if each is file and _reaches(step, line)), 0)
@@ -94,7 +94,7 @@ def _beforehand(file: File, test: cst.BaseExpression, between: edits.Statements)
     return file.code(test)
 
 
-def _no_sync_rule(script: Script) -> Iterator[str]:
+def no_sync_rule(script: Script) -> Iterator[str]:
     """Gradients differ between the ranks until a backward pass outside no_sync(), so nothing may use them before."""
     sources = script.sources
     step = script.step()
@@ -129,7 +129,7 @@ def _no_sync_rule(script: Script) -> Iterator[str]:
 @cure(
     "no_sync() between updates",
     lambda script: script.saved_s(REMEDY),
-    _no_sync_rule,
+    no_sync_rule,
     "measured",
     "sync-every-microbatch communication",
 )
@@ -144,5 +144,5 @@ def no_sync(script: Script) -> list[Change]:
         for each in file.outward(call)
     )
     method = f'getattr({step.model}, "no_sync", nullcontext)' if is_optional else f"{step.model}.no_sync"
-    context = f"nullcontext() if {_is_last(script, step)} else {method}()"
+    context = f"nullcontext() if {is_last(script, step)} else {method}()"
     return [edits.put_under(step.file, step.statements, context, "from contextlib import nullcontext")]

@@ -9,6 +9,7 @@ from scalelab.causes.chain import mean_step
 from scalelab.harness.messages import Switches
 from scalelab.harness.training import Training
 from scalelab.results.findings import Finding, Severity
+from scalelab.results.format import Usage
 from scalelab.results.points import MATERIAL, select, step_times
 from scalelab.results.stats import Estimate, ratio
 from scalelab.results.words import number
@@ -16,6 +17,12 @@ from scalelab.results.words import number
 
 def factor(times: Estimate) -> str:
     return f"{number(times.value, 2 if times.value > MATERIAL else 3)}×"
+
+
+def set_to(usage: Usage, topic: str, value: int) -> str:
+    """A sentence that names the user's flag or config key, if that is known."""
+    name = usage.knobs.get(topic, "")
+    return f"Run it with {name}={value}." if name.startswith("-") else name and f"Set the config key {name} to {value}."
 
 
 @dataclass(frozen=True)

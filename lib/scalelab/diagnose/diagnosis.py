@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from scalelab.answers.answer import Answer, paragraph
+from scalelab.answers.answer import Answer, aligned, paragraph
 from scalelab.answers.harmless import to_run
 from scalelab.answers.times import duration, durations
 from scalelab.causes.breakdown import Breakdown
 from scalelab.causes.chain import mean_step
-from scalelab.diagnose import experiment, limits, listing, verdict
+from scalelab.causes.utilisation import utilisation as measures
+from scalelab.diagnose import experiment, limits, listing, memory, shortage, utilisation, verdict
 from scalelab.diagnose.cause_findings import CAUSES
 from scalelab.diagnose.findings import LEADING, findings
 from scalelab.errors import BadInput
 from scalelab.harness.arguments import ScriptArguments, opened
+from scalelab.harness.failures import RanOut
+from scalelab.harness.launch import Launch
 from scalelab.report import display
 from scalelab.results.arguments import Counts, validated
 from scalelab.results.format import Result
@@ -23,6 +26,7 @@ from scalelab.results.stats import Estimate
 from scalelab.results.words import workers_were
 
 MOST_WORKERS = 4096
+ALWAYS_ADVISED = ("budget-too-small", "checkpointing", "padding", "memory-grows")
 NEXT = "To see what more GPUs would do:"
 REHEARSE = "scalelab rehearse --gpus 8,64"
 
@@ -54,7 +58,11 @@ def diagnose_script(
         if not cluster:
             return None
         parameters = {"command": cluster.program.shown(), "workers": counts or None, "budget_s": given.budget_s}
-        result = experiment.diagnose(cluster, given.budget(), counts, parameters).result()
+        budget = given.budget()
+        try:
+            result = experiment.diagnose(cluster, budget, counts, parameters).result()
+        except RanOut as failure:
+            result = shortage.investigate(Launch(cluster, budget, failure.request), failure.shortage, parameters)
         return Diagnosis(result, to_run(cluster.program.typed))
 
 
@@ -75,7 +83,7 @@ def _seconds(estimate: Estimate) -> dict[str, float]:
 
 class Diagnosis(Answer):
     STORED = Result
-    PARTS = ("command", "findings", "lines", "waterfall", "timeline", "numbers")
+    PARTS = ("command", "findings", "lines", "memory", "utilisation", "waterfall", "timeline", "numbers")
 
     def __init__(self, result: Result, command: str = "") -> None:
         """A result file has the command without its folders and values, and so not always one that runs."""
@@ -85,7 +93,9 @@ class Diagnosis(Answer):
         self.findings = findings(self.breakdown)
         self._answer = verdict.in_words(self.breakdown)
         self._next = self._typed_next = ""
-        if self.breakdown.facts.rehearsed_links:
+        if self.verdict == "out-of-memory":
+            self._answer += f" {self.findings[0].message.partition('. ')[0]}."
+        elif self.breakdown.facts.rehearsed_links:
             self._answer = f"Its ranks would share a GPU here, so it was rehearsed. {self._answer}"
         elif self.breakdown.top.workers == 1 and verdict.can_run_distributed(self.breakdown):
             self._next = f"{REHEARSE} {result.parameters.get('command', 'COMMAND')}"
@@ -106,7 +116,7 @@ class Diagnosis(Answer):
             "worker_kind": breakdown.top.worker_kind,
             "speedup": _interval(breakdown.speedup),
             "efficiency": _interval(breakdown.efficiency),
-            "step_s": breakdown.step_s,
+            "step_s": breakdown.step_s or None,
             "ideal_step_s": breakdown.ideal_s,
             "scaling_mode": breakdown.scaling,
             "baseline": baseline and baseline.strategy,
@@ -136,6 +146,9 @@ class Diagnosis(Answer):
                 }
                 for line in breakdown.source.lines
             ],
+            "modules": [{"name": name, "seconds": seconds} for name, seconds in listing.modules_s(breakdown).items()],
+            "memory": memory.as_dict(breakdown.usage),
+            **measures(breakdown)._asdict(),
             "findings": [finding.as_dict() for finding in self.findings],
         }
 
@@ -169,12 +182,22 @@ class Diagnosis(Answer):
                 lines.append(f"  {name:<14}{seconds:<27} {without and f'without it, {without}'}".rstrip())
         if breakdown.source.lines:
             lines += ["\nThe lines that cost most:", *listing.top_lines(breakdown)]
+        if listing.hides_model(breakdown) and len(listing.module_rows(breakdown)) > 1:
+            lines += [
+                "\nThe forward and backward pass, by module:",
+                *aligned(listing.module_rows(breakdown)[:4], str.ljust),
+            ]
+        if breakdown.usage.peak_bytes:
+            lines.append(
+                f"\n{paragraph(' '.join([memory.in_words(breakdown.usage), *utilisation.in_words(breakdown)]))}"
+            )
         lines.append("")
-        first = [finding for finding in self.findings if finding.severity != "info" and finding.remedy][:1]
+        first = [each for each in self.findings if each.severity != "info" and each.remedy][:1]
         # Lesser causes are in the table, and lesser findings have their remedies on the page.
         for finding in first + [each for each in self.findings if each not in first and each.id not in CAUSES]:
             lead = "Do first" if finding in first else "Also" if first and finding.severity != "info" else "Note"
-            remedy = finding.remedy if finding in first or finding.severity == "problem" or finding.step_s_after else ""
+            is_needed = finding in first or finding.severity == "problem" or finding.id in ALWAYS_ADVISED
+            remedy = finding.remedy if is_needed or finding.step_s_after else ""
             lines.append(paragraph(f"{lead} ({finding.id}){finding.at}: {finding.message} {remedy}", "  "))
         if self._next:
             lines.append(f"{NEXT}\n  {self._typed_next}")
@@ -187,6 +210,22 @@ class Diagnosis(Answer):
     def _show_lines(self) -> None:
         html = display.part("source", listing.source_rows(self.breakdown, self.findings), display.BLUE)
         display.show_html(html, "\n".join(listing.top_lines(self.breakdown)))
+        rows = listing.module_rows(self.breakdown)
+        if len(rows) > 1:
+            display.show_table(rows, ["share", "forward and backward", "module"])
+
+    def _show_memory(self) -> None:
+        usage = self.breakdown.usage
+        said = memory.in_words(usage) if usage.peak_bytes else "Its memory was not measured."
+        display.show_html(display.box(said), said)
+        self._show_figure("memory")
+        if usage.holders:
+            whose = f"held at a batch of {usage.out_of_memory.fitting_rows}" if usage.out_of_memory else "held"
+            display.show_table(listing.holder_rows(self.breakdown), [whose, "made at", "code", "module"])
+
+    def _show_utilisation(self) -> None:
+        said = utilisation.in_words(self.breakdown) or ["Its FLOPs were not counted."]
+        display.show_html(display.bullets(said), "\n".join(said))
 
     def _show_waterfall(self) -> None:
         self._show_figure("waterfall", "There is no baseline, and so no ideal step.")
@@ -194,7 +233,7 @@ class Diagnosis(Answer):
             display.show_table(self._rest(), ["cause", "adds to a step", "step without it"])
 
     def _show_timeline(self) -> None:
-        self._show_figure("timeline", "There was no time left to record a timeline.")
+        self._show_figure("timeline", "No timeline was recorded.")
 
     def _show_numbers(self) -> None:
         display.show_numbers(self.result)

@@ -9,7 +9,7 @@ from scalelab.cures import transport
 from scalelab.diagnose import plan, streams
 from scalelab.diagnose.record import Record
 from scalelab.errors import RunFailed
-from scalelab.harness import tracing, warmup
+from scalelab.harness import survey, tracing, warmup
 from scalelab.harness.bench import rule_out
 from scalelab.harness.budget import Budget, OutOfTime
 from scalelab.harness.cluster import Cluster
@@ -28,6 +28,9 @@ from scalelab.results.nccl import telling_lines
 from scalelab.results.words import plural
 
 MOST_ROUNDS = 40
+PROFILER_S = 1
+SLOW_STEP_S = 0.5
+LONE_OBSERVING_S = 2.5
 TOP_SHARE = 0.7  # of the budget, where the launches cannot take turns
 
 
@@ -140,7 +143,8 @@ class _Attempt:
     def _warm_up(self, launch: Launch) -> Training:
         training = warmup.first_look(launch)
         self.record.trainings.append(training)
-        warmup.observe(training)
+        is_lone = self.launches.top.workers == 1
+        warmup.observe(training, min(LONE_OBSERVING_S, warmup.WARMUP_SHARE * self.budget.seconds) if is_lone else None)
         return training
 
     def _join(self, launch: Launch, together: bool) -> list[Training]:
@@ -232,6 +236,10 @@ class _Attempt:
         bench = self.bench
         bench.load.watch_gpus(self.launches.top.ranks)
         traced_busy = self._trace(trainings, top)
+        if top:
+            say("Counting its memory and FLOPs")
+            bench.survey(top, survey.count)
+            reserve_s += (5 * top.step_s + PROFILER_S) * top.launch.on_gpu
         chosen = self._plan(trainings, top, reserve_s, more)
         scales = self.launches.top.workers > 1
         done = 0
@@ -253,7 +261,8 @@ class _Attempt:
                 if top.launch.is_alive and self.budget.left() - reserve_s > 6 * top.step_s:
                     with suppress(Ended):
                         self.record.spans = timeline(top)
-            may_settle = top and done >= (plan.ENOUGH_ROUNDS if scales else plan.FEWEST_ROUNDS + 1)
+            is_slow = top and top.step_s > SLOW_STEP_S
+            may_settle = top and done >= (plan.ENOUGH_ROUNDS if scales else plan.FEWEST_ROUNDS + (not is_slow))
             if may_settle and plan.is_settled(
                 Breakdown(self.record.result()), self.budget.spent() - sum(bench.repeats_s)
             ):
@@ -266,6 +275,12 @@ class _Attempt:
         self.record.gpu_pct = max(self.record.gpu_pct, bench.load.gpu_pct or 0)
         if top:
             tracing.ask_places(top)
+            if top.launch.is_alive:
+                survey.note_growth(top)
+                if not any(trial.switches.loader and trial.switches.loader.batches for trial in self.record.trials):
+                    survey.note_memory(top)
+            if top.launch.on_gpu:
+                bench.survey(top, survey.time_kernels)
         if streams.may_be_unsplit(self.record.top):
             streams.count_epochs(trainings, self.record)
         return done

@@ -6,11 +6,12 @@ from scalelab.causes.chain import mean_step
 from scalelab.cures import REMEDIES
 from scalelab.diagnose.cause_findings import CAUSES
 from scalelab.diagnose.limits import unmeasured
+from scalelab.diagnose.memory import parts
 from scalelab.report import plot
 from scalelab.report.labels import INTERVALS, Rows
 from scalelab.report.plot import COLOURS, GREY, PHASE_COLOURS, Panel, panel
 from scalelab.results.stats import exact
-from scalelab.results.words import plural
+from scalelab.results.words import plural, size
 
 PHASE_WORDS = {
     "sync": "wait for all-reduce",
@@ -72,6 +73,19 @@ def timeline(breakdown: Breakdown, workers: str) -> list[Panel]:
                 drawn.axes.barh(*zip(*own, strict=True), color=colour, linewidth=0, label=PHASE_WORDS.get(phase, phase))
         plot.name_rows(drawn.axes, [f"rank {rank}" for rank in range(ranks)], f"time ({unit})")
         drawn.axes.set_xlim(0, end_s * scale)
+    return [drawn]
+
+
+def memory(breakdown: Breakdown, workers: str) -> list[Panel]:
+    usage = breakdown.usage
+    if not usage.weights_bytes:
+        return []
+    scale, unit = (2**-30, "GiB") if usage.peak_bytes > 2**31 else (2**-20, "MiB")
+    rows: Rows = [(name, exact(amount * scale)) for name, amount in parts(usage).items()]
+    other = "data, workspaces and DDP's buckets" if usage.on_gpu else "Python, its libraries and data"
+    title = f"The {size(usage.peak_bytes)} {'when it ran out' if usage.out_of_memory else 'at the peak'}"
+    with panel(title, workers, f"Of one worker. “Other” is {other}.", rows=len(rows)) as drawn:
+        plot.bars(drawn.axes, rows, f"memory ({unit})")
     return [drawn]
 
 

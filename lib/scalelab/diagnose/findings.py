@@ -8,26 +8,37 @@ from scalelab.answers.answer import by_severity
 from scalelab.answers.times import duration
 from scalelab.causes.breakdown import Breakdown
 from scalelab.cures import REMEDIES, sampler, waste
-from scalelab.diagnose import cause_findings, limits
+from scalelab.diagnose import cause_findings, limits, memory, utilisation
 from scalelab.results.findings import Finding, Severity, Where
 
 COSTLY = 0.1  # of a step
 VERY_COSTLY = 0.2
-LEADING = ("costly-line", "gc-in-loop", "empty-cache-in-loop", "anomaly-detection")  # problems that open the answer
+# Problems that open the answer.
+LEADING = (
+    "costly-line",
+    "gc-in-loop",
+    "empty-cache-in-loop",
+    "anomaly-detection",
+    "launch-bound",
+    "padding",
+    "memory-grows",
+)
 
 
 def findings(breakdown: Breakdown) -> list[Finding]:
+    if breakdown.usage.out_of_memory:
+        return list(memory.findings(breakdown))
     others = [remedy for remedy in REMEDIES if remedy not in (sampler.REMEDY, *waste.REMEDIES)]
     tried = [finding for remedy in others for finding in remedy.findings(breakdown)]
     tried.sort(key=lambda finding: (finding.step_s_after or math.inf, not finding.id.startswith("input")))
     faults = [*_apart(breakdown), *sampler.REMEDY.findings(breakdown), *_whole_stream(breakdown)]
-    last = [*waste.variable_findings(breakdown), *limits.findings(breakdown)]
+    last = [*memory.findings(breakdown), *waste.variable_findings(breakdown), *limits.findings(breakdown)]
     if breakdown.busy:  # these are facts about the script, but what they cost is not known
         tried = [each if each.id == "input-bound" else replace(each, severity="info") for each in tried]
         return by_severity([*faults, limits.busy_machine(breakdown), *_checkpoints(breakdown), *tried, *last])
     input_s = breakdown.input_share.value * breakdown.step_s if breakdown.input_share else 0
     verdict_s = max(breakdown.cause_s(breakdown.verdict), input_s)
-    wasted = sorted(_wasted(breakdown), key=lambda each: -each[0])
+    wasted = sorted([*_wasted(breakdown), *utilisation.findings(breakdown)], key=lambda each: -each[0])
     larger = [finding for seconds, finding in wasted if seconds > verdict_s]
     smaller = [finding for _, finding in wasted[len(larger) :]]
     causes = cause_findings.findings(breakdown)

@@ -9,6 +9,7 @@ from scalelab.causes.breakdown import Breakdown
 from scalelab.causes.lines import Line
 from scalelab.harness.shown import CONTEXT_LINES
 from scalelab.results.findings import Finding, Where
+from scalelab.results.words import size
 
 TOP = 3
 SHOWN_SHARE = 0.01
@@ -29,7 +30,7 @@ def _remark(line: Line, breakdown: Breakdown) -> str:
     """Under a trainer, one line stands for several things."""
     seconds: dict[str, float] = defaultdict(float)
     for part in line.parts:
-        if part.part not in ("", "call"):
+        if part.part not in ("", "call", "prepare"):
             seconds[DOING.get(part.kind, "the trainer's own code" if part.part == "trainer" else part.part)] += (
                 part.seconds
             )
@@ -42,19 +43,53 @@ def _shown(breakdown: Breakdown) -> list[Line]:
     return [line for line in breakdown.source.lines if line.seconds.value >= SHOWN_SHARE * breakdown.step_s]
 
 
+def _short(code: str) -> str:
+    code = "".join(filter(str.isprintable, code))
+    return code[:CODE_WIDTH] + "…" * (len(code) > CODE_WIDTH)
+
+
 def top_lines(breakdown: Breakdown) -> list[str]:
     width = len(duration(breakdown.step_s))
     rows = []
     for line in _shown(breakdown)[:TOP]:
         seconds = line.seconds.value
-        code = "".join(filter(str.isprintable, line.code))
-        code = code[:CODE_WIDTH] + "…" * (len(code) > CODE_WIDTH)
+        code = _short(line.code)
         rows.append(
             [f"{seconds / breakdown.step_s:6.0%}", breakdown.duration(seconds).rjust(width), str(line.where), code]
         )
         if remark := _remark(line, breakdown):
             rows.append(["", "", "", f"({remark})"])
     return aligned(rows, str.ljust)
+
+
+def modules_s(breakdown: Breakdown) -> dict[str, float]:
+    """The forward and the backward pass, by module."""
+    passes_s = sum(cost.seconds for cost in breakdown.source.costs if cost.kind in ("forward", "backward"))
+    return {each.name: each.amount * passes_s for each in breakdown.usage.modules if passes_s}
+
+
+def module_rows(breakdown: Breakdown) -> list[list[str]]:
+    shares = {name: seconds / breakdown.step_s for name, seconds in modules_s(breakdown).items()}
+    shown = {name: share for name, share in shares.items() if share >= SHOWN_SHARE}
+    return [[f"{share:6.0%}", breakdown.duration(share * breakdown.step_s), name] for name, share in shown.items()]
+
+
+def hides_model(breakdown: Breakdown) -> bool:
+    """Whether the model is a library's, so that a line or two stand for all of it."""
+    lines = [line for line in _shown(breakdown) if any(part.kind == "forward" for part in line.parts)]
+    return len(lines) <= 2 and sum(line.seconds.value for line in lines) > breakdown.step_s / 5
+
+
+def holder_rows(breakdown: Breakdown) -> list[list[str]]:
+    """The lines whose tensors hold most, at the moment when a step's hold most."""
+    usage = breakdown.usage
+    rows = []
+    for each in usage.holders:
+        if each.amount >= 2 * SHOWN_SHARE * sum(holder.amount for holder in usage.holders):
+            file, line = each.place or ("", 0)
+            code = breakdown.experiment.source.get(file, {}).get(line, "").strip()
+            rows.append([size(each.amount), file and str(Where(file, line)), _short(code), each.name])
+    return rows
 
 
 def source_rows(breakdown: Breakdown, findings: list[Finding]) -> dict[str, list[Row]]:

@@ -125,5 +125,5 @@ class Record:
         experiment.notes |= self.launches.notes
         experiment.facts |= {f"stream_steps_{workers}": steps for workers, steps in self.stream_steps.items()}
         self._facts().add_to(experiment)
-        add_source(experiment, self.top.lines, self.top.places)
+        add_source(experiment, self.top.lines, self.top.places, self.top.usage)
         return self.blank.model_copy(update={"experiments": {EXPERIMENT: experiment}})

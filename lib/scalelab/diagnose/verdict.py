@@ -47,6 +47,8 @@ def in_words(breakdown: Breakdown) -> str:
     efficiency = breakdown.efficiency
     speed = _speed(breakdown)
     step = f"A step takes {duration(breakdown.step_s)}"
+    if verdict == "out-of-memory":
+        return "The script runs out of memory."
     if verdict in FAULTS:
         counting = "them as one job" if verdict == "no-gradient-exchange" else "the repeats as samples"
         return FAULTS[verdict] + (speed and f" Counting {counting},{speed}")

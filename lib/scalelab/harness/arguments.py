@@ -1,7 +1,9 @@
 """Checks the arguments that every script tool takes, and opens the machines on which the command runs."""
 
+import math
 import os
 import shlex
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Annotated, Any
@@ -21,6 +23,7 @@ from scalelab.sandbox import guard, hosts
 LEAST_STARTUP_S = 60
 REPORT_S = 8  # of the budget is kept for ending the script and writing the page
 REPORT_SHARE = 0.2  # or this, if it is less
+ENDING_S = 3  # more, by the clock, for scalelab's own start and end
 ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str | os.PathLike) else given)
 
 
@@ -57,9 +60,10 @@ class ScriptArguments(BaseModel, allow_inf_nan=False):
     allow_hosts: Annotated[list[str] | None, ONE_OR_MORE]
     unguarded: bool
 
-    def budget(self) -> Budget:
+    def budget(self, by_the_clock: bool = False) -> Budget:
         seconds = self.budget_s - min(REPORT_S, REPORT_SHARE * self.budget_s)
-        return Budget(seconds, self.startup_s or max(LEAST_STARTUP_S, self.budget_s))
+        deadline = time.monotonic() + seconds - ENDING_S if by_the_clock else math.inf
+        return Budget(seconds, self.startup_s or max(LEAST_STARTUP_S, self.budget_s), deadline)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from scalelab.errors import RunFailed
@@ -127,7 +128,7 @@ class Bench:
         """Times its lines, or returns a clause that says why not."""
         most_steps = tracing.MOST_BLOCKS * tracing.MOST_STEPS
         for _ in range(2):
-            if 5 * tracing.FEWEST_STEPS * training.step_s > self.budget.left():
+            if 2 * tracing.FEWEST_STEPS * training.step_s > self.budget.left():
                 return "the budget was too small"
             self._revive(training)
             try:
@@ -139,6 +140,12 @@ class Bench:
             except ScriptFailed as failure:
                 return f"the script failed while they were traced ({last_line(failure)})"
         return "the script ended too soon"
+
+    def survey(self, training: Training, look: Callable[[Training], object]) -> None:
+        """What a look finds is an extra, so the script is started again if it fails or ends during one."""
+        if self.budget.left() > 4 * training.step_s:
+            with suppress(ScriptFailed):
+                self.retried(training, lambda: look(training))
 
     def experiment(self, points: list[Point], trainings: list[Training]) -> Experiment:
         """With the facts that tell whether the machine was busy."""

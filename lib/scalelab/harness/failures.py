@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from scalelab.answers import harmless
 from scalelab.errors import BadInput, RunFailed
 from scalelab.harness.cluster import Cluster
-from scalelab.harness.messages import Joins, Note, Refusal
+from scalelab.harness.messages import Joins, Note, Refusal, Request, Shortage
 from scalelab.harness.node import Node
 from scalelab.harness.program import shown_path
 from scalelab.harness.setup import Place
@@ -42,6 +42,13 @@ class ScriptFailed(QuotesScript):
 
 class Crashed(ScriptFailed):
     pass
+
+
+class RanOut(Crashed):
+    """Of memory, with nothing else of ours running."""
+
+    shortage: Shortage
+    request: Request
 
 
 class Hung(ScriptFailed):
@@ -146,6 +153,11 @@ def death(cluster: Cluster, launch: int, passes: int) -> RunFailed:
     said += next((each.write.advice() for each in obstacles if each.write), "")
     if kind is Ended and cluster.gather(Node.python_pids, launch):
         said += "\nA Python runs on in the background. If it is the training, remove the & or add wait."
+    shortages = [note for note in cluster.inboxes[launch].notes if isinstance(note, Shortage)]
+    if shortages and NO_MEMORY.search(said) and not is_crowded:
+        failure = RanOut(said)
+        failure.shortage = shortages[-1]
+        return failure
     return Crowded(said) if is_crowded else kind(said)
 
 

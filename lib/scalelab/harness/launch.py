@@ -121,7 +121,7 @@ class Launch:
             return "shared-gpu" if self.replicas_per_gpu > 1 else "gpus"
         return "cores" if self.cores_per_rank >= 1 else "shared-cores"
 
-    def has_room_for(self, launches: int) -> bool:
+    def has_room_for(self, launches: float) -> bool:
         """Whether that many like it fit on its GPU. It must be the only one that runs."""
         return (1 - self.ask(HARDWARE)[0].free_share) * launches < MOST_MEMORY_SHARE
 
@@ -145,6 +145,16 @@ class Launch:
 
     def start(self) -> None:
         """Run the script up to the end of its first backward pass."""
+        with self.budget.aside(), self._stopped_on_failure():
+            if not self.is_alive:
+                self.begin()
+            self._greet()
+            if self.stands_for.gpus > self.first.world_size:
+                raise failures.Unrehearsable(TRAINS_ALONE)
+        self.passes = 1
+
+    def begin(self) -> None:
+        """Start its processes, and do not wait for them."""
         cluster = self.cluster
         self.number = next(_numbers)
         cluster.inboxes[self.number] = Inbox()
@@ -156,13 +166,8 @@ class Launch:
         copies = [self._as_torchrun(rank, port) for rank in range(self.request.copies)] or [{}]
         copies = [each | dict.fromkeys(self.request.unset) for each in copies]
         address = cluster.address._replace(launch=self.number)
-        with self.budget.aside(), self._stopped_on_failure():
-            for node, own in enumerate([copies] if cluster.size == 1 else [[each] for each in copies]):
-                cluster.call(node, Node.start, self.request, address, own, cluster.peers(node))
-            self._greet()
-            if self.stands_for.gpus > self.first.world_size:
-                raise failures.Unrehearsable(TRAINS_ALONE)
-        self.passes = 1
+        for node, own in enumerate([copies] if cluster.size == 1 else [[each] for each in copies]):
+            cluster.call(node, Node.start, self.request, address, own, cluster.peers(node))
 
     def _greet(self) -> None:
         greeted: dict[Connection, RankInfo] = {}
@@ -264,6 +269,8 @@ class Launch:
 
     def _next(self) -> tuple[Connection | None, Any]:
         """The next message, if one comes soon. Raises if the script has ended."""
+        if self.budget.until_deadline() < 0:
+            raise OutOfTime
         try:
             connection, message = self.cluster.inboxes[self.number].get(timeout=POLL_S)
             if message is not None:
@@ -280,6 +287,8 @@ class Launch:
         except (RunFailed, OutOfTime) as failure:
             if isinstance(failure, failures.QuotesScript):
                 failure.hidden = harmless.command([*self.cluster.program.typed, *self.request.arguments]).hidden
+            if isinstance(failure, failures.RanOut):
+                failure.request = self.request
             self.stop()
             raise
 

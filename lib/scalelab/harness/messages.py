@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from scalelab.harness.setup import Place, Setup
+from scalelab.harness.setup import Knob, Place, Setup
 from scalelab.links.link import FREE, Fabric, Group, Kind
 
 # Makes a hung script print where it is. Not SIGUSR1 or 2: under Slurm, trainers take those as the cue to requeue.
@@ -20,11 +20,14 @@ class Seeded(NamedTuple):
     """Asks for first steps that can be compared between launches, from the source as it is or patched."""
 
     sources: dict[str, bytes]  # by real path
-    passes: int
-    epoch_batches: int  # after which the first epoch is ended; 0 leaves it whole
-    nudge: int  # if not 0, the first weights are rounded, and this seeds the dropout
-    inspects: bool  # it reports its Setup
-    collects: bool  # it calls gc.collect() in its loop, and reports whether that frees tensors
+    steps: int
+    passes_per_step: int
+    epoch_steps: int = 0  # after which the first epoch is ended; 0 leaves it whole
+    nudge: int = 0  # if not 0, it seeds the dropout, and an error in the first weights as large as bfloat16's
+    seed: int = 0  # of all else
+    calm: bool = False  # those steps go without dropout
+    inspects: bool = False  # it reports its Setup
+    collects: bool = False  # it calls gc.collect() in its loop, and reports whether that frees tensors
 
 
 class Rehearsed(NamedTuple):
@@ -49,6 +52,7 @@ class Request(NamedTuple):
     unset: tuple[str, ...] = ()  # variables that the command does not inherit
     variables: dict[str, str | None] = {}  # noqa: RUF012  These hold even if the command sets them. None removes one
     arguments: tuple[str, ...] = ()  # added to the command
+    most_rows: int = 0  # in a DataLoader's batch, if not the script's own
     seeded: Seeded | None = None
     rehearsed: Rehearsed | None = None
 
@@ -107,7 +111,39 @@ class Refusal(NamedTuple):
     place: Place | None
 
 
-Told = Note | Joins | StandsFor | Refusal
+class Memory(NamedTuple):
+    """Of a GPU, or on a CPU the process's resident size."""
+
+    peak_bytes: int
+    reserved_bytes: int  # at the peak of that
+    now_bytes: int = 0
+    capacity_bytes: int = 0  # of a GPU
+
+
+class Held(NamedTuple):
+    """The bytes that stay from step to step."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+
+
+class Shortage(NamedTuple):
+    """A note that it has asked for more memory than there is. It may yet recover."""
+
+    wanted_bytes: int
+    memory: Memory
+    held: Held
+    scattered_bytes: int  # that torch has reserved and does not use
+    others_bytes: int  # of its GPU, outside torch
+    passes: int
+    rows: int  # in a batch, if that is known
+    knob: Knob | None  # that sets those
+    place: Place | None
+    script: str
+
+
+Told = Note | Joins | StandsFor | Refusal | Shortage
 
 
 class RankInfo(NamedTuple):
@@ -130,6 +166,8 @@ class RankInfo(NamedTuple):
 class LoaderChange(NamedTuple):
     workers: int = 0  # persistent ones
     shard: bool = False  # with a DistributedSampler
+    trim: bool = False  # pads each batch to its longest row
+    batches: tuple[tuple[int, ...], ...] = ()  # these indices, in place of the sampler's
 
 
 class Switches(NamedTuple):
@@ -145,6 +183,7 @@ class Switches(NamedTuple):
     shards: int = 0  # of nn.DataParallel's run, without replicas
     timeline: bool = False
     lines: bool = False
+    looks_at: Literal["", "tensors", "modules", "kernels"] = ""
     fabric: Fabric | None = None  # of a rehearsal
     counts_calls: bool = False
 
@@ -165,9 +204,35 @@ class Block(NamedTuple):
 
 
 class Traced(NamedTuple):
-    costs: list[tuple[int, LineKey, float, int]]  # the backward pass, the line, its seconds and its trace events
+    costs: list[tuple[int, LineKey, float, int, float]]  # the pass, the line, its seconds, events and seconds asleep
     elements: list[int]  # in the model's input, by backward pass
     collective_bytes: int
+
+
+class Counted(NamedTuple):
+    """What the operations of a block came to."""
+
+    flops: dict[str, int]  # by precision
+    recomputed_flops: int  # by checkpointing, beyond those
+    elements: int  # in the model's first input
+    most_bytes: int  # that its tensors held at once, without the gradients
+    holders: dict[tuple[Place | None, str], int]  # of those, by line and module
+    held: Held
+    eager_attention: bool
+
+
+class Kernels(NamedTuple):
+    busy_s: float
+    launched: int
+    syncs: dict[tuple[Place | None, str], int]  # by the user's line, and the function that waits
+
+
+class Growth(NamedTuple):
+    """What is still held of all that a block made."""
+
+    kept_bytes: float
+    on_host: bool
+    place: Place | None
 
 
 class Call(NamedTuple):
@@ -186,6 +251,9 @@ class BlockReport:
     saved: list[int] = field(default_factory=list)  # the timed passes that wrote a checkpoint
     updates: list[list[int]] = field(default_factory=list)  # while it is watched, as in Watched
     traced: Traced | None = None
+    counted: Counted | None = None
+    kernels: Kernels | None = None
+    modules_s: dict[str, float] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     loaders_are_ahead: bool = False
     batches_in_epoch: int | None = None  # of a stream that has run out
@@ -203,11 +271,19 @@ class Saving(NamedTuple):
     passes: int
 
 
+class Tokens(NamedTuple):
+    """Of a batch."""
+
+    real: int
+    padded: int  # with the padding
+    trimmed: int  # if it were padded to its longest row
+
+
 class Batch(NamedTuple):
     passes: int  # the backward passes that had ended
     shape: list[int]  # of the model's first input; of a loader's batch, only its rows
     fingerprints: list[int]
-    is_tokens: bool = False
+    tokens: Tokens | None = None
 
 
 class LoaderInfo(NamedTuple):
@@ -223,6 +299,7 @@ class LoaderInfo(NamedTuple):
     drawn: int | None  # by its sampler in an epoch
     draws_at_random: bool
     first_wait_s: float
+    mask_key: str | int | None = None  # of the attention mask in its batches
 
 
 class Watched(NamedTuple):
@@ -253,13 +330,6 @@ class Hardware(NamedTuple):
     free_share: float  # of its GPU's memory
 
 
-class Memory(NamedTuple):
-    """Of a GPU, or on a CPU the process's resident size."""
-
-    peak_bytes: int
-    reserved_bytes: int  # at the peak of that
-
-
 class Recorded(NamedTuple):
     """What a seeded launch computed in its first steps."""
 
@@ -272,6 +342,7 @@ class Recorded(NamedTuple):
     was_cut: bool  # its first epoch
     crossed: bool  # the steps lie on both sides of an epoch's end
     epoch_end_s: float
+    calmed: bool = False  # it had dropout to go without
 
 
 @dataclass(frozen=True)
@@ -291,6 +362,9 @@ EPOCH: Question[tuple[int, Moments] | None] = Question("epoch")
 EPOCH_START_S: Question[float] = Question("epoch_start_s")
 HARDWARE: Question[Hardware] = Question("hardware")
 MEMORY: Question[Memory] = Question("memory")
+GROWTH: Question[Growth | None] = Question("growth")
+LENGTHS: Question[dict[int, int]] = Question("lengths")
+KNOBS: Question[dict[str, Knob]] = Question("knobs")
 REPLICAS: Question[int] = Question("replicas")
 PLACES: Question[dict[str, Place]] = Question("places")
 WASTE: Question[Waste] = Question("waste")

@@ -1,8 +1,21 @@
 """What the running script shows of itself. The coordinator reads these records too."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 Place = tuple[str, int]  # an absolute path and a line
+
+
+class Knob(NamedTuple):
+    """Where the user sets a number: on the command line, or in a configuration."""
+
+    name: str  # a flag, or a key with dots
+    value: int
+    place: Place | None = None  # that defines the flag
+
+    @property
+    def is_flag(self) -> bool:
+        return self.name.startswith("-")
 
 
 @dataclass
@@ -73,4 +86,13 @@ class Setup:
     channels_last: bool = False
     cudnn_is_set: bool = False
     optimizer: str = ""
+    batch_size: int = 0  # of the training loader, or as the Trainer was given it
+    drops_last: bool = False
+    sample_labels: bool = False  # a batch has one for each sample, and not for each token
+    uneven_loss: bool = False  # it may be a mean over tokens, whose count differs from one micro-batch to the next
+    batch_norm: bool = False
+    experts: bool = False
+    trainer_checkpoints: bool = False  # activations
+    eager_config: bool = False  # a Hugging Face model's asks for eager attention
+    caps_attention: bool = False
     fused: bool | None = False  # None if the optimizer could be, and the script has not said

@@ -8,7 +8,7 @@ from scalelab.answers.harmless import source_lines
 from scalelab.harness.launch import Launch
 from scalelab.harness.messages import HARDWARE
 from scalelab.harness.program import shown_path
-from scalelab.results.format import Experiment, Gpu, LineCost, Place, Result, new_result
+from scalelab.results.format import Experiment, Gpu, LineCost, Place, Result, Usage, new_result
 from scalelab.timing.machine import describe_machine
 
 CONTEXT_LINES = 2
@@ -29,10 +29,13 @@ def blank_result(study: str, launch: Launch, parameters: dict[str, Any]) -> Resu
     )
 
 
-def add_source(experiment: Experiment, lines: list[LineCost], places: dict[str, Place]) -> None:
-    """Fills in its `lines`, `places` and `source`."""
+def add_source(experiment: Experiment, lines: list[LineCost], places: dict[str, Place], usage: Usage) -> None:
+    """Fills in its `lines`, `places`, `usage` and `source`."""
     linecache.checkcache()
+    experiment.usage = usage.model_copy(deep=True)
+    shares = [*experiment.usage.holders, *experiment.usage.syncs]
     named = set(itertools.chain(places.values(), *(each.stack for each in lines)))
+    named |= {each.place for each in shares if each.place}
     shown = {file: shown_path(file) for file, _ in named}
     for file in filter(None, shown):
         text = source_lines("".join(linecache.getlines(file)).removesuffix("\n"))
@@ -43,4 +46,6 @@ def add_source(experiment: Experiment, lines: list[LineCost], places: dict[str, 
             n: line.rstrip()[:LONGEST_LINE] for n, line in enumerate(text, 1) if n in near
         }
     experiment.lines = [each.model_copy(update={"stack": [(shown[f], n) for f, n in each.stack]}) for each in lines]
+    for share in shares:
+        share.place = share.place and (shown[share.place[0]], share.place[1])
     experiment.places = {topic: (shown[file], line) for topic, (file, line) in places.items()}

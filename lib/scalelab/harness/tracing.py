@@ -20,6 +20,7 @@ MOST_BLOCKS = 3  # while a costly line has run only once
 WAITING = ("backward", "exchange")  # the kinds of line in which a rank can wait for another
 MOST_EVENT_S = 3e-6  # that one event of the tracer is taken to cost
 STRETCHES = 5
+MOSTLY = 0.75
 LEAST_SHARE = 0.001
 COSTLY_SHARE = 0.03
 MOST_PERIOD_S = 4.0
@@ -29,7 +30,7 @@ MOST_PERIOD_S = 4.0
 class Trace:
     """Steps in a row."""
 
-    costs: list[dict[tuple[LineKey, int], Any]]  # each rank's seconds and events, by line and step
+    costs: list[dict[tuple[LineKey, int], Any]]  # each rank's seconds, events and sleep, by line and step
     elements: list[list[int]]  # in each rank's input, by step
     lines: list[LineCost] = field(default_factory=list)
     sizes: BatchSizes = field(default_factory=BatchSizes)
@@ -40,7 +41,7 @@ def trace(training: Training, most_steps: int) -> None:
     launch = training.launch
     passes = training.passes_per_step
     ranks: steps.Ranks = [[] for _ in launch.ranks]
-    traced = Trace([defaultdict(lambda: np.zeros(2)) for _ in ranks], [[] for _ in ranks])
+    traced = Trace([defaultdict(lambda: np.zeros(3)) for _ in ranks], [[] for _ in ranks])
     collective_bytes = []
 
     def needs_more(count: int, step_s: float, untimed: int = 0) -> bool:
@@ -90,8 +91,8 @@ def conclude(traced: Trace, kept: list[int], untraced_s: float) -> bool:
     keys = list({key for rank in traced.costs for key, _ in rank})
     if not kept or not keys:
         return False
-    both = np.array([[[rank.get((key, n), (0, 0)) for n in kept] for key in keys] for rank in traced.costs], float)
-    seconds, events = np.moveaxis(both, -1, 0)  # by rank, line and step
+    both = np.array([[[rank.get((key, n), (0, 0, 0)) for n in kept] for key in keys] for rank in traced.costs], float)
+    seconds, events, asleep = np.moveaxis(both, -1, 0)  # by rank, line and step
     slowed_s = seconds.sum(1).mean() - untraced_s
     event_s = np.clip(slowed_s / max(1, events.sum(1).max(0).mean()), 0, MOST_EVENT_S)
     seconds = np.maximum(0, seconds - event_s * events)
@@ -101,8 +102,12 @@ def conclude(traced: Trace, kept: list[int], untraced_s: float) -> bool:
     step_s = job.sum(0).mean()
     once = False
     traced.lines = []
-    for (stack, kind, part), cost, usual_s, own_s in zip(keys, job, usual.mean(1), seconds.mean(2).T, strict=True):
-        if cost.mean() < LEAST_SHARE * step_s:
+    sleeps = asleep.sum((0, 2)) > MOSTLY * seconds.sum((0, 2))
+    by_line = zip(keys, job, usual.mean(1), seconds.mean(2).T, sleeps, strict=True)
+    for (stack, kind, part), cost, usual_s, own_s, is_asleep in by_line:
+        if cost.mean() < LEAST_SHARE * step_s and not (
+            kind == "input" and part and cost.any()
+        ):  # an epoch's start goes there
             continue
         stalls = np.array(kept)[cost > cost.max() / 4].tolist()
         rare = len(kept) >= 8 and np.median(cost) < cost.max() / 10
@@ -117,6 +122,7 @@ def conclude(traced: Trace, kept: list[int], untraced_s: float) -> bool:
             ranks=[rank for rank, each in enumerate(own_s) if kind in WAITING or each >= own_s.max() / 3],
             late_share=0 if kind in WAITING else max(0, 1 - usual_s / cost.mean()),
             every=every,
+            sleeps=is_asleep and kind in ("other", "input"),
         )
         traced.lines.append(line)
     traced.lines.sort(key=lambda line: -line.seconds)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from scalelab.harness import batches, steps
 from scalelab.harness.launch import Launch
-from scalelab.harness.messages import EPOCH_START_S, BlockReport, LoaderChange, LoaderInfo, Watched
-from scalelab.results.format import LineCost, Place
+from scalelab.harness.messages import EPOCH_START_S, BlockReport, LoaderChange, LoaderInfo, Note, Watched
+from scalelab.harness.setup import Knob
+from scalelab.results.format import LineCost, Place, Usage
 
 BLOCK_STEPS = 4
 MOST_RESTARTS = 6
@@ -51,6 +52,10 @@ class Training:
     places: dict[str, Place] = field(default_factory=dict)
     waste: list[str] = field(default_factory=list)  # what it does that a block can leave out
     debug_variables: list[str] = field(default_factory=list)
+    # What a survey has shown:
+    usage: Usage = field(default_factory=Usage)
+    knobs: dict[str, Knob] = field(default_factory=dict)
+    lengths: dict[int, int] = field(default_factory=dict)  # of samples, by index
 
     @property
     def loader(self) -> LoaderInfo | None:
@@ -82,6 +87,14 @@ class Training:
     def sample_shapes(self) -> set[tuple[int, ...]]:
         """Of the first rank's input to the model, beyond its first axis."""
         return {tuple(batch.shape[1:]) for batch in self.ranks[0].inputs}
+
+    @property
+    def is_uneven(self) -> bool:
+        return any(len({tuple(batch.shape[1:]) for batch in rank.inputs}) > 1 for rank in self.ranks)
+
+    @property
+    def compiles(self) -> bool:
+        return Note.COMPILES in self.launch.notes
 
     @property
     def syncs_per_step(self) -> int:

@@ -11,10 +11,11 @@ from scalelab.harness.training import Training
 from scalelab.results.format import Point, Sample
 from scalelab.results.privacy import scrub
 
-WARMED_BELOW_S = 0.03  # on a CPU, a longer step loses less to cold caches than an untimed one takes of the budget
+WARMED_BELOW_S = {True: 0.5, False: 0.03}  # on a GPU, and on a CPU. A longer step loses next to nothing to a pause
 MOST_UNTIMED_S = 1.0
 TIMELINE_RANKS = 16
 TIMELINE_PASSES = 24
+TIMELINE_S = 1
 
 
 class Unsuited(Exception):
@@ -58,8 +59,8 @@ class Trial:
         if self.loader_workers and training.keeps_up.get(self.switches.loader):
             # From a full queue, a batch of each worker must be taken before they are as busy as ever.
             return max(1, min(self.loader_workers, int(MOST_UNTIMED_S / training.step_s))), timed
-        is_cold = training.launch.first.device != "cpu" or training.step_s < WARMED_BELOW_S or self.loader_workers > 0
-        return int(is_cold), timed
+        is_cold = training.step_s < WARMED_BELOW_S[training.launch.first.device != "cpu"]
+        return int(is_cold or self.loader_workers > 0), timed
 
     def usual_s(self) -> float:
         share = self.training.load_share
@@ -163,11 +164,12 @@ def run(
     number: int | None = None,
     lone: int | None = None,
     link_s: float = 0,
+    slower: float = 1,
 ) -> list[BlockReport]:
     passes = training.passes_per_step
     full = untimed > 0 and training.keeps_up.get(switches.loader, False)
     block = Block(timed * passes, untimed * passes, switches, full=full, round=number, lone_rank=lone)
-    reports = training.launch.run(block, (untimed + timed) * (training.step_s + link_s))
+    reports = training.launch.run(block, slower * (untimed + timed) * (training.step_s + link_s))
     for report in reports:
         if report.skip_reasons:
             raise Unsuited(scrub(harmless.log_line(report.skip_reasons[0])))
@@ -178,6 +180,7 @@ def timeline(training: Training) -> list[tuple[int, str, float, float]]:
     """A few steps as they are, but for a mark at each all-reduce's start, which sets the wait for it apart."""
     switches = Switches(timeline=True, all_reduce="marked" if training.launch.first.ddp else "")
     count = min(max(3, training.period), max(1, TIMELINE_PASSES // training.passes_per_step), 3 * training.block_steps)
+    count = min(count, math.ceil(TIMELINE_S / training.step_s))
     reports = run(training, switches, int(training.loader_workers > 0 or training.block_steps > 1), count)
     spans = []
     for rank, report in enumerate(reports[:TIMELINE_RANKS]):

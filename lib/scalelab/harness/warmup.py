@@ -124,7 +124,7 @@ def _observe(training: Training, seconds: float) -> None:
 def _size_blocks(training: Training, ranks: steps.Ranks) -> None:
     fitting = round(MOST_BLOCK_S / training.step_s)
     usual = max(math.ceil(LEAST_BLOCK_S / training.step_s), min(BLOCK_STEPS, fitting))
-    if any(len({tuple(batch.shape[1:]) for batch in rank.inputs}) > 1 for rank in training.ranks):
+    if training.is_uneven:
         usual = max(usual, min(UNEVEN_BLOCK_STEPS, round(2 * MOST_BLOCK_S / training.step_s)))
     kept = training.kept(ranks, untouched=True)
     length = steps.block_length([steps.joint_s(ranks, [number]) for number in kept], usual)

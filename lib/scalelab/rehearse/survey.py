@@ -45,9 +45,9 @@ def survey(training: Training, job: Job, seconds: float) -> dict[Call, float]:
     ranks = training.split(reports)
     watched = training.ranks[0]
     job.steps_s = [steps.joint_s(ranks, [number]) for number in training.kept(ranks)]
-    job.peak_bytes, job.reserved_bytes = launch.ask(MEMORY)[0]
+    job.peak_bytes, job.reserved_bytes, *_ = launch.ask(MEMORY)[0]
     job.global_batch = training.global_batch
-    tokens = {batch.passes: math.prod(batch.shape) for batch in watched.inputs[::-1] if batch.is_tokens}
+    tokens = {batch.passes: math.prod(batch.shape) for batch in watched.inputs[::-1] if batch.tokens}
     if tokens and job.global_batch:
         job.sample_tokens = fmean(tokens.values()) * passes * training.replicas / job.global_batch
     job.epoch_steps = training.epoch_steps

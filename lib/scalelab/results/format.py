@@ -106,10 +106,60 @@ class LineCost(Record):
     ranks: list[int]
     late_share: float = 0  # of the cost, what the usual rank does not pay
     every: PositiveInt = 1
+    sleeps: bool = False  # it waits for a timer, a disk or a server, and so does not follow the machine's speed
 
     @property
     def seconds(self) -> float:
         return statistics.fmean(self.samples_s)
+
+
+class Share(Record):
+    """What a line or a module of a diagnosed script accounts for."""
+
+    amount: float
+    place: Place | None = None
+    name: str = ""
+
+
+class OutOfMemory(Record):
+    """The moment at which a diagnosed script ran out, and the batch that was found to fit."""
+
+    wanted_bytes: int
+    scattered_bytes: int = 0
+    others_bytes: int = 0
+    passes: int = 0
+    rows: int = 0
+    fitting_rows: int = 0
+    fitting_peak_bytes: int = 0
+    failing_rows: int = 0  # the fewest that were tried and ran out too
+
+
+class Usage(Record):
+    """What one worker of a diagnosed script uses. Amounts are for a step, and 0 where they are not known."""
+
+    on_gpu: bool = False
+    peak_bytes: int = 0
+    capacity_bytes: int = 0
+    weights_bytes: int = 0
+    gradients_bytes: int = 0
+    optimizer_bytes: int = 0
+    activations_bytes: int = 0
+    holders: list[Share] = []  # of bytes
+    growth_bytes: float = 0
+    grows_on_host: bool = False
+    out_of_memory: OutOfMemory | None = None
+    flops: dict[str, float] = {}  # by precision
+    recomputed_flops: float = 0
+    eager_attention: bool = False
+    modules: list[Share] = []  # of the forward and the backward pass
+    kernels: float = 0
+    kernels_s: float = 0
+    kernels_step_s: float = 0  # where batches differ in size, the step with those that the kernels were timed on
+    syncs: list[Share] = []
+    tokens: float = 0  # of all workers, without padding
+    padding_share: float | None = None
+    trimmed_share: float = 0  # of all positions, what padding to the longest row saves
+    knobs: dict[str, str] = {}  # by topic, the user's flag or config key
 
 
 class Experiment(Record):
@@ -121,6 +171,7 @@ class Experiment(Record):
     lines: list[LineCost] = []
     places: dict[str, Place] = {}  # where a diagnosed script makes each setting
     source: dict[str, dict[int, str]] = {}  # the script's text around those lines, by file and line
+    usage: Usage | None = None
 
 
 class Stored(Record):

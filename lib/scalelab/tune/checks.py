@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 
+from scalelab.cures import Cure
 from scalelab.harness.progress import say
 from scalelab.tune import numerics
 from scalelab.tune.numerics import ROUNDED, SAME, Gap, largest
-from scalelab.tune.stored import NUDGED, REDRAWN, Check
-from scalelab.tune.versions import Version, Versions
+from scalelab.tune.stored import NUDGED, REDRAWN, TWIN, Check
+from scalelab.tune.versions import CHECKED_STEPS, Version, Versions
 
 MOST_RUNS = 3  # where training is chaotic, one run can differ little by chance
 REPEATS = "It computes something else: its loader workers draw the same random numbers more than once."
@@ -23,13 +24,42 @@ class Checks:
         self.versions = versions
         self.original = original
         self.shown: dict[str, Check] = {}
+        self._with_dropout: dict[Version, Version] = {}
         self._noise: dict[tuple[Version, bool], list[Gap]] = defaultdict(list)
 
-    def keep(self, name: str, version: Version) -> None:
+    def keep(self, name: str, version: Version, base: Version | None = None) -> None:
         """For the page."""
-        gap = numerics.gap(self.original.records, version.records)
-        losses = list(filter(math.isfinite, version.records[0].losses))
-        self.shown[name] = Check(losses=losses, loss_gap=gap.loss, weights_gap=gap.weights)
+        base = base or self.original
+        gap = numerics.gap(base.records, version.records)
+        own = version.records[0].losses
+        losses = numerics.by_step(own, max(1, len(own) // CHECKED_STEPS))
+        self.shown[name] = Check(losses=list(filter(math.isfinite, losses)), loss_gap=gap.loss, weights_gap=gap.weights)
+
+    def keep_proof(self, twin: Version, patched: Version) -> None:
+        base = self._with_dropout.get(self.original, self.original) if not patched.calm else self.original
+        for name, version in {"original": base, TWIN: twin, "patched": patched}.items():
+            self.keep(name, version, base)
+
+    def _like(self, base: Version, version: Version) -> Version:
+        """A run of `base` that had its dropout, if the version needs its own."""
+        if version.calm or not base.records[0].calmed:
+            return base
+        if base not in self._with_dropout:
+            twin = base.again()
+            twin.calm = False
+            self.versions.start(twin, timed=False)
+            self._with_dropout[base] = twin
+        return self._with_dropout[base]
+
+    def judge(self, cure: Cure, version: Version, best: Version, exact: bool) -> tuple[str, bool]:
+        """How it computes something else, if it does, and whether it rounds."""
+        if cure.numerics == "exact" or exact:
+            return self.not_exact(version, self._like(best, version)), False
+        if cure.numerics == "measured":
+            before = best if version.calm or not best.records[0].calmed else self._like(self.original, version)
+            if not self.not_exact(version, before, runs=0):
+                return "", False
+        return self.not_rounding(version, self._like(self.original, version)), True
 
     def not_exact(self, version: Version, before: Version, runs: int = MOST_RUNS) -> str:
         """Why it is not, or nothing."""
@@ -37,17 +67,17 @@ class Checks:
             return REPEATS
         return self._beyond(version, before, False, runs, "Two runs without it differ by")
 
-    def not_rounding(self, version: Version) -> str:
-        if _newly_repeats_draws(version, self.original):
+    def not_rounding(self, version: Version, original: Version) -> str:
+        if _newly_repeats_draws(version, original):
             return REPEATS
-        usual = "Rounding the original's weights and drawing its dropout anew gives"
-        why = self._beyond(version, self.original, True, MOST_RUNS, usual)
-        noises = self._noise[self.original, True]
-        if why and len(set(noises)) > 1 and self._agrees_on_another_draw(version, largest(noises)):
+        usual = "An error of bfloat16's size in the original's first weights gives"
+        why = self._beyond(version, original, True, MOST_RUNS, usual)
+        noises = self._noise[original, True]
+        if why and not version.calm and self._agrees_on_another_draw(version, original, largest(noises)):
             return ""
         return why
 
-    def _agrees_on_another_draw(self, version: Version, noise: Gap) -> bool:
+    def _agrees_on_another_draw(self, version: Version, original: Version, noise: Gap) -> bool:
         """Another precision, or a compiler, draws other dropout masks, and one draw can send the loss far by chance.
 
         A real difference shows in every draw.
@@ -56,8 +86,8 @@ class Checks:
             say("Finding out whether the difference comes from its dropout")
             twin = version.again(nudge=MOST_RUNS + draw)
             self.versions.start(twin, timed=False)
-            if numerics.gap(self.original.records, twin.records).within(ROUNDED, noise):
-                self.keep(REDRAWN, twin)
+            if numerics.gap(original.records, twin.records).within(ROUNDED, noise):
+                self.keep(REDRAWN, twin, original)
                 return True
         return False
 
@@ -68,10 +98,11 @@ class Checks:
             if len(noises) >= runs or (noises and not any(largest(noises))):
                 return f"It computes something else: its first steps differ by {gap}. {usual} {largest(noises)}."
             say("Finding out how far two runs differ anyway")
-            self.versions.stop(version)
+            if not self.versions.has_room_for(3, version):
+                self.versions.stop(version)
             twin = base.again(nudge=nudged * (1 + len(noises)))
             self.versions.start(twin, timed=False)
             noises.append(numerics.gap(base.records, twin.records))
             if nudged and noises[-1] == max(noises):
-                self.keep(NUDGED, twin)
+                self.keep(NUDGED, twin, base)
         return ""

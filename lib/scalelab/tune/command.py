@@ -8,7 +8,7 @@ from scalelab.harness.options import training_command
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--budget", "budget_s", default=300.0, show_default=True, metavar="SECONDS", help="Time, start-up aside.")
+@click.option("--budget", "budget_s", default=300.0, show_default=True, metavar="SECONDS", help="Time by the clock.")
 @click.option("--exact", is_flag=True, help="Allow only cures that keep the arithmetic.")
 @click.option("--try", "tries", multiple=True, metavar='"ARGS"', help="Instead, time the command with these arguments.")
 @click.option("--gpus", metavar="N", help="Tune it as rehearsed on this many GPUs.")

@@ -1,5 +1,6 @@
 """A whole tuning: the diagnosis, the search and the patch. Or else the user's own ideas, side by side."""
 
+from collections.abc import Callable
 from typing import Any
 
 from scalelab.causes.breakdown import Breakdown
@@ -18,21 +19,28 @@ from scalelab.harness.shown import blank_result
 from scalelab.harness.startup import start_launches
 from scalelab.harness.tracing import period
 from scalelab.tune import patch
-from scalelab.tune.search import PROOF_BLOCK_S, PROOF_S, Search, is_narrow, texts_of
+from scalelab.tune.offers import texts_of
+from scalelab.tune.search import NO_TIME, PROOF_BLOCK_S, PROOF_S, Search, is_narrow
 from scalelab.tune.stored import PROOF, Outcome, Tuned
 from scalelab.tune.versions import Version, Versions
 
 STUDY = "tuning"
 DIAGNOSIS_S = 60
-DIAGNOSIS_SHARE = 0.3  # of the budget, if that is less
+LEAST_DIAGNOSIS_S = 10
+DIAGNOSIS_SHARE = 0.15  # of the budget, between those
 
 
 def tune(
-    cluster: Cluster, budget: Budget, exact: bool, parameters: dict[str, Any], rehearsed: Rehearsed | None
-) -> tuple[Tuned, bytes | None]:
-    """The result, and the patch if anything helped."""
+    cluster: Cluster,
+    budget: Budget,
+    exact: bool,
+    parameters: dict[str, Any],
+    rehearsed: Rehearsed | None,
+    write: Callable[[Tuned, bytes | None], object],
+) -> None:
+    """`write` gets the result so far, and the patch if anything has helped, each time that they change."""
     whole_s = budget.seconds
-    budget.seconds = min(DIAGNOSIS_S, DIAGNOSIS_SHARE * whole_s)
+    budget.seconds = min(DIAGNOSIS_S, max(LEAST_DIAGNOSIS_S, DIAGNOSIS_SHARE * whole_s))
     record = diagnose(cluster, budget, [], parameters, smaller_counts=False, rehearsed=rehearsed)
     result = record.result()
     top = record.top
@@ -43,22 +51,31 @@ def tune(
     original.training.waste = top.waste
     draws_from = {name for each in original.records for name in each.draws_from}
     script = Script(Breakdown(result), top, original.training, versions.setups, original.training, exact, draws_from)
-    search = Search(versions, script, original)
-    search.run()
-    texts = texts_of(list(search.kept.values()))
-    head: dict[str, Any] = dict(result) | {"study": STUDY, "experiments": search.experiments}
-    tuned = Tuned(
-        **head,
-        outcomes=list(search.outcomes.values()),
-        checks=search.checks.shown if search.kept else {},
-        patch=patch.shown(texts),
-        patch_folder=shown_path(patch.root(list(texts))),
-        command=cluster.program.plus(search.best.arguments).shown(),
-        extra_warmup_s=search.extra_warmup_s,
-        crossed_epoch=original.records[0].crossed if script.setup.loading else None,
-        diagnosis=result,
-    )
-    return tuned, patch.unified(texts) if search.kept else None
+    script.memory = original.memory or script.memory
+
+    def write_so_far(search: Search) -> None:
+        offers = list(search.kept.values()) if PROOF in search.experiments else []
+        texts = texts_of(offers)
+        head: dict[str, Any] = dict(result) | {"study": STUDY, "experiments": dict(search.experiments)}
+        unproven = {"status": "untried", "why": NO_TIME}
+        tuned = Tuned(
+            **head,
+            outcomes=[
+                each.model_copy(update=unproven) if each.status == "kept" and not offers else each
+                for each in search.outcomes.values()
+            ],
+            checks=search.checks.shown if offers else {},
+            curves=search.curves,
+            patch=patch.shown(texts),
+            patch_folder=shown_path(patch.root(list(texts))),
+            command=cluster.program.plus([word for each in offers for word in each.arguments]).shown(),
+            extra_warmup_s=search.extra_warmup_s,
+            crossed_epoch=original.records[0].crossed if script.setup.loading else None,
+            diagnosis=result,
+        )
+        write(tuned, patch.unified(texts) if offers else None)
+
+    Search(versions, script, original, write_so_far).run()
 
 
 def try_arguments(

@@ -1,5 +1,6 @@
 """The figures of a tuning."""
 
+import numpy as np
 from matplotlib import ticker
 
 from scalelab.answers.times import time_unit
@@ -13,6 +14,7 @@ from scalelab.results.words import workers_were
 from scalelab.tune.stored import PROOF, Tuned, gain_in
 
 COLOURS = {"advice": "#e69f00", "rejected": "#bbbbbb"}
+STYLES = {"original": {"color": plot.COLOURS[0]}, "patched": {"color": plot.COLOURS[1], "linestyle": "--"}}
 
 
 def _workers(result: Tuned, experiment: Experiment) -> str:
@@ -49,16 +51,32 @@ def cures(result: Tuned) -> list[Panel]:
     return [drawn]
 
 
+def curves(result: Tuned) -> list[Panel]:
+    if not result.curves:
+        return []
+    window = len(result.curves["original"]) // 25
+    note = f"Means over {window} steps. The patched script has the original's seed, and the grey runs have others."
+    with panel("The loss in a longer run", _workers(result, next(iter(result.experiments.values()))), note) as drawn:
+        for name, values in reversed(result.curves.items()):
+            means = np.convolve(values, np.ones(window) / window, "valid")
+            style = STYLES.get(name, {"color": "#aaaaaa", "linewidth": 1})
+            drawn.axes.plot(
+                range(window, len(values) + 1), means, label=name if name in STYLES else "other seeds", **style
+            )
+        drawn.axes.set(xlabel="step", ylabel="loss")
+    return [drawn]
+
+
 def losses(result: Tuned) -> list[Panel]:
-    curves = {name: check.losses for name, check in result.checks.items() if check.losses}
-    if not curves:
+    firsts = {name: check.losses for name, check in result.checks.items() if check.losses}
+    if not firsts:
         return []
     note = "From the same seeds and batches, on the first rank. Curves that agree hide each other."
     with panel("The loss in the first steps", _workers(result, result.experiments[PROOF]), note) as drawn:
-        for look, (name, values) in enumerate(curves.items()):
+        for look, (name, values) in enumerate(firsts.items()):
             marks = {"marker": plot.MARKERS[look], "markersize": 12 - 2.2 * look, "fillstyle": "none", "linewidth": 1}
             drawn.axes.plot(range(1, len(values) + 1), values, label=name, **marks)
-        drawn.axes.set(xlabel="backward pass", ylabel="loss")
+        drawn.axes.set(xlabel="step", ylabel="loss")
         drawn.axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
         drawn.axes.ticklabel_format(axis="y", useOffset=False)
     return [drawn]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scalelab.harness.messages import Recorded
+from scalelab.tune.versions import CHECKED_STEPS
 
 LEEWAY = 3  # times what two runs of the original differ by
 
@@ -48,11 +49,18 @@ def _apart(original: list[float], other: list[float], order: float) -> float:
     return min(WORST, float(np.linalg.norm(first - second, order) / np.linalg.norm(first, order)))
 
 
+def by_step(losses: list[float], passes: int) -> list[float]:
+    return list(map(sum, zip(*[iter(losses)] * passes, strict=False)))
+
+
 def gap(original: list[Recorded], other: list[Recorded]) -> Gap:
     """From each rank's record. The rank that differs most counts."""
     gaps = []
     for one, two in zip(original, other, strict=False):
         moves = [_apart(first, second, 2) for first, second in zip(one.moves, two.moves, strict=False) if any(first)]
         weights = WORST if len(one.moves) != len(two.moves) or WORST in moves else statistics.median(moves or [0])
-        gaps.append(Gap(_apart(one.losses, two.losses, math.inf), weights))
+        losses = [each.losses for each in (one, two)]
+        if len(one.losses) != len(two.losses):  # in other micro-batches, whose losses add up to a step's
+            losses = [by_step(each, max(1, len(each) // CHECKED_STEPS)) for each in losses]
+        gaps.append(Gap(_apart(losses[0], losses[1], math.inf), weights))
     return largest(gaps)

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from scalelab.answers.harmless import source_lines
 from scalelab.cures.source.edits import File
+from scalelab.harness import snippets
+
+SNIPPETS = Path(snippets.__file__).parent
 
 
 def root(files: list[File]) -> Path:
@@ -42,5 +45,9 @@ def new_lines(texts: dict[File, bytes]) -> list[str]:
     lines = []
     for file, text in texts.items():
         old = set(map(bytes.strip, _harmless(file.text).splitlines()))
+        for snippet in SNIPPETS.glob("[a-z]*.py"):  # too long to quote, so it is named
+            if f"def {snippet.stem}(".encode() in text:
+                old |= set(map(bytes.strip, _harmless(snippet.read_bytes()).splitlines()))
+                lines.append(f"from {snippets.__name__}.{snippet.stem} import {snippet.stem}")
         lines += [line.decode() for line in map(bytes.strip, _harmless(text).splitlines()) if line and line not in old]
     return lines

@@ -1,63 +1,41 @@
 """Tries cures one by one on the patched source, keeps the safe ones that help, and proves the whole patch afresh."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from statistics import fmean
-from typing import NamedTuple
 
 from scalelab.causes.chain import mean_step
 from scalelab.cures import CURES, Cure
 from scalelab.cures.cure import NOT_EXACT
-from scalelab.cures.source import edits
-from scalelab.cures.source.edits import Edit, File, NoEdit
-from scalelab.cures.source.script import Change, Script
+from scalelab.cures.source.edits import NoEdit
+from scalelab.cures.source.script import Script
 from scalelab.errors import RunFailed
 from scalelab.harness.budget import OutOfTime
-from scalelab.harness.failures import Ended, Hung, last_line
-from scalelab.harness.program import shown_path
+from scalelab.harness.failures import Ended, Hung, RanOut, last_line
 from scalelab.harness.progress import say
-from scalelab.results.format import Experiment
+from scalelab.results.format import Experiment, Point
 from scalelab.results.stats import Estimate, NotMeasured
 from scalelab.results.words import interval
-from scalelab.tune import numerics, patch
+from scalelab.tune import curves, headroom, ideas, numerics
 from scalelab.tune.checks import Checks
-from scalelab.tune.stored import EARLIER, PROOF, TWIN, UNSURE_GAIN, Outcome, Status, gain_in
-from scalelab.tune.versions import CHECKED_STEPS, Version, Versions
+from scalelab.tune.offers import Offer, outcome_of, texts_of, version_of
+from scalelab.tune.stored import EARLIER, INTERIM, PROOF, UNSURE_GAIN, Outcome, Status, gain_in
+from scalelab.tune.versions import CHECKED_STEPS, FEWEST_ROUNDS, Version, Versions
 
 WORTH_A_TRY = 0.02  # of a step
+PROMISING = 0.15  # likewise. Such a cure may take the time that was kept for the proof
 STARVING_SHARE = 0.1
 LEAST_GAIN = {True: 1.02, False: 1.05}  # on a GPU, and on a CPU, where two launches of one script differ more
 SURE_GAIN = 1.25  # a change that gained less is tested again, beside those that came after it
 BLOCK_S = 0.4
-TRY_S = 14
+TRY_S = 10
 PROOF_BLOCK_S = 1.0
-PROOF_S = 36
-PROOF_SHARE = 0.3
+PROOF_S = 30
+PROOF_SHARE = 0.1  # of the budget, if that is less
+COMPILING_S = 40  # a guess, which puts it behind cheaper cures
 ENOUGH_ROUNDS = 5
 NARROW = 1.03
 NO_TIME = "The budget ran out."
-
-
-class Offer(NamedTuple):
-    cure: Cure
-    changes: list[Change]
-
-    @property
-    def edits(self) -> list[Edit]:
-        return [each for each in self.changes if isinstance(each, Edit)]
-
-    @property
-    def arguments(self) -> list[str]:
-        return [each for each in self.changes if isinstance(each, str)]
-
-
-def texts_of(offers: Iterable[Offer]) -> dict[File, bytes]:
-    return edits.applied([edit for offer in offers for edit in offer.edits])
-
-
-def version_of(name: str, offers: Collection[Offer]) -> Version:
-    arguments = dict.fromkeys(each for offer in offers for each in offer.arguments)
-    return Version(name, {str(file.path): text for file, text in texts_of(offers).items()}, list(arguments))
 
 
 def is_narrow(gain: Estimate, rounds: int) -> bool:
@@ -65,47 +43,78 @@ def is_narrow(gain: Estimate, rounds: int) -> bool:
 
 
 class Search:
-    def __init__(self, versions: Versions, script: Script, original: Version) -> None:
+    def __init__(
+        self, versions: Versions, script: Script, original: Version, write: Callable[["Search"], object]
+    ) -> None:
+        """`write` is called whenever what is proven has changed."""
         self.versions = versions
         self.budget = versions.budget
         self.script = script
+        self.write = write
         self.original = self.best = original
         self.kept: dict[str, Offer] = {}
         self.outcomes: dict[str, Outcome] = {}
         self.experiments: dict[str, Experiment] = {}
+        self.curves: dict[str, list[float]] = {}
         self.checks = Checks(versions, original)
-        self.extra_warmup_s = 0.0
+        self._original_point: Point | None = None
         self._warmups_s: dict[str, float] = {}
         self._seen: set[str] = set()
         self._doubted: set[str] = set()
 
-    def run(self) -> None:
-        whole_s = self.budget.seconds
-        step_s = self.script.original.step_s
-        proof_s = max(min(PROOF_S, PROOF_SHARE * self.budget.left()), 20 * step_s)
-        self.budget.seconds -= proof_s
-        offer = None
-        with suppress(OutOfTime):
-            while (offer := next(self._offers(), None)) and self.budget.left() > 15 * step_s + 2:
-                self._try(offer)
-            for name in sorted(self._doubted, key=lambda name: gain_in(self.experiments[name]).value):
-                if len(self.kept) > 1 and not offer:
-                    self._try_without(name)
-        for each in [offer, *self._offers()] if offer else []:
-            self._note(each, "untried", NO_TIME)
-        self.budget.seconds = max(whole_s, self.budget.spent() + proof_s) + 0.2 * proof_s
-        if self.kept:
-            self._prove(proof_s)
+    @property
+    def extra_warmup_s(self) -> float:
+        return max([0, *(self._warmups_s[name] for name in self.kept)])
 
-    def _offers(self) -> Iterator[Offer]:
-        """The likeliest first. A cure comes up again if its edit has changed, as with yet more loader workers."""
+    def run(self) -> None:
+        for offer in iter(lambda: next(self._offers(), None), None):
+            self._try_in_time(offer)
+        for idea in ideas.offered(self.script):
+            self._if_time(self._timing_s(), self._try_idea, idea)
+        for name in sorted(self._doubted, key=lambda name: gain_in(self.experiments[name]).value):
+            if len(self.kept) > 1:
+                self._if_time(self.versions.start_s + self._try_s(), self._try_without, name)
+        if any(self.outcomes[name].numerics == "rounding" for name in self.kept):
+            self._if_time(self._try_s(), self._compare_curves)
+        if self.kept and self.budget.left() > self._try_s():
+            self._prove()
+        self.write(self)
+
+    def _timing_s(self) -> float:
+        """The least that a comparison takes."""
+        return 2 * FEWEST_ROUNDS * (BLOCK_S + self.script.now.step_s)
+
+    def _try_s(self) -> float:
+        return self.versions.start_s + self._timing_s()
+
+    def _proof_s(self) -> float:
+        timing_s = max(min(PROOF_S, PROOF_SHARE * self.budget.seconds), 3 * FEWEST_ROUNDS * self.script.original.step_s)
+        return (1.5 * self.versions.start_s + self.extra_warmup_s / 2 + timing_s) * bool(self.kept)
+
+    def _if_time(self, needed_s: float, work: Callable[..., None], *given: object) -> None:
+        spare_s = self.budget.left() - self._proof_s()
+        if spare_s > needed_s:
+            with suppress(OutOfTime), self.budget.within(spare_s):
+                work(*given)
+            self.write(self)
+
+    def _guesses(self) -> dict[Cure, float]:
+        """The share of a step that each cure may save, for those that are worth a try."""
         guesses = {}
         for cure in CURES:
             with suppress(NoEdit):
-                guesses[cure] = cure.saves_s(self.script)
-        worthy = [cure for cure in guesses if guesses[cure] >= WORTH_A_TRY * self.script.now.step_s]
+                guesses[cure] = cure.saves_s(self.script) / self.script.now.step_s
+        return {cure: share for cure, share in guesses.items() if share >= WORTH_A_TRY}
+
+    def _cost_s(self, cure: Cure) -> float:
+        return self._try_s() + COMPILING_S * cure.compiles(self.script)
+
+    def _offers(self) -> Iterator[Offer]:
+        """The most gain for its time first. A cure comes up again if its edit has changed, as with yet more workers."""
+        guesses = self._guesses()
         starves = self.script.now.load_share > STARVING_SHARE  # then faster computing would only wait longer
-        for cure in sorted(worthy, key=lambda cure: (not (starves and "input-bound" in cure.settles), -guesses[cure])):
+        order = {c: (not (starves and "input-bound" in c.settles), self._cost_s(c) / guesses[c]) for c in guesses}
+        for cure in sorted(order, key=order.__getitem__):
             try:
                 if self.script.exact and cure.numerics == "rounding":
                     raise NoEdit(NOT_EXACT)
@@ -121,22 +130,27 @@ class Search:
                 self._seen.add(key)
                 yield offer
 
-    def _note(self, offer: Offer, status: Status, why: str = "", rounds: bool = False) -> None:
+    def _try_in_time(self, offer: Offer) -> None:
+        """While others wait, a cure gets half of what is left."""
         cure = offer.cure
-        written = offer.edits
-        if status == "kept" or cure.id not in self.kept:
-            self.outcomes[cure.id] = Outcome(
-                id=cure.id,
-                title=cure.title,
-                status=status,
-                why=why,
-                lines=patch.new_lines(texts_of([offer])) if status == "advice" else [],
-                place=(shown_path(written[0].file.path), written[0].line) if written else None,
-                arguments=offer.arguments,
-                numerics="rounding" if rounds else "exact",
-                settles=list(cure.settles),
-                caution=" ".join(filter(None, (each.caution for each in written))),
-            )
+        guesses = self._guesses()
+        spare_s = self.budget.left() - self._proof_s() * (guesses[cure] < PROMISING)
+        if spare_s < (self._try_s() + self._cost_s(cure)) / 2:
+            self._note(offer, "untried", NO_TIME)
+            return
+        if any(each is not cure and each.id not in self.outcomes for each in guesses):
+            spare_s = min(spare_s, max(spare_s / 2, 4 * self._try_s()))
+        try:
+            with self.budget.within(spare_s):
+                self._try(offer)
+        except OutOfTime:
+            self._note(offer, "untried", f"It was given up after {spare_s:.0f} s, its share of the budget.")
+        self.versions.stop(self.best)
+        self.write(self)
+
+    def _note(self, offer: Offer, status: Status, why: str = "", rounds: bool = False) -> None:
+        if status == "kept" or offer.cure.id not in self.kept:
+            self.outcomes[offer.cure.id] = outcome_of(offer, status, why, rounds)
 
     def _no_help(self, measured: Experiment, when: str = "") -> str:
         """Why its second version is not worth having, or nothing."""
@@ -150,13 +164,16 @@ class Search:
         least = LEAST_GAIN[self.script.on_gpu]
 
         def settled(gain: Estimate, rounds: int) -> bool:
-            return gain.high < least or (rounds >= ENOUGH_ROUNDS and gain.low > least) or is_narrow(gain, rounds)
+            is_gain = gain.low > (least if rounds >= ENOUGH_ROUNDS else SURE_GAIN + least - 1)
+            return gain.high < least or is_gain or is_narrow(gain, rounds)
 
         without.name = "without it"
         with_it.name = "with it"
-        measured = self.versions.compare([without, with_it], BLOCK_S, min(TRY_S, self.budget.left() / 4), settled)
+        measured = self.versions.compare([without, with_it], BLOCK_S, min(TRY_S, self.budget.left() / 2), settled)
         for version, point in zip((without, with_it), measured.points, strict=True):
             version.steps_s.append(mean_step(point).value)
+        if without is self.original:
+            self._original_point = measured.points[0]
         return measured
 
     def _try(self, offer: Offer) -> None:
@@ -165,50 +182,66 @@ class Search:
         offers = self.kept | {cure.id: offer}
         version = version_of(cure.id, offers.values())
         to_check = cure.to_check(self.script)
+        self.script.regrouped += offer.passes
+        self.script.lacked_memory &= not offer.passes
         measured = None
         try:
             self.versions.start(version)
             measured = self._compare(self.best, version)
-            gain = gain_in(measured)
             why = self._no_help(measured)
             if numerics.WORST in numerics.gap(self.original.records, version.records):
                 why = "With it, the loss or the weights became NaN or infinite."
-            differs, rounds = ("", False) if why else self._judge(cure, version)
+            if not why and cure.takes_memory:
+                why, unsure = headroom.check(self.versions, self.script, version)
+                to_check = " Also: ".join(filter(None, [to_check, unsure]))
+            differs, rounds = ("", False) if why else self.checks.judge(cure, version, self.best, self.script.exact)
             if not to_check:
                 why = why or differs
             elif differs:
                 to_check += " As it was timed, it did change what is trained."
         except (RunFailed, NotMeasured) as failure:
-            kind = "hung" if isinstance(failure, Hung) else "ended" if isinstance(failure, Ended) else "crashed"
-            who = "A run to check its results" if measured else "With it, the script"
-            why = f"{who} {kind}: {last_line(failure)}"
+            self.script.lacked_memory |= isinstance(failure, RanOut)
+            kinds: dict[type, str] = {Hung: "hung", Ended: "ended", RanOut: "ran out of memory"}
+            who = "A run to check it" if measured else "With it, the script"
+            why = f"{who} {kinds.get(type(failure), 'crashed')}: {last_line(failure)}"
         if measured and not ((why or to_check) and cure.id in self.kept):
-            self.experiments[cure.id] = measured
-        if why:
-            self._note(offer, "rejected", why)
-        elif to_check:
-            self._note(offer, "advice", to_check, rounds)
-        else:
-            if gain.value < SURE_GAIN or cure.id in self.kept:
+            self.experiments[cure.id] = (
+                _on_top(self.experiments[cure.id], measured) if cure.id in self.kept else measured
+            )
+        if why or to_check:
+            self._note(offer, "rejected" if why else "advice", why or to_check, not why and rounds)
+        elif measured:
+            if gain_in(self.experiments[cure.id]).value < SURE_GAIN:
                 self._doubted.add(cure.id)
             self._note(offer, "kept", rounds=rounds)
             self._warmups_s[cure.id] = _extra_warmup_s(version, self.original)
             self.kept = offers
-            self._adopt(version)
-        self.versions.stop(self.best)
+            self._adopt(version, measured, 1)
 
-    def _judge(self, cure: Cure, version: Version) -> tuple[str, bool]:
-        """How it computes something else, if it does, and whether it rounds."""
-        if cure.numerics == "exact" or self.script.exact:
-            return self.checks.not_exact(version, self.best), False
-        if cure.numerics == "measured" and not self.checks.not_exact(version, self.best, runs=1):
-            return "", False
-        return self.checks.not_rounding(version), True
+    def _try_idea(self, idea: ideas.Idea) -> None:
+        say(f"Trying: {idea.outcome.title}")
+        with suppress(RunFailed, NotMeasured):
+            change = idea.change()
+            if change:
+                measured = self._compare(self.best, self.best.with_loader(change))
+                measured.facts["batch_times"] = idea.batch_times
+                why = self._no_help(measured)
+                self.experiments[idea.outcome.id] = measured
+                update = {"status": "rejected", "why": why} if why else {}
+                self.outcomes[idea.outcome.id] = idea.outcome.model_copy(update=update)
 
-    def _adopt(self, version: Version) -> None:
+    def _adopt(self, version: Version, measured: Experiment, at: int) -> None:
+        """Until the proof has run, the claim rests on the search's own timings."""
         version.training.waste = self.script.original.waste
         self.best = version
         self.script.now = version.training
+        self.script.kept = set(self.kept)
+        self.script.memory = version.memory or self.script.memory
+        points = {"original": self._original_point, "patched": measured.points[at]}
+        renamed = [point.model_copy(update={"name": name}) for name, point in points.items() if point]
+        self.experiments[PROOF] = measured.model_copy(
+            update={"points": renamed, "facts": measured.facts | {INTERIM: 1}}
+        )
 
     def _try_without(self, name: str) -> None:
         """With new launches, since one may be lucky for as long as it lives."""
@@ -216,41 +249,49 @@ class Search:
         others = {each: offer for each, offer in self.kept.items() if each != name}
         pair = [version_of(name, others.values()), self.best.again()]
         with suppress(RunFailed, NotMeasured):  # then the others need it
-            self._start_afresh(pair)
+            self.versions.start_afresh(pair)
             self.experiments[name] = self._compare(*pair)
             why = self._no_help(self.experiments[name], " beside the other changes")
             if why:
                 self._note(self.kept.pop(name), "rejected", why)
-                self._adopt(pair[0])
+                self._adopt(pair[0], self.experiments[name], 0)
 
-    def _start_afresh(self, versions: list[Version]) -> None:
-        self.versions.stop()
-        for version in versions:
-            self.versions.start(version)
+    def _compare_curves(self) -> None:
+        self.curves = curves.run(self.versions, self.original, self.best)
+        why = curves.doubt(self.curves)
+        if why:
+            for name in [name for name in self.kept if self.outcomes[name].numerics == "rounding"]:
+                self._note(self.kept.pop(name), "advice", why, rounds=True)
+            self.best = version_of("patched", self.kept.values())
+            del self.experiments[PROOF]
 
-    def _prove(self, seconds: float) -> None:
+    def _prove(self) -> None:
         """With new launches of both: the search has favoured those that were lucky."""
         say("Timing the whole patch against the original")
         pair = [self.original.again("original"), self.best.again("patched")]
+        pair[0].calm = pair[1].calm
         try:
-            self._start_afresh(pair)
-            for name, version in {"original": self.original, TWIN: pair[0], "patched": pair[1]}.items():
-                self.checks.keep(name, version)
-            seconds = min(seconds, self.budget.left() - 0.2 * seconds)
+            self.versions.start_afresh(pair)
+            self.checks.keep_proof(*pair)
+            seconds = min(PROOF_S, 0.7 * self.budget.left())
             proof = self.versions.compare(pair, min(PROOF_BLOCK_S, seconds / 16), seconds, is_narrow, proof=True)
             why = self._no_help(proof, " when it was measured again")
         except (OutOfTime, NotMeasured):
-            why = NO_TIME
+            return
         except RunFailed as failure:
             why = f"The script failed when it was started again: {last_line(failure)}"
         if why:
-            self.best = self.original
+            self.experiments.pop(PROOF, None)
             for name in list(self.kept):
-                self._note(self.kept.pop(name), "untried" if why == NO_TIME else "rejected", why)
+                self._note(self.kept.pop(name), "rejected", why)
         else:
-            proof.facts |= {name: fmean(each.steps_s) for name, each in zip(EARLIER, pair, strict=True)}
+            proof.facts |= {name: fmean(each.steps_s) for name, each in zip(EARLIER, pair, strict=True) if each.steps_s}
             self.experiments[PROOF] = proof
-            self.extra_warmup_s = max(0, *(self._warmups_s[name] for name in self.kept))
+
+
+def _on_top(earlier: Experiment, later: Experiment) -> Experiment:
+    """A cure that was tried again was timed against its earlier self, and its gain is over going without."""
+    return later.model_copy(update={"points": [earlier.points[0], later.points[1]]})
 
 
 def _extra_warmup_s(version: Version, original: Version) -> float:

@@ -8,6 +8,7 @@ from scalelab.results.stats import Estimate, ratio
 
 PROOF = "proof"  # the experiment that the claim rests on. The others are named after their cures
 EARLIER = ("earlier_step_s", "earlier_step_s_after")  # the proof's facts: what its two took during the search
+INTERIM = "interim"  # its fact that says that its samples are the search's, and not those of new launches
 Status = Literal["kept", "advice", "rejected", "untried"]
 UNSURE_GAIN = 1.15  # an interval that holds both this and 1 settles nothing
 TWIN = "the original again"
@@ -17,7 +18,7 @@ REDRAWN = "a change, nudged"
 
 def gain_in(experiment: Experiment) -> Estimate:
     """Of its second point over its first. A cure keeps the batch."""
-    return ratio(*map(step_times, experiment.points))
+    return ratio(*map(step_times, experiment.points)).scaled(experiment.facts.get("batch_times", 1))
 
 
 class Outcome(Record):
@@ -31,6 +32,7 @@ class Outcome(Record):
     numerics: Literal["exact", "rounding"] = "exact"
     settles: list[str] = []
     caution: str = ""  # a setting of the user's that the edit overrules
+    changes_training: bool = False  # and so is never more than advice
 
 
 class Check(Record):
@@ -44,6 +46,7 @@ class Check(Record):
 class Tuned(Result):
     outcomes: list[Outcome] = []
     checks: dict[str, Check] = {}
+    curves: dict[str, list[float]] = {}  # the loss in each step of some longer runs
     patch: str = ""  # to read: it has no secrets
     patch_file: str = ""
     patch_folder: str = "."

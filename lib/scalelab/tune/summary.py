@@ -15,18 +15,23 @@ from scalelab.results.format import Point
 from scalelab.results.points import speedup, step_times
 from scalelab.results.stats import Estimate, ratio
 from scalelab.results.words import number, plural, rounded, sentence, versus
-from scalelab.tune.stored import EARLIER, PROOF, UNSURE_GAIN, Outcome, Status, Tuned, gain_in
+from scalelab.tune import curves
+from scalelab.tune.stored import EARLIER, INTERIM, PROOF, UNSURE_GAIN, Outcome, Status, Tuned, gain_in
 
 LONG_WARMUP_S = 1
 STEADY = 0.04
 UNSTEADY = 0.1
 NOT_ADVICE = ("baseline-alone", "budget-too-small", "busy-machine", "drift", "parts-disagree", "batch-unknown")
 CHECK_FIRST = "That could not be shown safe for the whole run, so make the check that comes with it first."
-NO_PROOF = "A few steps do not prove that it converges as well: compare a whole run before you rely on it."
+NO_PROOF = "Its first steps do not prove that it converges as well: compare a whole run before you rely on it."
 
 
 def _faster(gain: Estimate) -> str:
     return "{}× faster ({} to {})".format(*rounded(gain, "×"))
+
+
+def doubt(advice: Outcome) -> str:
+    return "it changes what is trained" if advice.changes_training else "not shown safe for the whole run"
 
 
 class Summary:
@@ -79,7 +84,7 @@ class Summary:
         return gain_in(self.result.experiments[cure.id])
 
     def as_advice(self, cure: Outcome) -> Finding:
-        message = f"{cure.title}: {_faster(self.gain_of(cure))}, but not shown safe for the whole run."
+        message = f"{cure.title}: {_faster(self.gain_of(cure))}, but {doubt(cure)}."
         edit = "; ".join(f"`{line}`" for line in cure.lines + cure.arguments)
         remedy = f"{cure.why} The change: {edit}" if edit else cure.why
         step_s = mean_step(self.result.experiments[cure.id].points[1]).value
@@ -115,12 +120,13 @@ class Summary:
     def _on_advice(self) -> str:
         best, *others = self.advised
         more = f" {plural(len(others), 'other')} helped too." if others else ""
-        return f"“{best.title}” made training {_faster(self.gain_of(best))}.{more}"
+        caveat = "That changes what is trained, so it is yours to decide." if best.changes_training else CHECK_FIRST
+        return f"“{best.title}” made training {_faster(self.gain_of(best))}. {caveat}{more}"
 
     def _on_nothing(self) -> Iterator[str]:
         gains = list(map(gain_in, self.result.experiments.values()))
         if self.advised:
-            yield f"There is no patch, but advice with a gain: {self._on_advice()} {CHECK_FIRST}"
+            yield f"There is no patch, but advice with a gain: {self._on_advice()}"
         elif self.untried:
             yield f"There is no patch, but the budget left out {plural(len(self.untried), 'cure')}. Raise it."
         elif any(self._busy()) or any(gain.low < 1 and gain.high > UNSURE_GAIN for gain in gains):
@@ -136,6 +142,8 @@ class Summary:
         both = "The patch and the new command make" if self.result.patch else "The new command makes"
         yield f"{both if self.arguments else 'The patch makes'} training {_faster(self.speedup)}."
         yield f"A step takes {duration(self.step_s_after)}, and took {duration(self.step_s)}."
+        if self.proof and self.proof.facts.get(INTERIM):
+            yield "Those timings are the search's own: there was no time to confirm them with new launches."
         if self.steps_s_after:
             slower, faster = map(duration, self.steps_s_after)
             yield f"That is the mean of two launches of the patched script, which took {faster} and {slower}."
@@ -145,13 +153,13 @@ class Summary:
             steps = plural(self.repaid_after or 0, "step")
             yield f"{what} {number(self.result.extra_warmup_s, 2)} s more, which {steps} repay."
         if any(each.numerics == "rounding" for each in self.kept):
-            yield f"It rounds differently. {NO_PROOF}"
+            yield f"It rounds differently. {curves.in_words(self.result.curves) if self.result.curves else NO_PROOF}"
         else:
             yield "Its first steps gave the same losses and weights, as nearly as two runs of the original do."
         if self.result.crossed_epoch is False:
             yield "The steps that were compared lie in one epoch: the script did not go on soon after a shortened one."
         if self.advised:
-            yield f"Beyond the patch and its speed-up, there is advice: {self._on_advice()} {CHECK_FIRST}"
+            yield f"Beyond the patch and its speed-up, there is advice: {self._on_advice()}"
 
     def _on_ideas(self) -> Iterator[str]:
         assert self.proof

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -13,27 +14,29 @@ from scalelab.causes.chain import mean_step
 from scalelab.errors import BadInput, RunFailed
 from scalelab.harness.arguments import ScriptArguments, Tries, opened
 from scalelab.harness.budget import OutOfTime
+from scalelab.harness.cluster import Cluster
+from scalelab.harness.failures import RanOut
 from scalelab.harness.messages import IDLE_S, Rehearsed
 from scalelab.harness.program import shown_path
 from scalelab.links.named import NumberOrPath, read_fabrics
 from scalelab.report import display
 from scalelab.results.arguments import Count, validated
 from scalelab.results.findings import Finding
-from scalelab.results.format import write_atomically
+from scalelab.results.format import save_result, write_atomically
 from scalelab.results.paths import PathLike, expanded
 from scalelab.results.words import interval, times
+from scalelab.tune import curves
 from scalelab.tune.numerics import Gap
 from scalelab.tune.stored import NUDGED, REDRAWN, TWIN, Outcome, Tuned
-from scalelab.tune.summary import NO_PROOF, Summary
+from scalelab.tune.summary import NO_PROOF, Summary, doubt
 
 PATCH = "tune.patch"
 CHECKED = {
     "patched": "The patched script",
     TWIN: "A second run of the original",
-    NUDGED: "A run of the original with its weights rounded to bfloat16, and any dropout drawn anew,",
+    NUDGED: "A run of the original with an error of bfloat16's size in its first weights, and any dropout drawn anew,",
     REDRAWN: "One change differed much at first, by the chance of its dropout. With that drawn anew, it",
 }
-ONLY_ADVICE = "It helped, but could not be shown safe for the whole run. See the advice at the top."
 
 
 class _Arguments(ScriptArguments):
@@ -76,26 +79,47 @@ def tune_script(
     Under torchrun, every rank calls this, and all but the first get None.
     """
     given = validated(_Arguments, locals(), "tune")
+    budget = given.budget(by_the_clock=True)
     from scalelab.tune import experiment
 
     rehearsed = given.rehearsed()
-    file = expanded(given.out) / PATCH
+    folder = expanded(given.out)
+    results: list[Tuned] = []
+
+    def write(result: Tuned, patch: bytes | None) -> None:
+        """An earlier patch or page would pass for this one's."""
+        for name in ("tuning.html", "tuning.ipynb", *[PATCH] * (patch is None)):
+            (folder / name).unlink(missing_ok=True)
+        if patch is not None:
+            write_atomically(folder / PATCH, patch)
+            result.patch_file = shown_path(folder / PATCH)
+        save_result(result, folder / "tuning.json")
+        results.append(result)
+
     with opened(given) as cluster:
         if not cluster:
             return None
         parameters = {"command": cluster.program.shown(), "budget_s": given.budget_s, "exact": given.exact}
         try:
             if given.tries:
-                return Tuning(experiment.try_arguments(cluster, given.budget(), given.tries, parameters, rehearsed))
-            _check_folder(file.parent)
-            result, patch = experiment.tune(cluster, given.budget(), given.exact, parameters, rehearsed)
+                return Tuning(experiment.try_arguments(cluster, budget, given.tries, parameters, rehearsed))
+            _check_folder(folder)
+            experiment.tune(cluster, budget, given.exact, parameters, rehearsed, write)
         except OutOfTime:
-            raise RunFailed("The budget ran out before the script had been timed. Raise `budget_s`.") from None
-    if patch is None:
-        file.unlink(missing_ok=True)  # an earlier patch would pass for this one
-    else:
-        write_atomically(file, patch)
-        result.patch_file = shown_path(file)
+            needed = f"It counts every start-up, so raise `budget_s` to {3 * given.budget_s:.0f} or more."
+            raise RunFailed(f"The budget ran out before the script had been timed. {needed}") from None
+        except RanOut as failure:
+            raise RunFailed(
+                f"{failure}\nIt runs out of memory. scalelab diagnose says why, and what would fit."
+            ) from None
+        except KeyboardInterrupt:
+            for result in (each for each in results[-1:] if each.patch_file):
+                print(f"\nWhat was proven so far is kept. {_tuning(result, cluster)}", file=sys.stderr)
+            raise
+    return _tuning(results[-1], cluster)
+
+
+def _tuning(result: Tuned, cluster: Cluster) -> "Tuning":
     added = [word for each in result.outcomes if each.status == "kept" for word in each.arguments]
     return Tuning(result, to_run(cluster.program.plus(added).typed))
 
@@ -186,7 +210,7 @@ class Tuning(Answer):
         for each in self._summary.advised:
             lead = f"Advice: {each.title}, {interval(self._summary.gain_of(each), '×')} as fast."
             html += display.box(f"It is not in the patch. {each.why}", display.AMBER, lead)
-            html += display.code("\n".join([f"# The change, at {_where(each)}", *each.lines]))
+            html += display.code("\n".join([f"# The change, at {_where(each)}", *each.lines])) * bool(_where(each))
         if html:
             display.show_html(html, "\n".join(each.why for each in self._summary.advised))
 
@@ -206,12 +230,16 @@ class Tuning(Answer):
         ]
         if said and self.result.crossed_epoch:
             said.append("The first epoch was ended early, so those steps lie on both sides of an epoch's end.")
+        said += [curves.in_words(self.result.curves)] if self.result.curves else []
         said += [NO_PROOF] * any(each.numerics == "rounding" for each in self._summary.kept)
         display.show_html(display.bullets(said or ["There is no patch to check."]), "\n".join(said))
+        self._show_figure("curves")
         self._show_figure("losses")
 
     def _show_rejected(self) -> None:
-        rows = [[each.title, ONLY_ADVICE] for each in self._summary.advised]
+        rows = [
+            [each.title, f"It helped, but {doubt(each)}. See the advice at the top."] for each in self._summary.advised
+        ]
         rows += [[each.title, each.why] for each in self._summary.rejected + self._summary.untried]
         html = display.wrapped_table(rows, ["left out", "why"]) if rows else display.box("Nothing was left out.")
         display.show_html(html, "\n".join(map(": ".join, rows)))

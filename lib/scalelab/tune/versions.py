@@ -1,29 +1,43 @@
 """Runs versions of the script, and times them against each other."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from scalelab.harness import warmup
+from scalelab.harness import survey, warmup
 from scalelab.harness.bench import Bench
 from scalelab.harness.budget import Budget
 from scalelab.harness.failures import LOST, Crashed, Crowded, Ended, ScriptFailed
 from scalelab.harness.launch import Launch
 from scalelab.harness.load import Load
-from scalelab.harness.messages import RECORDED, SETUP, Block, Note, Recorded, Seeded
+from scalelab.harness.messages import (
+    AS_IT_IS,
+    RECORDED,
+    SETUP,
+    Block,
+    LoaderChange,
+    Memory,
+    Note,
+    Recorded,
+    Seeded,
+    Switches,
+)
 from scalelab.harness.progress import say
 from scalelab.harness.setup import Setup
 from scalelab.harness.training import Training
 from scalelab.harness.trial import Trial
 from scalelab.results.format import Experiment
 from scalelab.results.points import speedup
-from scalelab.results.stats import Estimate
+from scalelab.results.stats import Estimate, NotMeasured
 
 CHECKED_STEPS = 5
 FIRST_EPOCH_STEPS = 3
 LONG_EPOCH_END_S = 30  # beyond ten steps; every launch would pay it
 FEWEST_ROUNDS = 3
+OBSERVING_S = 1.5
+CONTEXT_BYTES = 2**30
 MOST_ROUNDS = 30
 LAUNCHES_IN_TURN = 4
 WHOLE_EPOCH_BLOCKS = 4  # a block grows this many times to hold a whole epoch
@@ -38,11 +52,21 @@ class Version:
     arguments: list[str] = field(default_factory=list)
     steps_s: list[float] = field(default_factory=list)  # in each comparison so far, of any of its launches
     nudge: int = 0
+    passes: int = 0  # in a step, if not the original's
+    calm: bool = True  # its first steps can go without dropout
+    switches: Switches = AS_IT_IS
+    memory: Memory | None = None
     records: list[Recorded] = field(default_factory=list)  # each rank's
     training: Training = field(init=False)  # once it has been started to be timed
 
     def again(self, name: str = "", nudge: int = 0) -> "Version":
-        return Version(name or self.name, self.sources, self.arguments, self.steps_s, nudge)
+        return Version(name or self.name, self.sources, self.arguments, self.steps_s, nudge, self.passes, self.calm)
+
+    def with_loader(self, change: LoaderChange) -> "Version":
+        """In the same launch."""
+        version = Version(self.name, switches=Switches(loader=change))
+        version.training = self.training
+        return version
 
 
 class Versions:
@@ -54,7 +78,9 @@ class Versions:
         load.repeated_s = 0
         self.budget = like.budget
         self.together = True  # whether the versions fit side by side
-        self.epoch_batches = FIRST_EPOCH_STEPS * passes_per_step  # so that the checked steps cross an epoch's end
+        self.epoch_steps = FIRST_EPOCH_STEPS  # so that the checked steps cross an epoch's end
+        self.start_s = 0.0  # the original's
+        self.lengths: dict[int, int] = {}  # of the samples, as any launch has read them
         self.setups: list[Setup] = []  # each rank's, of the original
         self._launches = [like]
 
@@ -65,10 +91,10 @@ class Versions:
     def start(self, version: Version, timed: bool = True) -> None:
         """Records its first steps. If it is to be `timed`, it also learns how long a block must be."""
         try:
-            self._start(version, timed)
+            self._start(version, timed, self.launch(version))
         except Crowded:
             self._take_turns()
-            self._start(version, timed)
+            self._start(version, timed, self.launch(version))
 
     def start_original(self, diagnosed: Training) -> Version:
         """Again with whole epochs, if the script does not go on after a short one, or takes long to."""
@@ -76,43 +102,77 @@ class Versions:
         collects = "gc" in diagnosed.waste
         patience_s = LONG_EPOCH_END_S + 10 * diagnosed.step_s
         with suppress(ScriptFailed):
-            self._start(original, True, True, collects, patience_s)
+            self._start(original, True, self._first_launch(original, collects), patience_s)
             record = original.records[0]
             if not record.was_cut or (record.crossed and record.epoch_end_s < patience_s):
                 return original
         say("Starting it again, with its first epoch left whole")
         self.stop()
-        self.epoch_batches = 0
-        self._start(original, True, True, collects)
+        self.epoch_steps = 0
+        self._start(original, True, self._first_launch(original, collects))
         return original
+
+    def _first_launch(self, original: Version, collects: bool) -> Launch:
+        launch = self.launch(original)
+        seeded = launch.request.seeded
+        launch.request = launch.request._replace(seeded=seeded and seeded._replace(inspects=True, collects=collects))
+        return launch
+
+    def launch(self, version: Version, steps: int = 0) -> Launch:
+        """One that has not started. With `steps`, it records so many, untouched, and a nudge is a whole seed."""
+        passes = version.passes or self.passes
+        seeded = Seeded(version.sources, steps, passes, nudge=version.nudge, seed=version.nudge)
+        if not steps:
+            calm = version.calm and Note.COMPILES not in self.like.notes
+            seeded = Seeded(version.sources, CHECKED_STEPS, passes, self.epoch_steps, version.nudge, calm=calm)
+        self._launches.append(self.like.varied(seeded=seeded, arguments=tuple(version.arguments)))
+        return self._launches[-1]
+
+    def has_room_for(self, count: int, version: Version) -> bool:
+        memory = version.memory
+        fits = memory and count * (memory.reserved_bytes + CONTEXT_BYTES) < 0.8 * memory.capacity_bytes
+        return bool(self.together and fits)
+
+    def start_afresh(self, versions: list[Version]) -> None:
+        """They start at once, since nothing is timed until all of them wait."""
+        self.stop()
+        launches = [self.launch(each) for each in versions] if self.together else []
+        try:
+            for launch in launches:
+                launch.begin()
+            for launch in launches:
+                launch.start()
+            for version, launch in zip(versions, launches, strict=False):
+                self._start(version, True, launch)
+        except Crowded:
+            self._take_turns()
+        for version in [] if self.together else versions:
+            self.start(version)
 
     def _take_turns(self) -> None:
         say("They do not fit side by side, and will run in turn")
         self.together = False
 
-    def _start(
-        self, version: Version, timed: bool, inspects: bool = False, collects: bool = False, patience_s: float = 0
-    ) -> None:
+    def _start(self, version: Version, timed: bool, launch: Launch, patience_s: float = 0) -> None:
+        began = time.monotonic()
+        seeded = launch.request.seeded
+        assert seeded
         if not self.together:
             self.stop()
-        seeded = Seeded(
-            version.sources, CHECKED_STEPS * self.passes, self.epoch_batches, version.nudge, inspects, collects
-        )
-        launch = self.like.varied(seeded=seeded, arguments=tuple(version.arguments))
-        self._launches.append(launch)
-        launch.start()
+        if not launch.is_alive:
+            launch.start()
         if version.arguments and Note.GOT_ARGUMENTS not in launch.notes:
             launch.stop()
             raise Crashed(LOST)
-        with self.budget.aside():  # with whatever it compiles
-            launch.run(Block(FIRST_EPOCH_STEPS * self.passes - 1, goes_on=True), None)
-            launch.budget = Budget(math.inf, patience_s or self.budget.startup_s)
-            launch.run(Block(seeded.passes - launch.passes, goes_on=True), None)
-            launch.budget = self.budget
-            version.records = launch.ask(RECORDED)
-            if inspects:
-                self.setups = launch.ask(SETUP)
-        launch.request = launch.request._replace(seeded=seeded._replace(inspects=False, epoch_batches=0))  # to restart
+        launch.run(Block(FIRST_EPOCH_STEPS * seeded.passes_per_step - 1, goes_on=True), None)
+        launch.budget = Budget(math.inf, patience_s or self.budget.startup_s, self.budget.deadline)
+        launch.run(Block(CHECKED_STEPS * seeded.passes_per_step - launch.passes, goes_on=True), None)
+        launch.budget = self.budget
+        version.records = launch.ask(RECORDED)
+        if seeded.inspects:
+            self.setups = launch.ask(SETUP)
+            self.start_s = time.monotonic() - began + OBSERVING_S
+        launch.request = launch.request._replace(seeded=seeded._replace(inspects=False, epoch_steps=0))  # to restart
         if not timed:
             launch.stop()
             return
@@ -127,23 +187,29 @@ class Versions:
     def adopt(self, version: Version, launch: Launch) -> None:
         """Prepares a launch that has been started for its blocks."""
         version.training = warmup.first_look(launch)
+        if version.passes not in (0, version.training.passes_per_step):
+            raise Crashed(
+                f"A step then had {version.training.passes_per_step} micro-batches, and not {version.passes}."
+            )
         version.training.restarts_left = math.inf  # a short script may end in every block
         if len(launch.cluster.inboxes) == 1 and self.together and not launch.has_room_for(2):
             self._take_turns()
-        warmup.observe(version.training)
+        warmup.observe(version.training, OBSERVING_S)
+        version.training.lengths = self.lengths
+        version.memory = survey.note_memory(version.training)
         version.training.note_period(self.period)
 
     def compare(
         self, versions: Sequence[Version], block_s: float, seconds: float, settled: Settled, proof: bool = False
     ) -> Experiment:
         """Rounds, until each speed-up over the first version is `settled`, or the time is up."""
-        trials = {each: Trial(each.training, each.name, label=each.name) for each in versions}
+        trials = {each: Trial(each.training, each.name, each.switches, each.name) for each in versions}
         trainings = [version.training for version in versions]
         for training in trainings:
             _lengthen(training, block_s, proof * seconds / len(versions) / FEWEST_ROUNDS)
         bench = Bench(self.load, self.budget)
         self.load.watch_gpus(trainings[0].launch.ranks)
-        if self.together:
+        if self.together or len(set(trainings)) == 1:
             try:
                 self._side_by_side(bench, list(trials.values()), seconds, settled)
             except Crowded:
@@ -153,6 +219,9 @@ class Versions:
             for version, number in _in_turn(list(versions), proof):
                 self.stop(version)
                 bench.measure([trials[version]], number)
+        for trial in trials.values():
+            if trial.ruled_out:
+                raise NotMeasured(trial.ruled_out)
         experiment = bench.experiment([trial.point() for trial in trials.values()], trainings)
         experiment.facts["in_turn"] = float(not self.together)
         for point, training in zip(experiment.points, trainings, strict=True):

@@ -7,7 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from importlib.resources import files
+from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from libcst import matchers
 from libcst.codemod import CodemodContext
 from libcst.codemod.visitors import RemoveImportsVisitor
 from libcst.metadata import ParentNodeProvider, PositionProvider
+
+from scalelab.harness import snippets
 
 Block = cst.IndentedBlock | cst.Module
 Statements = list[Any]
@@ -92,7 +95,7 @@ class Edit:
     node: cst.CSTNode
     change: Callable[[Any], Any]
     last: cst.CSTNode | None = None  # of the statements from `node` on, if the edit is of statements
-    needs: str = ""  # an import statement
+    needs: str = ""  # import statements
     is_inner: bool = False  # it goes before other edits of the same statements
     caution: str = ""
 
@@ -199,6 +202,21 @@ def insert_after(file: File, statement: cst.CSTNode, code: str, needs: str, apar
     return Edit(file, statement, change, statement, needs)
 
 
+def define(file: File, user: cst.CSTNode, snippet: str, needs: str = "") -> Edit:
+    """Copies a function of harness/snippets above the outermost statement that holds its user."""
+    *imports, function = cst.parse_module(files(snippets).joinpath(f"{snippet}.py").read_text()).body
+    *_, outermost, _ = file.outward(user)
+    gap = [cst.EmptyLine(indent=False)] * 2
+
+    def change(statements: Statements) -> Statements:
+        first, *others = statements
+        comments = list(dropwhile(lambda line: not line.comment, first.leading_lines))
+        return [function.with_changes(leading_lines=gap), first.with_changes(leading_lines=gap + comments), *others]
+
+    needs = "\n".join([*(file.code(each).strip() for each in imports), needs])
+    return Edit(file, outermost, change, outermost, needs)
+
+
 def under(context: str, statements: Statements) -> Statements:
     body = cst.IndentedBlock([statements[0].with_changes(leading_lines=[]), *statements[1:]])
     header = cst.parse_statement(f"with {context}: pass")
@@ -294,7 +312,7 @@ def applied(edits: Sequence[Edit]) -> dict[File, bytes]:
     for file in dict.fromkeys(edit.file for edit in edits):
         own = [edit for edit in edits if edit.file is file]
         module = file.module.visit(_Editor(own))
-        for code in dict.fromkeys(edit.needs for edit in own if edit.needs):
+        for code in dict.fromkeys(line for edit in own for line in edit.needs.splitlines()):
             module = _importing(module, code)
         if module.code.count("gc.") < file.module.code.count("gc."):
             remover = RemoveImportsVisitor(CodemodContext(), [("gc", None, None)])

@@ -15,11 +15,13 @@ from scalelab.cures.source import edits
 from scalelab.cures.source.edits import Edit, File, NoEdit, Statements
 from scalelab.cures.source.flow import Flow
 from scalelab.cures.source.sources import Sources, named
+from scalelab.harness.messages import Memory
 from scalelab.harness.setup import Place, Setup
 from scalelab.harness.training import Training
 
-Change = Edit | str  # text is an argument that is added to the command
+Change = Edit | str | int  # text is an argument for the command, and a number the backward passes in a step
 MAKERS = r"\w*(Loader|Parallel|DDP|AdamW?|SGD|Adagrad|Trainer|Arguments)"
+NO_MEMORY = Memory(0, 0)
 
 
 class Step(NamedTuple):
@@ -39,6 +41,10 @@ class Script:
     now: Training  # with the cures that have been kept so far
     exact: bool = False  # only cures that keep the arithmetic are wanted
     draws_from: set[str] = field(default_factory=set)  # the global generators that loading a batch uses
+    kept: set[str] = field(default_factory=set)  # the ids of those cures
+    memory: Memory = NO_MEMORY  # with them
+    regrouped: list[int] = field(default_factory=list)  # the backward passes in a step that have been tried
+    lacked_memory: bool = False  # the last of those did
     _files: dict[Path, File] = field(default_factory=dict)
 
     @property
@@ -76,6 +82,11 @@ class Script:
         return self.original.launch.on_gpu
 
     @property
+    def capacity_bytes(self) -> float:
+        """On a CPU, the ranks of two versions share it."""
+        return self.breakdown.usage.capacity_bytes / (1 if self.on_gpu else 2 * len(self.setups))
+
+    @property
     def trainer(self) -> str:
         return self.setup.trainer
 
@@ -105,6 +116,17 @@ class Script:
         """On the line that made a setting, those whose name fits a pattern."""
         calls = self.calls_at(self.places[topic]) if topic in self.places else []
         return [(file, call) for file, call in calls if re.search(callee, edits.callee(call))]
+
+    def written(self, callee: str, forward: bool = False) -> list[tuple[File, cst.Call]]:
+        """The calls with such a name in the files that have been imported, or in what a forward pass can reach."""
+        sources = self.sources
+        nodes = sources.reached(sources.bodies(sources.functions["forward"])) if forward else sources.nodes
+        if forward and self.setup.stacks.get("forward"):
+            nodes += ast.walk(sources.at(self.setup.stacks["forward"][-1]))
+        imported = {Path(file).resolve() for file in self.setup.files}
+        places = [(sources.path_of(each), each.lineno) for each in named(callee, nodes, ast.Call)]
+        calls = [each for place in places if Path(place[0]) in imported for each in self.calls_at(place)]
+        return [(file, call) for file, call in dict.fromkeys(calls) if re.fullmatch(callee, edits.callee(call))]
 
     def call(self, topic: str, callee: str) -> tuple[File, cst.Call]:
         for innermost in self.calls(topic, callee)[-1:]:

@@ -100,9 +100,16 @@ class Sources:
         statements = of_kind(ast.stmt, ast.walk(self.trees[Path(place[0]).resolve()]))
         return [each for each in statements if each.lineno <= place[1] <= each.end_lineno][-1]
 
-    def where(self, node: Any) -> str:
+    def at_node(self, node: ast.AST) -> Any:
+        """The innermost statement that holds it."""
+        return of_kind(ast.stmt, self.outward(node))[0]
+
+    def path_of(self, node: ast.AST) -> str:
         *_, tree = self.outward(node)
-        return next(f"{path.name}:{node.lineno}" for path, each in self.trees.items() if each is tree)
+        return next(str(path) for path, each in self.trees.items() if each is tree)
+
+    def where(self, node: Any) -> str:
+        return f"{Path(self.path_of(node)).name}:{node.lineno}"
 
     def about(self, nodes: Iterable[ast.AST], sentence: str) -> str:
         """The sentence, with the first node's place for {}. Nothing if there is none."""

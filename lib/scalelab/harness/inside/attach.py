@@ -11,7 +11,7 @@ import torch
 
 from scalelab.harness import messages
 from scalelab.harness.connection import tell
-from scalelab.harness.inside import data_checks, meeting, places
+from scalelab.harness.inside import data_checks, knobs, meeting, memory, places
 from scalelab.harness.inside.probe import Probe
 from scalelab.harness.messages import Address, Assignment, Hardware, Note
 
@@ -44,6 +44,10 @@ def attach(assignment: Assignment, folder: str) -> Probe:
         messages.EPOCH: partial(data_checks.read_epoch, probe.watch),
         messages.EPOCH_START_S: probe.loaders.epoch_start_s,
         messages.HARDWARE: partial(_hardware, probe),
+        messages.MEMORY: lambda: memory.report(probe.device),
+        messages.GROWTH: probe.usage.growth,
+        messages.LENGTHS: partial(data_checks.lengths, probe.watch),
+        messages.KNOBS: knobs.report,
         messages.PLACES: places.report,
         messages.WASTE: probe.waste.report,
         messages.REST: probe.loaders.rest,
@@ -62,5 +66,6 @@ def attach(assignment: Assignment, folder: str) -> Probe:
     if torch.distributed.is_available() and assignment.one_machine:
         meeting.install(assignment, folder)
     atexit.register(_note_error, assignment.address)
+    memory.attach(probe)
     probe.attach()
     return probe

@@ -1,20 +1,26 @@
-"""Reads the training data beside the script, to tell whether ranks have the same."""
+"""Reads the training data beside the script: whether ranks have the same, and how long its samples are."""
 
+import math
 import random
 import time
 import zlib
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Subset
 
+from scalelab.harness.inside import padding
 from scalelab.harness.inside.feeds import changed, start_epoch
+from scalelab.harness.inside.loaders import length_of
 from scalelab.harness.inside.tensors import fingerprints, tensors
 from scalelab.harness.inside.watch import MOST_ROWS, Watch
 from scalelab.harness.messages import Moments
 
+MOST_LENGTHS = 200_000
 MOST_ELEMENTS = 64  # of a stream's sample are compared between ranks
 
 
@@ -36,6 +42,30 @@ def read_epoch(watch: Watch, seconds: float) -> tuple[int, Moments] | None:
             name: (len(x), x.mean(0).tolist(), x.var(0, correction=0).tolist()) for name, x in whole.items()
         }
     return None
+
+
+def _length(sample: Any) -> int:
+    if isinstance(sample, Mapping):
+        mask = sample.get("attention_mask")
+        return _length(list(sample.values())) if mask is None else int(np.count_nonzero(mask))
+    if isinstance(sample, list | tuple) and sample and not isinstance(sample[0], int | float):
+        key = padding.mask_key([part[None] if torch.is_tensor(part) else part for part in sample])
+        return int(sample[key].sum()) if isinstance(key, int) else sum(map(_length, sample))
+    shape = getattr(sample, "shape", None) or getattr(sample, "size", None)  # the latter is a picture's
+    return math.prod(shape) if isinstance(shape, tuple) else length_of(sample) or 0
+
+
+def lengths(watch: Watch, seconds: float) -> dict[int, int]:
+    """By index, in a random order, for as many samples as can be read in time."""
+    until = time.monotonic() + seconds
+    by_index = {}
+    with suppress(Exception):  # it may have keys of its own, or no indices
+        dataset = watch.main_loader().dataset
+        for index in random.Random(0).sample(range(len(dataset)), min(len(dataset), MOST_LENGTHS)):
+            by_index[index] = _length(dataset[index])
+            if time.monotonic() > until:
+                break
+    return by_index
 
 
 def fingerprints_of_dataset(watch: Watch) -> tuple[list[int], list[int]]:

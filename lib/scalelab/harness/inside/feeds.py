@@ -3,16 +3,22 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from scalelab.harness.messages import LoaderChange
+from scalelab.harness.snippets.pad_to_longest import pad_to_longest
+
+NO_CHANGE = LoaderChange()
 start_epoch = DataLoader.__iter__  # torch's own, taken before the probe replaces it
 
 
-def changed(loader: Any, workers: int = 0, shard: bool = False) -> Any:
-    """A copy of a loader with a LoaderChange applied."""
+def changed(loader: Any, change: LoaderChange = NO_CHANGE, mask_key: str | int | None = None) -> Any:
+    """A copy of a loader."""
+    workers, shard, trim, batches = change
     twin = DataLoader.__new__(DataLoader)
     vars(twin).update(vars(loader), _iterator=None)
     if workers:
@@ -20,6 +26,10 @@ def changed(loader: Any, workers: int = 0, shard: bool = False) -> Any:
     if shard:
         sampler: Any = DistributedSampler(loader.dataset)
         vars(twin).update(sampler=sampler, batch_sampler=BatchSampler(sampler, loader.batch_size, loader.drop_last))
+    if trim and mask_key is not None:
+        vars(twin).update(collate_fn=partial(pad_to_longest, loader.collate_fn, mask_key))
+    if batches:
+        vars(twin).update(batch_sampler=list(map(list, batches)))
     return twin
 
 

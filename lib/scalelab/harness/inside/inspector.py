@@ -1,13 +1,15 @@
 """How the script trains, as far as cures depend on it, and through which of its lines."""
 
 import gc
+import inspect
 import re
 import sys
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import Any
 
 from scalelab.harness.inside import places, source
+from scalelab.harness.inside.tensors import tensors
 from scalelab.harness.inside.walk import Walk
 from scalelab.harness.setup import Ddp, Loading, Model, Names, Place, Setup
 from scalelab.sandbox.inside.patching import wrap_on_import
@@ -184,6 +186,23 @@ class Inspector:
             )
         return None
 
+    def _labels(self) -> tuple[bool, bool]:
+        """Setup's `sample_labels` and `uneven_loss`."""
+        watch = self.probe.watch
+        main = watch.main_source()
+        batches = list(main.kept) if main else []
+        parts = [part for batch in batches for part in tensors(batch)]
+        labels = batches[0].get("labels") if batches and isinstance(batches[0], Mapping) else None
+        by_sample = any(part.dim() == 1 for part in parts) if labels is None else labels.ndim == 1
+        is_padded = any(batch.tokens and batch.tokens.real < batch.tokens.padded for batch in watch.inputs)
+        ignores = any(not part.is_floating_point() and (part < 0).any() for part in parts)
+        is_uneven = is_padded or ignores or bool(main and len(main.shapes) > 1)
+        trainer = _trainer()
+        counts_tokens = getattr(trainer, "model_accepts_loss_kwargs", False)
+        with suppress(AttributeError, OSError):  # a subclass must pass their count on
+            counts_tokens &= inspect.getsource(type(trainer).compute_loss).count("num_items_in_batch") > 1
+        return by_sample, is_uneven and not by_sample and not counts_tokens
+
     def report(self) -> Setup:
         torch = sys.modules["torch"]
         probe = self.probe
@@ -196,7 +215,23 @@ class Inspector:
         modern = on_gpu and torch.cuda.get_device_capability(probe.device) >= (8, 0)
         callbacks = map(type, getattr(getattr(_trainer(), "callback_handler", _trainer()), "callbacks", []))
         foreign = [kind.__name__ for kind in callbacks if not source.is_users(kind)]
+        modules = self._modules()
+        kinds = " ".join({kind.__name__ for each in modules for kind in type(each).__mro__})
+        configs = [vars(each)["config"] for each in modules if "config" in vars(each)]
+        arguments = getattr(_trainer(), "args", None)
+        loader = probe.watch.main_loader()
+        sampler = getattr(loader, "batch_sampler", None)
+        sample_labels, uneven_loss = self._labels()
         return Setup(
+            batch_size=getattr(arguments, "per_device_train_batch_size", 0) or getattr(sampler, "batch_size", 0),
+            drops_last=bool(getattr(sampler, "drop_last", False)),
+            sample_labels=sample_labels,
+            uneven_loss=uneven_loss,
+            batch_norm="_BatchNorm" in kinds,
+            experts=bool(re.search("Mo[eE]|Expert", kinds)),
+            trainer_checkpoints=bool(getattr(arguments, "gradient_checkpointing", False)),
+            eager_config=any(getattr(each, "_attn_implementation", "") == "eager" for each in configs),
+            caps_attention=any(getattr(each, "attn_logit_softcapping", None) for each in configs),
             leaves_garbage=self._leaves_garbage(),
             files=list(_own_modules()),
             stacks=self.stacks,

@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 
 from scalelab.harness.connection import tell
-from scalelab.harness.inside import patched, places, takeover
+from scalelab.harness.inside import knobs, patched, places, takeover
 from scalelab.harness.messages import SHOW_STACK, Assignment, Note
 from scalelab.sandbox.inside.patching import after_import
 
@@ -18,10 +18,11 @@ def install(assignment: Assignment, folder: str) -> None:
         from scalelab.harness.inside import inspector, seeds
 
         patched.install(request.seeded.sources)  # first, since it may start this Python anew
-        seeds.install(folder)
+        seeds.install(request.seeded, folder)
         inspector.install()
     takeover.install(assignment, folder)
     places.install()
+    knobs.install()
     faulthandler.enable()
     if SHOW_STACK:
         faulthandler.register(SHOW_STACK, all_threads=False)

@@ -35,6 +35,7 @@ class Source:
         self.epoch: Epoch | None = None
         self.batches_in_epoch: int | None = None
         self.first_wait_s = 0.0
+        self.mask_key: str | int | None = None
         self.kept: deque[Any] = deque(maxlen=KEPT_BATCHES)
         self.shapes: set[Any] = set()
         self.is_changed_in_place = False
@@ -169,7 +170,7 @@ class Epoch:
         if not change:
             return self.own
         if change not in self.source.changed_feeds:
-            self.source.changed_feeds[change] = Feed(changed(self.loader, *change))
+            self.source.changed_feeds[change] = Feed(changed(self.loader, change, self.source.mask_key))
         return self.source.changed_feeds[change]
 
     def steer(self, feed: Feed | None) -> None:
@@ -239,5 +240,6 @@ class Epoch:
             self.loaders.skip_reasons.append(f"the loader then failed with {said}")
             self.loaders.change = None
             return self._next()
-        self.source.refresh(batch)
+        if feed is self.own:
+            self.source.refresh(batch)
         return batch

@@ -23,6 +23,7 @@ from scalelab.harness.connection import Connection, connect, tell
 from scalelab.harness.inside import places, rank_info, switches
 from scalelab.harness.inside.loaders import Loaders
 from scalelab.harness.inside.tracer import Tracer
+from scalelab.harness.inside.usage import UsageWatch
 from scalelab.harness.inside.waste import WasteWatch
 from scalelab.harness.inside.watch import Watch
 from scalelab.harness.messages import Assignment, Block, BlockReport, Note, Question, Reply, Saving, Signal
@@ -39,6 +40,8 @@ class Probe:
         self.loaders = Loaders(self.mark)
         self.watch = Watch(self.loaders)
         self.waste = WasteWatch()
+        self.at_pass_end: list[Callable[[Any], None]] = []  # each gets the loss
+        self.usage = UsageWatch(self)
         self.answers: dict[Question[Any], Callable[..., Any]] = {}
         self.connection: Connection | None = None
         self.device = torch.device("cpu")
@@ -48,7 +51,7 @@ class Probe:
         self.block = Block(1)
         self.report = BlockReport()
         self._tracer: Tracer | None = None
-        self._timing = self._compiles = self._seen_backward = False
+        self._timing = self.compiles = self._seen_backward = False
         self._timed_from = self._until = 1  # in backward passes
         self._switched = ExitStack()
         self._round: int | None = None
@@ -82,7 +85,7 @@ class Probe:
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if caller.partition(".")[0] != "torch" or caller == nn.Module.__module__:  # as with model.compile()
             tell(self.assignment.address, Note.COMPILES)
-        self._compiles = True
+        self.compiles = True
         torch.autograd.backward = self._own_backward  # only from now on, since hiding from it costs time in each step
         wrap(torch.autograd, "backward", untraced(self._backward))
         return original(*args, **kwargs)
@@ -149,6 +152,8 @@ class Probe:
         self.mark("backward-end")
         if self._tracer:
             self._tracer.end_pass()
+        for listener in self.at_pass_end:
+            listener(loss)
         self.loaders.passes += 1
         done = self.loaders.passes
         if self.loaders.watcher:
@@ -171,7 +176,7 @@ class Probe:
             source.rewind(new_round=self.block.round != self._round)
         self._round = self.block.round
         if self.block.switches.lines:
-            self._tracer = Tracer(self.clock.stream, self._compiles)
+            self._tracer = Tracer(self.clock.stream, self.compiles)
             self._tracer.start()
 
     def synchronize(self) -> None:
@@ -221,3 +226,5 @@ class Probe:
         self._timed_from = self.loaders.passes + order.untimed
         self._until = self._timed_from + order.passes
         switches.throw(self, self._switched)
+        if order.switches.looks_at:
+            self.usage.look(order.switches.looks_at, self._switched)

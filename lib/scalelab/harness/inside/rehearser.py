@@ -3,13 +3,10 @@
 import inspect
 import math
 import os
-import re
 import sys
-import threading
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -19,8 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 from scalelab.harness import messages
 from scalelab.harness.connection import tell
 from scalelab.harness.inside import rank_zero, source
-from scalelab.harness.messages import Call, Memory, Refusal, Rehearsed
-from scalelab.harness.setup import Place
+from scalelab.harness.messages import Call, Refusal, Rehearsed
 from scalelab.links.group import BACKEND, RehearsedGroup, register_backend
 from scalelab.links.link import FREE, Fabric, Group, Kind
 from scalelab.sandbox.inside.patching import wrap
@@ -28,12 +24,6 @@ from scalelab.timing.wires import GpuWire, HostWire
 
 if TYPE_CHECKING:
     from scalelab.harness.inside.probe import Probe
-
-
-def _place() -> Place | None:
-    """The user's innermost line. On a GPU the backward pass has a thread of its own, while the script's waits."""
-    frames = source.running() + source.above(sys._current_frames()[threading.main_thread().ident or 0])
-    return next(map(source.place_of, filter(source.own_file, frames)), None)
 
 
 @cache
@@ -51,20 +41,18 @@ class Rehearser:
         self.probe = probe
         self.asked = asked
         self.gpus_per_node = rank_zero.USUAL_NODE_GPUS
-        self._memory = Memory(0, 0)
 
     def attach(self) -> None:
         register_backend()
         wrap(c10d, "_new_process_group_helper", self._new_group)
-        wrap(torch.cuda, "reset_peak_memory_stats", self._reset_peak)
         if torch.cuda.device_count():
             for module in (torch.cuda, torch.accelerator):
                 wrap(module, "device_count", self._device_count)
             wrap(torch.cuda, "get_device_properties", lambda original, device=None: original(0))
-        self.probe.answers |= {messages.MEMORY: self._peak, messages.REPLICAS: self._replicas}
+        self.probe.answers[messages.REPLICAS] = self._replicas
 
     def refuse(self, what: str) -> NoReturn:
-        tell(self.probe.assignment.address, Refusal(what, _place()))
+        tell(self.probe.assignment.address, Refusal(what, source.innermost_place()))
         os._exit(1)
 
     def _device_count(self, original: Any) -> Any:
@@ -112,23 +100,9 @@ class Rehearser:
         fabric = (switches.fabric or self.asked.fabric) if probe.connection else FREE
         group = group._replace(over_gloo=device.type == "cpu")
         if switches.counts_calls and group.size > 1:
-            probe.report.calls.append(Call(kind, group, message_bytes, _place()))
+            probe.report.calls.append(Call(kind, group, message_bytes, source.innermost_place()))
         seconds = _seconds(fabric, self.gpus_per_node, kind, message_bytes, group)
         return _wire(fabric, group.nodes > 1, device).carry(seconds, outputs)
-
-    def _reset_peak(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        self._peak()
-        original(*args, **kwargs)
-
-    def _peak(self) -> Memory:
-        if torch.cuda.is_initialized():
-            now = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-            self._memory = Memory(*map(max, self._memory, now))
-        if not self._memory.peak_bytes:
-            with suppress(OSError):  # getrusage would count the process that has started this one
-                peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-                return Memory(*[1024 * sum(map(int, peak_kib))] * 2)
-        return self._memory
 
     def _replicas(self) -> int:
         """How many ranks train on samples of their own. Under tensor parallelism, several share a batch."""

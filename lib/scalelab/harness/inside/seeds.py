@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import sys
 import time
 import zlib
@@ -17,7 +18,10 @@ from scalelab.sandbox.inside.patching import after_import, untraced, wrap
 MOST_TENSORS = 48  # of the weights are compared
 MOST_ELEMENTS = 256  # of each
 MOST_FETCHES = 256  # in one process. A loader's worker cannot know when the first steps are over
+BFLOAT16_ERROR = 2**-8
+RATES = re.compile(r"\w*(Dropout\w*|StochasticDepth)\.p|\w+\.\w*(dropout|drop_prob|drop_rate|pdrop|layerdrop)\w*")
 _fetches = count()
+_salt: list[int] = []
 _over: list[bool] = []
 _losses: list[float | None] = []
 _drawn_from: set[str] = set()  # by the loading in this process
@@ -27,7 +31,8 @@ _logged: set[int] = set()  # process ids
 def _seed(*key: Any) -> int:
     distributed = sys.modules.get("torch.distributed")
     joined = distributed and distributed.is_available() and distributed.is_initialized()
-    return zlib.crc32(repr((distributed.get_rank() if distributed and joined else os.getenv("RANK"), key)).encode())
+    rank = distributed.get_rank() if distributed and joined else os.getenv("RANK")
+    return zlib.crc32(repr((rank, _salt, key)).encode())
 
 
 def _reseed(seed: int, gpus: bool = True) -> None:
@@ -72,7 +77,8 @@ def _log(folder: str, rank_pid: int) -> Path:
     return Path(folder, f"worker-seeds-{rank_pid}")
 
 
-def install(folder: str) -> None:
+def install(seeded: Seeded, folder: str) -> None:
+    _salt.append(seeded.seed)
     generators = count()
 
     def new_generator(original: Any, seed: Any = None) -> Any:
@@ -80,9 +86,10 @@ def install(folder: str) -> None:
 
     def shuffle(original: Any, sampler: Any) -> Any:
         if not _over:
-            _reseed(_seed("epoch", len(_losses)), gpus=False)
+            seed = _seed("epoch", len(_losses) // seeded.passes_per_step)
+            _reseed(seed, gpus=False)
             if getattr(sampler, "generator", None):  # persistent workers take fewer seeds from it
-                sampler.generator.manual_seed(_seed("epoch", len(_losses)))
+                sampler.generator.manual_seed(seed)
         yield from original(sampler)
 
     def attach(torch: Any) -> None:
@@ -113,16 +120,17 @@ class Recorder:
         # Some weights with their first values. The optimizers' count, since a compiled step hides its model.
         self._of_models: dict[int, list[tuple[Any, Any]]] = {}
         self._of_optimizers: dict[int, list[tuple[Any, Any]]] = {}
+        self._rates: list[tuple[Any, str, float]] = []  # of dropout, which is off in the first steps
         self._hook = register_optimizer_step_pre_hook(untraced(self._before_update))
         probe.watch.listeners.append(self.hear)
-        probe.loaders.ends_early = self._ends if seeded.epoch_batches else None
+        probe.loaders.ends_early = self._ends if seeded.epoch_steps else None
 
     def _ends(self, epoch: Any) -> bool:
         """An evaluation at the epoch's end is cut to as many batches. Loading before the first step is left whole."""
         is_second = epoch.source.trains and epoch.passes_before > 0
         if is_second and epoch.served and self._cut_at and not self._epoch_end_s:
             self._epoch_end_s = time.perf_counter() - self._cut_at
-        if is_second or not _losses or epoch.served < self.seeded.epoch_batches:
+        if is_second or not _losses or epoch.served < self.seeded.epoch_steps * self.seeded.passes_per_step:
             return False
         self._cut_at = self._cut_at or time.perf_counter()
         return True
@@ -135,10 +143,15 @@ class Recorder:
     def _before_forward(self, model: Any) -> None:
         torch = sys.modules["torch"]
         weights = [weight for weight in model.parameters() if weight.requires_grad]
+        for module in model.modules() if self.seeded.calm and id(model) not in self._of_models else []:
+            for name, rate in list(vars(module).items()):
+                if type(rate) is float and 0 < rate < 1 and RATES.fullmatch(f"{type(module).__name__}.{name}"):
+                    self._rates.append((module, name, rate))
+                    vars(module)[name] = 0.0
         if id(model) not in self._of_models:
             with suppress(RuntimeError, ValueError):  # a lazy module has no weights yet
                 for weight in weights if self.nudge else []:
-                    weight.data.copy_(weight.data.bfloat16())
+                    _nudge(getattr(weight.data, "_local_tensor", weight.data), self.nudge)
                 self._of_models[id(model)] = _some(weights)
         if self.nudge:  # on a GPU, the CPU's generator only draws batches
             seed = torch.cuda.manual_seed_all if weights[0].is_cuda else torch.manual_seed
@@ -154,8 +167,10 @@ class Recorder:
         if event == "backward":
             _losses.append(None if what is None else float(what.detach().float().mean()))
         _reseed(_seed(event, next(self._events)))
-        if len(_losses) == self.seeded.passes:
+        if len(_losses) == self.seeded.steps * self.seeded.passes_per_step:
             _over.append(True)
+            for module, name, rate in self._rates:
+                vars(module)[name] = rate
             watched = chain(*(self._of_optimizers or self._of_models).values())
             self.moves = [(_sample(weight) - first).tolist() for weight, first in watched]
             self.first_steps_s = time.perf_counter() - self._began
@@ -177,7 +192,16 @@ class Recorder:
             was_cut=bool(self._cut_at),
             crossed=bool(source and source.epoch.passes_before),
             epoch_end_s=self._epoch_end_s,
+            calmed=bool(self._rates),
         )
+
+
+def _nudge(weight: Any, seed: int) -> None:
+    """Rounding would leave a script that computes in bfloat16 as it is. All ranks draw alike."""
+    torch = sys.modules["torch"]
+    draws = torch.Generator(weight.device).manual_seed(seed + weight.numel())
+    errors = torch.empty(weight.shape, device=weight.device).uniform_(-BFLOAT16_ERROR, BFLOAT16_ERROR, generator=draws)
+    weight.copy_(weight * (1 + errors))
 
 
 def _some(weights: list[Any]) -> list[tuple[Any, Any]]:

@@ -8,8 +8,9 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,7 @@ from typing import Any
 from scalelab.harness.setup import Place
 
 INSTALLED = re.compile(r"[/\\](?:site-packages|dist-packages|\.cache)[/\\]")
+NEAR = 40  # lines
 OUR_REFERENCES = 3  # to a frame's variables. With more, the script holds them as its locals()
 
 
@@ -71,7 +73,11 @@ def running() -> list[FrameType]:
 
 
 def own_frames() -> list[FrameType]:
-    return list(filter(own_file, running()))
+    """On a GPU the backward pass has a thread of its own, while the script's waits."""
+    frames = running()
+    if "torch._C" in sys.modules and sys.modules["torch._C"]._current_graph_task_id() != -1:
+        frames += above(sys._current_frames()[threading.main_thread().ident or 0])
+    return list(filter(own_file, dict.fromkeys(frames)))
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
@@ -92,6 +98,10 @@ def place_of(frame: FrameType) -> Place:
 def own_places() -> list[Place]:
     """The user's lines that are running now, the innermost first."""
     return list(map(place_of, own_frames()))
+
+
+def innermost_place() -> Place | None:
+    return next(iter(own_places()), None)
 
 
 @cache
@@ -148,6 +158,22 @@ def lines_behind(place: Place, names: set[str]) -> set[Place]:
             lines |= {(place[0], line) for line in _lines(value)}
             names = names | _names(value)
     return lines
+
+
+def keeper(stack: Sequence[Place]) -> Place | None:
+    """The line that adds what these lines make, the innermost first, to a container or a sum. Or else the first."""
+    for place in stack:
+        made = [(target, value) for target, value in _bindings(place) if place[1] in _lines(value)]
+        names = {name for target, _ in made for name in _names(target)}
+        names = names or {name for call in calls(*place) for name in _names(call)}  # as with loss.backward()
+        for node in ast.walk(tree(place[0])):
+            adds = isinstance(node, ast.Call) and callee(node) in ("append", "extend", "insert", "add", "put")
+            stores = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript)
+            if (adds or stores or isinstance(node, ast.AugAssign)) and 0 <= _lines(node).stop - 1 - place[1] < NEAR:
+                uses = place[1] in _lines(node) or _names(node) & names
+                if uses and not re.search(r"\.item\(|float\(", ast.unparse(node)):
+                    return place[0], _lines(node).start
+    return next(iter(stack), None)
 
 
 def keyword_place(place: Place, *keywords: str) -> Place | None:

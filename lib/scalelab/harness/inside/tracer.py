@@ -26,6 +26,8 @@ from scalelab.timing.clock import Clock
 # A line that is shorter on the host has launched nothing, and shares a mark with the next: a mark costs more.
 SHORTEST_S = 4e-6
 LONGEST_UNMARKED_S = 2e-4
+SHORTEST_SLEEP_S = 1e-3
+ASLEEP_SHARE = 0.15  # of a line's time, in which its thread ran. On a busy machine, one that computes gets more
 # Library functions, as "module:function", by their kind and the setting that they are charged to under a trainer.
 ROLES = {
     ("input", "loader"): [r"scalelab\..*\.loaders:(__next__|open)", r"accelerate\.data_loader:__iter__"],
@@ -68,13 +70,15 @@ class Tracer:
         self.loop = places.driver()
         file, self.line = places.spawned_at() or ("", 0)
         self.at = Context((), file, "other", "", False)
-        self._ticked = self._marked = 0.0
+        self._ticked = self._marked = self._asked = 0.0
         self.passes = self.events = self.collective_bytes = 0
         self.elements: dict[int, int] = {}  # in the model's input, by backward pass
         self._outer: list[tuple[Context, int]] = []
         # Each is kept once: many new objects bring on a full garbage collection, which a line would pay for.
         self._moments: dict[Any, Any] = {}
         self._events_by_mark: list[int] = []
+        self._asleep_by_mark: list[float] = []
+        self._worked_s = 0.0
         self._roles: dict[int, tuple[Any, Any]] = {}
         self._on_call = untraced(self._call) if compiles else self._call
         self._on_line = untraced(self._line) if compiles else self._line
@@ -171,28 +175,44 @@ class Tracer:
         self._events_by_mark.append(self.events)
         self._recorded = recorded
         self.events = 0
-        self._marked = self._ticked = time.perf_counter()
+        now = time.perf_counter()
+        asleep_s = 0.0
+        if now - self._asked > SHORTEST_SLEEP_S:  # asking is a system call
+            worked_s = time.thread_time()
+            is_asleep = worked_s - self._worked_s < ASLEEP_SHARE * (now - self._marked)
+            asleep_s = (now - self._marked) * is_asleep
+            self._worked_s = worked_s
+            self._asked = now
+        self._asleep_by_mark.append(asleep_s)
+        self._marked = self._ticked = now
 
     def report(self, input_lines: set[Place]) -> Traced:
         totals_s: dict[Any, float] = defaultdict(float)
         events: Counter[Any] = Counter()
-        for (moment, seconds), count in zip(self.clock.spans(), self._events_by_mark[1:], strict=True):
+        asleep_s: dict[Any, float] = defaultdict(float)
+        marks = zip(self.clock.spans(), self._events_by_mark[1:], self._asleep_by_mark[1:], strict=True)
+        for (moment, seconds), count, slept_s in marks:
             totals_s[moment] += seconds
             events[moment] += count
+            asleep_s[moment] += min(seconds, slept_s)
         self.clock = Clock(None)  # frees its CUDA events now, before a loader's worker can be forked with them
 
         @cache
         def key_of(at: Context, line: int, builds_graph: bool) -> LineKey:
             stack = list(dict.fromkeys([*at.callers, (at.file, line)]))
             kind = at.kind
-            if kind == "other" and (builds_graph or not input_lines.isdisjoint(stack)):
-                kind = "forward" if builds_graph else "input"
+            if kind == "other" and builds_graph:
+                kind = "forward"
+            elif kind == "other" and not input_lines.isdisjoint(stack):
+                return tuple(stack), "input", "prepare"
             if stack[-1] != self.loop:
                 return tuple(stack), kind, "call" if at.topic == "loader" else ""
             setting = places.of_trainer(at.topic, self.loop) if at.topic else None
             return (*stack[:-1], setting or stack[-1]), kind, at.topic or "trainer"
 
         costs = [
-            (each[0], key_of(*each[1:]), totals_s[each], events[each]) for each in totals_s if each[0] < self.passes
+            (each[0], key_of(*each[1:]), totals_s[each], events[each], asleep_s[each])
+            for each in totals_s
+            if each[0] < self.passes
         ]
         return Traced(costs, [self.elements.get(done, 0) for done in range(self.passes)], self.collective_bytes)

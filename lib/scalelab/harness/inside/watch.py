@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from scalelab.harness.inside import places
+from scalelab.harness.inside import padding, places
 from scalelab.harness.inside import source as own_source
 from scalelab.harness.inside.loaders import Epoch, Loaders, Source, length_of
 from scalelab.harness.inside.tensors import fingerprints, is_batch, tensors
@@ -97,6 +97,7 @@ class Watch:
         may_train = source.trains or (len(source.kept) < 2 and torch.is_grad_enabled())
         if may_train and (not source.kept or epoch.served != epoch.length):  # an epoch's last batch may be short
             source.keep(batch)
+            source.mask_key = padding.mask_key(batch)
         samples = fingerprints(batch, rows)[:MOST_ROWS] if may_train and rows else []
         self.batches[source].append(Batch(self.loaders.passes, [rows], samples))
 
@@ -108,8 +109,7 @@ class Watch:
         first = next(tensors(arguments), None)
         if first is not None and len(first):
             samples = fingerprints(first, len(first))[:MOST_ROWS]
-            is_tokens = first.dim() == 2 and first.dtype in (torch.int32, torch.int64)
-            self.inputs.append(Batch(self.loaders.passes, list(first.shape), samples, is_tokens))
+            self.inputs.append(Batch(self.loaders.passes, list(first.shape), samples, padding.count(*arguments)))
             if self.loaders.passes < 2:
                 with suppress(Exception):  # the script's own objects may object to being looked at
                     self._find_input_lines(len(first))
@@ -192,6 +192,7 @@ class Watch:
             drawn=length_of(loader.sampler) if loader.batch_size or not loader.batch_sampler else None,
             draws_at_random=any(getattr(sampler, "replacement", False) for sampler in samplers),
             first_wait_s=source.first_wait_s,
+            mask_key=source.mask_key,
         )
 
     def report(self) -> Watched:

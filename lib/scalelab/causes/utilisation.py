@@ -1,0 +1,53 @@
+"""How well a diagnosed script uses its device, from what was counted and the step that was timed."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from scalelab.causes.breakdown import Breakdown
+from scalelab.causes.peaks import peak_flops
+
+COSTLY = 0.1  # of a step
+
+
+class Utilisation(NamedTuple):
+    """Of one worker, except for the tokens. None where it does not apply, or is not known."""
+
+    flops_per_step: float | None
+    mfu: float | None
+    gpu_busy: float | None
+    tokens_per_s: float | None
+    padding_share: float | None
+
+
+def utilisation(breakdown: Breakdown) -> Utilisation:
+    usage = breakdown.usage
+    step_s = breakdown.step_s
+    if not step_s:
+        return Utilisation(None, None, None, None, usage.padding_share)
+    facts = breakdown.facts
+    has_own_gpu = usage.on_gpu and facts.replicas_per_card == 1 and facts.model_cards < 2 and not breakdown.busy
+    peaks = [peak_flops(breakdown.gpu, precision) for precision in usage.flops] if has_own_gpu else []
+    ideal_s = sum(flops / peak for flops, peak in zip(usage.flops.values(), peaks, strict=False) if peak)
+    busy_s = usage.kernels_s * (_unloaded_s(breakdown) / usage.kernels_step_s if usage.kernels_step_s else 1)
+    return Utilisation(
+        flops_per_step=sum(usage.flops.values()) or None,
+        mfu=ideal_s / step_s if ideal_s and all(peaks) else None,
+        gpu_busy=min(1, busy_s / step_s) if busy_s and has_own_gpu else None,
+        tokens_per_s=usage.tokens / step_s or None,
+        padding_share=usage.padding_share,
+    )
+
+
+def _unloaded_s(breakdown: Breakdown) -> float:
+    return breakdown.step_s * (1 - (breakdown.input_share.value if breakdown.input_share else 0))
+
+
+def launching_s(breakdown: Breakdown) -> float:
+    """Of a step, what the GPU waits for Python's launches: its idle time, less all that has another cause."""
+    busy = utilisation(breakdown).gpu_busy
+    chain = breakdown.chain
+    if not busy or (breakdown.top.workers > 1 and not (chain.is_whole and chain.remaining)):
+        return 0
+    own_s = fmean(chain.remaining.values()) if breakdown.top.workers > 1 else _unloaded_s(breakdown)
+    beside = [line.seconds.value for line in breakdown.source.beside_training()]
+    return max(0, own_s - busy * breakdown.step_s - sum(each for each in beside if each >= COSTLY * breakdown.step_s))

@@ -1,0 +1,70 @@
+"""The cure for a GPU that waits for Python to launch its kernels."""
+
+import ast
+from collections.abc import Iterator
+
+from scalelab.causes.utilisation import launching_s
+from scalelab.cures.all_reduce import model_stays
+from scalelab.cures.compute import compile_rule, compiled
+from scalelab.cures.cure import cure
+from scalelab.cures.source import edits
+from scalelab.cures.source.script import Change, Script
+from scalelab.cures.source.sources import name_of, named, of_kind
+
+WORTH_IT = 0.15  # of a step
+MOST_MEMORY_SHARE = 0.4  # the graphs keep their memory, while an evaluation or a short batch takes its own
+HINTS = {"mask": "is_causal", "src_mask": "src_is_causal", "tgt_mask": "tgt_is_causal"}
+ON_THE_HOST = r"random|np|numpy|time|print|item|tolist|cpu"
+COPIES = r"deepcopy|AveragedModel|script|trace|export|save|dump|cpu|half|to_empty"
+
+
+def _saves_s(script: Script) -> float:
+    """DDP's hooks must see each gradient as it comes, so it is for one GPU."""
+    idle_s = launching_s(script.breakdown)
+    suits = script.original.launch.workers == 1 and not script.setup.ddp and not script.now.is_uneven
+    has_room = script.memory.peak_bytes < MOST_MEMORY_SHARE * script.capacity_bytes
+    is_worth_it = idle_s > WORTH_IT * script.breakdown.step_s and not script.now.compiles
+    return 0.8 * idle_s / script.breakdown.step_s * script.now.step_s * (suits and has_room and is_worth_it)
+
+
+def _is_cache(script: Script, write: ast.AST) -> bool:
+    """As with `if self.mask is None or self.mask.size(0) != length: self.mask = ...`, or `self.mask = None`."""
+    value = getattr(script.sources.parents[write], "value", write)
+    tests = [node for each in script.sources.around(write, ast.If) for node in ast.walk(each.test)]
+    is_asked = (isinstance(value, ast.Constant) and value.value is None) or named(name_of(write), tests)
+    return isinstance(write, ast.Attribute) and isinstance(script.sources.parents[write], ast.Assign) and bool(is_asked)
+
+
+def _rule(script: Script) -> Iterator[str]:
+    """A graph repeats what the forward pass did once, on the tensors that it had then."""
+    if script.trainer:
+        yield from compile_rule(script)
+        return
+    sources = script.sources
+    said = "Check that {} does the same in every step: a graph does not run the model's Python again."
+    forward = sources.reached(sources.bodies(sources.functions["forward"]))
+    yield sources.about([*named(ON_THE_HOST, forward), *of_kind(ast.Global | ast.Nonlocal, forward)], said)
+    yield sources.about(script.model.rebinds(sources.later, set(map(name_of, of_kind(ast.Name, forward)))), said)
+    if script.setup.model.foreign or script.setup.model.hooked:
+        yield said.format(script.setup.model.foreign or "each of the model's hooks")
+    yield script.mentions(r"register_\w*hook|requires_grad_?|(un)?freeze", said, later=True)
+    yield from model_stays(script, lambda write: _is_cache(script, write))
+    copies = filter(script.model.gets, named(COPIES, sources.later, ast.Call))
+    yield sources.about(copies, "Before {} copies, saves or moves the whole model, run `del model.forward`.")
+
+
+def _without_detection(script: Script) -> Iterator[Change]:
+    """torch's Transformer reads its mask back to see whether it is causal, which a graph cannot. It needs no hint."""
+    for place in (each.place for each in script.diagnosed.usage.syncs if each.name == "_detect_is_causal_mask"):
+        for file, call in script.calls_at(place) if place else []:
+            for mask, hint in HINTS.items():
+                if edits.argument(call, mask) and not edits.argument(call, hint):
+                    yield edits.set_keyword(file, call, hint, "False")
+
+
+@cure("CUDA graphs", _saves_s, _rule, "measured", "launch-bound", records=True)
+def cuda_graphs(script: Script) -> list[Change]:
+    if script.trainer:
+        return compiled(script, "reduce-overhead")
+    call = script.before_loop("use_cuda_graphs({})")
+    return [call, edits.define(call.file, call.node, "use_cuda_graphs"), *_without_detection(script)]

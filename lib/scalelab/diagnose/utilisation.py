@@ -1,0 +1,73 @@
+"""What a diagnosis says of the device's work: FLOPs, tokens, and a GPU that waits for Python."""
+
+from collections.abc import Iterator
+
+from scalelab.answers.times import duration
+from scalelab.causes.breakdown import Breakdown
+from scalelab.causes.utilisation import launching_s, utilisation
+from scalelab.results.findings import Finding, Severity, Where
+from scalelab.results.words import number, times
+
+BOUND = 0.3  # of a step
+MOST_SYNCS = 4
+RECOMPUTING = 0.1  # of the FLOPs
+LAUNCH_ADVICE = (
+    "Launch less: replay the passes as CUDA graphs if the shapes are fixed, use a fused optimizer, or give each pass a "
+    "larger batch. scalelab tune tries these."
+)
+
+
+def _flops(amount: float) -> str:
+    scale, unit = next(each for each in [(1e12, "T"), (1e9, "G"), (1e6, "M")] if amount >= each[0] or each[1] == "M")
+    return f"{number(amount / scale)} {unit}FLOP"
+
+
+def _percent(share: float) -> str:
+    return f"{number(100 * share, 2)}%"
+
+
+def in_words(breakdown: Breakdown) -> list[str]:
+    usage = breakdown.usage
+    flops, mfu, gpu_busy, tokens_per_s, padding_share = utilisation(breakdown)
+    said = []
+    if gpu_busy:
+        said.append(f"The GPU works for {gpu_busy:.0%} of a step.")
+    if flops:
+        whose = "A step" if breakdown.top.workers == 1 else "A worker's step"
+        said.append(f"{whose} has {_flops(flops)}, which is {_flops(flops / breakdown.step_s)}/s.")
+    if mfu:
+        said.append(
+            f"That is {_percent(mfu)} of this GPU's peak in {max(usage.flops, key=usage.flops.__getitem__)} (MFU)."
+        )
+    if tokens_per_s:
+        apart = f", without the {padding_share:.0%} that is padding" if padding_share and padding_share >= 0.005 else ""
+        said.append(f"It trains on {number(tokens_per_s)} tokens a second{apart}.")
+    return said
+
+
+def findings(breakdown: Breakdown) -> Iterator[tuple[float, Finding]]:
+    """Each with the seconds of a step that it is about."""
+    usage = breakdown.usage
+    step_s = breakdown.step_s
+    idle_s = launching_s(breakdown)
+    if idle_s > BOUND * step_s:
+        message = (
+            f"For {idle_s / step_s:.0%} of each step, the GPU waits for Python to launch its {usage.kernels:,.0f} "
+            f"kernels. Without that wait a step would take {duration(step_s - idle_s)}, so the most to gain is "
+            f"{times(step_s / (step_s - idle_s))}."
+        )
+        places = list(dict.fromkeys(Where(*each.place) for each in usage.syncs if each.place))[:MOST_SYNCS]
+        if places:
+            message += f" Python also waits for the GPU, and so cannot run ahead, at {', '.join(map(str, places))}."
+        advice = LAUNCH_ADVICE + " Read values back from the GPU less often." * bool(places)
+        severity: Severity = "problem" if breakdown.top.workers == 1 else "warning"
+        yield idle_s, Finding("launch-bound", severity, message, advice, where=breakdown.place("forward"))
+    share = usage.recomputed_flops / (sum(usage.flops.values()) or float("inf"))
+    if share > RECOMPUTING and usage.peak_bytes < usage.capacity_bytes / 2:
+        message = (
+            f"Activation checkpointing adds {share:.0%} to the FLOPs, while "
+            f"{1 - usage.peak_bytes / usage.capacity_bytes:.0%} of the memory stays free."
+        )
+        setting = "Give the Trainer gradient_checkpointing=False" if breakdown.facts.trainer else "Switch it off"
+        advice = f"{setting}, if your longest batch then fits. scalelab tune tries that."
+        yield 0, Finding("checkpointing", "warning", message, advice, where=breakdown.place("checkpointing"))
