@@ -1,6 +1,6 @@
 # Every target sets up .venv first. Pass options on with ARGS, as in: make report ARGS="raft-split --profile full"
 PYTHON ?= python3
-BENCH ?= method report diagnose lines tune rehearse explain
+BENCH ?= method report diagnose lines tune jobs rehearse explain
 BIN := .venv/bin
 READY := .venv/.ready
 

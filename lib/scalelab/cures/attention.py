@@ -146,7 +146,7 @@ def fused_attention(script: Script) -> list[Change]:
         for node in file.find(cst.Arg | cst.Assign | cst.DictElement):
             if re.match(r"""[\w."']*attn_implementation\W+eager\b""", file.code(node)):
                 changes.append(edits.replace(file, node.value, '"sdpa"'))
-    if script.setup.eager_config and "attn_implementation" in " ".join(script.original.launch.cluster.program.typed):
+    if script.setup.eager_config and script.is_typed("attn_implementation"):
         changes.append("--attn_implementation=sdpa")
     if not changes:
         raise NoEdit("Its attention is a library's, or is written in a way that scalelab cannot rewrite.")

@@ -11,7 +11,8 @@ from scalelab.cures.source.edits import Edit, File, NoEdit
 from scalelab.cures.source.script import Change, Script
 from scalelab.cures.source.sources import named
 
-SWITCHES_ON = "gradient_checkpointing_enable|set_grad_checkpointing|apply_activation_checkpointing"
+NEWER = "activation_checkpointing"
+SWITCHES_ON = "(gradient|activation)_checkpointing_enable|set_grad_checkpointing|apply_activation_checkpointing"
 ITS_OWN = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
 
@@ -37,7 +38,10 @@ def _rule(script: Script) -> Iterator[str]:
 
 @cure("No activation checkpointing", _recomputing_s, _rule, "measured", "checkpointing", takes_memory=True)
 def no_checkpointing(script: Script) -> list[Change]:
-    changes = script.trainer_argument("gradient_checkpointing", False) if script.setup.trainer_checkpoints else []
+    changes: list[Change] = []
+    if script.setup.trainer_checkpoints:  # newer releases have a second name for it, which overrules the first
+        is_newer = named(NEWER, script.sources.nodes, ast.keyword) or script.is_typed(NEWER)
+        changes += script.trainer_argument(NEWER if is_newer else "gradient_checkpointing", False)
     changes += [edits.remove(*each) for each in script.written(SWITCHES_ON)]
     for file, call in script.written("prepare_model_for_kbit_training"):
         changes.append(edits.set_keyword(file, call, "use_gradient_checkpointing", "False"))

@@ -23,9 +23,8 @@ def _next_passes(script: Script) -> int:
     """The fewest that memory may allow, and then more: if those did not fit, or since a larger batch pads more."""
     own = script.original.passes_per_step
     tried = script.regrouped
-    goes_on = (
-        not tried or (script.lacked_memory and len(tried) < MOST_TRIES) or (script.now.is_uneven and not tried[1:])
-    )
+    pads_more = script.now.is_uneven and len(tried) == 1 and "larger-micro-batches" in script.kept
+    goes_on = not tried or pads_more or (script.lacked_memory and len(tried) < MOST_TRIES)
     memory = script.memory
     moving_bytes = (memory.peak_bytes - memory.now_bytes) * script.now.passes_per_step
     fitting = [n for n in range(1, own) if not own % n and memory.now_bytes + moving_bytes / n < script.capacity_bytes]
@@ -80,6 +79,7 @@ def _rule(script: Script) -> Iterator[str]:
     if script.trainer != "transformers":
         yield script.serves_others("loader", "loader")
         uses = named(f"(?i){NAMES['batch']}", sources.nodes, ast.Name | ast.Attribute)
+        uses = [each for each in uses if ast.unparse(each) != "batch"]  # that holds the samples
         loader_line = sources.at(script.places["loader"]) if "loader" in script.places else None
         others = [each for each in uses if isinstance(each.ctx, ast.Load) and sources.at_node(each) is not loader_line]
         others = [each for each in others if not named(f"(?i){NAMES['accumulation']}", ast.walk(sources.at_node(each)))]

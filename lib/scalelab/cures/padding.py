@@ -36,7 +36,7 @@ def _grouping(training: Training) -> Switches | None:
 def grouping_advice(trainer: str) -> str:
     how = 'give the Trainer train_sampling_strategy="group_by_length" (before version 5, group_by_length=True)'
     how = how if trainer == "transformers" else "give the DataLoader a batch_sampler that sorts by length"
-    return f"Batch samples of similar length together: {how}. That changes their order, and so what is trained."
+    return f"Batch samples of similar length together: {how}."
 
 
 def _findings(breakdown: Breakdown) -> Iterator[Finding]:
@@ -50,7 +50,11 @@ def _findings(breakdown: Breakdown) -> Iterator[Finding]:
             finding = TRIMMED.tried(breakdown, "padding", message, advice)
         else:
             finding = GROUPED.tried(
-                breakdown, "padding", message, grouping_advice(breakdown.facts.trainer), "Grouping by length"
+                breakdown,
+                "padding",
+                message,
+                f"{grouping_advice(breakdown.facts.trainer)} That changes their order.",
+                "Grouping by length",
             )
         yield replace(finding, severity="warning") if finding.severity == "info" and finding.remedy else finding
 

@@ -114,5 +114,7 @@ def source_rows(breakdown: Breakdown, findings: list[Finding]) -> dict[str, list
             if any(each.file == file and abs(each.line - number) <= CONTEXT_LINES for each in remarks):
                 seconds = own[where].seconds.value if where in own else 0
                 remark = "; ".join(filter(None, remarks.get(where, [])))
-                rows[file].append(Row(number, code, breakdown.duration(seconds), seconds / breakdown.step_s, remark))
+                rows[file].append(
+                    Row(number, code, breakdown.duration(seconds), seconds and seconds / breakdown.step_s, remark)
+                )
     return rows

@@ -40,6 +40,7 @@ def _of(on_gpu: bool) -> str:
 def in_words(usage: Usage) -> str:
     when = "When it ran out, it held" if usage.out_of_memory else "The peak is"
     names = {"optimizer": "optimizer state", "other": "other" if usage.on_gpu else "libraries and data"}
+    names |= {"other": "activations, libraries and data"} if usage.out_of_memory else {}
     listed = [f"{names.get(name, name)} {size(amount)}" for name, amount in parts(usage).items() if amount]
     split = f": {', '.join(listed)}" * bool(usage.weights_bytes)
     return f"{when} {size(usage.peak_bytes)} of the {size(usage.capacity_bytes)} of {_of(usage.on_gpu)}{split}."
@@ -56,7 +57,7 @@ def findings(breakdown: Breakdown) -> Iterator[Finding]:
         steps = room_bytes / usage.growth_bytes
         message = f"Each step keeps {size(usage.growth_bytes)} more of {_of(on_gpu)}."
         if not usage.out_of_memory:
-            message += f" Unless the script lets go of that, memory is full in about {number(max(1, steps), 2)} steps."
+            message += f" Unless the script lets go of that, memory is full within {number(max(1, steps), 2)} steps."
         advice = (
             "Keep only numbers, with .item(), or empty what holds the tensors. A tensor also keeps its graph alive."
         )

@@ -88,7 +88,7 @@ def investigate(launch: Launch, shortage: Shortage, parameters: dict[str, Any]) 
     usage.peak_bytes = memory.now_bytes
     usage.capacity_bytes = memory.capacity_bytes
     usage.weights_bytes, usage.gradients_bytes, usage.optimizer_bytes = shortage.held
-    usage.activations_bytes = memory.now_bytes
+    usage.activations_bytes = memory.now_bytes * usage.on_gpu  # on a host they cannot be told from the libraries
     usage.knobs = {"batch": shortage.knob.name} if shortage.knob else {}
     point = Point(
         name="as is",

@@ -68,9 +68,10 @@ class Search:
 
     def run(self) -> None:
         for offer in iter(lambda: next(self._offers(), None), None):
+            if offer.cure.compiles(self.script):
+                self._try_ideas()
             self._try_in_time(offer)
-        for idea in ideas.offered(self.script):
-            self._if_time(self._timing_s(), self._try_idea, idea)
+        self._try_ideas()
         for name in sorted(self._doubted, key=lambda name: gain_in(self.experiments[name]).value):
             if len(self.kept) > 1:
                 self._if_time(self.versions.start_s + self._try_s(), self._try_without, name)
@@ -131,15 +132,13 @@ class Search:
                 yield offer
 
     def _try_in_time(self, offer: Offer) -> None:
-        """While others wait, a cure gets half of what is left."""
+        """A cure gets half of what is left, or what a few start-ups take."""
         cure = offer.cure
-        guesses = self._guesses()
-        spare_s = self.budget.left() - self._proof_s() * (guesses[cure] < PROMISING)
+        spare_s = self.budget.left() - self._proof_s() * (self._guesses().get(cure, 0) < PROMISING)
         if spare_s < (self._try_s() + self._cost_s(cure)) / 2:
             self._note(offer, "untried", NO_TIME)
             return
-        if any(each is not cure and each.id not in self.outcomes for each in guesses):
-            spare_s = min(spare_s, max(spare_s / 2, 4 * self._try_s()))
+        spare_s = min(spare_s, max(spare_s / 2, 4 * self._try_s()))
         try:
             with self.budget.within(spare_s):
                 self._try(offer)
@@ -217,6 +216,12 @@ class Search:
             self._warmups_s[cure.id] = _extra_warmup_s(version, self.original)
             self.kept = offers
             self._adopt(version, measured, 1)
+
+    def _try_ideas(self) -> None:
+        for idea in ideas.offered(self.script):
+            if idea.outcome.id not in self._seen:
+                self._seen.add(idea.outcome.id)
+                self._if_time(self._timing_s(), self._try_idea, idea)
 
     def _try_idea(self, idea: ideas.Idea) -> None:
         say(f"Trying: {idea.outcome.title}")

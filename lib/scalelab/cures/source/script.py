@@ -117,6 +117,9 @@ class Script:
         calls = self.calls_at(self.places[topic]) if topic in self.places else []
         return [(file, call) for file, call in calls if re.search(callee, edits.callee(call))]
 
+    def is_typed(self, flag: str) -> bool:
+        return f"--{flag}" in " ".join(self.original.launch.cluster.program.typed)
+
     def written(self, callee: str, forward: bool = False) -> list[tuple[File, cst.Call]]:
         """The calls with such a name in the files that have been imported, or in what a forward pass can reach."""
         sources = self.sources

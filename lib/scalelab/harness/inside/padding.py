@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from scalelab.harness.inside.tensors import tensors
 from scalelab.harness.messages import Tokens
 
 
@@ -36,7 +37,8 @@ def count(args: Any, kwargs: Any) -> Tokens | None:
     """In a model's arguments. Without a mask, padding is the one id in which rows end, over and over."""
     batch = _matrices(args) | _matrices(kwargs) or _matrices(next(iter(args), None))
     ids = _ids(batch)
-    if ids is None:
+    is_first = ids is next(tensors((args, kwargs)), None)  # pictures may come with targets that are integers
+    if ids is None or not (is_first or "input_ids" in batch):
         return None
     key = mask_key(batch)
     real = torch.ones_like(ids, dtype=torch.bool) if key is None else batch[key] != 0

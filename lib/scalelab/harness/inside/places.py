@@ -18,6 +18,7 @@ MAKERS = [
     ("torch", "distributed.init_process_group", "process-group"),
     ("torch", "optim.Optimizer.__init__", "optimizer"),
     ("transformers.modeling_utils", "PreTrainedModel.gradient_checkpointing_enable", "checkpointing"),
+    ("transformers.modeling_utils", "PreTrainedModel.activation_checkpointing_enable", "checkpointing"),
     ("transformers.training_args", "TrainingArguments.__post_init__", "trainer"),
     ("lightning.pytorch.trainer.trainer", "Trainer.__init__", "trainer"),
     ("pytorch_lightning.trainer.trainer", "Trainer.__init__", "trainer"),
@@ -32,7 +33,7 @@ ARGUMENTS = {
     "anomaly": ("detect_anomaly",),
     "empty_cache": ("torch_empty_cache_steps",),
     "checkpoint": ("save_steps", "save_strategy", "callbacks"),
-    "checkpointing": ("gradient_checkpointing",),
+    "checkpointing": ("gradient_checkpointing", "activation_checkpointing"),
     "logging": ("logging_steps", "log_every_n_steps", "logger", "report_to"),
     "clipping": ("max_grad_norm", "gradient_clip_val"),
 }
