@@ -31,6 +31,16 @@ class Net(nn.Module):
         return {"logits": logits, "best": logits.argmax(1), "loss": nn.functional.cross_entropy(logits, target)}
 
 
+def test_a_copy_of_a_graphed_model_runs_on_its_own_weights(tmp_path):
+    model = nn.Linear(2, 1)
+    use_cuda_graphs(model)
+    torch.save(model, tmp_path / "whole.pt")
+    copies = copy.deepcopy(model), torch.load(tmp_path / "whole.pt", weights_only=False)
+    before = model(torch.ones(2)).item()
+    model.bias.data += 1
+    assert [each(torch.ones(2)).item() for each in copies] == [before] * 2 != [model(torch.ones(2)).item()] * 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("half", [False, True])
 def test_graphs_train_the_same_with_micro_batches_a_short_batch_and_an_evaluation(half):

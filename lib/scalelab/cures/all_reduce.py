@@ -19,7 +19,7 @@ USUAL_BUCKET_MB = 25
 USES_MODEL = (
     r"train|eval|forward|generate|to|cuda|cpu|zero_grad|(named_)?(parameters|buffers)|(load_)?state_dict|no_sync"
     r"|save_\w+|log\w*|accumulate|update_parameters|all_gather|optimizers|lr_schedulers|manual_backward"
-    r"|test|validate|predict"
+    r"|test|validate|predict|flatten_parameters|export"
 )
 
 

@@ -15,7 +15,6 @@ WORTH_IT = 0.15  # of a step
 MOST_MEMORY_SHARE = 0.4  # the graphs keep their memory, while an evaluation or a short batch takes its own
 HINTS = {"mask": "is_causal", "src_mask": "src_is_causal", "tgt_mask": "tgt_is_causal"}
 ON_THE_HOST = r"random|np|numpy|time|print|item|tolist|cpu"
-COPIES = r"deepcopy|AveragedModel|script|trace|export|save|dump|cpu|half|to_empty"
 
 
 def _saves_s(script: Script) -> float:
@@ -47,10 +46,8 @@ def _rule(script: Script) -> Iterator[str]:
     yield sources.about(script.model.rebinds(sources.later, set(map(name_of, of_kind(ast.Name, forward)))), said)
     if script.setup.model.foreign or script.setup.model.hooked:
         yield said.format(script.setup.model.foreign or "each of the model's hooks")
-    yield script.mentions(r"register_\w*hook|requires_grad_?|(un)?freeze", said, later=True)
+    yield script.mentions(r"register_\w*hook", said, later=True)
     yield from model_stays(script, lambda write: _is_cache(script, write))
-    copies = filter(script.model.gets, named(COPIES, sources.later, ast.Call))
-    yield sources.about(copies, "Before {} copies, saves or moves the whole model, run `del model.forward`.")
 
 
 def _without_detection(script: Script) -> Iterator[Change]:

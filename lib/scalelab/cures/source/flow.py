@@ -20,6 +20,13 @@ LOOKS = r"len|print|str|repr|format|isinstance|hasattr|range|min|max|sum|sorted|
 CONTAINERS = ast.Tuple | ast.List | ast.Dict | ast.Starred | ast.IfExp | ast.BoolOp | ast.ListComp | ast.DictComp
 
 
+def _paired(target: Any, value: Any) -> Iterator[tuple[Any, Any]]:
+    """`a, b = x, y` is two assignments."""
+    are_tuples = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
+    is_plain = are_tuples and not of_kind(ast.Starred, [*target.elts, *value.elts])
+    yield from zip(target.elts, value.elts, strict=False) if is_plain else [(target, value)]
+
+
 class Flow:
     """It errs on the side of seeing the object where it is not."""
 
@@ -49,7 +56,7 @@ class Flow:
     def _bindings(self) -> Iterator[tuple[Any, Any]]:
         for node in self.sources.nodes:
             if isinstance(node, ast.Assign):
-                yield from ((target, node.value) for target in node.targets)
+                yield from (pair for target in node.targets for pair in _paired(target, node.value))
             elif isinstance(node, ast.AnnAssign | ast.NamedExpr):
                 yield node.target, node.value
             elif isinstance(node, ast.For | ast.comprehension):

@@ -7,10 +7,15 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 def use_cuda_graphs(model: Any) -> None:
     """Replays the model's forward and backward pass as CUDA graphs, for training batches shaped like the first.
 
-    Any other call runs as before. The model's Python code runs only while the graphs are recorded.
+    Any other call runs as before, as it does once weights have moved or been frozen.
+    The model's Python code runs only while the graphs are recorded.
     """
+    if type(model.forward).__name__ == "Forward":
+        return
     eager = model.forward
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    modules = list(model.modules())
+    parameters = list(model.parameters())
+    weights = [weight for weight in parameters if weight.requires_grad]
     graphs: dict[str, Any] = {}
 
     def record(inputs: list[Any], layout: Any) -> None:
@@ -46,7 +51,7 @@ def use_cuda_graphs(model: Any) -> None:
             with torch.cuda.graph(graphs[run.__name__], pool, stream, capture_error_mode="thread_local"):
                 run()
         # The graphs read whatever the modules hold now, such as a cached mask, even once that has been replaced.
-        graphs.update(inputs=inputs, held=[(dict(vars(each)), list(each.buffers(False))) for each in model.modules()])
+        graphs.update(inputs=inputs, held=[(dict(vars(each)), list(each.buffers(False))) for each in modules])
 
     class Replay(torch.autograd.Function):
         @staticmethod
@@ -67,21 +72,26 @@ def use_cuda_graphs(model: Any) -> None:
             copies = iter(torch._foreach_mul([each for each in graphs["grads"] if each is not None], 1))
             return tuple(None if each is None else next(copies) for each in graphs["grads"])
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        inputs, layout = tree_flatten((args, kwargs))
-        suits = all(each.is_cuda and not each.requires_grad for each in inputs if torch.is_tensor(each))
-        if not (suits and model.training and torch.is_grad_enabled()) or graphs.get("in use"):
-            return eager(*args, **kwargs)
-        shapes = [(each.shape, each.dtype) if torch.is_tensor(each) else each for each in inputs]
-        kind = shapes, layout, torch.is_autocast_enabled()
-        if not graphs:
-            record(inputs, layout)
-            graphs["kind"] = kind
-        if kind != graphs["kind"]:
-            return eager(*args, **kwargs)
-        for recorded, given in zip(graphs["inputs"], inputs, strict=True):
-            if torch.is_tensor(given):
-                recorded.copy_(given)
-        return tree_unflatten(Replay.apply(*weights), graphs["layout"])
+    class Forward:
+        def __reduce__(self) -> Any:  # a copy of the model, or a saved one, gets the plain forward()
+            return getattr, (model, "forward")
 
-    model.forward = forward
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            inputs, layout = tree_flatten((args, kwargs))
+            suits = all(each.is_cuda and not each.requires_grad for each in inputs if torch.is_tensor(each))
+            if not (suits and model.training and torch.is_grad_enabled()) or graphs.get("in use"):
+                return eager(*args, **kwargs)
+            shapes = [(each.shape, each.dtype) if torch.is_tensor(each) else each for each in inputs]
+            state = [(each.data_ptr(), each.requires_grad) for each in parameters], [each.training for each in modules]
+            kind = shapes, layout, state, torch.is_autocast_enabled()
+            if not graphs:
+                record(inputs, layout)
+                graphs["kind"] = kind
+            if kind != graphs["kind"]:
+                return eager(*args, **kwargs)
+            for recorded, given in zip(graphs["inputs"], inputs, strict=True):
+                if torch.is_tensor(given):
+                    recorded.copy_(given)
+            return tree_unflatten(Replay.apply(*weights), graphs["layout"])
+
+    model.forward = Forward()
