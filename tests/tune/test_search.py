@@ -1,6 +1,8 @@
 """What the search keeps, on a bench that computes its samples in place of running a script."""
 
 import math
+import time
+from contextlib import nullcontext
 from dataclasses import astuple
 from types import SimpleNamespace
 
@@ -27,17 +29,27 @@ class Bench:
     """A cure adds its name to the command. `step_s` and `off` get the set of those that a version has."""
 
     def __init__(self, step_s, off, seconds, nudged_off):
-        self.step_s, self.off, self.nudged_off, self.budget = step_s, off, nudged_off, Budget(seconds, 1)
-        self.stop, self.started = lambda *_: None, []
+        self.step_s, self.off, self.nudged_off, self.budget = (
+            step_s,
+            off,
+            nudged_off,
+            Budget(seconds, 1, time.monotonic() + seconds),
+        )
+        self.stop, self.started, self.start_s, self.has_room_for = lambda *_: None, [], 4, lambda *_: False
 
-    def start(self, version, timed=True):
+    def start_afresh(self, versions):
+        for version in versions:
+            self.start(version)
+
+    def start(self, version, timed=True, beside=None):
         self.started.append(version.arguments)
         has = set(version.arguments)
         version.records = record(self.nudged_off(has, version.nudge) if version.nudge else self.off(has))
         version.training = SimpleNamespace(step_s=0.1, load_share=0, waste=[])
 
     def compare(self, versions, *_, proof=False):
-        self.budget._began -= 10
+        self.budget.within = lambda _: nullcontext()
+        self.budget.deadline -= 10
         kind = {"workload": "", "strategy": "", "workers": 1, "worker_kind": "gpus", "global_batch": 1}
         points = [Point(name=each.name, **kind) for each in versions]
         for turn, (point, each) in enumerate(zip(points, versions, strict=True)):
@@ -48,18 +60,44 @@ class Bench:
 
 @pytest.fixture
 def run(monkeypatch):
-    def run(cures, step_s, off=lambda _: 0, exact=False, seconds=1e4, nudged_off=lambda *_: 0, unsafe=()):
+    def run(
+        cures,
+        step_s,
+        off=lambda _: 0,
+        exact=False,
+        seconds=1e4,
+        nudged_off=lambda *_: 0,
+        unsafe=(),
+        curves=None,
+        **traits,
+    ):
         def rule(name):
             return lambda _: ["", "Check this." * (name in unsafe)]
 
         made = [
-            Cure(name, name, lambda _, at=at: 1 / (1 + at), lambda _, name=name: [name], rule(name), rounds, ())
+            Cure(
+                name,
+                name,
+                lambda _, at=at: 0.01 / (1 + at / 9),
+                lambda _, name=name: [name],
+                rule(name),
+                rounds,
+                (),
+                **traits,
+            )
             for at, (name, rounds) in enumerate(cures.items())
         ]
         monkeypatch.setattr(search, "CURES", made[::-1])
         (bench := Bench(step_s, off, seconds, nudged_off)).start(original := Version("original"))
-        script = SimpleNamespace(original=original.training, now=original.training, on_gpu=True, exact=exact)
-        (found := search.Search(bench, script, original)).run()
+        script = SimpleNamespace(
+            original=original.training, now=original.training, on_gpu=True, exact=exact, trainer=""
+        )
+        vars(script).update(regrouped=[], lacked_memory=False, memory=None)
+        monkeypatch.setattr(search.ideas, "offered", lambda _: [])
+        monkeypatch.setattr(search.curves, "run", lambda *_: curves or {})
+        written = []
+        (found := search.Search(bench, script, original, lambda now: written.append(list(now.kept)))).run()
+        found.written = written
         return found
 
     return run
@@ -139,7 +177,7 @@ def test_a_rounding_cure_is_rejected_only_if_it_differs_in_every_draw_of_its_dro
     def nudged_off(has, draw):
         return again.get(draw, 0.9) if has else 0.02 * draw
 
-    found = run({"cure": "rounding"}, faster, lambda has: 0.9 if has else 0, nudged_off=nudged_off)
+    found = run({"cure": "rounding"}, faster, lambda has: 0.9 if has else 0, nudged_off=nudged_off, records=True)
     assert found.outcomes["cure"].status == status
     assert (REDRAWN in found.checks.shown) == (status == "kept")
 
@@ -185,7 +223,7 @@ def test_a_crash_is_listed_and_the_search_goes_on(run):
 
 
 def test_a_short_budget_takes_the_likeliest_and_lists_the_rest(run):
-    found = run(dict.fromkeys("abcd", "exact"), faster, seconds=30)
+    found = run(dict.fromkeys("abcd", "exact"), faster, seconds=45)
     assert [each.status for each in found.outcomes.values()] == ["kept", "kept", "untried", "untried"]
     assert list(found.kept) == ["a", "b"] and PROOF in found.experiments
 

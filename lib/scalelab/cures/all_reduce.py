@@ -38,8 +38,12 @@ def model_stays(script: Script, is_harmless: Callable[[ast.AST], bool] = lambda 
     """Whether the model keeps its modules and their settings for the whole run."""
     sources = script.sources
     said = "Check that {} changes none of the model's modules or hooks after the first step."
-    writes = [each for each in script.model.writes(sources.later) if name_of(each) != "require_backward_grad_sync"]
-    yield sources.about([*filterfalse(is_harmless, writes), *script.model.handed_over(sources.later, USES_MODEL)], said)
+    own = script.setup.model.names.classes  # their constructors make other modules, and leave these alone
+    later = [
+        each for each in sources.later if sources.function_of(each) != "__init__" or sources.class_of(each) not in own
+    ]
+    writes = [each for each in script.model.writes(later) if name_of(each) != "require_backward_grad_sync"]
+    yield sources.about([*filterfalse(is_harmless, writes), *script.model.handed_over(later, USES_MODEL)], said)
     if script.setup.callback or script.setup.model.changed:
         yield said.format(script.setup.callback or "the script")
 

@@ -24,7 +24,7 @@ class Checks:
         self.versions = versions
         self.original = original
         self.shown: dict[str, Check] = {}
-        self._with_dropout: dict[Version, Version] = {}
+        self._twins: dict[tuple[Version, int, bool], Version] = {}
         self._noise: dict[tuple[Version, bool], list[Gap]] = defaultdict(list)
 
     def keep(self, name: str, version: Version, base: Version | None = None) -> None:
@@ -36,30 +36,43 @@ class Checks:
         self.shown[name] = Check(losses=list(filter(math.isfinite, losses)), loss_gap=gap.loss, weights_gap=gap.weights)
 
     def keep_proof(self, twin: Version, patched: Version) -> None:
-        base = self._with_dropout.get(self.original, self.original) if not patched.calm else self.original
+        base = self._like(self.original, patched)
+        base = base if base.records else twin
         for name, version in {"original": base, TWIN: twin, "patched": patched}.items():
             self.keep(name, version, base)
 
-    def _like(self, base: Version, version: Version) -> Version:
-        """A run of `base` that had its dropout, if the version needs its own."""
-        if version.calm or not base.records[0].calmed:
-            return base
-        if base not in self._with_dropout:
-            twin = base.again()
-            twin.calm = False
+    def _twin(self, base: Version, nudge: int, calm: bool) -> Version:
+        """Another run of a version. It has no records until it has been started."""
+        twin = self._twins.setdefault((base, nudge, calm), base.again(nudge=nudge))
+        twin.calm = calm
+        return twin
+
+    def _started(self, twin: Version) -> Version:
+        if not twin.records:
             self.versions.start(twin, timed=False)
-            self._with_dropout[base] = twin
-        return self._with_dropout[base]
+        return twin
+
+    def _like(self, base: Version, version: Version) -> Version:
+        """A run of `base` that has its dropout, if the version needs its own."""
+        return base if version.calm or not base.records[0].calmed else self._twin(base, 0, False)
+
+    def foreseen(self, cure: Cure, version: Version) -> Version | None:
+        """The run that its check is likely to need, which costs least if the two start at once."""
+        base = self._like(self.original, version)
+        twin = self._twin(base, 1, base.calm) if base.records else base
+        is_likely = cure.numerics != "exact" and not twin.records
+        return twin if is_likely and self.versions.has_room_for(4, self.original) else None
 
     def judge(self, cure: Cure, version: Version, best: Version, exact: bool) -> tuple[str, bool]:
         """How it computes something else, if it does, and whether it rounds."""
         if cure.numerics == "exact" or exact:
-            return self.not_exact(version, self._like(best, version)), False
+            return self.not_exact(version, self._started(self._like(best, version))), False
+        original = self._started(self._like(self.original, version))
         if cure.numerics == "measured":
-            before = best if version.calm or not best.records[0].calmed else self._like(self.original, version)
+            before = best if self._like(best, version) is best else original
             if not self.not_exact(version, before, runs=0):
                 return "", False
-        return self.not_rounding(version, self._like(self.original, version)), True
+        return self.not_rounding(version, original), True
 
     def not_exact(self, version: Version, before: Version, runs: int = MOST_RUNS) -> str:
         """Why it is not, or nothing."""
@@ -100,8 +113,7 @@ class Checks:
             say("Finding out how far two runs differ anyway")
             if not self.versions.has_room_for(3, version):
                 self.versions.stop(version)
-            twin = base.again(nudge=nudged * (1 + len(noises)))
-            self.versions.start(twin, timed=False)
+            twin = self._started(self._twin(base, 1 + len(noises), base.calm) if nudged else base.again())
             noises.append(numerics.gap(base.records, twin.records))
             if nudged and noises[-1] == max(noises):
                 self.keep(NUDGED, twin, base)

@@ -134,8 +134,9 @@ class Search:
     def _try_in_time(self, offer: Offer) -> None:
         """A cure gets half of what is left, or what a few start-ups take."""
         cure = offer.cure
-        spare_s = self.budget.left() - self._proof_s() * (self._guesses().get(cure, 0) < PROMISING)
-        if spare_s < (self._try_s() + self._cost_s(cure)) / 2:
+        is_promising = self._guesses().get(cure, 0) > PROMISING and self.budget.left() > 2 * self._try_s()
+        spare_s = self.budget.left() - self._proof_s() * (not is_promising)
+        if spare_s < 1.2 * self._try_s() + COMPILING_S / 2 * cure.compiles(self.script):
             self._note(offer, "untried", NO_TIME)
             return
         spare_s = min(spare_s, max(spare_s / 2, 4 * self._try_s()))
@@ -185,7 +186,7 @@ class Search:
         self.script.lacked_memory &= not offer.passes
         measured = None
         try:
-            self.versions.start(version)
+            self.versions.start(version, beside=self.checks.foreseen(cure, version))
             measured = self._compare(self.best, version)
             why = self._no_help(measured)
             if numerics.WORST in numerics.gap(self.original.records, version.records):
@@ -286,6 +287,7 @@ class Search:
         except RunFailed as failure:
             why = f"The script failed when it was started again: {last_line(failure)}"
         if why:
+            self.best = self.original
             self.experiments.pop(PROOF, None)
             for name in list(self.kept):
                 self._note(self.kept.pop(name), "rejected", why)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from scalelab.errors import RunFailed
 from scalelab.harness import survey, warmup
 from scalelab.harness.bench import Bench
 from scalelab.harness.budget import Budget
@@ -88,13 +89,22 @@ class Versions:
         for launch in set(self._launches) - {each.training.launch for each in but}:
             launch.stop()
 
-    def start(self, version: Version, timed: bool = True) -> None:
-        """Records its first steps. If it is to be `timed`, it also learns how long a block must be."""
+    def start(self, version: Version, timed: bool = True, beside: Version | None = None) -> None:
+        """Records its first steps. If it is to be `timed`, it also learns how long a block must be.
+
+        Another version can make its first steps `beside` it.
+        """
+        other = beside and self.launch(beside)
         try:
+            if other:
+                other.begin()
             self._start(version, timed, self.launch(version))
         except Crowded:
             self._take_turns()
             self._start(version, timed, self.launch(version))
+        if beside and other and other.is_alive:
+            with suppress(RunFailed):
+                self._start(beside, False, other)
 
     def start_original(self, diagnosed: Training) -> Version:
         """Again with whole epochs, if the script does not go on after a short one, or takes long to."""
@@ -159,7 +169,7 @@ class Versions:
         assert seeded
         if not self.together:
             self.stop()
-        if not launch.is_alive:
+        if not launch.ranks:
             launch.start()
         if version.arguments and Note.GOT_ARGUMENTS not in launch.notes:
             launch.stop()
