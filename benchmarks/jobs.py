@@ -51,7 +51,7 @@ JOBS = {
         "sft.py --model_name_or_path model --dataset_name data --output_dir out --num_train_epochs 50"
         " --save_strategy no --per_device_train_batch_size 2 --gradient_accumulation_steps 8"
         " --gradient_checkpointing true",
-        (2, 10),
+        (1, 10),
         "checkpointing",
         300,
         tuple(

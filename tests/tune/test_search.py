@@ -37,6 +37,8 @@ class Bench:
         )
         self.stop, self.started, self.start_s, self.has_room_for = lambda *_: None, [], 4, lambda *_: False
 
+        self.budget.within = lambda _: nullcontext()
+
     def start_afresh(self, versions):
         for version in versions:
             self.start(version)
@@ -48,7 +50,6 @@ class Bench:
         version.training = SimpleNamespace(step_s=0.1, load_share=0, waste=[])
 
     def compare(self, versions, *_, proof=False):
-        self.budget.within = lambda _: nullcontext()
         self.budget.deadline -= 10
         kind = {"workload": "", "strategy": "", "workers": 1, "worker_kind": "gpus", "global_batch": 1}
         points = [Point(name=each.name, **kind) for each in versions]
@@ -223,7 +224,7 @@ def test_a_crash_is_listed_and_the_search_goes_on(run):
 
 
 def test_a_short_budget_takes_the_likeliest_and_lists_the_rest(run):
-    found = run(dict.fromkeys("abcd", "exact"), faster, seconds=45)
+    found = run(dict.fromkeys("abcd", "exact"), faster, seconds=32)
     assert [each.status for each in found.outcomes.values()] == ["kept", "kept", "untried", "untried"]
     assert list(found.kept) == ["a", "b"] and PROOF in found.experiments
 

@@ -44,6 +44,7 @@ class Breakdown:
     scaling: str | None = None  # "weak", "strong" or "mixed"
     input_share: Estimate | None = None
     unexplained_s: float | None = None
+    new_shapes_s: float = 0  # that replayed batches save beyond their loading
     doubt = ""  # what has held a verdict back: "baseline", "slow-rank", "drift" or "shared-gpu"
     runner_up = ""  # a cause that may be as large as the verdict's
 
@@ -93,17 +94,18 @@ class Breakdown:
         return duration(seconds, self.step_s)
 
     def _find_loading(self) -> None:
-        """By experiment. Where that cannot tell, the wait for batches is a surer figure."""
-        if "input" in self.chain.costs:
-            self.input_share = mean(self.chain.costs["input"].values()).scaled(1 / self.step_s).clipped(0, 1)
-        waits_s = [sum(each.phases_s.get(phase, 0) for phase in ("load", "epoch-start")) for each in self.top.samples]
-        share = self.input_share
-        if (
-            len(waits_s) > 1
-            and not self.facts.no_loader
-            and not (share and (share.low > 0 or share.high <= NOTICEABLE))
-        ):
-            self.input_share = mean(waits_s).scaled(1 / self.step_s).clipped(0, 1)
+        """By replaying batches. The wait for them is a surer figure where that cannot tell, or their shapes differ."""
+        saved = self.chain.costs.get("input")
+        share = mean(saved.values()).scaled(1 / self.step_s).clipped(0, 1) if saved else None
+        phases = ("load", "epoch-start")
+        waits_s = {each.round: sum(each.phases_s.get(phase, 0) for phase in phases) for each in self.top.samples}
+        self.input_share = share
+        if len(waits_s) > 1 and not self.facts.no_loader:
+            is_clear = share and (share.low > 0 or share.high <= NOTICEABLE)
+            beyond = mean(less(saved, waits_s).values()) if saved and self.facts.uneven else exact(0)
+            if beyond.value > NOTICEABLE * self.step_s or not is_clear:
+                self.input_share = mean(waits_s.values()).scaled(1 / self.step_s).clipped(0, 1)
+            self.new_shapes_s = beyond.value * (beyond.low > NOTICEABLE * self.step_s and not self.top.loader_workers)
 
     def _proven(self) -> list[lines.Proven]:
         """The costs that an experiment has measured, for the lines to agree with."""
@@ -127,7 +129,11 @@ class Breakdown:
             self.unexplained_s = 0.0
             replayed = self.measured("replayed")
             if self.input_share:  # all of it is part of the ideal step, which is this one
-                without_s = mean_step(replayed).value if replayed else self.step_s * (1 - self.input_share.value)
+                without_s = (
+                    mean_step(replayed).value
+                    if replayed and not self.facts.uneven
+                    else self.step_s * (1 - self.input_share.value)
+                )
                 self.causes = [Cause("input", exact(0), without_s)]
 
     def _compare(self, baseline: Point) -> None:

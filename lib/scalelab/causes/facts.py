@@ -22,6 +22,7 @@ class Facts(BaseModel):
     data_parallel: bool = False
     model_cards: int = 0  # that one worker's model is spread over
     streams: bool = False
+    uneven: bool = False  # its batches differ in shape
     epoch_steps: float = 0
     checkpoint_s: float = 0
     checkpoint_steps: float = 0

@@ -4,6 +4,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from scalelab.causes.breakdown import Breakdown
+from scalelab.causes.chain import mean_step
 from scalelab.causes.peaks import peak_flops
 
 COSTLY = 0.1  # of a step
@@ -39,6 +40,9 @@ def utilisation(breakdown: Breakdown) -> Utilisation:
 
 
 def _unloaded_s(breakdown: Breakdown) -> float:
+    replayed = breakdown.measured("replayed")
+    if replayed and breakdown.facts.uneven:
+        return min(breakdown.step_s, mean_step(replayed).value)
     return breakdown.step_s * (1 - (breakdown.input_share.value if breakdown.input_share else 0))
 
 

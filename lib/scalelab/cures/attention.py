@@ -132,7 +132,7 @@ def _rule(script: Script) -> Iterator[str]:
         yield "Check that the model can do without the cap on its attention scores, which the fused kernel lacks."
 
 
-@cure("Fused attention", lambda s: 0.15 * s.now.step_s * s.diagnosed.usage.eager_attention, _rule, "measured")
+@cure("Fused attention", lambda s: 0.12 * s.now.step_s * s.diagnosed.usage.eager_attention, _rule, "measured")
 def fused_attention(script: Script) -> list[Change]:
     changes: list[Change] = []
     for written in _spelt_out(script.sources):

@@ -24,7 +24,13 @@ def _no_rule(_: Script) -> Iterator[str]:
     yield ""
 
 
-@cure("Weights stay gathered after the forward pass", lambda s: _collectives_s(s) / 3, _no_rule, takes_memory=True)
+@cure(
+    "Weights stay gathered after the forward pass",
+    lambda s: _collectives_s(s) / 3,
+    _no_rule,
+    settles="communication",
+    takes_memory=True,
+)
 def no_resharding(script: Script) -> list[Change]:
     changes: list[Change] = []
     for file, call in script.written("fully_shard"):

@@ -37,7 +37,7 @@ def _saves_s(script: Script) -> float:
     if not accumulates or not script.original.loader or not _next_passes(script):
         return 0
     idle_share = launching_s(script.breakdown) / script.breakdown.step_s
-    return script.now.step_s * (0.05 if script.regrouped and not script.lacked_memory else 0.15 + 0.7 * idle_share)
+    return script.now.step_s * (0.05 if script.regrouped and not script.lacked_memory else 0.25 + 0.6 * idle_share)
 
 
 def _loop_counts(script: Script) -> Iterator[str]:

@@ -29,7 +29,6 @@ from scalelab.results.words import plural
 
 MOST_ROUNDS = 40
 PROFILER_S = 1
-SLOW_STEP_S = 0.5
 LONE_OBSERVING_S = 2.5
 TOP_SHARE = 0.7  # of the budget, where the launches cannot take turns
 
@@ -223,7 +222,9 @@ class _Attempt:
         chosen = plan.Plan(plan.groups_for(trainings, top, lone, replay) + more, self.budget, reserve_s)
         chosen.shrink_blocks(plan.FEWEST_ROUNDS + 1, lambda training: training.period)
         waits = any(training.load_share >= NOTICEABLE for training in trainings)
-        if replay and top and not waits and len(chosen.groups) > 2 and not chosen.fits(plan.FEWEST_ROUNDS):
+        if top and top.is_slow and top.launch.workers == 1 and not waits:  # its wait for batches says enough
+            chosen.groups = plan.groups_for(trainings, top, lone, replay=False) + more
+        elif replay and top and not waits and len(chosen.groups) > 2 and not chosen.fits(plan.FEWEST_ROUNDS):
             self.record.trials += chosen.groups[1]  # as left out
             chosen.groups = plan.groups_for(trainings, top, lone, replay=False) + more
         self.record.trials += chain(*chosen.groups)
@@ -239,7 +240,7 @@ class _Attempt:
         if top:
             say("Counting its memory and FLOPs")
             bench.survey(top, survey.count)
-            reserve_s += (5 * top.step_s + PROFILER_S) * top.launch.on_gpu
+            reserve_s += (3 * top.step_s + PROFILER_S) * top.launch.on_gpu
         chosen = self._plan(trainings, top, reserve_s, more)
         scales = self.launches.top.workers > 1
         done = 0
@@ -258,10 +259,11 @@ class _Attempt:
                 live = chosen.with_live_input(top, Breakdown(self.record.result()))
                 chosen.groups += [[trial] for trial in live]
                 self.record.extras += live
-                if top.launch.is_alive and self.budget.left() - reserve_s > 6 * top.step_s:
+                has_time = self.budget.left() - reserve_s > 6 * top.step_s and (scales or not top.is_slow)
+                if top.launch.is_alive and has_time:
                     with suppress(Ended):
                         self.record.spans = timeline(top)
-            is_slow = top and top.step_s > SLOW_STEP_S
+            is_slow = top and top.is_slow
             may_settle = top and done >= (plan.ENOUGH_ROUNDS if scales else plan.FEWEST_ROUNDS + (not is_slow))
             if may_settle and plan.is_settled(
                 Breakdown(self.record.result()), self.budget.spent() - sum(bench.repeats_s)

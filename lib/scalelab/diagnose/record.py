@@ -88,6 +88,7 @@ class Record:
             data_parallel=launch.first.data_parallel,
             model_cards=watched.model_gpus * (launch.workers == 1),
             streams=bool(top.loader and top.loader.streams),
+            uneven=top.is_uneven,
             epoch_steps=top.epoch_steps,
             checkpoint_s=fmean(top.checkpoints_s or [0]),
             checkpoint_steps=gaps[-1] / top.passes_per_step,

@@ -55,7 +55,8 @@ def _search(launch: Launch, shortage: Shortage, outcome: OutOfMemory) -> Trainin
     sizes = [shortage.rows] * (shortage.passes >= STEADY_PASSES) + sizes
     best = None
     while sizes:
-        rows = sizes[0] if sizes[0] == shortage.rows else sizes[(len(sizes) - 1) // 2]
+        quarter = [shortage.rows // 4] * (shortage.rows // 4 in sizes)  # most batches are not much too large
+        rows = sizes[0] if sizes[0] == shortage.rows else (quarter or sizes[(len(sizes) - 1) // 2 :])[0]
         say(f"It ran out of memory: starting it again{f' with a batch of {rows}' * bool(rows)}")
         try:
             training = _fitting(_with_rows(launch, shortage, rows))

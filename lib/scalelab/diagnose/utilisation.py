@@ -11,6 +11,7 @@ from scalelab.results.words import number, times
 BOUND = 0.3  # of a step
 MOST_SYNCS = 4
 RECOMPUTING = 0.1  # of the FLOPs
+NOTICEABLE = 0.1  # of a step
 LAUNCH_ADVICE = (
     "Launch less: replay the passes as CUDA graphs if the shapes are fixed, use a fused optimizer, or give each pass a "
     "larger batch. scalelab tune tries these."
@@ -61,7 +62,14 @@ def findings(breakdown: Breakdown) -> Iterator[tuple[float, Finding]]:
             message += f" Python also waits for the GPU, and so cannot run ahead, at {', '.join(map(str, places))}."
         advice = LAUNCH_ADVICE + " Read values back from the GPU less often." * bool(places)
         severity: Severity = "problem" if breakdown.top.workers == 1 else "warning"
-        yield idle_s, Finding("launch-bound", severity, message, advice, where=breakdown.place("forward"))
+        yield idle_s, Finding("launch-bound", severity, message, advice, where=breakdown.place("forward", "backward"))
+    if breakdown.new_shapes_s > NOTICEABLE * step_s:
+        message = (
+            f"Batches that have been seen before take {breakdown.new_shapes_s / step_s:.0%} less of a step, beyond "
+            "their loading. Kernels may be chosen or compiled anew for each shape, which ends once all have come up."
+        )
+        advice = "Allow fewer shapes, as with the collator's pad_to_multiple_of=64."
+        yield 0, Finding("new-shapes", "warning", message, advice, where=breakdown.place("loader"))
     share = usage.recomputed_flops / (sum(usage.flops.values()) or float("inf"))
     if share > RECOMPUTING and usage.peak_bytes < usage.capacity_bytes / 2:
         message = (

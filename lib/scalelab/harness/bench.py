@@ -128,7 +128,7 @@ class Bench:
         """Times its lines, or returns a clause that says why not."""
         most_steps = tracing.MOST_BLOCKS * tracing.MOST_STEPS
         for _ in range(2):
-            if 2 * tracing.FEWEST_STEPS * training.step_s > self.budget.left():
+            if 4 * training.step_s > self.budget.left():
                 return "the budget was too small"
             self._revive(training)
             try:
@@ -143,7 +143,7 @@ class Bench:
 
     def survey(self, training: Training, look: Callable[[Training], object]) -> None:
         """What a look finds is an extra, so the script is started again if it fails or ends during one."""
-        if self.budget.left() > 4 * training.step_s:
+        if self.budget.left() > 2 * training.step_s:
             with suppress(ScriptFailed):
                 self.retried(training, lambda: look(training))
 

@@ -63,7 +63,7 @@ def count(training: Training) -> None:
         usage.flops = {precision: per_step * flops for precision, flops in counted.flops.items()}
         usage.recomputed_flops = per_step * counted.recomputed_flops
         usage.eager_attention = counted.eager_attention
-    if not training.compiles and launch.budget.left() > 10 * training.step_s:
+    if not training.compiles:
         more = _passes(training, MOST_STEPS)
         passes += more
         seconds = Counter(_look(training, "modules", more).modules_s)
@@ -71,7 +71,7 @@ def count(training: Training) -> None:
     behind = -passes % training.passes_per_step
     if behind:  # so that blocks end where steps do
         launch.run(Block(behind), training.step_s)
-    if (usage.padding_share or 0) - usage.trimmed_share > NOTICEABLE_PADDING:
+    if (usage.padding_share or 0) - usage.trimmed_share > NOTICEABLE_PADDING and not training.is_slow:
         read_lengths(training, SAMPLING_S)
 
 
@@ -115,7 +115,7 @@ def time_kernels(training: Training) -> None:
     steps = min(MOST_STEPS, math.ceil(LOOK_S / training.step_s))
     switches = Switches(replay=bool(training.loader), fabric=FREE if training.launch.request.rehearsed else None)
     with suppress(Unsuited):
-        if training.is_uneven and training.loader:  # one round replays the same batches
+        if training.is_uneven and training.loader and not training.is_slow:  # one round replays the same batches
             usage.kernels_step_s = fmean(
                 each.total_s for each in training.split(run(training, switches, 0, steps, -1))[0]
             )

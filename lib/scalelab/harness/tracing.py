@@ -43,6 +43,7 @@ def trace(training: Training, most_steps: int) -> None:
     ranks: steps.Ranks = [[] for _ in launch.ranks]
     traced = Trace([defaultdict(lambda: np.zeros(3)) for _ in ranks], [[] for _ in ranks])
     collective_bytes = []
+    is_brief = training.is_slow and launch.workers == 1
 
     def needs_more(count: int, step_s: float, untimed: int = 0) -> bool:
         block = Block(count * passes, untimed * passes, Switches(lines=True), goes_on=True)
@@ -54,11 +55,12 @@ def trace(training: Training, most_steps: int) -> None:
             ranks[rank] += steps.split(report, passes)
             collective_bytes.append(report.traced.collective_bytes * (rank == 0))
         # In the first step the tracer learns whose each function is.
-        return conclude(traced, list(filter(None, training.kept(ranks))), training.step_s)
+        kept = training.kept(ranks)
+        return conclude(traced, kept if is_brief else list(filter(None, kept)), training.step_s)
 
     launch.ask(WASTE, usual_s=training.step_s)
     # A few steps first: tracing can slow a loop of pure Python many times over.
-    needs_more(FEWEST_STEPS, 3 * training.step_s, untimed=int(training.loader_workers > 0))
+    needs_more(1 if is_brief else FEWEST_STEPS, 3 * training.step_s, untimed=int(training.loader_workers > 0))
     traced_s = max(training.step_s, min(step.total_s for step in ranks[0]))
     count = min(int(min(TRACE_S, TRACE_SHARE * launch.budget.seconds) / traced_s), MOST_STEPS)
     count = training.period * -(-count // training.period)

@@ -11,6 +11,7 @@ from scalelab.harness.setup import Knob
 from scalelab.results.format import LineCost, Place, Usage
 
 BLOCK_STEPS = 4
+SLOW_STEP_S = 0.8
 MOST_RESTARTS = 6
 FETCHING_SHARE = 0.15  # of a short step can go to taking a batch that is ready
 LONG_SAVE_S = 3  # a checkpoint beyond this and beyond ten steps is timed apart: no block could hold its period
@@ -91,6 +92,11 @@ class Training:
     @property
     def is_uneven(self) -> bool:
         return any(len({tuple(batch.shape[1:]) for batch in rank.inputs}) > 1 for rank in self.ranks)
+
+    @property
+    def is_slow(self) -> bool:
+        """So slow that one step is a fair sample, and a few more are a long wait."""
+        return self.step_s > SLOW_STEP_S
 
     @property
     def compiles(self) -> bool:

@@ -27,7 +27,7 @@ from scalelab.tune.versions import Version, Versions
 STUDY = "tuning"
 DIAGNOSIS_S = 60
 LEAST_DIAGNOSIS_S = 10
-DIAGNOSIS_SHARE = 0.15  # of the budget, between those
+DIAGNOSIS_SHARE = 0.2  # of the budget, between those
 
 
 def tune(

@@ -11,7 +11,7 @@ from scalelab.report.plot import Panel, panel
 from scalelab.results.format import Experiment
 from scalelab.results.points import speedup
 from scalelab.results.words import workers_were
-from scalelab.tune.stored import PROOF, Tuned, gain_in
+from scalelab.tune.stored import PROOF, TOGETHER, Tuned, gain_in
 
 COLOURS = {"advice": "#e69f00", "rejected": "#bbbbbb"}
 STYLES = {"original": {"color": plot.COLOURS[0]}, "patched": {"color": plot.COLOURS[1], "linestyle": "--"}}
@@ -41,7 +41,8 @@ def cures(result: Tuned) -> list[Panel]:
     timed = [each for each in result.outcomes if each.id in result.experiments]
     if not timed:
         return []
-    rows: Rows = [(each.title, gain_in(result.experiments[each.id])) for each in timed]
+    gains = [(each.title, result.experiments[each.id]) for each in timed]
+    rows: Rows = [(title + " (together)" * bool(each.facts.get(TOGETHER)), gain_in(each)) for title, each in gains]
     note = f"Each was timed beside the changes that had been kept before it. {INTERVALS}"
     workers = _workers(result, result.experiments[timed[0].id])
     with panel("What each cure gained", workers, note, rows=len(rows)) as drawn:

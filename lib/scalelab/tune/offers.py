@@ -29,6 +29,12 @@ class Offer(NamedTuple):
     def passes(self) -> list[int]:
         return [each for each in self.changes if isinstance(each, int)]
 
+    @property
+    def key(self) -> str:
+        """Tells it from another offer of its cure. Empty if it changes nothing."""
+        texts = list(texts_of([self]).values())
+        return f"{self.cure.id} {texts} {self.arguments}" if texts or self.arguments else ""
+
 
 def texts_of(offers: Iterable[Offer]) -> dict[File, bytes]:
     return edits.applied([edit for offer in offers for edit in offer.edits])

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from statistics import fmean
+from typing import get_args
 
 from scalelab.causes.chain import mean_step
 from scalelab.cures import CURES, Cure
-from scalelab.cures.cure import NOT_EXACT
+from scalelab.cures.cure import NOT_EXACT, Numerics
 from scalelab.cures.source.edits import NoEdit
 from scalelab.cures.source.script import Script
 from scalelab.errors import RunFailed
@@ -19,7 +20,7 @@ from scalelab.results.words import interval
 from scalelab.tune import curves, headroom, ideas, numerics
 from scalelab.tune.checks import Checks
 from scalelab.tune.offers import Offer, outcome_of, texts_of, version_of
-from scalelab.tune.stored import EARLIER, INTERIM, PROOF, UNSURE_GAIN, Outcome, Status, gain_in
+from scalelab.tune.stored import EARLIER, INTERIM, PROOF, TOGETHER, UNSURE_GAIN, Outcome, Status, gain_in
 from scalelab.tune.versions import CHECKED_STEPS, FEWEST_ROUNDS, Version, Versions
 
 WORTH_A_TRY = 0.02  # of a step
@@ -67,6 +68,7 @@ class Search:
         return max([0, *(self._warmups_s[name] for name in self.kept)])
 
     def run(self) -> None:
+        self._try_together()
         for offer in iter(lambda: next(self._offers(), None), None):
             if offer.cure.compiles(self.script):
                 self._try_ideas()
@@ -120,29 +122,43 @@ class Search:
                 if self.script.exact and cure.numerics == "rounding":
                     raise NoEdit(NOT_EXACT)
                 offer = Offer(cure, cure.edits(self.script))
-                alone = version_of("", [offer])
                 texts_of((self.kept | {cure.id: offer}).values())
             except Exception as error:  # source that no cure foresaw must not cost the user the other cures
                 unforeseen = f"scalelab failed to write this edit ({type(error).__name__})."
                 self._note(Offer(cure, []), "rejected", str(error) if isinstance(error, NoEdit) else unforeseen)
                 continue
-            key = f"{cure.id} {alone.sources} {alone.arguments}"
-            if (alone.sources or alone.arguments) and key not in self._seen:
-                self._seen.add(key)
+            if offer.key and offer.key not in self._seen:
                 yield offer
+
+    def _try_together(self) -> None:
+        """Where the budget has no start-up for each of the promising cures, those that are shown safe share one."""
+        guesses = self._guesses()
+        promising = [each for each in self._offers() if guesses[each.cure] >= PROMISING and not each.cure.records]
+        safe = [each for each in promising if each.cure.numerics != "rounding" and not each.cure.to_check(self.script)]
+        if len(safe) > 1 and self.budget.left() < (len(safe) + 2) * self._try_s():
+            with suppress(OutOfTime):
+                self._try(safe)
+            self.versions.stop(self.best)
+            self._seen |= {each.key for each in self.kept.values()}
+            if not self.kept:  # one of them may yet help alone
+                self.outcomes = {name: each for name, each in self.outcomes.items() if name not in self.experiments}
+                self.experiments.clear()
+                self.script.regrouped.clear()
+            self.write(self)
 
     def _try_in_time(self, offer: Offer) -> None:
         """A cure gets half of what is left, or what a few start-ups take."""
         cure = offer.cure
-        is_promising = self._guesses().get(cure, 0) > PROMISING and self.budget.left() > 2 * self._try_s()
+        self._seen.add(offer.key)
+        is_promising = self._guesses().get(cure, 0) >= PROMISING and self.budget.left() > 2 * self._try_s()
         spare_s = self.budget.left() - self._proof_s() * (not is_promising)
-        if spare_s < 1.2 * self._try_s() + COMPILING_S / 2 * cure.compiles(self.script):
+        if spare_s < self._try_s() * (1.2 if self.kept else 0.7) + COMPILING_S / 2 * cure.compiles(self.script):
             self._note(offer, "untried", NO_TIME)
             return
         spare_s = min(spare_s, max(spare_s / 2, 4 * self._try_s()))
         try:
             with self.budget.within(spare_s):
-                self._try(offer)
+                self._try([offer])
         except OutOfTime:
             self._note(offer, "untried", f"It was given up after {spare_s:.0f} s, its share of the budget.")
         self.versions.stop(self.best)
@@ -176,25 +192,29 @@ class Search:
             self._original_point = measured.points[0]
         return measured
 
-    def _try(self, offer: Offer) -> None:
-        cure = offer.cure
-        say(f"Trying: {cure.title}")
-        offers = self.kept | {cure.id: offer}
-        version = version_of(cure.id, offers.values())
-        to_check = cure.to_check(self.script)
-        self.script.regrouped += offer.passes
-        self.script.lacked_memory &= not offer.passes
+    def _try(self, new: list[Offer]) -> None:
+        cures = [offer.cure for offer in new]
+        say(f"Trying: {'; '.join(cure.title for cure in cures)}")
+        offers = self.kept | {offer.cure.id: offer for offer in new}
+        version = version_of(cures[0].id, offers.values())
+        loosest = max(cures, key=lambda cure: get_args(Numerics).index(cure.numerics))
+        to_check = cures[0].to_check(self.script)
+        for passes in (each for offer in new for each in offer.passes):
+            self.script.regrouped.append(passes)
+            self.script.lacked_memory = False
         measured = None
+        rounds = False
         try:
-            self.versions.start(version, beside=self.checks.foreseen(cure, version))
+            self.versions.start(version, beside=self.checks.foreseen(loosest, version))
             measured = self._compare(self.best, version)
+            measured.facts[TOGETHER] = len(new) > 1
             why = self._no_help(measured)
             if numerics.WORST in numerics.gap(self.original.records, version.records):
                 why = "With it, the loss or the weights became NaN or infinite."
-            if not why and cure.takes_memory:
+            if not why and any(cure.takes_memory for cure in cures):
                 why, unsure = headroom.check(self.versions, self.script, version)
                 to_check = " Also: ".join(filter(None, [to_check, unsure]))
-            differs, rounds = ("", False) if why else self.checks.judge(cure, version, self.best, self.script.exact)
+            differs, rounds = ("", False) if why else self.checks.judge(loosest, version, self.best, self.script.exact)
             if not to_check:
                 why = why or differs
             elif differs:
@@ -204,17 +224,15 @@ class Search:
             kinds: dict[type, str] = {Hung: "hung", Ended: "ended", RanOut: "ran out of memory"}
             who = "A run to check it" if measured else "With it, the script"
             why = f"{who} {kinds.get(type(failure), 'crashed')}: {last_line(failure)}"
-        if measured and not ((why or to_check) and cure.id in self.kept):
-            self.experiments[cure.id] = (
-                _on_top(self.experiments[cure.id], measured) if cure.id in self.kept else measured
-            )
-        if why or to_check:
-            self._note(offer, "rejected" if why else "advice", why or to_check, not why and rounds)
-        elif measured:
-            if gain_in(self.experiments[cure.id]).value < SURE_GAIN:
-                self._doubted.add(cure.id)
-            self._note(offer, "kept", rounds=rounds)
-            self._warmups_s[cure.id] = _extra_warmup_s(version, self.original)
+        status: Status = "rejected" if why else "advice" if to_check else "kept"
+        for offer in new:
+            name = offer.cure.id
+            if measured and (status == "kept" or name not in self.kept):
+                self.experiments[name] = _on_top(self.experiments[name], measured) if name in self.kept else measured
+            self._note(offer, status, why or to_check, rounds and not why)
+        if measured and status == "kept":
+            self._doubted |= {cure.id for cure in cures if gain_in(self.experiments[cure.id]).value < SURE_GAIN}
+            self._warmups_s |= dict.fromkeys([cure.id for cure in cures], _extra_warmup_s(version, self.original))
             self.kept = offers
             self._adopt(version, measured, 1)
 
@@ -298,7 +316,7 @@ class Search:
 
 def _on_top(earlier: Experiment, later: Experiment) -> Experiment:
     """A cure that was tried again was timed against its earlier self, and its gain is over going without."""
-    return later.model_copy(update={"points": [earlier.points[0], later.points[1]]})
+    return earlier.model_copy(update={"points": [earlier.points[0], later.points[1]]})
 
 
 def _extra_warmup_s(version: Version, original: Version) -> float:

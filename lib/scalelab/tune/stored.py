@@ -9,6 +9,7 @@ from scalelab.results.stats import Estimate, ratio
 PROOF = "proof"  # the experiment that the claim rests on. The others are named after their cures
 EARLIER = ("earlier_step_s", "earlier_step_s_after")  # the proof's facts: what its two took during the search
 INTERIM = "interim"  # its fact that says that its samples are the search's, and not those of new launches
+TOGETHER = "together"  # a cure's fact that says that others were tried in the same launch, and share its gain
 Status = Literal["kept", "advice", "rejected", "untried"]
 UNSURE_GAIN = 1.15  # an interval that holds both this and 1 settles nothing
 TWIN = "the original again"

@@ -16,7 +16,7 @@ from scalelab.results.points import speedup, step_times
 from scalelab.results.stats import Estimate, ratio
 from scalelab.results.words import number, plural, rounded, sentence, versus
 from scalelab.tune import curves
-from scalelab.tune.stored import EARLIER, INTERIM, PROOF, UNSURE_GAIN, Outcome, Status, Tuned, gain_in
+from scalelab.tune.stored import EARLIER, INTERIM, PROOF, TOGETHER, UNSURE_GAIN, Outcome, Status, Tuned, gain_in
 
 LONG_WARMUP_S = 1
 STEADY = 0.04
@@ -82,6 +82,10 @@ class Summary:
 
     def gain_of(self, cure: Outcome) -> Estimate:
         return gain_in(self.result.experiments[cure.id])
+
+    def with_whom(self, cure: Outcome) -> str:
+        """What follows its gain."""
+        return " together" if self.result.experiments[cure.id].facts.get(TOGETHER) else ""
 
     def as_advice(self, cure: Outcome) -> Finding:
         message = f"{cure.title}: {_faster(self.gain_of(cure))}, but {doubt(cure)}."

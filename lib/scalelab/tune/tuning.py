@@ -161,6 +161,7 @@ class Tuning(Answer):
             "changes": [
                 {"id": each.id, "file": each.place and each.place[0], "line": each.place and each.place[1]}
                 | {"speedup": summary.gain_of(each).value, "numerics": each.numerics, "arguments": each.arguments}
+                | {"together": bool(summary.with_whom(each))}
                 for each in summary.kept
             ],
             "extra_warmup_s": result.extra_warmup_s,
@@ -187,7 +188,10 @@ class Tuning(Answer):
     def __str__(self) -> str:
         summary = self._summary
         parts = [paragraph(self._answer)]
-        rows = [[times(summary.gain_of(each).value), each.title, each.numerics, _where(each)] for each in summary.kept]
+        rows = [
+            [times(summary.gain_of(each).value) + summary.with_whom(each), each.title, each.numerics, _where(each)]
+            for each in summary.kept
+        ]
         if rows:
             parts.append("\n".join(f"  {line}" for line in aligned(rows, str.ljust)))
             parts.append("\n  ".join(["To get it, run:", *self._to_type(self.command)]))
@@ -216,7 +220,15 @@ class Tuning(Answer):
 
     def _show_changes(self) -> None:
         kept = self._summary.kept
-        rows = [[each.title, interval(self._summary.gain_of(each), "×"), each.numerics, _where(each)] for each in kept]
+        rows = [
+            [
+                each.title,
+                interval(self._summary.gain_of(each), "×") + self._summary.with_whom(each),
+                each.numerics,
+                _where(each),
+            ]
+            for each in kept
+        ]
         html = display.wrapped_table(rows, ["change", "speed-up", "numerics", "where"])
         html += "".join(display.box(each.caution, display.AMBER, f"{each.title}:") for each in kept if each.caution)
         display.show_html(html if rows else display.box("Nothing was changed."), "")

@@ -94,17 +94,24 @@ class Versions:
 
         Another version can make its first steps `beside` it.
         """
-        other = beside and self.launch(beside)
+        launch = self.launch(version)
+        other = self.launch(beside) if beside else None
         try:
-            if other:
-                other.begin()
-            self._start(version, timed, self.launch(version))
+            if beside and other:
+                launch.begin()
+                rest = Block(CHECKED_STEPS * (beside.passes or self.passes) - 1, goes_on=True)
+                with suppress(RunFailed):
+                    other.start()
+                    other.send_ahead(rest)
+            self._start(version, timed, launch)
         except Crowded:
             self._take_turns()
             self._start(version, timed, self.launch(version))
         if beside and other and other.is_alive:
             with suppress(RunFailed):
-                self._start(beside, False, other)
+                other.run(rest, None)
+                beside.records = other.ask(RECORDED)
+            other.stop()
 
     def start_original(self, diagnosed: Training) -> Version:
         """Again with whole epochs, if the script does not go on after a short one, or takes long to."""
