@@ -16,6 +16,8 @@ from scalelab.tune import patch
 from tests.harness.test_samples import LOADER
 
 BY_ID = {cure.id: cure for cure in CURES}
+LATER = {"no-checkpointing", "larger-micro-batches", "fused-attention", "pad-to-longest", "cuda-graphs"}
+LATER |= {"no-resharding", "fsdp-no-sync"}  # test_fine_tuning.py has these
 AUTOCAST = 'with torch.autocast("cuda", dtype=torch.bfloat16):'
 DDP = Ddp(calls_it=True, needless_search=True, bucket_views=False, bucket_mb=25, hooked=False)
 
@@ -31,12 +33,14 @@ def script_of(folder, text, **setup):
     (file := folder / "train.py").write_text(text := textwrap.dedent(text).lstrip("\n"))
     marks = [(topic, n) for n, line in enumerate(text.splitlines(), 1) for topic in re.findall(r"@([\w-]+)", line)]
     stacks = {topic: [(str(file), n) for each, n in reversed(marks) if each == topic] for topic, _ in marks}
-    usual = {"stacks": stacks, "names": ["model"] * len(stacks.get("forward", [])), "files": []}
+    usual = {"stacks": stacks, "names": ["model"] * len(stacks.get("forward", [])), "files": [str(file)]}
     usual |= {"optimizer": "AdamW", "has_bfloat16": True, "loading": SimpleNamespace(pins=False, changed=False)}
     usual |= {"model": None, "optimizer_names": None}
     launch = SimpleNamespace(on_gpu=True, first=SimpleNamespace())
     training = SimpleNamespace(epoch_steps=1000, ranks=[SimpleNamespace(grad_bytes=100 * 2**20)], launch=launch)
-    vars(training).update(loader=LOADER, loader_workers=0, lines=[], debug_variables=["CUDA_LAUNCH_BLOCKING=1"])
+    vars(training).update(
+        loader=LOADER, loader_workers=0, lines=[], knobs={}, debug_variables=["CUDA_LAUNCH_BLOCKING=1"]
+    )
     training.places = {topic: (str(file), n) for topic, n in marks}
     return Script(None, training, training, [Setup(**usual | setup)], training)
 
@@ -44,7 +48,7 @@ def script_of(folder, text, **setup):
 def cured(script, *names):
     """The new source without the marks, and the new arguments."""
     changes = [change for name in names for change in BY_ID[name].edits(script)]
-    texts = edits.applied([each for each in changes if not isinstance(each, str)])
+    texts = edits.applied([each for each in changes if isinstance(each, edits.Edit)])
     text = b"".join(texts.values()).decode()
     compile(text, "train.py", "exec")
     return re.sub(r" *# @.*", "", text), [each for each in changes if isinstance(each, str)]
@@ -128,7 +132,11 @@ def test_all_of_them_together_read_as_if_written_by_hand(tmp_path):
             if (step + 1) % 4 == 0:
                 optimizer.step()
     """
-    order = sorted(BY_ID, key=lambda name: (name != "threads", name in ("pinned-memory", "cudnn-benchmark")))
+    usual = BY_ID.keys() - LATER
+    order = sorted(
+        [name for name in BY_ID if name in usual],
+        key=lambda name: (name != "threads", name in ("pinned-memory", "cudnn-benchmark")),
+    )
     assert cured(script_of(tmp_path, before, ddp=DDP), *order) == (textwrap.dedent(after).lstrip("\n"), [])
 
 

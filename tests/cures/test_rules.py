@@ -92,7 +92,7 @@ def trained(tmp_path, monkeypatch):
         path = tmp_path / "train.py"
         path.write_text(re.sub(r"( *)<(\w+)>", fill, TRAINING))
         Path("helper.py").write_text(helper)
-        inspector = Inspector(probe, collects="@gc" in path.read_text())
+        inspector = Inspector(probe)
         own_backward = torch.autograd.backward
 
         def backward(loss, *args, **kwargs):

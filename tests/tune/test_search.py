@@ -9,13 +9,14 @@ from types import SimpleNamespace
 import pytest
 
 from scalelab.cures import Cure
-from scalelab.harness.budget import Budget
+from scalelab.harness import survey
+from scalelab.harness.budget import Budget, OutOfTime
 from scalelab.harness.failures import Crashed
-from scalelab.harness.messages import Recorded
+from scalelab.harness.messages import Memory, Recorded
 from scalelab.harness.training import Training
 from scalelab.results.format import Experiment, Point, Sample
 from scalelab.tune import numerics, search
-from scalelab.tune.stored import NUDGED, PROOF, REDRAWN, gain_in
+from scalelab.tune.stored import INTERIM, NUDGED, PROOF, REDRAWN, gain_in
 from scalelab.tune.summary import Summary
 from scalelab.tune.versions import Version, _lengthen
 from tests.harness.test_samples import LOADER, WATCHED
@@ -43,11 +44,12 @@ class Bench:
         for version in versions:
             self.start(version)
 
-    def start(self, version, timed=True, beside=None):
+    def start(self, version, timed=True, beside=None, rival=None):
         self.started.append(version.arguments)
         has = set(version.arguments)
         version.records = record(self.nudged_off(has, version.nudge) if version.nudge else self.off(has))
-        version.training = SimpleNamespace(step_s=0.1, load_share=0, waste=[])
+        version.training = SimpleNamespace(step_s=0.1, load_share=0, waste=[], is_uneven=True, lengths={})
+        version.training.launch = SimpleNamespace(has_room_for=lambda _: True)
 
     def compare(self, versions, *_, proof=False):
         self.budget.deadline -= 10
@@ -93,7 +95,7 @@ def run(monkeypatch):
         script = SimpleNamespace(
             original=original.training, now=original.training, on_gpu=True, exact=exact, trainer=""
         )
-        vars(script).update(regrouped=[], lacked_memory=False, memory=None)
+        vars(script).update(regrouped=[], lacked_memory=False, capacity_bytes=100)
         monkeypatch.setattr(search.ideas, "offered", lambda _: [])
         monkeypatch.setattr(search.curves, "run", lambda *_: curves or {})
         written = []
@@ -233,3 +235,60 @@ def test_an_overflow_that_the_original_has_too_is_no_difference():
     original = [record()[0]._replace(losses=[math.inf, 2], moves=[[0], [1]])]
     assert numerics.gap(original, original) == (0, 0)
     assert numerics.gap(original, [original[0]._replace(losses=[math.inf, 2.2])]).loss == pytest.approx(0.1)
+
+
+def test_what_is_proven_is_written_after_each_cure_and_stands_if_the_proof_finds_no_time(run, monkeypatch):
+    monkeypatch.setattr(search.Search, "_prove", lambda _: None)
+    found = run(dict.fromkeys("ab", "exact"), faster)
+    assert found.written[:2] == [["a"], ["a", "b"]]
+    summary = summary_of(found)
+    assert summary.speedup.value == pytest.approx(4, rel=0.01) and found.experiments[PROOF].facts[INTERIM]
+
+
+def test_a_cure_that_outlasts_its_share_is_given_up_and_the_next_is_tried(run):
+    def off(has):
+        if "slow" in has:
+            raise OutOfTime
+        return 0
+
+    found = run({"slow": "exact", "quick": "exact"}, faster, off)
+    assert list(found.kept) == ["quick"] and "its share of the budget" in found.outcomes["slow"].why
+
+
+def test_compiling_goes_behind_a_cure_that_promises_less(run, monkeypatch):
+    monkeypatch.setattr(Cure, "compiles", lambda cure, _: cure.id == "compile")
+    assert run({"compile": "exact", "cheap": "exact"}, faster).versions.started[1] == ["cheap"]
+
+
+@pytest.mark.parametrize(("off", "kept"), [(lambda _: 0, ["a", "b"]), (lambda has: "b" in has, ["a"])])
+def test_short_of_time_promising_cures_share_a_launch_or_else_go_one_by_one(run, monkeypatch, off, kept):
+    monkeypatch.setattr(search, "PROMISING", 0.05)
+    found = run(dict.fromkeys("ab", "exact"), faster, off, seconds=27)
+    assert found.versions.started[1] == ["a", "b"] and list(found.kept) == kept
+    assert summary_of(found).with_whom(found.outcomes["a"]) == " together" * (len(kept) > 1)
+
+
+def curves_with(offset):
+    falling = [5 - step / 100 for step in range(300)]
+    shifts = {"original": 0, "patched": offset, "original, seed 2": 0.05, "original, seed 3": -0.03}
+    return {name: [loss + shift for loss in falling] for name, shift in shifts.items()}
+
+
+@pytest.mark.parametrize(("offset", "status"), [(0.1, "kept"), (-1, "kept"), (0.3, "advice")])
+def test_a_rounding_cure_whose_loss_falls_behind_the_seeds_spread_is_only_advice(run, offset, status):
+    found = run({"workers": "exact", "half": "rounding"}, faster, curves=curves_with(offset))
+    assert found.outcomes["half"].status == status and found.outcomes["workers"].status == "kept"
+    assert gain_in(found.experiments[PROOF]).value == pytest.approx(4 if status == "kept" else 2, rel=0.01)
+
+
+@pytest.mark.parametrize(("peak", "read", "status"), [(80, True, "kept"), (90, True, "rejected"), (9, False, "advice")])
+def test_a_cure_that_takes_memory_leaves_a_margin_on_the_largest_batch(run, monkeypatch, peak, read, status):
+    monkeypatch.setattr(survey, "largest_batch", lambda _: Memory(peak, peak))
+    monkeypatch.setattr(survey, "read_lengths", lambda *_: read)
+    assert run({"cure": "exact"}, faster, takes_memory=True).outcomes["cure"].status == status
+
+
+def test_losses_in_other_micro_batches_are_compared_by_step():
+    [original] = record()
+    halves, wholes = ([original._replace(losses=losses)] for losses in ([1.0, 2.0] * 5, [3.0] * 5))
+    assert numerics.gap(halves, wholes).loss == 0 < numerics.gap(halves, [original._replace(losses=[1.5] * 5)]).loss

@@ -18,7 +18,8 @@ ITS_OWN = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_che
 
 def _recomputing_s(script: Script) -> float:
     usage = script.diagnosed.usage
-    return script.now.step_s * usage.recomputed_flops / (usage.recomputed_flops + sum(usage.flops.values()) or 1)
+    share = usage.recomputed_flops / (usage.recomputed_flops + sum(usage.flops.values()) or 1)
+    return 1.5 * share * script.now.step_s  # its hooks cost time too
 
 
 def _direct(file: File, call: cst.Call) -> Edit:

@@ -21,7 +21,7 @@ def _saves_s(script: Script) -> float:
     """DDP's hooks must see each gradient as it comes, so it is for one GPU."""
     idle_s = launching_s(script.breakdown)
     suits = script.original.launch.workers == 1 and not script.setup.ddp and not script.now.is_uneven
-    has_room = script.memory.peak_bytes < MOST_MEMORY_SHARE * script.capacity_bytes
+    has_room = script.now.memory.peak_bytes < MOST_MEMORY_SHARE * script.capacity_bytes
     is_worth_it = idle_s > WORTH_IT * script.breakdown.step_s and not script.now.compiles
     return 0.8 * idle_s / script.breakdown.step_s * script.now.step_s * (suits and has_room and is_worth_it)
 

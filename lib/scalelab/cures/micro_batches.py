@@ -25,7 +25,7 @@ def _next_passes(script: Script) -> int:
     tried = script.regrouped
     pads_more = script.now.is_uneven and len(tried) == 1 and "larger-micro-batches" in script.kept
     goes_on = not tried or pads_more or (script.lacked_memory and len(tried) < MOST_TRIES)
-    memory = script.memory
+    memory = script.now.memory
     moving_bytes = (memory.peak_bytes - memory.now_bytes) * script.now.passes_per_step
     fitting = [n for n in range(1, own) if not own % n and memory.now_bytes + moving_bytes / n < script.capacity_bytes]
     return next((n for n in fitting if n > max(tried, default=0)), 0) if goes_on else 0

@@ -1,5 +1,6 @@
 """A whole diagnosis: starts a launch for each worker count, and has them measured until the verdict stands."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -44,8 +45,9 @@ def diagnose(
     parameters: dict[str, Any],
     smaller_counts: bool = True,
     rehearsed: Rehearsed | None = None,
+    first_steps: Callable[[Launch], object] = lambda _: None,
 ) -> Record:
-    """Every launch has been stopped when it returns."""
+    """Every launch has been stopped when it returns. The caller can make the largest count's `first_steps`."""
     with budget.aside():
         load = Load(cluster)
         launches = start_launches(cluster, budget, counts, rehearsed)
@@ -54,6 +56,7 @@ def diagnose(
         launches.smaller *= smaller_counts
         together = launches.top.has_room_for(1 + len(launches.smaller))
         blank = blank_result(STUDY, launches.top, parameters)
+        first_steps(launches.top)
     while True:
         attempt = _Attempt(launches, Record(blank, launches, load))
         try:

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from scalelab.errors import RunFailed
 from scalelab.harness.connection import Connection, connect
-from scalelab.harness.messages import Address, Reply, Told
+from scalelab.harness.messages import Address, Reply, Seeded, Told
 from scalelab.harness.node import Node
 from scalelab.harness.program import Program
 from scalelab.sandbox.guard import Permissions
@@ -53,6 +53,7 @@ class Cluster:
 
     def __init__(self, program: Program, permissions: Permissions) -> None:
         self.program = program
+        self.seeded: Seeded | None = None  # for each new launch that asks for no seeds of its own
         self.size = torchrun_rank()[1]
         host = os.environ["MASTER_ADDR"] if self.size > 1 else "127.0.0.1"
         both = self.size > 1 and socket.has_dualstack_ipv6()

@@ -55,13 +55,14 @@ class Launch:
     def __init__(self, cluster: Cluster, budget: Budget, request: Request) -> None:
         self.cluster = cluster
         self.budget = budget
-        self.request = request
+        self.request = request._replace(seeded=request.seeded or cluster.seeded)
         self.may_hang = False  # and not by the script's fault. That is waited out, at no cost to the budget
         self.number = -1
         self.ranks: list[RankInfo] = []
         self.notes: list[Told] = []
         self.passes = 0
         self.saved_at: set[int] = set()  # in backward passes
+        self.started_s = 0.0  # how long its start-up took
         self.saving_s = 0.0  # how long a checkpoint had taken when the budget ran out
         self.obstacles: list[Obstacles] = []  # of each node, once it has been stopped
         self._connections: list[Connection] = []
@@ -153,10 +154,12 @@ class Launch:
             if self.stands_for.gpus > self.first.world_size:
                 raise failures.Unrehearsable(TRAINS_ALONE)
         self.passes = 1
+        self.started_s = time.monotonic() - self._began
 
     def begin(self) -> None:
         """Start its processes, and do not wait for them."""
         cluster = self.cluster
+        self._began = time.monotonic()
         self.number = next(_numbers)
         cluster.inboxes[self.number] = Inbox()
         self.notes = cluster.inboxes[self.number].notes

@@ -27,7 +27,6 @@ class Seeded(NamedTuple):
     seed: int = 0  # of all else
     calm: bool = False  # those steps go without dropout
     inspects: bool = False  # it reports its Setup
-    collects: bool = False  # it calls gc.collect() in its loop, and reports whether that frees tensors
 
 
 class Rehearsed(NamedTuple):
@@ -369,5 +368,6 @@ REPLICAS: Question[int] = Question("replicas")
 PLACES: Question[dict[str, Place]] = Question("places")
 WASTE: Question[Waste] = Question("waste")
 REST: Question[None] = Question("rest")
+PASSES_PER_STEP: Question[None] = Question("passes_per_step")  # tells a seeded launch that did not know
 RECORDED: Question[Recorded] = Question("recorded")
 SETUP: Question[Setup] = Question("setup")

@@ -94,6 +94,7 @@ def count_tokens(training: Training) -> None:
 def note_memory(training: Training) -> Memory:
     """Of the rank that needs most."""
     memory = max(training.launch.ask(MEMORY, usual_s=training.step_s))
+    training.memory = memory
     training.usage.peak_bytes = max(training.usage.peak_bytes, memory.peak_bytes)
     training.usage.capacity_bytes = memory.capacity_bytes
     return memory

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from scalelab.harness import batches, steps
 from scalelab.harness.launch import Launch
-from scalelab.harness.messages import EPOCH_START_S, BlockReport, LoaderChange, LoaderInfo, Note, Watched
+from scalelab.harness.messages import EPOCH_START_S, BlockReport, LoaderChange, LoaderInfo, Memory, Note, Watched
 from scalelab.harness.setup import Knob
 from scalelab.results.format import LineCost, Place, Usage
 
+NO_MEMORY = Memory(0, 0)
 BLOCK_STEPS = 4
 SLOW_STEP_S = 0.8
 MOST_RESTARTS = 6
@@ -55,6 +56,7 @@ class Training:
     debug_variables: list[str] = field(default_factory=list)
     # What a survey has shown:
     usage: Usage = field(default_factory=Usage)
+    memory: Memory = NO_MEMORY
     knobs: dict[str, Knob] = field(default_factory=dict)
     lengths: dict[int, int] = field(default_factory=dict)  # of samples, by index
 

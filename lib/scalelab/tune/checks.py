@@ -86,7 +86,7 @@ class Checks:
         usual = "An error of bfloat16's size in the original's first weights gives"
         why = self._beyond(version, original, True, MOST_RUNS, usual)
         noises = self._noise[original, True]
-        if why and not version.calm and self._agrees_on_another_draw(version, original, largest(noises)):
+        if why and not version.records[0].calmed and self._agrees_on_another_draw(version, original, largest(noises)):
             return ""
         return why
 

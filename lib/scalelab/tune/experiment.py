@@ -22,7 +22,7 @@ from scalelab.tune import patch
 from scalelab.tune.offers import texts_of
 from scalelab.tune.search import NO_TIME, PROOF_BLOCK_S, PROOF_S, Search, is_narrow
 from scalelab.tune.stored import PROOF, Outcome, Tuned
-from scalelab.tune.versions import Version, Versions
+from scalelab.tune.versions import FIRST, Version, Versions
 
 STUDY = "tuning"
 DIAGNOSIS_S = 60
@@ -41,17 +41,16 @@ def tune(
     """`write` gets the result so far, and the patch if anything has helped, each time that they change."""
     whole_s = budget.seconds
     budget.seconds = min(DIAGNOSIS_S, max(LEAST_DIAGNOSIS_S, DIAGNOSIS_SHARE * whole_s))
-    record = diagnose(cluster, budget, [], parameters, smaller_counts=False, rehearsed=rehearsed)
+    versions = Versions(cluster, budget)
+    cluster.seeded = FIRST
+    record = diagnose(cluster, budget, [], parameters, False, rehearsed, versions.record_first)
     result = record.result()
     top = record.top
     budget.seconds = whole_s
-    versions = Versions(top.launch, top.passes_per_step, period(top.lines, top.step_s), record.bench.load)
-    say("Starting the script with fixed seeds")
-    original = versions.start_original(top)
-    original.training.waste = top.waste
+    versions.follow(top.launch, record.bench.load)
+    original = versions.take_over(top, period(top.lines, top.step_s))
     draws_from = {name for each in original.records for name in each.draws_from}
     script = Script(Breakdown(result), top, original.training, versions.setups, original.training, exact, draws_from)
-    script.memory = original.memory or script.memory
 
     def write_so_far(search: Search) -> None:
         offers = list(search.kept.values()) if PROOF in search.experiments else []
@@ -85,7 +84,8 @@ def try_arguments(
         load = Load(cluster)
         launch = start_launches(cluster, budget, [], rehearsed).top
         tuned = Tuned(**dict(blank_result(STUDY, launch, parameters)), command=cluster.program.shown())
-    versions = Versions(launch, 1, 1, load)
+    versions = Versions(cluster, budget)
+    versions.follow(launch, load)
     started = [Version("as it is")]
     failures = []
     versions.adopt(started[0], launch)

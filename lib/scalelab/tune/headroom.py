@@ -15,8 +15,7 @@ def check(versions: Versions, script: Script, version: Version) -> tuple[str, st
     knows_all = not training.is_uneven or survey.read_lengths(training, READING_S)
     if training.is_uneven and not training.launch.has_room_for(1.3):
         versions.stop(version)
-    version.memory = survey.largest_batch(training)
-    peak_bytes = version.memory.peak_bytes
+    peak_bytes = survey.largest_batch(training).peak_bytes
     if peak_bytes > MOST_SHARE * script.capacity_bytes:
         script.lacked_memory = True
         return f"It leaves too little memory: {size(peak_bytes)} of {size(script.capacity_bytes)} were in use.", ""

@@ -33,7 +33,7 @@ def offered(script: Script) -> Iterator[Idea]:
         why = grouping_advice(script.trainer)
         yield Idea(_advice("group-by-length", "Batches grouped by length", why, "padding"), by_length)
     is_idle = launching_s(script.breakdown) > IDLE_SHARE * script.breakdown.step_s and not now.compiles
-    has_room = script.memory.peak_bytes < MOST_MEMORY_SHARE * script.capacity_bytes
+    has_room = script.now.memory.peak_bytes < MOST_MEMORY_SHARE * script.capacity_bytes
     if now.loader and now.loader.batch_size and is_idle and has_room:
         rows = 2 * now.loader.batch_size
         how = set_to(script.diagnosed.usage, "batch", rows) or f"Give the DataLoader batch_size={rows}."

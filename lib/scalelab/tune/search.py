@@ -205,7 +205,7 @@ class Search:
         measured = None
         rounds = False
         try:
-            self.versions.start(version, beside=self.checks.foreseen(loosest, version))
+            self.versions.start(version, beside=self.checks.foreseen(loosest, version), rival=self.best)
             measured = self._compare(self.best, version)
             measured.facts[TOGETHER] = len(new) > 1
             why = self._no_help(measured)
@@ -240,12 +240,13 @@ class Search:
         for idea in ideas.offered(self.script):
             if idea.outcome.id not in self._seen:
                 self._seen.add(idea.outcome.id)
-                self._if_time(self._timing_s(), self._try_idea, idea)
+                is_alive = self.best.training.launch.is_alive
+                self._if_time(self._timing_s() if is_alive else self._try_s(), self._try_idea, idea)
 
     def _try_idea(self, idea: ideas.Idea) -> None:
         say(f"Trying: {idea.outcome.title}")
         with suppress(RunFailed, NotMeasured):
-            change = idea.change()
+            change = self.versions.revived(self.best, idea.change)
             if change:
                 measured = self._compare(self.best, self.best.with_loader(change))
                 measured.facts["batch_times"] = idea.batch_times
@@ -260,7 +261,6 @@ class Search:
         self.best = version
         self.script.now = version.training
         self.script.kept = set(self.kept)
-        self.script.memory = version.memory or self.script.memory
         points = {"original": self._original_point, "patched": measured.points[at]}
         renamed = [point.model_copy(update={"name": name}) for name, point in points.items() if point]
         self.experiments[PROOF] = measured.model_copy(

@@ -5,23 +5,27 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from scalelab.errors import RunFailed
 from scalelab.harness import survey, warmup
 from scalelab.harness.bench import Bench
 from scalelab.harness.budget import Budget
+from scalelab.harness.cluster import Cluster
 from scalelab.harness.failures import LOST, Crashed, Crowded, Ended, ScriptFailed
 from scalelab.harness.launch import Launch
 from scalelab.harness.load import Load
 from scalelab.harness.messages import (
     AS_IT_IS,
+    PASSES_PER_STEP,
     RECORDED,
+    REST,
     SETUP,
     Block,
     LoaderChange,
-    Memory,
     Note,
     Recorded,
+    Request,
     Seeded,
     Switches,
 )
@@ -43,6 +47,8 @@ MOST_ROUNDS = 30
 LAUNCHES_IN_TURN = 4
 WHOLE_EPOCH_BLOCKS = 4  # a block grows this many times to hold a whole epoch
 PROOF_BURSTS = 6  # a block begins with an empty queue, which costs loader workers that barely keep up one wait
+T = TypeVar("T")
+FIRST = Seeded({}, CHECKED_STEPS, 0, FIRST_EPOCH_STEPS, calm=True, inspects=True)  # before a step is known
 Settled = Callable[[Estimate, int], bool]  # by a speed-up, and the rounds behind it
 
 
@@ -56,7 +62,6 @@ class Version:
     passes: int = 0  # in a step, if not the original's
     calm: bool = True  # its first steps can go without dropout
     switches: Switches = AS_IT_IS
-    memory: Memory | None = None
     records: list[Recorded] = field(default_factory=list)  # each rank's
     training: Training = field(init=False)  # once it has been started to be timed
 
@@ -71,38 +76,53 @@ class Version:
 
 
 class Versions:
-    def __init__(self, like: Launch, passes_per_step: int, period: int, load: Load) -> None:
-        self.like = like
-        self.passes = passes_per_step
-        self.period = period
-        self.load = load
-        load.repeated_s = 0
-        self.budget = like.budget
+    load: Load  # once the original has been timed
+
+    def __init__(self, cluster: Cluster, budget: Budget) -> None:
+        self.budget = budget
+        self.like = Launch(cluster, budget, Request())
+        self.passes = self.period = 1
         self.together = True  # whether the versions fit side by side
         self.epoch_steps = FIRST_EPOCH_STEPS  # so that the checked steps cross an epoch's end
         self.start_s = 0.0  # the original's
         self.lengths: dict[int, int] = {}  # of the samples, as any launch has read them
         self.setups: list[Setup] = []  # each rank's, of the original
-        self._launches = [like]
+        self.original = Version("original")
+        self._launches: list[Launch] = []
+
+    def follow(self, like: Launch, load: Load) -> None:
+        """Later launches are varied from this one."""
+        self.like = like
+        self.load = load
+        load.repeated_s = 0
+        self._launches.append(like)
 
     def stop(self, *but: Version) -> None:
         for launch in set(self._launches) - {each.training.launch for each in but}:
             launch.stop()
 
-    def start(self, version: Version, timed: bool = True, beside: Version | None = None) -> None:
+    def start(
+        self, version: Version, timed: bool = True, beside: Version | None = None, rival: Version | None = None
+    ) -> None:
         """Records its first steps. If it is to be `timed`, it also learns how long a block must be.
 
-        Another version can make its first steps `beside` it.
+        Another version can make its first steps `beside` it, and a `rival` that has stopped starts again meanwhile.
         """
         launch = self.launch(version)
         other = self.launch(beside) if beside else None
+        stopped = rival.training.launch if rival and self.together and not rival.training.launch.is_alive else None
+        for each in filter(None, [launch if self.together else None, other, stopped]):
+            each.begin()
+        rest = Block(CHECKED_STEPS * self.passes - 1, goes_on=True)
+        if other:
+            with suppress(RunFailed):
+                other.start()
+                other.send_ahead(rest)
         try:
-            if beside and other:
-                launch.begin()
-                rest = Block(CHECKED_STEPS * (beside.passes or self.passes) - 1, goes_on=True)
-                with suppress(RunFailed):
-                    other.start()
-                    other.send_ahead(rest)
+            if stopped:
+                stopped.start()
+                warmup.warm_up(stopped)
+                stopped.ask(REST)
             self._start(version, timed, launch)
         except Crowded:
             self._take_turns()
@@ -113,42 +133,61 @@ class Versions:
                 beside.records = other.ask(RECORDED)
             other.stop()
 
-    def start_original(self, diagnosed: Training) -> Version:
-        """Again with whole epochs, if the script does not go on after a short one, or takes long to."""
-        original = Version("original")
-        collects = "gc" in diagnosed.waste
-        patience_s = LONG_EPOCH_END_S + 10 * diagnosed.step_s
+    def record_first(self, launch: Launch) -> None:
+        """The diagnosis's launch, seeded as FIRST, makes the original's first steps. That saves a start-up."""
+        began = time.monotonic()
         with suppress(ScriptFailed):
-            self._start(original, True, self._first_launch(original, collects), patience_s)
-            record = original.records[0]
-            if not record.was_cut or (record.crossed and record.epoch_end_s < patience_s):
-                return original
-        say("Starting it again, with its first epoch left whole")
-        self.stop()
-        self.epoch_steps = 0
-        self._start(original, True, self._first_launch(original, collects))
-        return original
+            updates: list[int] = []
+            while not updates and time.monotonic() - began < launch.startup_limit_s():
+                updates = max(launch.run(Block(1, goes_on=True), None)[0].updates, key=len)
+            self.passes = min(updates, default=launch.passes)
+            launch.ask(PASSES_PER_STEP, self.passes)
+            step_s = (time.monotonic() - began) * self.passes / max(1, launch.passes - 1)
+            self._record(self.original, launch, self.passes, LONG_EPOCH_END_S + 10 * step_s)
+            self.together = launch.has_room_for(2)
+        record = next(iter(self.original.records), None)
+        if not record or (
+            record.was_cut and not (record.crossed and record.epoch_end_s < LONG_EPOCH_END_S + 10 * step_s)
+        ):
+            self.epoch_steps = 0  # the script does not go on after a short epoch, or takes long to
+            self.original.records = []
+            launch.stop()
+        self.start_s = launch.started_s + time.monotonic() - began + OBSERVING_S
+        launch.cluster.seeded = None
+        launch.request = launch.request._replace(seeded=None)  # to restart
 
-    def _first_launch(self, original: Version, collects: bool) -> Launch:
+    def take_over(self, diagnosed: Training, period: int) -> Version:
+        """The original, which is started again only if its first steps could not be recorded."""
+        original = self.original
+        self.period = period
+        if original.records and self.passes == diagnosed.passes_per_step:
+            original.training = diagnosed
+            diagnosed.restarts_left = math.inf
+            return original
+        say("Starting the script with fixed seeds")
+        self.passes = diagnosed.passes_per_step
         launch = self.launch(original)
         seeded = launch.request.seeded
-        launch.request = launch.request._replace(seeded=seeded and seeded._replace(inspects=True, collects=collects))
-        return launch
+        launch.request = launch.request._replace(seeded=seeded and seeded._replace(inspects=True))
+        self._start(original, True, launch)
+        original.training.waste = diagnosed.waste
+        return original
 
     def launch(self, version: Version, steps: int = 0) -> Launch:
         """One that has not started. With `steps`, it records so many, untouched, and a nudge is a whole seed."""
         passes = version.passes or self.passes
         seeded = Seeded(version.sources, steps, passes, nudge=version.nudge, seed=version.nudge)
         if not steps:
-            calm = version.calm and Note.COMPILES not in self.like.notes
-            seeded = Seeded(version.sources, CHECKED_STEPS, passes, self.epoch_steps, version.nudge, calm=calm)
+            seeded = Seeded(version.sources, CHECKED_STEPS, passes, self.epoch_steps, version.nudge, calm=version.calm)
         self._launches.append(self.like.varied(seeded=seeded, arguments=tuple(version.arguments)))
         return self._launches[-1]
 
+    def revived(self, version: Version, ask: Callable[[], T]) -> T:
+        return Bench(self.load, self.budget).retried(version.training, ask)
+
     def has_room_for(self, count: int, version: Version) -> bool:
-        memory = version.memory
-        fits = memory and count * (memory.reserved_bytes + CONTEXT_BYTES) < 0.8 * memory.capacity_bytes
-        return bool(self.together and fits)
+        memory = version.training.memory
+        return self.together and count * (memory.reserved_bytes + CONTEXT_BYTES) < 0.8 * memory.capacity_bytes
 
     def start_afresh(self, versions: list[Version]) -> None:
         """They start at once, since nothing is timed until all of them wait."""
@@ -170,26 +209,29 @@ class Versions:
         say("They do not fit side by side, and will run in turn")
         self.together = False
 
-    def _start(self, version: Version, timed: bool, launch: Launch, patience_s: float = 0) -> None:
-        began = time.monotonic()
+    def _record(self, version: Version, launch: Launch, passes: int, patience_s: float = 0) -> None:
+        launch.run(Block(FIRST_EPOCH_STEPS * passes - launch.passes, goes_on=True), None)
+        launch.budget = Budget(math.inf, patience_s or self.budget.startup_s, self.budget.deadline)
+        try:
+            launch.run(Block(CHECKED_STEPS * passes - launch.passes, goes_on=True), None)
+        finally:
+            launch.budget = self.budget
+        version.records = launch.ask(RECORDED)
         seeded = launch.request.seeded
         assert seeded
+        if seeded.inspects:
+            self.setups = launch.ask(SETUP)
+        launch.request = launch.request._replace(seeded=seeded._replace(inspects=False, epoch_steps=0, calm=False))
+
+    def _start(self, version: Version, timed: bool, launch: Launch) -> None:
         if not self.together:
             self.stop()
-        if not launch.ranks:
+        if not launch.passes:
             launch.start()
         if version.arguments and Note.GOT_ARGUMENTS not in launch.notes:
             launch.stop()
             raise Crashed(LOST)
-        launch.run(Block(FIRST_EPOCH_STEPS * seeded.passes_per_step - 1, goes_on=True), None)
-        launch.budget = Budget(math.inf, patience_s or self.budget.startup_s, self.budget.deadline)
-        launch.run(Block(CHECKED_STEPS * seeded.passes_per_step - launch.passes, goes_on=True), None)
-        launch.budget = self.budget
-        version.records = launch.ask(RECORDED)
-        if seeded.inspects:
-            self.setups = launch.ask(SETUP)
-            self.start_s = time.monotonic() - began + OBSERVING_S
-        launch.request = launch.request._replace(seeded=seeded._replace(inspects=False, epoch_steps=0))  # to restart
+        self._record(version, launch, version.passes or self.passes)
         if not timed:
             launch.stop()
             return
@@ -213,7 +255,7 @@ class Versions:
             self._take_turns()
         warmup.observe(version.training, OBSERVING_S)
         version.training.lengths = self.lengths
-        version.memory = survey.note_memory(version.training)
+        survey.note_memory(version.training)
         version.training.note_period(self.period)
 
     def compare(

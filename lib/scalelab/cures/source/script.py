@@ -15,13 +15,11 @@ from scalelab.cures.source import edits
 from scalelab.cures.source.edits import Edit, File, NoEdit, Statements
 from scalelab.cures.source.flow import Flow
 from scalelab.cures.source.sources import Sources, named
-from scalelab.harness.messages import Memory
 from scalelab.harness.setup import Place, Setup
 from scalelab.harness.training import Training
 
 Change = Edit | str | int  # text is an argument for the command, and a number the backward passes in a step
 MAKERS = r"\w*(Loader|Parallel|DDP|AdamW?|SGD|Adagrad|Trainer|Arguments)"
-NO_MEMORY = Memory(0, 0)
 
 
 class Step(NamedTuple):
@@ -42,7 +40,6 @@ class Script:
     exact: bool = False  # only cures that keep the arithmetic are wanted
     draws_from: set[str] = field(default_factory=set)  # the global generators that loading a batch uses
     kept: set[str] = field(default_factory=set)  # the ids of those cures
-    memory: Memory = NO_MEMORY  # with them
     regrouped: list[int] = field(default_factory=list)  # the backward passes in a step that have been tried
     lacked_memory: bool = False  # the last of those did
     _files: dict[Path, File] = field(default_factory=dict)

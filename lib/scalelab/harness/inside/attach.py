@@ -57,8 +57,9 @@ def attach(assignment: Assignment, folder: str) -> Probe:
         from scalelab.harness.inside import inspector, seeds
 
         probe.answers[messages.RECORDED] = seeds.Recorder(probe, seeded, folder).report
+        probe.answers[messages.PASSES_PER_STEP] = seeds.passes_per_step.append
         if seeded.inspects:
-            probe.answers[messages.SETUP] = inspector.Inspector(probe, seeded.collects).report
+            probe.answers[messages.SETUP] = inspector.Inspector(probe).report
     if assignment.request.rehearsed:
         from scalelab.harness.inside.rehearser import Rehearser
 

@@ -77,9 +77,8 @@ def _own_classes(objects: list[Any]) -> set[str]:
 class Inspector:
     """Looks at the data and the model after the first backward pass, and again when it is asked to report."""
 
-    def __init__(self, probe: Any, collects: bool) -> None:
+    def __init__(self, probe: Any) -> None:
         self.probe = probe
-        self.collects = collects
         self.stacks: dict[str, list[Place]] = {}
         self.names: list[str] = []
         self.lists: set[str] = set()
@@ -110,7 +109,7 @@ class Inspector:
         if self.probe.loaders.passes == 1:
             self._first_modules = self._modules()
             self._first_data = {each: self._walk(each.epoch.loader).state for each in self.probe.watch.batches}
-        if self.probe.loaders.passes == 2 and self.collects:
+        if self.probe.loaders.passes == 2:
             gc.collect()  # what start-up has left
             gc.callbacks.append(self._count_garbage)
 
@@ -121,9 +120,8 @@ class Inspector:
             self._collected += elements if phase == "start" else -elements
 
     def _leaves_garbage(self) -> bool:
-        if self.collects:
-            gc.collect()
-            gc.callbacks.remove(self._count_garbage)
+        gc.collect()
+        gc.callbacks.remove(self._count_garbage)
         return self._collected > MUCH_GARBAGE or not gc.isenabled()
 
     def _modules(self) -> list[Any]:

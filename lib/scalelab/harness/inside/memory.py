@@ -104,7 +104,7 @@ def _tell(probe: "Probe", device: torch.device, wanted_bytes: int, place: Place 
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
             scattered_bytes = torch.cuda.memory_reserved(device) - memory.now_bytes
-            others_bytes = total - free - torch.cuda.memory_reserved(device)
+            others_bytes = (total - free - torch.cuda.memory_reserved(device)) * (free < wanted_bytes)
         batches = probe.watch.batches
         busiest = sorted(batches.values(), key=len)[-1:] if probe.watch.main_source() else list(batches.values())[-1:]
         rows = max((batch.shape[0] for each in busiest for batch in each), default=0)

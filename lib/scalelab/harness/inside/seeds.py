@@ -21,6 +21,7 @@ MOST_FETCHES = 256  # in one process. A loader's worker cannot know when the fir
 BFLOAT16_ERROR = 2**-8
 RATES = re.compile(r"\w*(Dropout\w*|StochasticDepth)\.p|\w+\.\w*(dropout|drop_prob|drop_rate|pdrop|layerdrop)\w*")
 _fetches = count()
+passes_per_step: list[int] = []  # the last counts
 _salt: list[int] = []
 _over: list[bool] = []
 _losses: list[float | None] = []
@@ -79,6 +80,7 @@ def _log(folder: str, rank_pid: int) -> Path:
 
 def install(seeded: Seeded, folder: str) -> None:
     _salt.append(seeded.seed)
+    passes_per_step.append(seeded.passes_per_step or sys.maxsize)
     generators = count()
 
     def new_generator(original: Any, seed: Any = None) -> Any:
@@ -86,7 +88,7 @@ def install(seeded: Seeded, folder: str) -> None:
 
     def shuffle(original: Any, sampler: Any) -> Any:
         if not _over:
-            seed = _seed("epoch", len(_losses) // seeded.passes_per_step)
+            seed = _seed("epoch", len(_losses) // passes_per_step[-1])
             _reseed(seed, gpus=False)
             if getattr(sampler, "generator", None):  # persistent workers take fewer seeds from it
                 sampler.generator.manual_seed(seed)
@@ -130,7 +132,7 @@ class Recorder:
         is_second = epoch.source.trains and epoch.passes_before > 0
         if is_second and epoch.served and self._cut_at and not self._epoch_end_s:
             self._epoch_end_s = time.perf_counter() - self._cut_at
-        if is_second or not _losses or epoch.served < self.seeded.epoch_steps * self.seeded.passes_per_step:
+        if is_second or not _losses or epoch.served < self.seeded.epoch_steps * passes_per_step[-1]:
             return False
         self._cut_at = self._cut_at or time.perf_counter()
         return True
@@ -143,7 +145,8 @@ class Recorder:
     def _before_forward(self, model: Any) -> None:
         torch = sys.modules["torch"]
         weights = [weight for weight in model.parameters() if weight.requires_grad]
-        for module in model.modules() if self.seeded.calm and id(model) not in self._of_models else []:
+        calms = self.seeded.calm and not self.probe.compiles  # it would compile once more when its dropout is back
+        for module in model.modules() if calms and id(model) not in self._of_models else []:
             for name, rate in list(vars(module).items()):
                 if type(rate) is float and 0 < rate < 1 and RATES.fullmatch(f"{type(module).__name__}.{name}"):
                     self._rates.append((module, name, rate))
@@ -167,7 +170,7 @@ class Recorder:
         if event == "backward":
             _losses.append(None if what is None else float(what.detach().float().mean()))
         _reseed(_seed(event, next(self._events)))
-        if len(_losses) == self.seeded.steps * self.seeded.passes_per_step:
+        if len(_losses) == self.seeded.steps * passes_per_step[-1]:
             _over.append(True)
             for module, name, rate in self._rates:
                 vars(module)[name] = rate
