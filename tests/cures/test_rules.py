@@ -314,7 +314,9 @@ def test_an_ordinary_script_passes_every_rule(trained):
     )
     script = trained(setup=setup, step=step, epoch="rates.step()", late=EVALUATES)
     script.setup.has_bfloat16 = True
-    said = {cure.id: to_check(cure.id, script) for cure in CURES if cure.id != "no-sync"}
+    script.now.compiles = False
+    accumulating = ("no-sync", "fsdp-no-sync", "larger-micro-batches")
+    said = {cure.id: to_check(cure.id, script) for cure in CURES if cure.id not in accumulating}
     assert said == dict.fromkeys(said, "")
 
 

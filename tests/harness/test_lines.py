@@ -17,7 +17,7 @@ from scalelab.harness import shown, tracing
 from scalelab.harness.inside import rank_info, source, tracer
 from scalelab.harness.inside.tensors import is_batch
 from scalelab.harness.inside.tracer import Tracer, sequence_number
-from scalelab.results.format import Experiment
+from scalelab.results.format import Experiment, Usage
 from scalelab.timing import clock
 
 TEXT = Path(__file__).read_text().splitlines()
@@ -25,10 +25,24 @@ TEXT = Path(__file__).read_text().splitlines()
 
 @pytest.fixture
 def now(monkeypatch):
-    times = SimpleNamespace(host=0.0, device=0.0)
+    times = SimpleNamespace(host=0.0, device=0.0, asleep=0.0)
+    clocks = SimpleNamespace(perf_counter=lambda: times.host, thread_time=lambda: times.host - times.asleep)
     for module in (clock, tracer):
-        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: times.host))
+        monkeypatch.setattr(module, "time", clocks)
     return times
+
+
+def test_a_line_whose_thread_hardly_runs_is_known_to_sleep(now):
+    def step():
+        now.host, now.asleep = 0.06, 0.06  # sleeps
+        now.host = 0.1  # computes
+
+    running = tracer.Tracer(None, compiles=False)
+    running.start()
+    step()
+    running.end_pass()
+    running.stop()
+    assert [cost[2::2] for cost in running.report(set()).costs if cost[2]] == [(0.06, 0.06), (pytest.approx(0.04), 0)]
 
 
 def traced(step, stream=None):
@@ -43,7 +57,7 @@ def traced(step, stream=None):
     if isinstance(stream, torch.cuda.Stream):
         torch.cuda.synchronize()
     found = Counter()
-    for _, (stack, kind, _), seconds, _ in running.report(set()).costs:
+    for _, (stack, kind, _), seconds, *_ in running.report(set()).costs:
         marks = [TEXT[line - 1].partition("  # ")[2] for file, line in stack if file == __file__]
         found[" > ".join(filter(None, marks)), kind] += seconds
     return {key: seconds for key, seconds in found.items() if seconds}
@@ -126,6 +140,7 @@ def concluded(ranks, untraced_s=1e9, elements=None):
         for rank in ranks
     ]
     count = len(next(iter(ranks[0].values())))
+    costs = [{key: np.append(cost, 0) for key, cost in rank.items()} for rank in costs]
     found = tracing.Trace(costs, elements or [[1] * count] * len(ranks))
     once = tracing.conclude(found, list(range(count)), untraced_s)
     return {line.stack[-1][1]: line for line in found.lines}, found.sizes._asdict(), once
@@ -188,7 +203,7 @@ def test_a_linked_home_is_not_spelled_out(tmp_path, monkeypatch):
     (tmp_path / "home").symlink_to(tmp_path / "nfs" / "ann")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     experiment = Experiment(points=[])
-    shown.add_source(experiment, [], {"loader": (str(tmp_path / "home" / "t.py"), 1)})
+    shown.add_source(experiment, [], {"loader": (str(tmp_path / "home" / "t.py"), 1)}, Usage())
     assert experiment.places == {"loader": ("~/t.py", 1)}
 
 

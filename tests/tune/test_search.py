@@ -48,6 +48,7 @@ class Bench:
         self.started.append(version.arguments)
         has = set(version.arguments)
         version.records = record(self.nudged_off(has, version.nudge) if version.nudge else self.off(has))
+        version.records = [version.records[0]._replace(calmed=version.calm)]
         version.training = SimpleNamespace(step_s=0.1, load_share=0, waste=[], is_uneven=True, lengths={})
         version.training.launch = SimpleNamespace(has_room_for=lambda _: True)
 

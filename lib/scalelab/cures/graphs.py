@@ -43,7 +43,7 @@ def _rule(script: Script) -> Iterator[str]:
     said = "Check that {} does the same in every step: a graph does not run the model's Python again."
     forward = sources.reached(sources.bodies(sources.functions["forward"]))
     yield sources.about([*named(ON_THE_HOST, forward), *of_kind(ast.Global | ast.Nonlocal, forward)], said)
-    yield sources.about(script.model.rebinds(sources.later, set(map(name_of, of_kind(ast.Name, forward)))), said)
+    yield sources.about(script.model.rebinds(sources.later, script.model.outer_variables(forward)), said)
     if script.setup.model.foreign or script.setup.model.hooked:
         yield said.format(script.setup.model.foreign or "each of the model's hooks")
     yield script.mentions(r"register_\w*hook", said, later=True)

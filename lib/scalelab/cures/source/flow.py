@@ -136,6 +136,11 @@ class Flow:
         enclosing = {None, *(outer for each in users for outer in self.sources.outward(each))}
         return [node for node in stored(nodes) if node.id in variables and self._key(node, node.id)[0] in enclosing]
 
+    def outer_variables(self, nodes: list[Any]) -> set[str]:
+        """The global and enclosed ones among these."""
+        names = of_kind(ast.Name, nodes)
+        return {node.id for node in names if self._key(node, node.id)[0] is not self.sources.scope(node)}
+
     def handed_over(self, nodes: list[Any], harmless: str) -> Iterator[ast.Call]:
         """Calls that give it to code that cannot be read here, other than the `harmless` ones and its own."""
         for call in of_kind(ast.Call, nodes):

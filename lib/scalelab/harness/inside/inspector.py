@@ -194,7 +194,7 @@ class Inspector:
         by_sample = any(part.dim() == 1 for part in parts) if labels is None else labels.ndim == 1
         is_padded = any(batch.tokens and batch.tokens.real < batch.tokens.padded for batch in watch.inputs)
         ignores = any(not part.is_floating_point() and (part < 0).any() for part in parts)
-        is_uneven = is_padded or ignores or bool(main and len(main.shapes) > 1)
+        is_uneven = is_padded or ignores or len({tuple(batch.shape[1:]) for batch in watch.inputs}) > 1
         trainer = _trainer()
         counts_tokens = getattr(trainer, "model_accepts_loss_kwargs", False)
         with suppress(AttributeError, OSError):  # a subclass must pass their count on
