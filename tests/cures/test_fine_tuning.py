@@ -206,6 +206,11 @@ def test_graphs_get_their_function_and_a_transformer_stops_reading_its_mask_back
         ({"forward": "if self.mask is None:\n    self.mask = torch.ones(1)", "setup": "model.mask = None"}, True),
         ({"late": "net, options = model, STATE\nlibrary.use(options)"}, True),
         ({"forward": "self.calls += 1  # !", "setup": "model.calls = 0"}, False),
+        (
+            {"forward": "if self.scale < 2:\n    self.scale = self.scale * 1.001  # !", "setup": "model.scale = 1"},
+            False,
+        ),
+        ({"late": "out.sum().backward(retain_graph=True)  # !"}, False),
         ({"forward": "x = x * random.random()  # !"}, False),
         ({"forward": "x = x * LEVEL", "late": "LEVEL = 2  # !"}, False),
         ({"late": "model.temperature = 2  # !"}, False),

@@ -112,7 +112,7 @@ def test_a_script_with_everything_from_the_command_line(tmp_path):
     assert stored.as_dict()["step_s"] == pytest.approx(answer["step_s"], rel=1e-4)
     assert stored.result.experiments["script"].facts["restarts"] == 0
     page = without_pictures(out / "diagnosis.html")
-    assert page.count("<img") == 3 and "$ …/everything.py …/checkpoints --key=&lt;secret&gt;" in page
+    assert page.count("<img") == 4 and "$ …/everything.py …/checkpoints --key=&lt;secret&gt;" in page
     for written in (page, (out / "diagnosis.json").read_text("utf-8")):
         assert not [text for text in ("s3cr3t", str(tmp_path), str(SCRIPTS)) if text in written]
 

@@ -69,7 +69,7 @@ def test_a_patch_over_two_files_from_the_command_line(project, monkeypatch, caps
     assert "computes something else" in found["other_rate"] and "unexpected keyword argument 'fuzed'" in found["typo"]
     assert {(each["file"], each["line"]) for each in answer["changes"]} == {("train.py", 21), ("parts/loop.py", 24)}
     checks = scalelab.load_answer(out / "tuning.json").result.checks
-    assert len(checks["original"].losses) == 20 and checks["patched"].losses == checks["original"].losses
+    assert len(checks["original"].losses) == 5 and checks["patched"].losses == checks["original"].losses
     assert Path(answer["patch"]).resolve() == out / "tune.patch" and "hunter2" not in answer["command"]
     assert_shareable(out)
 

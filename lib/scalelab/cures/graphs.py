@@ -9,7 +9,7 @@ from scalelab.cures.compute import compile_rule, compiled
 from scalelab.cures.cure import cure
 from scalelab.cures.source import edits
 from scalelab.cures.source.script import Change, Script
-from scalelab.cures.source.sources import name_of, named, of_kind
+from scalelab.cures.source.sources import named, of_kind
 
 WORTH_IT = 0.15  # of a step
 MOST_MEMORY_SHARE = 0.4  # the graphs keep their memory, while an evaluation or a short batch takes its own
@@ -27,11 +27,15 @@ def _saves_s(script: Script) -> float:
 
 
 def _is_cache(script: Script, write: ast.AST) -> bool:
-    """As with `if self.mask is None or self.mask.size(0) != length: self.mask = ...`, or `self.mask = None`."""
-    value = getattr(script.sources.parents[write], "value", write)
-    tests = [node for each in script.sources.around(write, ast.If) for node in ast.walk(each.test)]
-    is_asked = (isinstance(value, ast.Constant) and value.value is None) or named(name_of(write), tests)
-    return isinstance(write, ast.Attribute) and isinstance(script.sources.parents[write], ast.Assign) and bool(is_asked)
+    """As with `if self.mask is None or self.mask.size(0) != length: self.mask = ...` in the forward pass."""
+    sources = script.sources
+    statement = sources.parents[write]
+    if not isinstance(statement, ast.Assign) or sources.function_of(write) != "forward":
+        return False
+    held = ast.unparse(write)
+    value = ast.unparse(statement.value)
+    tests = " ".join(ast.unparse(each.test) for each in sources.around(write, ast.If))
+    return value == "None" or (f"{held} is None" in tests and held not in value)
 
 
 def _rule(script: Script) -> Iterator[str]:
@@ -47,6 +51,7 @@ def _rule(script: Script) -> Iterator[str]:
     if script.setup.model.foreign or script.setup.model.hooked:
         yield said.format(script.setup.model.foreign or "each of the model's hooks")
     yield script.mentions(r"register_\w*hook", said, later=True)
+    yield script.mentions("retain_graph|create_graph", "Check that {} never runs: a graph has one backward pass.")
     yield from model_stays(script, lambda write: _is_cache(script, write))
 
 
