@@ -77,3 +77,17 @@ def test_advice_names_the_users_own_flag_or_key(knob, said):
 def test_the_terminal_names_the_budget_that_would_do_beside_other_advice():
     diagnosis, *_ = diagnosed([point("as is", 100, 50), point("replayed", 50)], needed_s=100)
     assert "a budget of 110 seconds" in " ".join(str(diagnosis).split())
+
+
+def test_a_launch_bound_job_with_micro_batches_is_told_its_two_flags():
+    usage = Usage(on_gpu=True, kernels=400, kernels_s=0.004, knobs={"batch": "--bs", "accumulation": "--accum"})
+    findings = diagnosed([point("as is", 10), point("replayed", 10)], usage=usage, passes_per_step=8)[3]
+    assert "raise --bs, and lower --accum" in findings["launch-bound"]["remedy"]
+
+
+def test_a_remedy_whose_timings_scatter_is_not_said_to_be_useless():
+    tried = point("grouped", 100)
+    for sample, step_s in zip(tried.samples, [0.04, 0.2] * 3, strict=True):
+        sample.elapsed_s = step_s
+    padding = diagnosed([point("as is", 90), tried], usage=Usage(padding_share=0.4))[3]["padding"]
+    assert "vary too much" in padding["remedy"] and "did not help" not in padding["message"]

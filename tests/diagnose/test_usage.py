@@ -144,9 +144,11 @@ def test_a_script_that_runs_out_learns_the_batch_that_fits(device, tmp_path):
     diagnosis, answer, findings = diagnosed("--limit", "--batch-size", "1024", "--device", device)
     shortage = findings["out-of-memory"]
     assert (answer["verdict"], answer["step_s"]) == ("out-of-memory", None)
-    assert "--batch-size=128" in shortage["remedy"] and shortage["where"]["line"] == line_of("FORWARD")
+    rows = diagnosis.breakdown.usage.out_of_memory.fitting_rows
+    assert rows in (64, 128)  # a step holds three or four tensors of 2 MiB for each row
+    assert f"--batch-size={rows}" in shortage["remedy"] and shortage["where"]["line"] == line_of("FORWARD")
     assert "Traceback" not in str(diagnosis)
     if device == "cpu":
-        assert "A batch of 128 ran" in without_pictures(diagnosis.report(tmp_path))
+        assert f"A batch of {rows} ran" in without_pictures(diagnosis.report(tmp_path))
         assert scalelab.load_answer(tmp_path / "diagnosis.json").as_dict()["memory"] == answer["memory"]
         assert_shareable(tmp_path)

@@ -14,6 +14,9 @@ from scalelab.results.points import MATERIAL, select, step_times
 from scalelab.results.stats import Estimate, ratio
 from scalelab.results.words import number
 
+TUNE_TRIES = " scalelab tune can try that."
+WIDE = 1.5  # an interval that reaches from under 1 to here does not show that a change is useless
+
 
 def factor(times: Estimate) -> str:
     return f"{number(times.value, 2 if times.value > MATERIAL else 3)}×"
@@ -48,7 +51,7 @@ class Remedy:
         if faster.low > 1:
             severity = "problem" if faster.value > MATERIAL else "warning"
             advice += f" The change was tried, and made a step {factor(faster)} faster: {duration(step_s)}."
-        elif faster.value > MATERIAL:
+        elif faster.value > MATERIAL or faster.high > WIDE:
             advice += " The change was tried, but the timings vary too much to tell whether it helps."
         else:
             message += f" {subject} did not help."

@@ -93,8 +93,12 @@ class Diagnosis(Answer):
         self.findings = findings(self.breakdown)
         self._answer = verdict.in_words(self.breakdown)
         self._next = self._typed_next = ""
-        if self.verdict == "out-of-memory":
+        event = self.breakdown.usage.out_of_memory
+        if event:
             self._answer += f" {self.findings[0].message.partition('. ')[0]}."
+            self._answer += f" A batch of {event.fitting_rows} fits." * (
+                0 < event.fitting_rows < event.rows and not self.breakdown.usage.growth_bytes
+            )
         elif self.breakdown.facts.rehearsed_links:
             self._answer = f"Its ranks would share a GPU here, so it was rehearsed. {self._answer}"
         elif self.breakdown.top.workers == 1 and verdict.can_run_distributed(self.breakdown):
@@ -212,6 +216,7 @@ class Diagnosis(Answer):
         display.show_html(html, "\n".join(listing.top_lines(self.breakdown)))
         rows = listing.module_rows(self.breakdown)
         if len(rows) > 1:
+            display.show_html(display.part("heading", "By module"), "")
             display.show_table(rows, ["share", "forward and backward", "module"])
 
     def _show_memory(self) -> None:

@@ -93,7 +93,9 @@ def remedies(breakdown: Breakdown, workers: str) -> list[Panel]:
     scale, _, unit = time_unit(breakdown.step_s)
     labels = {"as is": "as it is"} | {remedy.name: remedy.label for remedy in REMEDIES}
     if breakdown.top.workers == 1:
-        labels["replayed"] = "with no data loading (the limit)"
+        labels["replayed"] = (
+            "with batches seen before" if breakdown.new_shapes_s else "with no data loading (the limit)"
+        )
     points = filter(None, map(breakdown.measured, labels))
     rows: Rows = [(labels[point.name], mean_step(point).scaled(scale).clipped(0, 1e12)) for point in points]
     if len(rows) < 2:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from scalelab.answers.times import duration
 from scalelab.causes.breakdown import Breakdown
 from scalelab.causes.utilisation import launching_s, utilisation
+from scalelab.cures.remedy import TUNE_TRIES
 from scalelab.results.findings import Finding, Severity, Where
 from scalelab.results.words import number, times
 
@@ -12,10 +13,6 @@ BOUND = 0.3  # of a step
 MOST_SYNCS = 4
 RECOMPUTING = 0.1  # of the FLOPs
 NOTICEABLE = 0.1  # of a step
-LAUNCH_ADVICE = (
-    "Launch less: replay the passes as CUDA graphs if the shapes are fixed, use a fused optimizer, or give each pass a "
-    "larger batch. scalelab tune tries these."
-)
 
 
 def _flops(amount: float) -> str:
@@ -46,6 +43,15 @@ def in_words(breakdown: Breakdown) -> list[str]:
     return said
 
 
+def _launch_less(breakdown: Breakdown) -> str:
+    knobs = breakdown.usage.knobs
+    if breakdown.facts.passes_per_step > 1 and "accumulation" in knobs:
+        batch = knobs.get("batch", "the batch size")
+        return f"Use fewer, larger micro-batches: raise {batch}, and lower {knobs['accumulation']} as many times."
+    graphs = "" if breakdown.facts.uneven else "replay the passes as CUDA graphs, "
+    return f"Launch less: {graphs}use a fused optimizer, or give each pass a larger batch."
+
+
 def findings(breakdown: Breakdown) -> Iterator[tuple[float, Finding]]:
     """Each with the seconds of a step that it is about."""
     usage = breakdown.usage
@@ -54,13 +60,13 @@ def findings(breakdown: Breakdown) -> Iterator[tuple[float, Finding]]:
     if idle_s > BOUND * step_s:
         message = (
             f"For {idle_s / step_s:.0%} of each step, the GPU waits for Python to launch its {usage.kernels:,.0f} "
-            f"kernels. Without that wait a step would take {duration(step_s - idle_s)}, so the most to gain is "
+            f"kernels. Without that wait a step would take {duration(step_s - idle_s)}, so curing it gains at most "
             f"{times(step_s / (step_s - idle_s))}."
         )
         places = list(dict.fromkeys(Where(*each.place) for each in usage.syncs if each.place))[:MOST_SYNCS]
         if places:
             message += f" Python also waits for the GPU, and so cannot run ahead, at {', '.join(map(str, places))}."
-        advice = LAUNCH_ADVICE + " Read values back from the GPU less often." * bool(places)
+        advice = _launch_less(breakdown) + " Read values back from the GPU less often." * bool(places) + TUNE_TRIES
         severity: Severity = "problem" if breakdown.top.workers == 1 else "warning"
         yield idle_s, Finding("launch-bound", severity, message, advice, where=breakdown.place("forward", "backward"))
     if breakdown.new_shapes_s > NOTICEABLE * step_s:
@@ -77,5 +83,5 @@ def findings(breakdown: Breakdown) -> Iterator[tuple[float, Finding]]:
             f"{1 - usage.peak_bytes / usage.capacity_bytes:.0%} of the memory stays free."
         )
         setting = "Give the Trainer gradient_checkpointing=False" if breakdown.facts.trainer else "Switch it off"
-        advice = f"{setting}, if your longest batch then fits. scalelab tune tries that."
+        advice = f"{setting}, if your longest batch then fits.{TUNE_TRIES}"
         yield 0, Finding("checkpointing", "warning", message, advice, where=breakdown.place("checkpointing"))

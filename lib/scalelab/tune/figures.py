@@ -14,7 +14,7 @@ from scalelab.results.words import workers_were
 from scalelab.tune.stored import PROOF, TOGETHER, Tuned, gain_in
 
 COLOURS = {"advice": "#e69f00", "rejected": "#bbbbbb"}
-STYLES = {"original": {"color": plot.COLOURS[0]}, "patched": {"color": plot.COLOURS[1], "linestyle": "--"}}
+STYLES = {"original": {"color": plot.COLOURS[0]}, "patched": {"color": plot.COLOURS[1], "linestyle": "--", "zorder": 3}}
 
 
 def _workers(result: Tuned, experiment: Experiment) -> str:

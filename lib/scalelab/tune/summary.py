@@ -9,6 +9,7 @@ from typing import get_args
 from scalelab.answers.times import duration
 from scalelab.causes.chain import mean_step
 from scalelab.cures.loading import CHEAPER
+from scalelab.cures.remedy import TUNE_TRIES
 from scalelab.diagnose.diagnosis import Diagnosis
 from scalelab.results.findings import Finding, Where, other_load
 from scalelab.results.format import Point
@@ -115,7 +116,11 @@ class Summary:
             if finding.id in tried:
                 finding = replace(finding, remedy=CHEAPER * finding.id.startswith("input"), step_s_after=None)
             if finding.remedy:
-                yield replace(finding, message="Before the patch: " * bool(self.kept) + finding.message)
+                yield replace(
+                    finding,
+                    remedy=finding.remedy.removesuffix(TUNE_TRIES),
+                    message="Before the patch: " * bool(self.kept) + finding.message,
+                )
 
     def answer(self) -> str:
         said = self._on_ideas() if self.ideas else self._on_patch() if self.kept else self._on_nothing()
