@@ -1,5 +1,7 @@
 """The figures of a tuning."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib import ticker
 
@@ -14,7 +16,10 @@ from scalelab.results.words import workers_were
 from scalelab.tune.stored import PROOF, TOGETHER, Tuned, gain_in
 
 COLOURS = {"advice": "#e69f00", "rejected": "#bbbbbb"}
-STYLES = {"original": {"color": plot.COLOURS[0]}, "patched": {"color": plot.COLOURS[1], "linestyle": "--", "zorder": 3}}
+STYLES: dict[str, dict[str, Any]] = {
+    "original": {"color": plot.COLOURS[0]},
+    "patched": {"color": plot.COLOURS[1], "linestyle": "--", "zorder": 3},
+}
 
 
 def _workers(result: Tuned, experiment: Experiment) -> str:
