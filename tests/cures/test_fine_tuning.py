@@ -109,6 +109,20 @@ def test_larger_micro_batches_are_advice_where_they_are_another_training(trained
     assert_advice("larger-micro-batches", accumulating(trained, **given), words)
 
 
+@pytest.mark.parametrize(
+    ("hook", "is_safe"),
+    [
+        ("def training_step(batch, batch_idx):\n    return batch", True),
+        ("def training_step(batch, batch_idx):\n    return batch_idx % 9", False),
+        ("def on_train_batch_end(outputs):\n    pass", False),
+    ],
+)
+def test_under_lightning_only_a_use_of_the_batchs_number_makes_them_advice(trained, hook, is_safe):  # noqa: F811
+    script = accumulating(trained, setup=hook)
+    script.setup.trainer = "lightning"
+    assert (to_check("larger-micro-batches", script) == "") == is_safe
+
+
 def test_a_short_last_step_makes_them_advice(trained):  # noqa: F811
     script = accumulating(trained)
     script.original.loader = script.original.loader._replace(drawn=12)

@@ -73,7 +73,14 @@ def _rule(script: Script) -> Iterator[str]:
     if has_short_step and (script.trainer != "transformers" or setup.drops_last):
         yield "Check what becomes of an epoch's last samples, which do not fill a step."
     if script.trainer:
-        yield script.mentions(BY_BATCHES, "Check that {} does not count micro-batches: there will be fewer.")
+        counts = named(BY_BATCHES, sources.nodes, ast.Name | ast.Attribute | ast.keyword)  # a parameter may be unused
+        counts += [
+            each
+            for name, functions in sources.functions.items()
+            if re.fullmatch(BY_BATCHES, name)
+            for each in functions
+        ]
+        yield sources.about(counts, "Check that {} does not count micro-batches: there will be fewer.")
     else:
         yield from _loop_counts(script)
     if script.trainer != "transformers":
