@@ -71,9 +71,12 @@ def test_an_interrupt_keeps_what_was_proven(scripts, monkeypatch, capsys):
 
     only(monkeypatch, "no-checkpointing")
     monkeypatch.setattr(search.Search, "_prove", interrupt)
+    Path("out").mkdir()
+    Path("out/tuning.ipynb").write_text("the user's own")
     with pytest.raises(KeyboardInterrupt):
         scalelab.tune_script(sys.executable, ["plain_loop.py", "cpu"], budget_s=1800, out="out")
     assert "+            x = block(x, mask)" in Path("out/tune.patch").read_text()
+    assert Path("out/tuning.ipynb").read_text() == "the user's own"
     assert "search's own" in scalelab.load_answer("out/tuning.json").as_dict()["answer"]
     assert "patch -p1 < out/tune.patch" in capsys.readouterr().err
 

@@ -88,7 +88,7 @@ def tune_script(
 
     def write(result: Tuned, patch: bytes | None) -> None:
         """An earlier patch or page would pass for this one's."""
-        for name in ("tuning.html", "tuning.ipynb", *[PATCH] * (patch is None)):
+        for name in ("tuning.html", *[PATCH] * (patch is None)):
             (folder / name).unlink(missing_ok=True)
         if patch is not None:
             write_atomically(folder / PATCH, patch)
