@@ -7,7 +7,7 @@ from scalelab.causes.breakdown import Breakdown
 from scalelab.causes.chain import mean_step
 from scalelab.causes.peaks import peak_flops
 
-COSTLY = 0.1  # of a step
+COSTLY = 0.1  # of a step, from which a line beside the training is a finding of its own
 
 
 class Utilisation(NamedTuple):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from scalelab.causes.utilisation import launching_s
 from scalelab.cures.all_reduce import WRAPPER, model_stays
 from scalelab.cures.cure import NOT_EXACT, cure
 from scalelab.cures.source import edits
@@ -55,7 +54,7 @@ def _bf16_rule(script: Script) -> Iterator[str]:
 def _kernels_s(script: Script, share: float, applies: object) -> float:
     """Faster kernels gain little while the GPU waits for their launches."""
     is_relieved = script.kept & {"cuda-graphs", "larger-micro-batches"}
-    idle_share = 0 if is_relieved else launching_s(script.breakdown) / script.breakdown.step_s
+    idle_share = 0 if is_relieved else script.idle_share
     return _share(script, share, applies) * max(0, 1 - 2 * idle_share)
 
 

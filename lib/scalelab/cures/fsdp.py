@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from scalelab.cures.cure import cure
-from scalelab.cures.no_sync import is_last, no_sync_rule
+from scalelab.cures.no_sync import is_last, no_sync_rule, unsynced
 from scalelab.cures.source import edits
 from scalelab.cures.source.edits import NoEdit
 from scalelab.cures.source.script import Change, Script
@@ -46,7 +46,7 @@ def no_resharding(script: Script) -> list[Change]:
             changes.append(edits.replace(file, given, file.code(given).replace("full_shard", "shard_grad_op")))
         elif given:
             config = edits.argument(call, "fsdp_config")
-            merged = f"{file.operand(config)} | " * bool(config) if config else ""
+            merged = f"{file.operand(config)} | " if config else ""
             changes.append(edits.set_keyword(file, call, "fsdp_config", merged + '{"reshard_after_forward": False}'))
     if not changes:
         raise NoEdit("A library or a configuration sets FSDP up, and no line of yours.")
@@ -67,5 +67,4 @@ def fsdp_no_sync(script: Script) -> list[Change]:
     if script.written("fully_shard"):
         code = f"{step.model}.set_requires_gradient_sync({is_last(script, step)})"
         return [edits.insert_before(step.file, step.statements[0], code)]
-    context = f"nullcontext() if {is_last(script, step)} else {step.model}.no_sync()"
-    return [edits.put_under(step.file, step.statements, context, "from contextlib import nullcontext")]
+    return [unsynced(script, step, f"{step.model}.no_sync")]

@@ -3,7 +3,6 @@
 import ast
 from collections.abc import Iterator
 
-from scalelab.causes.utilisation import launching_s
 from scalelab.cures.all_reduce import model_stays
 from scalelab.cures.compute import compile_rule, compiled
 from scalelab.cures.cure import cure
@@ -19,11 +18,10 @@ ON_THE_HOST = r"random|np|numpy|time|print|item|tolist|cpu"
 
 def _saves_s(script: Script) -> float:
     """DDP's hooks must see each gradient as it comes, so it is for one GPU."""
-    idle_s = launching_s(script.breakdown)
     suits = script.original.launch.workers == 1 and not script.setup.ddp and not script.now.is_uneven
     has_room = script.now.memory.peak_bytes < MOST_MEMORY_SHARE * script.capacity_bytes
-    is_worth_it = idle_s > WORTH_IT * script.breakdown.step_s and not script.now.compiles
-    return 0.8 * idle_s / script.breakdown.step_s * script.now.step_s * (suits and has_room and is_worth_it)
+    is_worth_it = script.idle_share > WORTH_IT and not script.now.compiles
+    return 0.8 * script.idle_share * script.now.step_s * (suits and has_room and is_worth_it)
 
 
 def _is_cache(script: Script, write: ast.AST) -> bool:
@@ -45,7 +43,7 @@ def _rule(script: Script) -> Iterator[str]:
         return
     sources = script.sources
     said = "Check that {} does the same in every step: a graph does not run the model's Python again."
-    forward = sources.reached(sources.bodies(sources.functions["forward"]))
+    forward = sources.forward()
     yield sources.about([*named(ON_THE_HOST, forward), *of_kind(ast.Global | ast.Nonlocal, forward)], said)
     yield sources.about(script.model.rebinds(sources.later, script.model.outer_variables(forward)), said)
     if script.setup.model.foreign or script.setup.model.hooked:

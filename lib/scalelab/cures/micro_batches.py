@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from scalelab.causes.utilisation import launching_s
 from scalelab.cures.cure import cure
 from scalelab.cures.source import edits
 from scalelab.cures.source.edits import NoEdit
@@ -32,12 +31,11 @@ def _next_passes(script: Script) -> int:
 
 
 def _saves_s(script: Script) -> float:
-    updates = script.original.ranks[0].updates
-    accumulates = len({each[-1] % script.original.passes_per_step for each in updates if each}) == 1  # unlike a GAN
-    if not accumulates or not script.original.loader or not _next_passes(script):
+    if script.original.updates_in_turn or not script.original.loader or not _next_passes(script):
         return 0
-    idle_share = launching_s(script.breakdown) / script.breakdown.step_s
-    return script.now.step_s * (0.05 if script.regrouped and not script.lacked_memory else 0.25 + 0.6 * idle_share)
+    return script.now.step_s * (
+        0.05 if script.regrouped and not script.lacked_memory else 0.25 + 0.6 * script.idle_share
+    )
 
 
 def _loop_counts(script: Script) -> Iterator[str]:

@@ -12,7 +12,7 @@ from scalelab.cures.all_reduce import WRAPPER, ddp_of
 from scalelab.cures.cure import cure
 from scalelab.cures.remedy import Remedy
 from scalelab.cures.source import edits
-from scalelab.cures.source.edits import File, NoEdit
+from scalelab.cures.source.edits import Edit, File, NoEdit
 from scalelab.cures.source.flow import Flow
 from scalelab.cures.source.script import Change, Script, Step
 from scalelab.cures.source.sources import Branch, name_of, named, of_kind
@@ -61,6 +61,12 @@ def is_last(script: Script, step: Step) -> str:
                 if matchers.matches(guard.body, CONTINUES) and file.line(guard) < line:
                     return f"not ({_beforehand(file, guard.test, later[:at])})"
     raise NoEdit(UNCLEAR)
+
+
+def unsynced(script: Script, step: Step, method: str) -> Edit:
+    """Puts each micro-batch but the last under a no_sync method."""
+    context = f"nullcontext() if {is_last(script, step)} else {method}()"
+    return edits.put_under(step.file, step.statements, context, "from contextlib import nullcontext")
 
 
 def _is_last_turn(file: File, loop: cst.For | cst.While) -> str:
@@ -144,5 +150,4 @@ def no_sync(script: Script) -> list[Change]:
         for each in file.outward(call)
     )
     method = f'getattr({step.model}, "no_sync", nullcontext)' if is_optional else f"{step.model}.no_sync"
-    context = f"nullcontext() if {is_last(script, step)} else {method}()"
-    return [edits.put_under(step.file, step.statements, context, "from contextlib import nullcontext")]
+    return [unsynced(script, step, method)]

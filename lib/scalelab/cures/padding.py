@@ -73,7 +73,7 @@ def _rule(script: Script) -> Iterator[str]:
     sources = script.sources
     said = "Check that {} takes batches of different lengths."
     if not script.setup.sample_labels:
-        forward = set(sources.reached(sources.bodies(sources.functions["forward"])))
+        forward = set(sources.forward())
         joins = named(r"cat|concat\w*|v?stack", sources.later, ast.Call)
         yield sources.about(
             [each for each in joins if each not in forward and not sources.around(each, ast.Return)], said

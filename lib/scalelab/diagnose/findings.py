@@ -7,12 +7,12 @@ from dataclasses import replace
 from scalelab.answers.answer import by_severity
 from scalelab.answers.times import duration
 from scalelab.causes.breakdown import Breakdown
+from scalelab.causes.utilisation import COSTLY
 from scalelab.cures import REMEDIES, sampler, waste
 from scalelab.diagnose import cause_findings, limits, memory, utilisation
 from scalelab.results.findings import Finding, Severity, Where
 
-COSTLY = 0.1  # of a step
-VERY_COSTLY = 0.2
+VERY_COSTLY = 0.2  # of a step
 # Problems that open the answer.
 LEADING = (
     "costly-line",

@@ -105,10 +105,15 @@ class Training:
         return Note.COMPILES in self.launch.notes
 
     @property
+    def updates_in_turn(self) -> bool:
+        """Its optimizers step after different passes, as a GAN's do. Those passes are no micro-batches."""
+        return len({each[-1] % self.passes_per_step for each in self.ranks[0].updates if each}) > 1
+
+    @property
     def syncs_per_step(self) -> int:
         """How often DDP all-reduces for one update. Only accumulation counts: a GAN's passes each have an update."""
         first = self.ranks[0]
-        if not first.synced or len({each[-1] % self.passes_per_step for each in first.updates if each}) > 1:
+        if not first.synced or self.updates_in_turn:
             return 1
         return sum(done > first.passes - self.passes_per_step for done in first.synced)
 

@@ -8,7 +8,7 @@ from scalelab.harness.progress import say
 from scalelab.tune import numerics
 from scalelab.tune.numerics import ROUNDED, SAME, Gap, largest
 from scalelab.tune.stored import NUDGED, REDRAWN, TWIN, Check
-from scalelab.tune.versions import CHECKED_STEPS, Version, Versions
+from scalelab.tune.versions import Version, Versions
 
 MOST_RUNS = 3  # where training is chaotic, one run can differ little by chance
 REPEATS = "It computes something else: its loader workers draw the same random numbers more than once."
@@ -31,8 +31,7 @@ class Checks:
         """For the page."""
         base = base or self.original
         gap = numerics.gap(base.records, version.records)
-        own = version.records[0].losses
-        losses = numerics.by_step(own, max(1, len(own) // CHECKED_STEPS))
+        losses = numerics.checked_losses(version.records[0])
         self.shown[name] = Check(losses=list(filter(math.isfinite, losses)), loss_gap=gap.loss, weights_gap=gap.weights)
 
     def keep_proof(self, twin: Version, patched: Version) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from scalelab.causes.utilisation import launching_s
 from scalelab.cures.padding import grouping_advice
 from scalelab.cures.remedy import set_to
 from scalelab.cures.source.script import Script
@@ -32,7 +31,7 @@ def offered(script: Script) -> Iterator[Idea]:
     if now.loader and (now.usage.padding_share or 0) - now.usage.trimmed_share > survey.NOTICEABLE_PADDING:
         why = grouping_advice(script.trainer)
         yield Idea(_advice("group-by-length", "Batches grouped by length", why, "padding"), by_length)
-    is_idle = launching_s(script.breakdown) > IDLE_SHARE * script.breakdown.step_s and not now.compiles
+    is_idle = script.idle_share > IDLE_SHARE and not now.compiles
     has_room = script.now.memory.peak_bytes < MOST_MEMORY_SHARE * script.capacity_bytes
     if now.loader and now.loader.batch_size and is_idle and has_room:
         rows = 2 * now.loader.batch_size

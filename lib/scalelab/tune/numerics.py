@@ -53,6 +53,11 @@ def by_step(losses: list[float], passes: int) -> list[float]:
     return list(map(sum, zip(*[iter(losses)] * passes, strict=False)))
 
 
+def checked_losses(record: Recorded) -> list[float]:
+    """One for each of the checked steps."""
+    return by_step(record.losses, max(1, len(record.losses) // CHECKED_STEPS))
+
+
 def gap(original: list[Recorded], other: list[Recorded]) -> Gap:
     """From each rank's record. The rank that differs most counts."""
     gaps = []
@@ -61,6 +66,6 @@ def gap(original: list[Recorded], other: list[Recorded]) -> Gap:
         weights = WORST if len(one.moves) != len(two.moves) or WORST in moves else statistics.median(moves or [0])
         losses = [each.losses for each in (one, two)]
         if len(one.losses) != len(two.losses):  # in other micro-batches, whose losses add up to a step's
-            losses = [by_step(each, max(1, len(each) // CHECKED_STEPS)) for each in losses]
+            losses = [checked_losses(one), checked_losses(two)]
         gaps.append(Gap(_apart(losses[0], losses[1], math.inf), weights))
     return largest(gaps)

@@ -127,7 +127,8 @@ class Search:
                 unforeseen = f"scalelab failed to write this edit ({type(error).__name__})."
                 self._note(Offer(cure, []), "rejected", str(error) if isinstance(error, NoEdit) else unforeseen)
                 continue
-            if offer.key and offer.key not in self._seen:
+            key = offer.key
+            if key and key not in self._seen:
                 yield offer
 
     def _try_together(self) -> None:

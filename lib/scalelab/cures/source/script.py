@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import libcst as cst
 
 from scalelab.causes.breakdown import Breakdown
+from scalelab.causes.utilisation import launching_s
 from scalelab.cures.remedy import Remedy
 from scalelab.cures.source import edits
 from scalelab.cures.source.edits import Edit, File, NoEdit, Statements
@@ -55,6 +56,11 @@ class Script:
     @cached_property
     def model(self) -> Flow:
         return Flow(self.sources, self.setup.model.names)
+
+    @cached_property
+    def idle_share(self) -> float:
+        """Of the diagnosed step, in which the GPU waited for Python's launches."""
+        return launching_s(self.breakdown) / self.breakdown.step_s
 
     def mentions(self, pattern: str, sentence: str, later: bool = False) -> str:
         """The sentence, if the source has such a name anywhere, or in what can run once training has begun."""
@@ -120,7 +126,7 @@ class Script:
     def written(self, callee: str, forward: bool = False) -> list[tuple[File, cst.Call]]:
         """The calls with such a name in the files that have been imported, or in what a forward pass can reach."""
         sources = self.sources
-        nodes = sources.reached(sources.bodies(sources.functions["forward"])) if forward else sources.nodes
+        nodes = sources.forward() if forward else sources.nodes
         if forward and self.setup.stacks.get("forward"):
             nodes += ast.walk(sources.at(self.setup.stacks["forward"][-1]))
         imported = {Path(file).resolve() for file in self.setup.files}

@@ -153,6 +153,10 @@ class Sources:
                 waiting += self.bodies(self.meant(node))
         return list(reached)
 
+    def forward(self) -> list[Any]:
+        """All that a forward pass can reach."""
+        return self.reached(self.bodies(self.functions["forward"]))
+
     def bodies(self, functions: Iterable[Function]) -> list[Any]:
         return [node for function in functions for node in self.inside[function]]
 

@@ -77,7 +77,7 @@ class Ledger(TorchDispatchMode):
         if not hasattr(operation, "_overloadpacket"):  # such as flex attention
             self.misses_flops = True
             return output
-        in_backward = torch._C._current_graph_task_id() != -1
+        in_backward = source.in_backward()
         self._count(operation, args, kwargs or {}, output, in_backward)
         if _allocates(operation):
             for each in output if isinstance(output, tuple | list) else [output]:

@@ -1,5 +1,6 @@
 """Follows which of the model's larger modules is running, in the forward and in the backward pass."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -35,7 +36,7 @@ class Modules:
 
     def _enter(self, name: str, _: Any, *given: Any) -> None:
         if self.running == [""]:
-            self.elements += next((each.size if hasattr(each, "flat") else each.numel() for each in arrays(given)), 0)
+            self.elements += next((math.prod(each.shape) for each in arrays(given)), 0)
         self.clock.mark(self.running[-1])
         self.running.append(name)
 

@@ -72,10 +72,14 @@ def running() -> list[FrameType]:
     return above(sys._getframe(1))
 
 
+def in_backward() -> bool:
+    return "torch._C" in sys.modules and sys.modules["torch._C"]._current_graph_task_id() != -1
+
+
 def own_frames() -> list[FrameType]:
     """On a GPU the backward pass has a thread of its own, while the script's waits."""
     frames = running()
-    if "torch._C" in sys.modules and sys.modules["torch._C"]._current_graph_task_id() != -1:
+    if in_backward():
         frames += above(sys._current_frames()[threading.main_thread().ident or 0])
     return list(filter(own_file, dict.fromkeys(frames)))
 

@@ -104,7 +104,7 @@ class Watch:
     def _input(self, module: nn.Module, arguments: Any) -> None:
         if not torch.is_grad_enabled() or not any(weight.requires_grad for weight in module.parameters()):
             return
-        if torch._C._current_graph_task_id() != -1:  # checkpointing runs a part of the model again
+        if own_source.in_backward():  # checkpointing runs a part of the model again
             return
         self.models[id(module)] = module
         self._tell("forward", module)
