@@ -145,3 +145,4 @@ for _ in ["once"] if args.count else sys.stdin:
     if dist.get_rank() == 0:
         print(printed, flush=True)
 dist.barrier()
+os._exit(0)  # the mesh keeps Gloo's threads alive, and they can abort a Python that shuts down

@@ -153,6 +153,11 @@ def test_a_fixed_world_size_is_compared_with_one_rank_alone():
     assert answer["baseline"] == "alone" and "world size of 2" in ids(answer)["baseline-alone"]["message"]
 
 
+def test_a_script_that_ends_ahead_of_gloos_threads_has_not_crashed():
+    with pytest.raises(scalelab.RunFailed, match=r"^The script ended after 2"):
+        diagnose(f"{TORCHRUN} train.py ends", workers=[2])
+
+
 def test_a_quoted_error_keeps_no_secret():
     found = scalelab.diagnose_script(
         f"MY_TOKEN=s3cr3t-a {TORCHRUN} train.py refuses --hf_token s3cr3t-b --x s3cr3t-c", budget_s=600

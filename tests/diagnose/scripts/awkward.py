@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
@@ -25,7 +26,21 @@ def hold_the_card(error):
             raise error from None
 
 
+def end_ahead_of_gloo():
+    """As on a busy machine, Gloo's threads get no core while the script has work."""
+    core = min(os.sched_getaffinity(0))
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, [core])
+        if thread.id != os.getpid():
+            os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
+    for _ in range(3):
+        dist.all_reduce(torch.ones(1000))
+    sys.exit()
+
+
 def main(how):
+    if how == "ends":  # beside other work, threads as starved as these need longer than real ones
+        sys.modules["scalelab.harness.inside.probe"].PAUSE_AT_EXIT_S *= 40
     if how == "slurm":
         rank, world = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
         dist.init_process_group("gloo", "tcp://127.0.0.1:29500", rank=rank, world_size=world)
@@ -56,6 +71,8 @@ def main(how):
             hold_the_card(RuntimeError("an error that does not speak of memory"))
         optimizer.step()
         optimizer.zero_grad()
+        if step == 1 and how == "ends":
+            end_ahead_of_gloo()
         if step == 3 and how == "exports":
             torch.jit.trace(layer, x).save("traced.pt")
             torch.export.save(torch.export.export(layer, (x,)), "exported.pt2")

@@ -4,6 +4,7 @@ Backward passes are counted, not optimizer steps: DDP makes all ranks share that
 one rank alone.
 """
 
+import atexit
 import os
 import sys
 import threading
@@ -31,6 +32,9 @@ from scalelab.sandbox.inside.patching import untraced, wrap, wrap_on_import
 from scalelab.timing.clock import Clock
 
 HEARTBEAT_S = 1.0
+# Gloo's threads need the GIL to drop a collective's tensors. If Python is shutting down by then, the process aborts,
+# and a script that has only come to its end looks like one that crashed.
+PAUSE_AT_EXIT_S = 0.2
 SAVERS = [("torch", "save"), ("safetensors", "serialize_file"), ("torch.distributed.checkpoint", "save")]
 
 
@@ -196,6 +200,7 @@ class Probe:
         self.clock = Clock(torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None)
         info = rank_info.describe(self.assignment, self.device, self.data_parallel, bool(self.ddp))
         self.connection = connect(self.assignment.address, info)
+        atexit.register(time.sleep, PAUSE_AT_EXIT_S)
 
     def _finish(self) -> None:
         report = self.report
