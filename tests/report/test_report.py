@@ -119,8 +119,9 @@ def test_a_shared_kernel_runs_the_next_notebook_after_one_that_failed(tmp_path):
     with closing(Kernel()) as kernel:
         with pytest.raises(scalelab.RunFailed, match="ZeroDivisionError"):
             execute(Notebook(cells=[new_cell("1 / 0")]), tmp_path, kernel)
-        [cell] = execute(Notebook(cells=[new_cell("print(6 * 7)")]), tmp_path, kernel).cells
-    assert cell.outputs[0]["text"] == "42\n"
+        in_pieces = new_cell("print(4, end='', flush=True); print(2); display(0); print('below')")
+        [cell] = execute(Notebook(cells=[in_pieces]), tmp_path, kernel).cells
+    assert [output.get("text") for output in cell.outputs] == ["42\n", None, "below\n"]
 
 
 @pytest.mark.slow

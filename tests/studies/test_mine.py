@@ -70,7 +70,7 @@ def test_a_real_kernel_measures_the_edited_class_or_says_why_not():
         shown = []
         for source in sources:
             client.execute_interactive(source, output_hook=lambda message: shown.append(message["content"]))
-        return " ".join(each.get("evalue") or each.get("text") or str(each.get("data", "")) for each in shown)
+        return "".join(each.get("evalue") or each.get("text") or str(each.get("data", "")) for each in shown)
 
     counted = (
         "@study.experiment\ndef size():\n    study.record(n=mine.model().out_features)\n    yield Setting('a', mine)"

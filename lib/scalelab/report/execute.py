@@ -76,6 +76,11 @@ def execute(notebook: Notebook, folder: Path, kernel: Kernel | None = None) -> N
         raise RunFailed(f"Its notebook stopped at code cell {number}:\n{trace}") from None
     notebook = Notebook(cells=executed.cells[len(anew) :])
     for number, cell in enumerate(notebook.code_cells, 1):
-        cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        sent, cell.outputs = cell.outputs, []
+        for output in sent:  # one printed line may come in pieces. coalesce_streams would part captions from figures
+            if cell.outputs and output.get("name") == cell.outputs[-1].get("name") == "stdout":
+                cell.outputs[-1]["text"] += output["text"]
+            elif output.get("name") != "stderr":
+                cell.outputs.append(output)
         cell.execution_count = number
     return notebook
