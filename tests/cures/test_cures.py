@@ -132,9 +132,8 @@ def test_all_of_them_together_read_as_if_written_by_hand(tmp_path):
             if (step + 1) % 4 == 0:
                 optimizer.step()
     """
-    usual = BY_ID.keys() - LATER
     order = sorted(
-        [name for name in BY_ID if name in usual],
+        [name for name in BY_ID if name not in LATER],
         key=lambda name: (name != "threads", name in ("pinned-memory", "cudnn-benchmark")),
     )
     assert cured(script_of(tmp_path, before, ddp=DDP), *order) == (textwrap.dedent(after).lstrip("\n"), [])

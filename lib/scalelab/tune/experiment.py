@@ -41,7 +41,7 @@ def tune(
     """`write` gets the result so far, and the patch if anything has helped, each time that they change."""
     whole_s = budget.seconds
     budget.seconds = min(DIAGNOSIS_S, max(LEAST_DIAGNOSIS_S, DIAGNOSIS_SHARE * whole_s))
-    versions = Versions(cluster, budget)
+    versions = Versions(budget)
     cluster.seeded = FIRST
     record = diagnose(cluster, budget, [], parameters, False, rehearsed, versions.record_first)
     result = record.result()
@@ -84,7 +84,7 @@ def try_arguments(
         load = Load(cluster)
         launch = start_launches(cluster, budget, [], rehearsed).top
         tuned = Tuned(**dict(blank_result(STUDY, launch, parameters)), command=cluster.program.shown())
-    versions = Versions(cluster, budget)
+    versions = Versions(budget)
     versions.follow(launch, load)
     started = [Version("as it is")]
     failures = []

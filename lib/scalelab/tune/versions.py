@@ -11,7 +11,6 @@ from scalelab.errors import RunFailed
 from scalelab.harness import survey, warmup
 from scalelab.harness.bench import Bench
 from scalelab.harness.budget import Budget
-from scalelab.harness.cluster import Cluster
 from scalelab.harness.failures import LOST, Crashed, Crowded, Ended, ScriptFailed
 from scalelab.harness.launch import Launch
 from scalelab.harness.load import Load
@@ -25,7 +24,6 @@ from scalelab.harness.messages import (
     LoaderChange,
     Note,
     Recorded,
-    Request,
     Seeded,
     Switches,
 )
@@ -76,11 +74,11 @@ class Version:
 
 
 class Versions:
-    load: Load  # once the original has been timed
+    like: Launch  # this and the load, once it follows a launch
+    load: Load
 
-    def __init__(self, cluster: Cluster, budget: Budget) -> None:
+    def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.like = Launch(cluster, budget, Request())
         self.passes = self.period = 1
         self.together = True  # whether the versions fit side by side
         self.epoch_steps = FIRST_EPOCH_STEPS  # so that the checked steps cross an epoch's end
@@ -143,12 +141,11 @@ class Versions:
             self.passes = min(updates, default=launch.passes)
             launch.ask(PASSES_PER_STEP, self.passes)
             step_s = (time.monotonic() - began) * self.passes / max(1, launch.passes - 1)
-            self._record(self.original, launch, self.passes, LONG_EPOCH_END_S + 10 * step_s)
+            patience_s = LONG_EPOCH_END_S + 10 * step_s
+            self._record(self.original, launch, self.passes, patience_s)
             self.together = launch.has_room_for(2)
         record = next(iter(self.original.records), None)
-        if not record or (
-            record.was_cut and not (record.crossed and record.epoch_end_s < LONG_EPOCH_END_S + 10 * step_s)
-        ):
+        if not record or (record.was_cut and not (record.crossed and record.epoch_end_s < patience_s)):
             self.epoch_steps = 0  # the script does not go on after a short epoch, or takes long to
             self.original.records = []
             launch.stop()
