@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -83,3 +84,14 @@ def assert_shareable(folder):
         assert "hunter2hunter2" not in text
         if name.endswith(".html"):
             assert not re.search(r"<script|<link|@import|(src|href)=\"(https?:)?//", text), name
+
+
+def run_copy(name, folder, **parameters):
+    """The text and the number of figures that a copy of a shipped notebook shows, when it runs in that folder."""
+    import papermill
+
+    copy = shutil.copy(paths.NOTEBOOKS / f"{name}.ipynb", folder)
+    notebook = papermill.execute_notebook(copy, None, parameters, cwd=str(folder), progress_bar=False)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    text = "\n".join(output.get("text") or output.data["text/plain"] for output in outputs)
+    return " ".join(text.split()), sum("image/png" in output.get("data", {}) for output in outputs)

@@ -17,7 +17,7 @@ from tests.harness.test_samples import LOADER
 
 BY_ID = {cure.id: cure for cure in CURES}
 LATER = {"no-checkpointing", "larger-micro-batches", "fused-attention", "pad-to-longest", "cuda-graphs"}
-LATER |= {"no-resharding", "fsdp-no-sync"}  # test_fine_tuning.py has these
+LATER |= {"no-resharding", "fsdp-no-sync", "no-cudnn-attention"}  # test_fine_tuning.py has these
 AUTOCAST = 'with torch.autocast("cuda", dtype=torch.bfloat16):'
 DDP = Ddp(calls_it=True, needless_search=True, bucket_views=False, bucket_mb=25, hooked=False)
 

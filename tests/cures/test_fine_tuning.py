@@ -12,7 +12,7 @@ from scalelab.cures.source.edits import NoEdit
 from scalelab.harness.messages import Memory
 from scalelab.harness.setup import Knob
 from scalelab.results.format import Share, Usage
-from tests.cures.test_cures import counts, cured, script_of  # noqa: F401
+from tests.cures.test_cures import BY_ID, counts, cured, script_of  # noqa: F401
 from tests.cures.test_rules import assert_advice, to_check, trained  # noqa: F401
 from tests.harness.test_samples import LOADER
 
@@ -188,6 +188,16 @@ def test_attention_that_does_anything_else_is_left_alone(tmp_path, body):
 def test_a_hugging_face_model_is_asked_for_sdpa(tmp_path):
     script = script_with(tmp_path, 'load("m", attn_implementation="eager", name="eager")', eager_config=True)
     assert cured(script, "fused-attention")[0] == 'load("m", attn_implementation="sdpa", name="eager")'
+
+
+def test_cudnns_attention_is_switched_off_only_for_uneven_batches(tmp_path):
+    script = script_with(tmp_path, "import torch\nmodel(x).backward()  # @backward")
+    assert "enable_cudnn_sdp(False)" in cured(script, "no-cudnn-attention")[0]
+    cure = BY_ID["no-cudnn-attention"]
+    assert "fades" in cure.edits(script)[0].caution
+    for kind, is_uneven, applies in [("cudnn", True, True), ("cudnn", False, False), ("eager", True, False)]:
+        now = SimpleNamespace(step_s=1, is_uneven=is_uneven, usage=SimpleNamespace(attention=kind))
+        assert bool(cure.saves_s(SimpleNamespace(now=now, diagnosed=now, idle_share=0.9))) == applies
 
 
 def test_padding_is_cut_in_the_loaders_collation_or_at_the_tokenizer(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 import scalelab
-from tests.explain.test_notebook import run_copy
+from tests.helpers import run_copy
 
 
 @pytest.mark.slow

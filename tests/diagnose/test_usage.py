@@ -51,7 +51,7 @@ def counted(model, given):
 def test_a_gpts_flops_are_the_formulas_without_what_is_recomputed(device, recomputes):
     ledger, modules = counted(Gpt(recomputes).to(device), torch.randint(WORDS, (ROWS, LENGTH), device=device))
     formula = (6 * (12 * LAYERS * WIDTH**2 + WORDS * WIDTH) + 12 * LAYERS * WIDTH * LENGTH) * LENGTH * ROWS
-    assert ledger.flops.total() == pytest.approx(formula, rel=0.01) and not ledger.eager_attention
+    assert ledger.flops.total() == pytest.approx(formula, rel=0.01) and ledger.attention != "eager"
     assert (ledger.recomputed_flops > formula / 5) == recomputes
     assert {"layers.*.self_attn (MultiheadAttention)", "head (Linear)", "Gpt"} <= modules.seconds().keys()
 

@@ -1,23 +1,11 @@
 """The notebook runs as shipped."""
 
-import shutil
-
-import papermill
 import pytest
 
 import scalelab
-from scalelab.results import paths
+from tests.helpers import run_copy
 
 pytestmark = pytest.mark.slow
-
-
-def run_copy(name, folder, **parameters):
-    """The text and the number of figures that a copy of a shipped notebook shows, when it runs in that folder."""
-    copy = shutil.copy(paths.NOTEBOOKS / f"{name}.ipynb", folder)
-    notebook = papermill.execute_notebook(copy, None, parameters, cwd=str(folder), progress_bar=False)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    text = "\n".join(output.get("text") or output.data["text/plain"] for output in outputs)
-    return " ".join(text.split()), sum("image/png" in output.get("data", {}) for output in outputs)
 
 
 def test_it_explains_the_example_logs(tmp_path):

@@ -15,7 +15,7 @@ from scalelab.results.format import save_result
 from scalelab.results.words import number
 from scalelab.studies import batch_lr
 from tests.diagnose.test_causes import chain, stored
-from tests.explain.test_notebook import run_copy
+from tests.helpers import run_copy
 
 # Two workers exchange for 0.01 s within a node, and 0.1 s between nodes.
 TYPED = {"step_s": 0.2, "worker_batch": 10, "grad_mb": 1000, "gpus_per_node": 2, "intra": 100, "inter": 10}

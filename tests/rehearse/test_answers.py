@@ -10,8 +10,7 @@ from scalelab.rehearse.runs import straggling_share
 from scalelab.rehearse.stored import Collective, Job, OnLinks, Rehearsed
 from scalelab.rehearse.survey import ONLY_RANK_0
 from scalelab.results.format import Gpu, Sample, new_result
-from tests.explain.test_notebook import run_copy
-from tests.helpers import CPU
+from tests.helpers import CPU, run_copy
 
 GPU = CPU.model_copy(update={"gpus": [Gpu(name="H100", memory_bytes=80 * 2**30, multiprocessors=132)]})
 

@@ -45,12 +45,49 @@ def once_each(offers):
     return lambda found: (each for each in offers(found) if each.cure.id not in found.outcomes)
 
 
+def rewrite(name, old, new):
+    text = Path(name).read_text()
+    assert old in text
+    Path(name).write_text(text.replace(old, new))
+
+
+def kept_on_eight(*command):
+    ranks = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    tuning = scalelab.tune_script(sys.executable, [*ranks, *command], gpus=8, budget_s=1800, out="out")
+    print(tuning)
+    return {each["id"] for each in tuning.as_dict()["changes"]}
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_fsdps_cures_over_a_rehearsed_link(scripts, monkeypatch, device):
     only(monkeypatch, "no-resharding", "fsdp-no-sync")
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "sharded.py", device]
-    tuning = scalelab.tune_script(command[0], command[1:], gpus=8, budget_s=1800, out="out")
-    assert {each["id"] for each in tuning.as_dict()["changes"]} == {"no-resharding", "fsdp-no-sync"}, str(tuning)
+    assert kept_on_eight("sharded.py", device) == {"no-resharding", "fsdp-no-sync"}
+
+
+@pytest.mark.gpu
+def test_fsdps_cures_with_its_wrapper(scripts, monkeypatch):
+    only(monkeypatch, "no-resharding", "fsdp-no-sync")
+    rewrite("sharded.py", "import fully_shard", "import FullyShardedDataParallel")
+    loop = "for layer in [*model, model]:\n    fully_shard(layer, mesh=mesh)"
+    rewrite("sharded.py", loop, "model = FullyShardedDataParallel(model)")
+    assert kept_on_eight("sharded.py", "cuda") == {"no-resharding", "fsdp-no-sync"}
+
+
+@pytest.mark.gpu
+def test_weights_stay_gathered_under_the_trainer(scripts, monkeypatch):
+    only(monkeypatch, "no-resharding")
+    rewrite("fine_tuning.py", "gradient_checkpointing=True", 'fsdp="full_shard auto_wrap"')
+    assert kept_on_eight("fine_tuning.py", "cuda") == {"no-resharding"}
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_under_the_trainer(scripts, monkeypatch):
+    only(monkeypatch, "cuda-graphs")
+    rewrite("fine_tuning.py", "gradient_checkpointing=True,", "")
+    rewrite("fine_tuning.py", "gradient_accumulation_steps=4,", "")
+    monkeypatch.setattr(search.Search, "_compare_curves", lambda _: None)
+    tuning = scalelab.tune_script(sys.executable, ["fine_tuning.py", "cuda"], budget_s=1800, out="out")
+    assert tuning.patch and 'torch_compile_mode="reduce-overhead"' in tuning.patch.read_text(), str(tuning)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -17,8 +17,7 @@ from scalelab.cures.source import edits
 from scalelab.harness.launch import Launch
 from scalelab.tune import experiment, search, versions
 from tests.diagnose.test_diagnose import nothing_is_left, snapshot  # noqa: F401
-from tests.explain.test_notebook import run_copy
-from tests.helpers import assert_shareable, in_process
+from tests.helpers import assert_shareable, in_process, run_copy
 
 slow = pytest.mark.slow
 

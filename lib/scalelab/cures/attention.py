@@ -1,8 +1,9 @@
-"""The cure for attention that is computed as products and a softmax, where torch has one kernel for it."""
+"""Cures for attention: products and a softmax where torch has one kernel, and a kernel that suits one length."""
 
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import libcst as cst
@@ -15,6 +16,10 @@ from scalelab.cures.source.sources import Sources, name_of, named, of_kind, stor
 
 FUSED = "torch.nn.functional.scaled_dot_product_attention"
 LAST_TWO = re.compile(r"(.+)\.(?:transpose\((?:-2, -1|-1, -2|2, 3|3, 2)\)|mT)")
+FADES = (
+    "cuDNN prepares each length only once, so this gain fades when all lengths have come up. "
+    "In a run of many hours, compare later steps too."
+)
 
 
 class Written(NamedTuple):
@@ -132,7 +137,11 @@ def _rule(script: Script) -> Iterator[str]:
         yield "Check that the model can do without the cap on its attention scores, which the fused kernel lacks."
 
 
-@cure("Fused attention", lambda s: 0.12 * s.now.step_s * s.diagnosed.usage.eager_attention, _rule, "measured")
+def _kind_s(script: Script, kind: str) -> float:
+    return script.now.step_s * (script.diagnosed.usage.attention == kind)
+
+
+@cure("Fused attention", lambda s: 0.12 * _kind_s(s, "eager"), _rule, "measured")
 def fused_attention(script: Script) -> list[Change]:
     changes: list[Change] = []
     for written in _spelt_out(script.sources):
@@ -151,3 +160,19 @@ def fused_attention(script: Script) -> list[Change]:
     if not changes:
         raise NoEdit("Its attention is a library's, or is written in a way that scalelab cannot rewrite.")
     return changes
+
+
+def _backend_rule(script: Script) -> Iterator[str]:
+    yield script.mentions("sdpa?_kernel|enable_cudnn_sdp", "Check that it agrees with {}.")
+
+
+@cure(
+    "Attention without cuDNN",
+    lambda s: 0.4 * s.idle_share * _kind_s(s, "cudnn") * s.now.is_uneven,
+    _backend_rule,
+    "measured",
+    "new-shapes",
+)
+def no_cudnn_attention(script: Script) -> list[Change]:
+    """cuDNN builds a plan for each new shape, while the GPU waits. torch's other fused kernels take any length."""
+    return [replace(script.after_imports("torch.backends.cuda.enable_cudnn_sdp(False)"), caution=FADES)]

@@ -217,7 +217,7 @@ class Counted(NamedTuple):
     most_bytes: int  # that its tensors held at once, without the gradients
     holders: dict[tuple[Place | None, str], int]  # of those, by line and module
     held: Held
-    eager_attention: bool
+    attention: str
 
 
 class Kernels(NamedTuple):

@@ -62,7 +62,7 @@ def count(training: Training) -> None:
             per_step /= counted.elements
         usage.flops = {precision: per_step * flops for precision, flops in counted.flops.items()}
         usage.recomputed_flops = per_step * counted.recomputed_flops
-        usage.eager_attention = counted.eager_attention
+        usage.attention = counted.attention
     if not training.compiles:
         more = _passes(training, MOST_STEPS)
         passes += more

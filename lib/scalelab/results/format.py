@@ -150,7 +150,7 @@ class Usage(Record):
     out_of_memory: OutOfMemory | None = None
     flops: dict[str, float] = {}  # by precision
     recomputed_flops: float = 0
-    eager_attention: bool = False
+    attention: str = ""  # "eager" or "cudnn", where one of those kinds was seen
     modules: list[Share] = []  # of the forward and the backward pass
     kernels: float = 0
     kernels_s: float = 0

@@ -94,8 +94,8 @@ class Search:
         timing_s = max(min(PROOF_S, PROOF_SHARE * self.budget.seconds), 3 * FEWEST_ROUNDS * self.script.original.step_s)
         return (1.5 * self.versions.start_s + self.extra_warmup_s / 2 + timing_s) * bool(self.kept)
 
-    def _if_time(self, needed_s: float, work: Callable[..., None], *given: object) -> None:
-        spare_s = self.budget.left() - self._proof_s()
+    def _if_time(self, needed_s: float, work: Callable[..., None], *given: object, kept_s: float = 0) -> None:
+        spare_s = self.budget.left() - (kept_s or self._proof_s())
         if spare_s > needed_s:
             with suppress(OutOfTime), self.budget.within(spare_s):
                 work(*given)
@@ -241,8 +241,10 @@ class Search:
         for idea in ideas.offered(self.script):
             if idea.outcome.id not in self._seen:
                 self._seen.add(idea.outcome.id)
-                is_alive = self.best.training.launch.is_alive
-                self._if_time(self._timing_s() if is_alive else self._try_s(), self._try_idea, idea)
+                if self.best.training.launch.is_alive:  # so it is brief, and may leave the proof little
+                    self._if_time(self._timing_s(), self._try_idea, idea, kept_s=1.2 * self._try_s())
+                else:
+                    self._if_time(self._try_s(), self._try_idea, idea)
 
     def _try_idea(self, idea: ideas.Idea) -> None:
         say(f"Trying: {idea.outcome.title}")

@@ -64,7 +64,8 @@ class Ledger(TorchDispatchMode):
         self.weight_sizes = {weight.numel() for weight in weights}
         self.flops: Counter[str] = Counter()
         self.recomputed_flops = 0
-        self.misses_flops = self.eager_attention = False
+        self.misses_flops = False
+        self.attention = ""
         self.alive: dict[int, Made] = {}
         self.holding: Counter[tuple[Place | None, str]] = Counter()
         self.holders = self.holding.copy()  # at the peak
@@ -89,7 +90,10 @@ class Ledger(TorchDispatchMode):
     def _count(self, operation: Any, args: Any, kwargs: Any, output: Any, in_backward: bool) -> None:
         packet = operation._overloadpacket
         self.misses_flops |= any(word in packet.__name__ for word in RECURRENT)
-        self.eager_attention |= packet is aten._softmax and output.dim() > 2 and output.shape[-1] == output.shape[-2]
+        if packet is aten._softmax and output.dim() > 2 and output.shape[-1] == output.shape[-2]:
+            self.attention = "eager"
+        elif "cudnn_attention" in packet.__name__:
+            self.attention = "cudnn"
         if packet in FORMULAS:
             try:
                 flops = FORMULAS[packet](*_as_counted(packet, args), **kwargs, out_val=output)

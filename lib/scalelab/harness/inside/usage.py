@@ -76,7 +76,7 @@ class UsageWatch:
         self._resident_then = memory.report(memory.HOST).now_bytes
         flops = {} if ledger.misses_flops else dict(ledger.flops)
         sizes = modules.elements, ledger.most_bytes, dict(ledger.holders), held
-        probe.report.counted = Counted(flops, ledger.recomputed_flops, *sizes, ledger.eager_attention)
+        probe.report.counted = Counted(flops, ledger.recomputed_flops, *sizes, ledger.attention)
 
     def _mark_graph(self, loss: Any) -> None:
         if getattr(loss, "grad_fn", None):
