@@ -30,6 +30,7 @@ import torch
 
 STOPWATCH = Path(__file__).absolute().parent / "scripts" / "stopwatch.py"
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([".", os.getenv("PYTHONPATH", "")])}
+NO_CUDNN = "import torch; torch.backends.cuda.enable_cudnn_sdp(False)\n"
 MEMORY, FLOPS, CLAIM, OF_BY_HAND, LEAST_GRAPHED, MOST_DIAGNOSIS_S = 0.02, 0.05, 0.1, 0.9, 1.5, 25
 
 
@@ -37,8 +38,8 @@ class Job(NamedTuple):
     command: str  # after `python`
     steps: tuple[int, int]  # skipped and timed in a bare run
     finding: str
-    budget_s: int = 120
-    by_hand: tuple[str, ...] = ()  # arguments that keep the training
+    budget_s: int = 120  # 0 where the cure is advice, and there is no patch to time
+    by_hand: tuple[str, ...] = ()  # arguments that keep the training, each with NO_CUDNN
     flops: float = 0  # by the usual formula
 
 
@@ -51,7 +52,7 @@ JOBS = {
         "sft.py --model_name_or_path model --dataset_name data --output_dir out --num_train_epochs 50"
         " --save_strategy no --per_device_train_batch_size 2 --gradient_accumulation_steps 8"
         " --gradient_checkpointing true",
-        (1, 10),
+        (6, 30),
         "checkpointing",
         300,
         tuple(
@@ -62,7 +63,7 @@ JOBS = {
     "minGPT": Job("projects/chargpt/chargpt.py", (20, 400), "launch-bound", flops=gpt_flops(6, 192, 120, 128, 64)),
     "word_language_model": Job("main.py --accel --model Transformer --lr 5 --epochs 1000", (20, 300), "launch-bound"),
     "timm": Job(
-        "train.py data --val-split test --model resnet18 --num-classes 10 -b 64 -j 1 --amp", (8, 60), "input-bound"
+        "train.py data --val-split test --model resnet18 --num-classes 10 -b 64 -j 1 --amp", (8, 60), "input-bound", 0
     ),
 }
 
@@ -96,13 +97,15 @@ def diagnosed(job: Job, folder: Path, out: Path, own: dict[str, float]) -> Itera
     if job.flops:
         error = answer["flops_per_step"] / job.flops - 1
         yield abs(error) <= FLOPS, f"FLOPs are {error:+.1%} from the formula"
-    said = {each["id"]: each["message"] for each in answer["findings"]}
+    said = {each["id"]: f"{each['message']} {each['remedy']}" for each in answer["findings"]}
     yield job.finding in said, f"{job.finding}: {said.get(job.finding, 'not named')}"
     beyond_s = took_s - own["startup_s"]
     yield beyond_s <= MOST_DIAGNOSIS_S, f"diagnose took {beyond_s:.0f} s beyond a start-up of {own['startup_s']:.0f} s"
 
 
 def tuned(job: Job, folder: Path, out: Path, own: dict[str, float]) -> Iterator[tuple[bool, str]]:
+    if not job.budget_s:
+        return
     answer, took_s = tool(job, folder, "tune", "--budget", job.budget_s, "--out", out)
     yield took_s <= job.budget_s, f"tune took {took_s:.0f} s of {job.budget_s}"
     if not answer["patch"]:
@@ -118,6 +121,8 @@ def tuned(job: Job, folder: Path, out: Path, own: dict[str, float]) -> Iterator[
     if job.finding == "launch-bound":
         yield real >= LEAST_GRAPHED, f"{real:.2f}× against {LEAST_GRAPHED}×"
     if job.by_hand:
+        script = folder / job.command.split()[0]
+        script.write_text(NO_CUDNN + script.read_text())
         best_s = min(bare(job, folder, *shlex.split(each))["step_s"] for each in job.by_hand)
         yield best_s / step_s >= OF_BY_HAND, f"{best_s / step_s:.0%} of the {own['step_s'] / best_s:.2f}× by hand"
 

@@ -53,5 +53,6 @@ def launching_s(breakdown: Breakdown) -> float:
     if not busy or (breakdown.top.workers > 1 and not (chain.is_whole and chain.remaining)):
         return 0
     own_s = fmean(chain.remaining.values()) if breakdown.top.workers > 1 else _unloaded_s(breakdown)
+    own_s = min(own_s, breakdown.step_s)  # by noise, a step with a cause taken away can seem the longer
     beside = [line.seconds.value for line in breakdown.source.beside_training()]
     return max(0, own_s - busy * breakdown.step_s - sum(each for each in beside if each >= COSTLY * breakdown.step_s))

@@ -62,6 +62,7 @@ class Search:
         self._warmups_s: dict[str, float] = {}
         self._seen: set[str] = set()
         self._doubted: set[str] = set()
+        self._awaits_proof = True
 
     @property
     def extra_warmup_s(self) -> float:
@@ -82,6 +83,9 @@ class Search:
         if self.kept and self.budget.left() > self._try_s():
             self._prove()
         self.write(self)
+        self._awaits_proof = False
+        if self.best.records:
+            self._try_ideas()  # those that the proof had no time to spare for
 
     def _timing_s(self) -> float:
         """The least that a comparison takes."""
@@ -92,10 +96,12 @@ class Search:
 
     def _proof_s(self) -> float:
         timing_s = max(min(PROOF_S, PROOF_SHARE * self.budget.seconds), 3 * FEWEST_ROUNDS * self.script.original.step_s)
-        return (1.5 * self.versions.start_s + self.extra_warmup_s / 2 + timing_s) * bool(self.kept)
+        return (1.5 * self.versions.start_s + self.extra_warmup_s / 2 + timing_s) * bool(
+            self.kept and self._awaits_proof
+        )
 
-    def _if_time(self, needed_s: float, work: Callable[..., None], *given: object, kept_s: float = 0) -> None:
-        spare_s = self.budget.left() - (kept_s or self._proof_s())
+    def _if_time(self, needed_s: float, work: Callable[..., None], *given: object) -> None:
+        spare_s = self.budget.left() - self._proof_s()
         if spare_s > needed_s:
             with suppress(OutOfTime), self.budget.within(spare_s):
                 work(*given)
@@ -240,14 +246,12 @@ class Search:
     def _try_ideas(self) -> None:
         for idea in ideas.offered(self.script):
             if idea.outcome.id not in self._seen:
-                self._seen.add(idea.outcome.id)
-                if self.best.training.launch.is_alive:  # so it is brief, and may leave the proof little
-                    self._if_time(self._timing_s(), self._try_idea, idea, kept_s=1.2 * self._try_s())
-                else:
-                    self._if_time(self._try_s(), self._try_idea, idea)
+                is_alive = self.best.training.launch.is_alive
+                self._if_time(self._timing_s() if is_alive else self._try_s(), self._try_idea, idea)
 
     def _try_idea(self, idea: ideas.Idea) -> None:
         say(f"Trying: {idea.outcome.title}")
+        self._seen.add(idea.outcome.id)
         with suppress(RunFailed, NotMeasured):
             change = self.versions.revived(self.best, idea.change)
             if change:
@@ -315,6 +319,7 @@ class Search:
         else:
             proof.facts |= {name: fmean(each.steps_s) for name, each in zip(EARLIER, pair, strict=True) if each.steps_s}
             self.experiments[PROOF] = proof
+            self.best = pair[1]
 
 
 def _on_top(earlier: Experiment, later: Experiment) -> Experiment:

@@ -122,6 +122,11 @@ class Summary:
                     message="Before the patch: " * bool(self.kept) + finding.message,
                 )
 
+    @property
+    def has_edits(self) -> bool:
+        """The patch on a page can be empty, if it only changes a string that is hidden there."""
+        return any(each.place for each in self.kept)
+
     def answer(self) -> str:
         said = self._on_ideas() if self.ideas else self._on_patch() if self.kept else self._on_nothing()
         return " ".join([*said, *(finding.message for finding in self._busy())])
@@ -148,7 +153,7 @@ class Summary:
 
     def _on_patch(self) -> Iterator[str]:
         assert self.speedup and self.step_s_after
-        both = "The patch and the new command make" if self.result.patch else "The new command makes"
+        both = "The patch and the new command make" if self.has_edits else "The new command makes"
         yield f"{both if self.arguments else 'The patch makes'} training {_faster(self.speedup)}."
         yield f"A step takes {duration(self.step_s_after)}, and took {duration(self.step_s)}."
         if self.proof and self.proof.facts.get(INTERIM):

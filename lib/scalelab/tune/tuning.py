@@ -183,7 +183,7 @@ class Tuning(Answer):
         result = self.result
         folder = f"-d {_quoted(result.patch_folder)} " * (result.patch_folder != ".")
         patch = f"patch {folder}-p1 < {_quoted(result.patch_file)}"
-        return [patch] * bool(result.patch) + [command] * bool(self._summary.arguments)
+        return [patch] * self._summary.has_edits + [command] * bool(self._summary.arguments)
 
     def __str__(self) -> str:
         summary = self._summary
