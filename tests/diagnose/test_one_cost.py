@@ -1,7 +1,10 @@
 """One cause has one cost on a page, and what is said of the GPU's idle time. The samples are made up."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from scalelab.causes import utilisation
 from scalelab.causes.facts import Facts
 from scalelab.diagnose.diagnosis import Diagnosis
 from scalelab.results.format import Experiment, Gpu, LineCost, Point, Sample, Share, Usage, new_result
@@ -51,6 +54,14 @@ def test_batches_of_known_shapes_that_run_faster_are_not_taken_for_data_loading(
     _, answer, _, findings = diagnosed([point("as is", 400, 4), point("replayed", 300)], uneven=True)
     assert answer["input_share"]["value"] == pytest.approx(0.01, rel=0.01)
     assert findings.keys() == {"new-shapes"} and "24% less" in findings["new-shapes"]["message"]
+
+
+def test_the_wait_for_launches_is_never_more_than_the_gpus_idle_time(monkeypatch):
+    monkeypatch.setattr(utilisation, "utilisation", lambda _: SimpleNamespace(gpu_busy=0.05))
+    chain = SimpleNamespace(is_whole=True, remaining={0: 0.11})
+    source = SimpleNamespace(beside_training=list)
+    breakdown = SimpleNamespace(step_s=0.1, top=SimpleNamespace(workers=8), chain=chain, source=source)
+    assert utilisation.launching_s(breakdown) == pytest.approx(0.095)
 
 
 def test_a_gpu_that_waits_for_launches_gets_its_ceiling_and_its_syncs():

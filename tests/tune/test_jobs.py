@@ -54,7 +54,7 @@ def rewrite(name, old, new):
 def kept_on_eight(*command):
     ranks = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
     tuning = scalelab.tune_script(sys.executable, [*ranks, *command], gpus=8, budget_s=1800, out="out")
-    print(tuning)
+    assert "patch -p1" in str(tuning)
     return {each["id"] for each in tuning.as_dict()["changes"]}
 
 
