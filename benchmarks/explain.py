@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import click
+from tensorboard.compat.proto.event_pb2 import Event
 
 MOST_SECONDS, MOST_MB, LOG_MB = 5, 300, 100
 HTA = """
@@ -51,6 +52,27 @@ def bar_line(n: int) -> str:
     )
 
 
+def stamped_line(n: int) -> str:
+    clock = time.strftime("%Y/%m/%d %H:%M:%S", time.gmtime(1.7e9 + n / 2))
+    return f"{clock} - mmengine - INFO - Iter(train) [{n}/900000]  time: 0.5000  data_time: 0.3{n % 97}  loss: 1.{n}\n"
+
+
+def step_line(n: int) -> str:
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime(1.7e9 + n / 2))} step {n}\n"
+
+
+def metrics_line(n: int) -> str:
+    return "_step,_runtime,_timestamp,loss,lr\n" * (n == 0) + f"{n},{n / 2.1},{1.7e9 + n / 2.1},{1 / (n + 1)},0.0001\n"
+
+
+def event_line(n: int) -> str:
+    """Without checksums, which are not read."""
+    summary = {"value": [{"tag": f"train/metric_{n % 8}", "simple_value": 1}]}
+    what = {"summary": summary} if n else {"file_version": "brain.Event:2"}
+    event = Event(wall_time=1.7e9 + n / 16, step=n // 8, **what).SerializeToString()
+    return (len(event).to_bytes(12, "little") + event + bytes(4)).decode("latin-1")
+
+
 def trace_line(n: int) -> str:
     args = {"stream": 7, "correlation": n // 2, "grid": [n % 99, 1, 1], "External id": n, "registers per thread": 32}
     event = {"ph": "X", "cat": ["cuda_runtime", "kernel"][n % 2], "name": f"kernel<{n % 300}>", "pid": 0, "tid": 7}
@@ -58,7 +80,7 @@ def trace_line(n: int) -> str:
 
 
 def write(path: Path, line: Callable[[int], str], megabytes: int) -> Path:
-    with path.open("w") as file:
+    with path.open("w", encoding="latin-1" if line is event_line else "utf-8", newline="") as file:
         for start in range(0, sys.maxsize, 1000):
             file.write("".join(map(line, range(start, start + 1000))))
             if file.tell() >= megabytes * 1e6:
@@ -92,15 +114,15 @@ def main(hta_python: str | None, skip_generated: bool, trace_folders: tuple[str,
             "NCCL log": nccl_line,
             "GPU log": gpu_line,
             "training log": bar_line,
+            "log with data times": stamped_line,
+            "log with timestamps": step_line,
+            "CSV of metrics": metrics_line,
+            "TensorBoard file": event_line,
             "trace": trace_line,
         }.items():
             for megabytes in () if skip_generated else (LOG_MB, 1000 if line is trace_line else 3 * LOG_MB):
                 seconds, peak_mb, output = run([*explain, str(write(Path(folder, "file"), line, megabytes))])
-                in_time = (
-                    megabytes > LOG_MB
-                    or line in (trace_line, bar_line)
-                    or (seconds < MOST_SECONDS and peak_mb < MOST_MB)
-                )
+                in_time = megabytes > LOG_MB or line is trace_line or (seconds < MOST_SECONDS and peak_mb < MOST_MB)
                 checks.append((output and in_time, f"{name} of {megabytes} MB: {seconds:.1f} s, {peak_mb:.0f} MB"))
     for each in trace_folders if hta_python else []:
         ours, theirs = reading_s(sys.executable, OURS, each), reading_s(str(hta_python), HTA, each)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 EPILOG = (
     f"\b\nStudies: {', '.join(STUDIES)}. Without one, all of them.\nEach notebook's first cell lists its parameters."
 )
+REFERENCE_REPORT = Path("results/gpu")
 WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -53,7 +54,7 @@ def measure(studies: tuple[str, ...], out: Path, **options: Any) -> None:
     "--from",
     "source",
     type=FOLDER,
-    help="Render the results in this folder, and measure nothing. “reference” is the stored GPU runs.",
+    help="Render the results in this folder and those in it, and measure nothing. “reference” is the stored GPU runs.",
 )
 @click.option("--out", type=FOLDER, help="Where it goes.  [default: results/report, or results/gpu for the reference]")
 def report(studies: tuple[str, ...], source: Path | None, out: Path | None, **options: Any) -> None:
@@ -62,11 +63,17 @@ def report(studies: tuple[str, ...], source: Path | None, out: Path | None, **op
     if source and any(options.values()):
         raise BadInput("--from measures nothing, so it does not go with --profile, -p or --fresh.")
     source = source and located(source)
-    out = out or Path("results/gpu" if source == REFERENCE else "results/report")
-    tasks, answers = _to_render(studies, source) if source else (_to_measure(studies, **options), [])
-    for answer in answers:
+    out = out or (REFERENCE_REPORT if source == REFERENCE else Path("results/report"))
+    tasks, answers = _to_render(studies, source, out) if source else (_to_measure(studies, **options), [])
+    if answers:
+        from scalelab.report.pages import write_index
+
         with output_folder(out):
-            print_answer(answer, out)
+            index = write_index(out, {})  # so that each page links to it, and adds itself
+            for answer in answers:
+                print_answer(answer, out)
+        if not tasks:
+            click.echo(f"Index: {index}")
     if tasks:
         _run_all(tasks, out, page=True, named=bool(studies))
 
@@ -145,23 +152,37 @@ def _typed(name: str, text: str, saved: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _to_render(studies: tuple[str, ...], source: Path) -> "tuple[list[NotebookTask], list[Any]]":
+def _stored_within(source: Path, out: Path) -> dict[str, Path]:
+    """Also one level down. There a tool's own folder wins, then one that is not the report's, and then the newest."""
+    from scalelab.results.format import stored_in
+
+    folders = {each.resolve() for each in source.glob("[!.]*/")} - {REFERENCE, REFERENCE_REPORT.resolve()}
+    files = [file for folder in folders for file in stored_in(folder).values()]
+    files.sort(key=lambda file: (file.parent.name == file.stem, file.parent != out.resolve(), file.stat().st_mtime))
+    own = stored_in(source)
+    below = {file.stem: file for file in files if file.stem not in own}
+    for file in below.values():
+        click.echo(f"Using {file.parent.name}/{file.name}", err=True)
+    return own | below
+
+
+def _to_render(studies: tuple[str, ...], source: Path, out: Path) -> "tuple[list[NotebookTask], list[Any]]":
     """The studies and the tools' answers that are stored in a folder."""
-    from scalelab.results.format import ANSWERS, load_study, stored_in
+    from scalelab.results.format import ANSWERS, in_order, load_study
     from scalelab.studies.runs import task_of_result
 
-    files = stored_in(source)
+    files = _stored_within(source, out)
     if not files:
         raise BadInput(f"{source} holds none of scalelab's result files, which are named STUDY.json.")
-    names = dict.fromkeys(studies or files)
+    names = dict.fromkeys(studies or in_order(sorted(files)))
     tasks = [
-        task_of_result(load_study(source, name)) if name in [*files, *STUDIES] else _task(name)
+        task_of_result(load_study(files.get(name, source), name)) if name in [*files, *STUDIES] else _task(name)
         for name in names
         if name not in ANSWERS
     ]
     for task in tasks:
-        task.stored = source
-    return tasks, [load_answer(source / f"{name}.json") for name in names if name in ANSWERS]
+        task.stored = files[task.name].parent if task.name in files else source
+    return tasks, [load_answer(files.get(name, source / f"{name}.json")) for name in names if name in ANSWERS]
 
 
 def _run_all(tasks: "list[NotebookTask]", out: Path, page: bool, named: bool) -> None:

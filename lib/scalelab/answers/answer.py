@@ -1,5 +1,6 @@
 """What the tools' answers share: each is text, JSON, a file and a page."""
 
+import math
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, ClassVar, get_args
 
 from scalelab.errors import BadInput
 from scalelab.report import display, needs_jupyter
-from scalelab.report.notebooks import Summary, read_notebook, with_parameters
+from scalelab.report.notebooks import Action, Summary, read_notebook, with_parameters
 from scalelab.results.findings import Finding, Severity
 from scalelab.results.format import Stored, save_result
 from scalelab.results.paths import NOTEBOOKS, PathLike, expanded
@@ -28,6 +29,15 @@ def aligned(rows: list[list[str]], justify: Callable[[str, int], str]) -> list[s
     return ["  ".join(map(justify, cells, widths)).rstrip() for cells in rows]
 
 
+def actions_of(findings: list[Finding], step_s: float) -> list[Action]:
+    """The problems, and whatever else has a remedy that was timed."""
+    return [
+        Action(ids=[each.id], what=each.message, how=each.remedy, gain=step_s / (each.step_s_after or math.inf))
+        for each in findings
+        if each.remedy and (each.severity == "problem" or 0 < (each.step_s_after or 0) < step_s)
+    ]
+
+
 class Answer:
     """Print it, or let a notebook show it."""
 
@@ -44,6 +54,10 @@ class Answer:
     def _heading(self) -> tuple[str, str, str]:
         """A page's kind, title and answer."""
         raise NotImplementedError
+
+    def _actions(self) -> list[Action]:
+        """For the index of a report."""
+        return []
 
     def save(self, path: PathLike) -> None:
         """Write the result file, which `load_answer` reads."""
@@ -67,7 +81,9 @@ class Answer:
             notebook = execute(notebook, out)
         kind, title, answer = self._heading()
         has_index = (out / "index.html").exists()
-        write_page(notebook, out, Summary(name=name, kind=kind, title=title, answer=answer, tool=True), has_index)
+        summary = Summary(name=name, kind=kind, title=title, answer=answer, tool=True, actions=self._actions())
+        summary.script = getattr(self.result, "parameters", {}).get("script", "")
+        write_page(notebook, out, summary, has_index)
         if has_index:
             write_index(out, {})
         return page

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from scalelab.answers.answer import Answer, aligned, paragraph
+from scalelab.answers.answer import Answer, actions_of, aligned, paragraph
 from scalelab.answers.harmless import to_run
 from scalelab.answers.times import duration, durations
 from scalelab.causes.breakdown import Breakdown
@@ -18,6 +18,7 @@ from scalelab.harness.arguments import ScriptArguments, opened
 from scalelab.harness.failures import RanOut
 from scalelab.harness.launch import Launch
 from scalelab.report import display
+from scalelab.report.notebooks import Action
 from scalelab.results.arguments import Counts, validated
 from scalelab.results.format import Result
 from scalelab.results.paths import PathLike
@@ -162,6 +163,9 @@ class Diagnosis(Answer):
             f"How does {self.result.parameters['script']} scale?",
             f"{self._answer} {NEXT} {self._next}" if self._next else self._answer,
         )
+
+    def _actions(self) -> list[Action]:
+        return actions_of(self.findings, self.breakdown.step_s)
 
     def _rest(self) -> list[tuple[str, str, str]]:
         """Where the rest of the step went, for the causes that matter."""

@@ -57,7 +57,7 @@ SENTENCE = re.compile(
 FOREIGN = (
     r"NCCL (?:INFO|WARN)|Pwr:Usage|Bus-Id|W */ *\d+W|[0-9A-F]{4}:[0-9A-F]{2}:[0-9A-F]{2}\.\d|Process name|D\\D"
     r"|pciBusID|GPU\d+\s+(?:X|GPU\d|NV\d|P[IXH][XB]|SYS|NODE)\b|utilization\.gpu|#.* sm |busbw|Self CPU"
-    r"|^\s*[GC]PU\s+0\s|\btime\.time\(|=\w+\):$"
+    r"| Pid +\d+ on |^\s*[GC]PU\s+0\s|\btime\.time\(|=\w+\):$"
 )
 
 

@@ -15,8 +15,11 @@ from scalelab.errors import BadInput
 from scalelab.explain import (
     gpu_findings,
     hardware_findings,
+    lightning_profile,
     nccl_findings,
+    out_of_memory,
     p2p_test,
+    pace_findings,
     post,
     profile_table,
     questions,
@@ -25,7 +28,7 @@ from scalelab.explain import (
     speed_findings,
     trace_findings,
 )
-from scalelab.explain.files import expanded, named
+from scalelab.explain.files import HOST_IN_NAME, expanded, named
 from scalelab.explain.reading import read_file
 from scalelab.explain.record import Evidence, Facts, Parts
 from scalelab.report import display
@@ -37,6 +40,7 @@ from scalelab.results.paths import PathLike
 ALONE = {
     "timings": speed_findings.table,
     "training-log": speed_findings.logs,
+    "out-of-memory": out_of_memory.findings,
     "p2p-test": p2p_test.findings,
     "profile-table": profile_table.findings,
     "gpu-log": gpu_findings.gpu_log,
@@ -63,7 +67,7 @@ def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = 
     parts: Parts = []
     path_by_name: dict[str, str] = {}
     for path, name in names.items():
-        name = printable(name) or "."
+        name = printable(re.sub(HOST_IN_NAME, "", name)) or "."
         if name in path_by_name:
             name += f" ({len(path_by_name) + 1})"
         path_by_name[name] = path
@@ -83,7 +87,9 @@ def _findings(parts: Parts) -> list[Finding]:
     for part in parts:
         by_kind[str(part.kind)].append(part)
     nvlinked = hardware_findings.nvlinked(by_kind["topology"])
-    findings = [post.finding(each, any(map(Evidence.series, parts))) for each in by_kind["prose"]]
+    logs = by_kind["training-log"]
+    findings = [finding for each in by_kind["lightning-profile"] for finding in lightning_profile.findings(each, logs)]
+    findings += [post.finding(each, any(map(Evidence.series, parts))) for each in by_kind["prose"]]
     findings += nccl_findings.findings(by_kind["nccl-log"], nvlinked)
     for each in by_kind["nccl-tests"]:
         findings += hardware_findings.nccl_tests(each, nvlinked)
@@ -91,10 +97,12 @@ def _findings(parts: Parts) -> list[Finding]:
     for job in trace_findings.trace_jobs(by_kind["trace"]):
         findings += trace_findings.findings(job)
     findings += [finding for kind, find in ALONE.items() for each in by_kind[kind] for finding in find(each)]
+    for each in logs:
+        findings += pace_findings.of_file(each, is_alone=len(logs) == 1)
     for each in by_kind["unknown"]:
         message = f"{each.name}: {each.error}".replace("`column`", "--column")
         findings.append(Finding("unreadable-file", "warning", message, ""))
-    return by_severity(findings)
+    return by_severity(sorted(findings, key=lambda each: each.id == "cannot-tell"))
 
 
 def _facts(parts: Parts) -> Facts:

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from scalelab.answers.harmless import printable
-from scalelab.explain.record import Evidence, Parts
+from scalelab.explain.record import Evidence, LoggedRun, Parts
 from scalelab.explain.trace_findings import trace_jobs
 from scalelab.report.plot import GREY, MARKERS, PHASE_COLOURS, Panel, name_rows, panel, x_axis, y_axis
-from scalelab.results.words import size
+from scalelab.results.words import plural, size
 
 MOST_PANELS = 24
 MOST_LINES = 8
@@ -80,6 +80,20 @@ def _timings(evidence: Evidence) -> Panel | None:
     return drawn
 
 
+def _paces(files: Parts) -> Panel | None:
+    runs = [LoggedRun.model_validate(run) for each in files for run in each.details.get("runs", [])]
+    paced = [(run, run.pace) for run in runs if run.pace and len(run.pace.plot) > 2]
+    if not paced:
+        return None
+    note = "Between logged steps, by the clock. Of close points, the slowest." + _first(MOST_LINES, paced, "runs")
+    with panel("The time of a step over the run", f"From {plural(len(paced), 'run')}", note) as drawn:
+        for run, pace in paced[:MOST_LINES]:
+            drawn.axes.plot(*np.transpose(pace.plot), linewidth=1.2, label=printable(run.name.lstrip("_"), 40))
+        drawn.axes.set_xlabel(paced[0][1].noun)
+        y_axis(drawn.axes, "seconds for each", log=True)
+    return drawn
+
+
 def _traces(job: Parts) -> Panel:
     shown = job[:MOST_ROWS]
     note = f"Shares of the profiled steps, on the {job[0].facts['device'].upper()}." + _first(MOST_ROWS, job, "ranks")
@@ -97,5 +111,5 @@ DRAWERS = {"nccl-tests": _nccl_tests, "gpu-log": _gpu_log}
 
 def figures(files: Parts) -> list[Panel]:
     jobs = trace_jobs([each for each in files if each.facts.get("exposed_communication_pct") is not None])
-    others = (DRAWERS.get(each.kind, _timings)(each) for each in files)
+    others = chain((DRAWERS.get(each.kind, _timings)(each) for each in files), [_paces(files)])
     return list(islice(chain(map(_traces, jobs), filter(None, others)), MOST_PANELS))

@@ -28,6 +28,8 @@ RATIO_FROM_BYTES = 256 * 2**20
 MOST_FILES = 10_000
 ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # the last one takes any bytes
 STDIN = "-"
+PASSED_OVER = r"(?:^|/)\.|hparams\.yaml$|\.(?:ckpt|pth?|safetensors)$"  # in a folder
+HOST_IN_NAME = r"(?<=tfevents\.\d{10})\..*|(?<=[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d)_[^/\n]*"  # as TensorBoard names them
 INVISIBLE = r"[\x1b\u200b\ufeff](?:(?<=\x1b)\[[0-9;?]{0,20}[A-Za-z])?"  # a terminal's codes too
 FOREIGN = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV",
@@ -65,7 +67,7 @@ def named(given: str) -> dict[str, str]:
     if given == STDIN:
         return {given: "standard input"}
     root = Path(given)
-    shown = (path for path in root.rglob("*") if "/." not in f"/{path.relative_to(root).as_posix()}")
+    shown = (path for path in root.rglob("*") if not re.search(PASSED_OVER, path.relative_to(root).as_posix()))
     paths = list(islice((path for path in shown if path.is_file() or not os.access(path, os.R_OK)), MOST_FILES + 1))
     if len(paths) > MOST_FILES:
         raise BadInput(f"{given} holds more than {MOST_FILES:,} files. Choose some with a glob.")

@@ -9,13 +9,16 @@ from msgspec import Struct
 
 from scalelab.explain.cells import SENTENCE, words
 from scalelab.explain.headers import WORK
+from scalelab.explain.pace import time_of_day
 from scalelab.explain.record import Numbers
 from scalelab.explain.units import EACH, PER, SPEED, TIME, VALUE, Speed
 
 # What loggers and launchers put before a message: dates, brackets, levels, and the names of modules and ranks.
 LEVEL = r"(?:INFO|WARN(?:ING)?|DEBUG)\b"
 PREFIX = (
-    r"(?:[\s|>:-]|\d{4}[/-]\d\d[/-]\d\d[ T]?|\d\d/\d\d(?:/\d+)? (?=\d\d:)|\d\d:\d\d:\d\d[.,\d]*Z?|[IW]\d{4} [\d:. ]+"
+    r"(?:[\s|>:-]|\d{4}[/-]\d\d[/-]\d\d[ T,]?|[IW]\d{4} [\d:. ]+|1[5-9]\d{8}(?:\.\d+)?\b"
+    r"|(?:\d\d?[/.-]\d\d?(?:[/.-]\d+)?,?|(?:[A-Z][a-z]{2} +){1,2}\d\d?) (?=\d\d?:\d\d:)"
+    r"|\d\d?:\d\d:\d\d[.,\d]*(?:Z| ?[+-]\d\d:?\d\d\b| [AP]M\b)?(?: UTC\b)?(?: 20\d\d\b(?!/))?"
     r"|\[(?![ \d]*/[ \d]*\]|(?i:epoch|step|iter))[^\[\]]{1,60}\]|\(\w+ pid=[^)]*\)|<stdout>|(?i:rank) ?\d+|\d+: "
     r"|(?!(?i:epoch|step|iter))(?:[a-z][\w-]*\d|GPU \d+): (?=\W*(?i:epoch|step|iter))"
     rf"|(?:[\w.]+ [-|] )?{LEVEL}(?: +[-|] +[\w.:]+ +[-|]|:[\w.]+:)?|[a-z]\w*\.[a-z][\w.]*(?::\d+\]?| (?={LEVEL})))*+"
@@ -30,7 +33,14 @@ IDIOMS = {
     r"^world_size \.{3,}": "replicas=",  # DeepSpeed's world holds only the replicas
     r"^Process rank.*distributed training: True.*|^Process (?=rank)": "",  # the Trainer's n_gpu is then one rank's
     r"^\w+\((?=\w+=)": "",  # argparse's Namespace
-    r"(?<=\bTime) +[\d.]+ \( *([\d.]+)\)": r" \1",  # the ImageNet example's last value and mean
+    # The ImageNet example and timm give the last value, and the mean since the epoch began.
+    r"\b(Time|Data):? +[\d.]+ \( *([\d.]+)\)": r"\1: \2 running_mean=1",
+    r"^Train: (\d+) \[(.*?)\](.*)Time: [\d.]+s, +[\d.]+/s +\(([\d.]+s), +([\d.]+)/s\)": (
+        r"Epoch \1 [\2]\3Time: \4 samples/s: \5"
+    ),
+    r"\b(Data|Batch) \(t\):": r"\1_time:",  # OpenCLIP
+    r"^eta: (?:\d+ days?, )?[\d:]+ +(?=iter)": "",  # Detectron2
+    r"^tokens per iteration will be: ([\d,]+)$": r"tokens_per_step=\1",  # nanoGPT
     r"^(\d+/\d+) (?:\[[=>.]+\]|━+)[ -]+\d+s (\d+m?s)/step": r"step \1 step_time: \2",  # Keras
     r"\btps(?=: [\d,]+ +tflops)": "tokens/s/gpu",  # torchtitan
     # Up to transformers 4.6, that name stood for steps.
@@ -48,7 +58,8 @@ FLAG = r"""(?<![\w-])-*([A-Za-z][\w.-]*)(?:['"]\] ?= ?|=|(?<=[a-z]) +(?=\d))['"]
 NO_WORDS = r"""\B(['"])\S*\1|\S*='[^']*'|(?<!\S)\S*[=_]\S*| # .*"""  # values, names and comments
 LONGEST_LINE = 4000
 BAR = (
-    r"(?<![\w.])(?P<done>\d{1,9})(?:/(?:(?P<length>\d{1,9})|\?)|[a-z]{2,8}) \[?[\d:]{4,9}(?:\s*[<•]\s*[\d:?-]+)?,?\s+"
+    r"(?<![\w.])(?P<done>\d{1,9})(?:/(?:(?P<length>\d{1,9})|\?)|[a-z]{2,8}) \[?[\d:]{4,9}"
+    r"(?:\s*[<•]\s*[\d:?-]+(?!\d*\.))?(?:,| •)?\s+"
     r"(?P<value>\d{1,9}\.\d+[kM]?|\?) ?(?P<unit>[a-zA-Z ]{1,12}/s|s/[a-zA-Z ]{1,12}?)\b"
 )
 OTHER_BAR = (
@@ -57,7 +68,8 @@ OTHER_BAR = (
 )
 EVALUATION = r"(?i)(?:(?!loss|train|log_history).)*(?<![a-z])(?:val|valid|validation|eval|evaluation|test)(?![a-z.-])"
 COUNTED = (
-    r"(?i)\W*(?:train(?:ing)?\W*)?(?:(?:(?:global.)?steps?|iter|iteration|it|batch|update|epoch|loss)"
+    r"(?i)\W*(?:(?:finished|completed|starting) )?(?:train(?:ing)?\W*)?"
+    r"(?:(?:(?:global.)?steps?|iter|iteration|it|batch|update|epoch|loss)"
     r"(?:\(train\))?\W*\d|\d+ ?/ ?\d|(?<=train: )\d)"
 )
 COUNTER = (
@@ -86,6 +98,14 @@ ANOTHER_FIELD = (
     r"|[\s(\[#]*+(?P<number>[-+]?\d(?:[\w%+-]|[.,:]\d|\s?/\s*\d|/\w)*+|nan\b|inf\b))"
     rf"(?: (?:{SPEED}|(?:{TIME}|days?|batches|[kmg]i?b)\b(?!/))(?! ?[:=]? ?\d))?"
 )
+DATA_TIME = (
+    r"(?i)(?<![\w/])(?:data(?:[ _]?load(?:ing|er)?)?[ _]?time|load[ _]?time|data(?=:? +\d+\.\d))"
+    rf"(?P<named>_m?s| ?\(m?s\))?(?:{MARK}| +)(?P<value>{VALUE})(?P<unit> ?m?s\b)?"
+)
+STAMP = (
+    r"(?i)(?:^\W*|\b(?:_?time_?stamp|time|ts)\W{1,4})(?:(?P<unix>1[5-9]\d{8}(?:\.\d+)?)\b|\d{4}-\d\d-\d\d[ T][\d:.]+)"
+)
+LAUNCH_IN_WORDS = r"^\W*(?:[A-Za-z]+ ){0,3}[A-Za-z]+:? `([^`]+)`\W*$"  # as in: Started with `torchrun …`
 FIELD = re.compile(rf"(?i)[^\w*?!]*+(?:{A_SPEED}|{ANOTHER_FIELD}|(?:train|training|done)\b|(?P<stray>[\w*?!]))")
 
 BATCH = r"(?:train(?:ing)? )?(?:(?:mini ?)?batch(?: ?size)?|bs|bsz)"
@@ -105,6 +125,7 @@ SETTINGS = {
     "accumulation": r"(?:grad(?:ient)? )?accum\w*(?: grad batches| steps?)?",
     "sharing": r"tensor (?:model )?parallel size",
     "began": "training began",
+    "tokens": "tokens per step",
     "size": r"num layers|hidden size|seq length",
 }
 
@@ -119,6 +140,9 @@ class LogLine(Struct):
     length: int = 0  # the steps that it counts up to
     is_sure: bool = True  # or else it is a program's line only if it recurs
     is_bar: bool = False
+    noun: str = ""  # what `progress` ends with: "step" or "epoch"
+    clock: tuple[float, str] | None = None  # the seconds, and the day that they count from
+    data: Speed | None = None  # the time for data loading
 
 
 def _setting(name: str, value: str) -> Numbers:
@@ -127,6 +151,7 @@ def _setting(name: str, value: str) -> Numbers:
     value = value.strip("'\"")
     if role == "visible" or (role == "per node" and re.search(r"[\[,]|^0$", value)):  # a list of GPUs
         value = str(len(re.findall(r"\b\d+\b", value)))
+    value = value.replace(",", "") if role == "tokens" else value
     if role and re.fullmatch(r"[1-9]\d{0,8}", value):
         return {name if role == "size" else role: int(value)}
     return {}
@@ -175,21 +200,36 @@ def _fields(text: str) -> LogLine | None:
             entry.speeds.append(Speed(label, field["value"], field["unit"] or ""))
     if entry.progress:  # a bare batch there is a counter, or varies
         entry.settings.pop("batch", None)
+    entry.noun = noun
+    data = re.search(DATA_TIME, text)
+    entry.data = data and Speed("time for step", data["value"], data["unit"] or data["named"] or "")
     return entry
+
+
+def _clock(prefix: str, line: str) -> tuple[float, str] | None:
+    stamp = re.search(STAMP, line)
+    if stamp and stamp["unix"]:
+        return float(stamp["unix"]), ""
+    return time_of_day(prefix) or (stamp and time_of_day(stamp[0]))
 
 
 def read(line: str) -> LogLine | None:
     text = re.sub(PREFIX, "", line.rstrip(), count=1)
+    prefix = line.rstrip().removesuffix(text)
     for pattern, fields in IDIOMS.items():
         text = re.sub(pattern, fields, text)
     text = text[-LONGEST_LINE:]
     if SENTENCE.search(re.sub(NO_WORDS, "", text)):
         return None
-    command = re.match(COMMAND, line[:LONGEST_LINE].strip())
+    command = re.match(COMMAND, re.sub(LAUNCH_IN_WORDS, r"\1", line[:LONGEST_LINE].strip()))
     if command:
         return _command(command)
     bar = re.search(BAR, text)
     if bar:
         return _bar(bar)
     entry = _fields(text)
-    return LogLine() if entry and entry.speeds and re.match(EVALUATION, line) else entry
+    if entry and (entry.speeds or entry.progress) and re.match(EVALUATION, line):
+        return LogLine({} if entry.speeds else entry.settings, is_sure=entry.is_sure or bool(entry.speeds))
+    if entry and entry.progress:
+        entry.clock = _clock(prefix, line)
+    return entry

@@ -2,6 +2,7 @@
 
 import re
 
+from scalelab.answers.harmless import printable
 from scalelab.explain.record import Evidence, Parts, quoted
 from scalelab.links.nccl_tests import ROW_START, Parser
 
@@ -33,6 +34,7 @@ class NcclTests:
             "largest_row": test.rows[-1]._asdict(),
             "ranks": test.ranks,
             "hosts": test.hosts,
+            "card": test.card and printable(test.card.strip(), 60),
             "collective": test.collective,
             "tables": len(tests),
         }

@@ -8,7 +8,7 @@ from scalelab.explain.record import Evidence, Findings, quoted
 
 SEVERAL = r"(?:\d+|two|three|four|five|six|eight|ten|several|many|multiple|more)"
 ONE_GPU = r"(?:one|a single|a|the same|1|single) (?:\w+ )?(?:gpu|card|[ahv]\d00)"
-OF_SPEED = r"slow|fast|help|speed|longer|quick|\btakes?\b|\btook\b|the time|throughput|scal(?:e|ing)|utili[sz]"
+OF_SPEED = r"slow|worse|fast|help|speed|longer|quick|\btakes?\b|\btook\b|the time|throughput|scal(?:e|ing)|utili[sz]"
 OPENING_LINES = 10  # of prose
 MOST_LINES = 40
 OF_GPUS = r"(?i)gpu|\bcards?\b|\bmps\b|\bddp\b|[ahv]\d00|\d0[6-9]0"
@@ -38,10 +38,12 @@ QUESTIONS = {
         "the time of one process alone and of all together, and a log of the GPU's utilisation under one",
     ),
     "interconnect": Question(
-        r"container|docker|kubernetes|\bk8s\b|\bpods?\b|(?:two|2|several|multi\w*)[ -](?:machine|node|server|host)",
+        r"container|docker|kubernetes|\bk8s\b|\bpods?\b"
+        r"|(?:two|2|second|several|multi\w*)[ -](?:machine|node|server|host)",
         "Between containers or machines, NCCL often falls back on TCP sockets, and then the all-reduce can cost more "
         "than a second GPU saves. Accumulating gradients without no_sync() pays it several times a step.",
-        "the job's log with NCCL_DEBUG=INFO, which shows the transport",
+        "the job's log with NCCL_DEBUG=INFO, which shows the transport. If the slow run crosses machines, suspect the "
+        "network first: “scalelab rehearse --gpus 8,16 --inter ethernet-10g --inter ib-200g COMMAND” tests it",
     ),
     "raft-split": Question(
         r"\bfits?\b[^.?]{0,40}\b(?:gpu|card|memory|one)\b(?!.*slower)"

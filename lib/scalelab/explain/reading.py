@@ -5,12 +5,25 @@ import unicodedata
 from itertools import chain
 from typing import Any
 
-from scalelab.explain import files, p2p_test, profile_table, questions, runs, tables, timings, trace, trace_summary
+from scalelab.explain import (
+    files,
+    lightning_profile,
+    metrics,
+    p2p_test,
+    profile_table,
+    questions,
+    runs,
+    tables,
+    timings,
+    trace,
+    trace_summary,
+)
 from scalelab.explain.files import Unreadable
 from scalelab.explain.gpu_log import GpuLog
 from scalelab.explain.nccl_log import FAILURES, NcclLog
 from scalelab.explain.nccl_tests import NcclTests
-from scalelab.explain.record import Parts, attempt
+from scalelab.explain.out_of_memory import OutOfMemory
+from scalelab.explain.record import Evidence, Parts, attempt
 from scalelab.explain.screen import Screens
 from scalelab.explain.topology import Topologies
 from scalelab.explain.training_log import TrainingLog
@@ -21,9 +34,9 @@ NEAR_MISSES = {
     '"log_history"': "It is a checkpoint's trainer_state.json, which holds no speed. Give the one from the end of "
     "training.",
     r'^\s*(?:(?:\[\s*){100}|(?:\{\s*"\w*"\s*:\s*){100})': "It is deeply nested JSON, and no trace.",
-    "": "It is not an NCCL log, a training log with a speed, output of nvidia-smi, nccl-tests or the profiler, or a "
-    "timing table of at most 1 MiB with a column of GPU counts. For a start, two lines such as "
-    "“1 GPU: 0.6 s per step, batch 128” will do.",
+    "": "It is not an NCCL log, a training log with a speed or timestamps, a file of metrics, output of nvidia-smi, "
+    "nccl-tests or a profiler, or a timing table of at most 1 MiB with a column of GPU counts. For a start, two lines "
+    "such as “1 GPU: 0.6 s per step, batch 128” will do.",
 }
 # What is not read at all, by how it begins. Ranks that share a log file leave runs of zeros in it.
 REFUSALS = {
@@ -35,6 +48,7 @@ REFUSALS = {
         "It is a binary file, or UTF-16 without a byte-order mark. Save text as UTF-8."
     ),
 }
+TOO_BRIEF = "It has steps and times, but too few to give a step's time."
 MOST_TABLE_BYTES = 2**20
 
 
@@ -46,6 +60,10 @@ def read_file(path: str, column: str | None = None) -> Parts:
 def _read(path: str, column: str | None) -> Parts:
     with files.opened(path) as stream:
         head = stream.peek()
+        training = TrainingLog()
+        if re.match(metrics.EVENTS, head):
+            metrics.read_events(stream, training)
+            return runs.read(training, path) or [Evidence(kind="unknown", error=TOO_BRIEF)]
         encoding = files.encoding_of(head)
         start = head.decode(encoding, "replace").removeprefix("\ufeff")
         if re.match(trace.START, start):
@@ -62,14 +80,19 @@ def _read(path: str, column: str | None) -> Parts:
             timing_tables, rest = tables.find(text)
         timed = list(timings.read(timing_tables, column))
 
-        readers: list[Any] = [NcclLog(), NcclTests(), Topologies(), GpuLog(), Screens()]
-        training = TrainingLog()
+        header = all(part.error for part in timed) and metrics.header_of(text)
+        if header:
+            metrics.read_csv(chain([text], (chunk for _, chunk in chunks)), header, training)
+            return runs.read(training, path) or [Evidence(kind="unknown", error=TOO_BRIEF)]
+
+        readers: list[Any] = [NcclLog(), NcclTests(), Topologies(), GpuLog(), Screens(), OutOfMemory()]
         for line, chunk in chain([(1, text)], chunks):
             for reader in readers:
                 reader.feed(line, chunk)
             training.feed(line, rest if timed and line == 1 else chunk)
     parts = [part for reader in readers for part in attempt(reader.result)]
-    parts += [*attempt(p2p_test.read, text), *profile_table.read(text), *timed, *attempt(runs.read, training, path)]
+    parts += [*attempt(p2p_test.read, text), *profile_table.read(text), *lightning_profile.read(text)]
+    parts += [*timed, *attempt(runs.read, training, path)]
     parts = [*_without_passing_mentions(parts), *questions.read(text)]
     parts.sort(key=lambda part: part.kind == "unknown")
     if training.post.quotes:

@@ -14,7 +14,7 @@ from scalelab.results.privacy import scrub
 
 Kind = Literal[
     "nccl-log", "topology", "nccl-tests", "p2p-test", "trace", "profile-table", "gpu-log", "gpu-screen", "timings",
-    "training-log", "prose", "question", "unknown",
+    "training-log", "out-of-memory", "lightning-profile", "prose", "question", "unknown",
 ]  # fmt: skip
 Line = tuple[int, str]  # its number and its text
 Quotes = dict[str, Line]  # by topic
@@ -27,11 +27,37 @@ Findings = Iterator[Finding]
 
 class Timing(BaseModel):
     per_s: float
-    per: str  # whose rate of samples it is: "worker", "node", "job", or "unsure" if it may be one GPU's
+    per: str = ""  # whose rate of samples it is: "worker", "node", "job", or "unsure" if it may be one GPU's
     line: Line
-    is_tokens: bool
-    length: int  # the steps that its bar counts up to, or 0
-    of_epoch: bool  # whether that is an epoch
+    is_tokens: bool = False
+    length: int = 0  # the steps that its bar counts up to, or 0
+    of_epoch: bool = False  # whether that is an epoch
+
+
+class Pace(BaseModel):
+    """By the times at which steps were logged."""
+
+    noun: str  # what was counted, such as "step"
+    step_s: float  # without stalls, unless they come every few steps
+    mean_step_s: float
+    steps: int
+    stalls: int
+    stall_share: float
+    longest_stall_s: float
+    longest_stall_step: int
+    drift_s: tuple[float, float] | None  # a step in the first fifth, and in the last
+    plot: list[tuple[float, float]]  # the step, and its time
+    lines: list[Line]  # the first, the last, and that of the longest stall
+
+
+class Loading(BaseModel):
+    data_s: float
+    step_s: float
+    line: Line
+
+    @property
+    def share(self) -> float:
+        return self.data_s / self.step_s
 
 
 class LoggedRun(BaseModel):
@@ -44,6 +70,15 @@ class LoggedRun(BaseModel):
     lines: list[Line]  # that give its workers and its batch
     id: str = ""
     file: str = ""
+    title: str = ""  # where that says more than the file's name
+    nodes: float = 0
+    pace: Pace | None = None
+    by_clock: bool = False  # its step's time is the pace's
+    loading: Loading | None = None
+
+    @property
+    def name(self) -> str:
+        return self.title or self.file
 
 
 class Curve(BaseModel):

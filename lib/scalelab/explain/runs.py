@@ -6,12 +6,13 @@ from itertools import pairwise, starmap
 from pathlib import Path
 
 from scalelab.answers.harmless import printable
-from scalelab.explain import series
+from scalelab.explain import data_time, pace, series
 from scalelab.explain.cells import GPU_TYPE, column_mark, words
-from scalelab.explain.files import Unreadable
+from scalelab.explain.files import HOST_IN_NAME, Unreadable
 from scalelab.explain.headers import BATCHES, PREFERENCE
-from scalelab.explain.record import Evidence, LoggedRun, Numbers, Parts, Series, Timing, quoted
+from scalelab.explain.record import Evidence, Facts, LoggedRun, Numbers, Pace, Parts, Series, Timing, quoted
 from scalelab.explain.training_log import Reading, Section, Track, TrainingLog
+from scalelab.results.privacy import scrub
 
 NUMBERS = (*BATCHES, "accumulation", "sharing", "shared")
 SIZES = ("num layers", "hidden size", "seq length")
@@ -19,6 +20,9 @@ SUREST_FIRST = ("world", "gpus", "machines", "per node", "replicas", "total batc
 MOST_LINES = 6  # that are quoted for a run's settings
 IN_DOUBT = "On line {}, a comma may mark a fraction or thousands: “{}”. Write it without doubt."
 IN_NAME = rf"(?im)^(?!.*node).*?(?<![a-z\d])(?:(\d{{1,4}})|single|one)[_ -]?(?:x?gpus?(?!\d)|x{GPU_TYPE})"
+
+
+NAMED_BY_A_TRAINER = r"events\.out\.tfevents.*|metrics\.csv"
 
 
 def _is_trainers(reading: Reading) -> bool:
@@ -75,6 +79,12 @@ def _timing(median: Reading) -> Timing:
     )
 
 
+def _pace(section: Section) -> Pace | None:
+    """That of the commonest line, and of steps rather than epochs."""
+    keys = sorted(section.ticks, key=lambda key: (key[1] == "epoch", -len(section.ticks[key])))
+    return next(filter(None, (pace.of(section.ticks[key], key[1]) for key in keys)), None)
+
+
 def _workers(settings: Numbers) -> int | None:
     counts = settings | {"per node": settings.get("per node", 0) * settings.get("nodes", 1)}
     if settings.keys() >= {"global batch", "worker batch", "accumulation"}:
@@ -86,42 +96,75 @@ def _run(section: Section, medians: dict[str, Reading]) -> LoggedRun:
     settings = section.settings
     labels = section.labels | {name: f"{name} {settings[name]}" for name in SIZES if name in settings}
     steps = [each.entry.progress[-1] for track in section.tracks.values() for each in track if each.entry.is_bar]
+    timings = {quantity: _timing(median) for quantity, median in medians.items()}
+    own_pace = _pace(section)
+    by_clock = bool(own_pace) and (section.has_metrics or not timings.keys() - {"time"})
+    if own_pace and by_clock:
+        clocked = Timing(per_s=1 / own_pace.step_s, line=own_pace.lines[1])
+        timings.setdefault("epoch" if own_pace.noun == "epoch" else "step", clocked)
+    if "tokens" in settings and "step" in timings:
+        step = timings["step"]
+        timings.setdefault(
+            "samples", Timing(per_s=step.per_s * settings["tokens"], per="job", line=step.line, is_tokens=True)
+        )
     return LoggedRun(
-        workers=_workers(settings),
+        workers=_workers(settings) or _count_in(section.title),
+        nodes=settings.get("machines", settings.get("nodes", 0)),
+        title=printable(section.title, 60),
+        pace=own_pace,
+        by_clock=by_clock,
+        loading=data_time.of(section),
         unit="machines" if "machines" in settings and "world" not in settings else "gpus",
         batches={name: settings[name] for name in NUMBERS if name in settings},
-        timings={quantity: _timing(median) for quantity, median in medians.items()},
+        timings=timings,
         steps_seen=max(steps, default=None),
         labels={name: printable(label, 60) for name, label in labels.items() if label},
         lines=list(starmap(quoted, section.lines[-MOST_LINES:])),
     )
 
 
-def _count_in_name(path: str) -> int | None:
-    name = re.search(IN_NAME, f"{Path(path).name}\n{Path(path).parent.name}")
+def _count_in(*names: str) -> int | None:
+    name = re.search(IN_NAME, re.sub(HOST_IN_NAME, "", "\n".join(names)))
     return int(name[1] or 1) if name else None
+
+
+def _facts(run: LoggedRun) -> Facts:
+    """Of a file's only run."""
+    step = run.timings.get("step")
+    rate = run.timings.get("samples")
+    facts = {"step_s": step and 1 / step.per_s, "data_share": run.loading and run.loading.share}
+    facts["tokens_per_s"] = rate.per_s if rate and rate.is_tokens and rate.per == "job" else None
+    return facts | (
+        run.pace.model_dump(include={"mean_step_s", "stalls", "stall_share", "drift_s"}) if run.pace else {}
+    )
 
 
 def read(log: TrainingLog, path: str) -> Parts:
     """A name such as train_2gpu.log, or its folder's, gives the count if the file holds one run and does not."""
     runs = []
     rates = []
+    if len(log.sections) == 1 and not _workers(log.sections[0].settings):  # then what stands below it is its own too
+        log.sections[0].settings = log.next.settings | log.sections[0].settings
+        log.sections[0].lines += log.next.lines
     for section in log.sections:
         if len(log.batches) == 1 and not section.settings.keys() & BATCHES:
             section.add(*log.batches[0])
         medians = _medians(section)
         rates += [(each.line[0], each.speed.value) for quantity, each in medians.items() if quantity == "samples"]
         run = _run(section, medians)
-        if medians.keys() - {"time"} or (medians and run.workers):
+        if run.timings.keys() - {"time"} or (medians and run.workers):
             runs.append(run)
     column_mark(rates)  # refuses 1.800 beside 950
     if len(runs) == 1:
-        runs[0].workers = runs[0].workers or _count_in_name(path)
+        file = Path(path).absolute()
+        runs[0].workers = runs[0].workers or _count_in(file.name, file.parent.name)
+        if re.fullmatch(NAMED_BY_A_TRAINER, file.name):
+            runs[0].title = scrub(printable(re.sub(HOST_IN_NAME, "", file.parent.name), 60))
     if not runs:
         if "unclear" in log.quotes:
             raise Unreadable(IN_DOUBT.format(*log.quotes["unclear"]))
         return []
-    facts = {"runs": len(runs), "workers": [run.workers for run in runs]}
+    facts = {"runs": len(runs), "workers": [run.workers for run in runs]} | ({} if runs[1:] else _facts(runs[0]))
     log.quotes["first"] = min([*runs[0].lines, *(timing.line for timing in runs[0].timings.values())])
     return [Evidence(kind="training-log", facts=facts, quotes=log.quotes, details={"runs": runs})]
 
@@ -132,7 +175,7 @@ def _timed(run: LoggedRun, quantity: str, others: list[LoggedRun]) -> series.Tim
     workers = run.workers or 1
     labels = {name: run.labels.get(name, "") for other in others for name in other.labels}
     labels["batch"] = f"{min(run.batches.values(), default=0):.0f}".lstrip("0")
-    numbers = dict(run.batches)
+    numbers = run.batches | {"nodes": run.nodes}
     if timing.per == "node" and run.unit != "machines":
         raise Unreadable("Its rates are for each node, but its runs count GPUs. Give the whole job's rates.")
     per_s = timing.per_s * (workers if timing.per in ("worker", "node") else 1)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import pairwise, starmap
 
 from scalelab.answers.times import long_duration
+from scalelab.explain import pace_findings
 from scalelab.explain.headers import PREFERENCE
 from scalelab.explain.record import Evidence, Findings, LoggedRun, Series
 from scalelab.results.findings import Finding, Quote
@@ -17,6 +18,11 @@ FAR_OVER_LINEAR = 1.3
 NO_GAIN = 1.1  # from one count to the next
 NOUNS = {"machines": "machine", "guessed": "presumed worker"}  # by unit. Only stored explanations hold a guess
 NO_SECOND_RUN = "We cannot tell how it scales without two runs on different, stated numbers of GPUs."
+NETWORK = "The slow run crosses machines, so suspect the network first. {}"
+REHEARSE = (
+    "This tests it on one GPU: “scalelab rehearse --gpus {},{} --gpus-per-node {} --inter ethernet-10g "
+    "--inter ethernet-100g --inter ib-200g COMMAND”."
+)
 UNSET = "Unset {}, unless the job fails without it."
 # By the topic of a log's quote.
 WARNINGS = {
@@ -61,12 +67,25 @@ def _speed(speedup: float, series: Series) -> str:
     )
 
 
+def _network(series: Series) -> str:
+    """What to do if, by any reading, the speed is lost where a run first takes more machines."""
+    nodes = [each or 1 for each in series.nodes] or [1]
+    at = nodes.count(nodes[0]) - 1
+    growth = series.workers[-1] / series.workers[at]
+    kept = min(each.speedups[-1] / each.speedups[at] / growth for each in series.readings)
+    if nodes[-1] <= nodes[0] or kept >= GOOD_EFFICIENCY:
+        return ""
+    few, many = (series.workers[end] * (8 if series.unit == "machines" else 1) for end in (at, -1))
+    return NETWORK.format(REHEARSE.format(few, many, round(many / nodes[-1])))
+
+
 def _ambiguous(series: Series, subject: str) -> Finding:
     ways = " ".join(f"If {each.meaning}, {_speed(each.speedups[-1], series)}." for each in series.readings)
     asks = [ask[-1 if series.column else 0] for doubt, ask in ASKS.items() if doubt in ways]
     lack = "what the time is of" if "the time is" in ways else "how many samples each timing stands for"
     message = sentence(f"{subject}the speed-up depends on {lack}, which is not stated")
-    return Finding("ambiguous-table", "warning", f"{message} {ways}", f"To settle it, {', and '.join(asks)}.")
+    remedy = f"To settle it, {', and '.join(asks)}. {_network(series)}".strip()
+    return Finding("ambiguous-table", "warning", f"{message} {ways}", remedy)
 
 
 def _cautions(series: Series, speedup: float) -> Iterator[str]:
@@ -118,7 +137,9 @@ def _series(series: Series) -> Findings:
     column = f", by “{series.column}”" if series.column else ""
     linear = f"That is {number(100 * series.efficiency, 2)}% of linear scaling{column}."
     message = " ".join([speed, linear, *_cautions(series, speedup)])
-    remedy = "Timings cannot show why. Run “scalelab diagnose” on the script, or explain its NCCL log."
+    remedy = (
+        _network(series) or "Timings cannot show why. Run “scalelab diagnose” on the script, or explain its NCCL log."
+    )
     if series.efficiency > FAR_OVER_LINEAR:
         remedy = "Check that the runs did the same work and all finished, and that the first did not run out of memory."
         yield Finding("faster-than-linear", "warning", f"{message} So much is seldom real.", remedy)
@@ -156,8 +177,12 @@ def _as_read(run: LoggedRun, quantity: str) -> str:
     if quantity == "samples":
         whose = f" per {timing.per}" if timing.per in ("worker", "node") else ""
         parts.append(f"{number(timing.per_s, 4)} {'tokens' if timing.is_tokens else 'samples'}/s{whose}")
+        parts += [f"{long_duration(1 / run.timings['step'].per_s)} per step"] if "step" in run.timings else []
     else:
         parts.append(long_duration(1 / timing.per_s) + f" per {quantity}".removesuffix(" per time"))
+        parts += [f"{long_duration(timing.length / timing.per_s)} per epoch"] * bool(timing.of_epoch and timing.length)
+    if run.loading:
+        parts.append(f"{run.loading.share:.0%} data loading")
     if run.steps_seen and run.steps_seen < 20:
         parts.append(f"after only {run.steps_seen:.0f} steps, so with start-up")
     return ", ".join(parts)
@@ -180,6 +205,7 @@ def _compared(evidence: Evidence) -> Findings:
         yield from _verdict(series, ends)
         yield _listed("as-read", "The runs are", "", own, series.measure)
         rest = [run for run in rest if run not in own]
+    yield from pace_findings.against_first(rest)
     if rest == runs:
         why = evidence.details["reason"] or NO_SECOND_RUN
         remedy = "Give a log for each number of GPUs, with a first line such as “4 GPUs, batch 32 per GPU”."

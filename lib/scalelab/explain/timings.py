@@ -78,6 +78,8 @@ def _numbers(table: Table, row: Row, workers: int) -> Numbers:
     if named and not table.roles.keys() & SHARING:
         numbers["sharing"] = int(named[1] or workers)
     numbers["nodes"] = table.count(row, "nodes") or workers / (table.count(row, "per node") or math.inf)
+    in_cell = re.match(r"(\d{1,5}) ?(?:nodes?|[x×] ?\d{1,2}\b)", row.cell(table.counter))  # as in 2x4
+    numbers["nodes"] = numbers["nodes"] or (int(in_cell[1]) if in_cell else 0)
     if table.counted == "processes":  # each may train a model of its own
         numbers["weak"] = 1
     return numbers

@@ -1,7 +1,6 @@
 """Finds the runs in a training log or among typed lines: each one's settings and speeds, and the lines that say so."""
 
 import re
-from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from scalelab.explain.cells import FOREIGN, GPU_TYPE
 from scalelab.explain.files import Unreadable
 from scalelab.explain.headers import Measure
 from scalelab.explain.log_lines import LogLine
+from scalelab.explain.pace import Tick
 from scalelab.explain.record import Evidence, Labels, Line, Numbers, Quotes, quoted
 from scalelab.explain.units import Speed
 
@@ -24,13 +24,13 @@ LABELS = {
     "gpu type": GPU_TYPE,
 }
 BEGINNINGS = {"launch", "began", "alone", "gpus", "machines"}  # settings that begin a run, even if nothing differs
-SIGNS = ("it/s", "s/it", "per_second", "loss", "Loss", "samples/s")  # a long log must show one
+SIGNS = ("it/s", "s/it", "per_second", "loss", "Loss", "samples/s", "step", "Step", "iter")  # a long log must show one
 LONG_BYTES = 2**21
 MOST_ALIKE = 200
-THEN_EVERY = 50
+THEN_EVERY = 47  # with any multiple of 210 added, it is out of step with a loader's workers
 MOST_RUNS = 200
 MOST_STEPS_PER_S = 2000  # a faster bar counts bytes or files
-DIGITS_AND_SIGNS = bytes(range(65))  # all that ASCII has before its letters
+DIGITS_AND_SIGNS = bytes(range(65)).replace(b"\n", b"")  # what ASCII has before its letters
 
 
 class Reading(NamedTuple):
@@ -51,6 +51,9 @@ class Section(Struct):
     lines: list[Line] = []  # that give them
     labels: Labels = {}
     tracks: dict[Any, Track] = {}
+    ticks: dict[tuple[str, str], list[Tick]] = {}  # by the shape of their lines, and what they count
+    title: str = ""  # of a run in a file of metrics
+    has_metrics: bool = False
 
     def add(self, settings: Numbers, line: Line) -> None:
         self.settings |= settings
@@ -78,23 +81,37 @@ class TrainingLog:
         self.quotes: Quotes = {}
         self._title = ""
         self._measure = ""
-        self._alike = Counter[bytes]()
+        self._alike: dict[bytes, int] = {}
 
     def feed(self, first: int, text: str) -> None:
         is_long = first > 1 or len(text) > LONG_BYTES
         if is_long and not self.sections and not any(sign in text for sign in SIGNS):
             return
-        for number, line in enumerate(text.split("\n"), first):
-            if "NCCL INFO" in line:
-                continue
-            shape = line[:200].encode("ascii", "ignore").translate(None, DIGITS_AND_SIGNS)
-            self._alike[shape] += 1
-            seen = self._alike[shape]
-            if (seen <= MOST_ALIKE or not seen % THEN_EVERY) and len(self.sections) <= MOST_RUNS:
+        lines = text.split("\n")
+        shapes = text.encode("ascii", "ignore").translate(None, DIGITS_AND_SIGNS).split(b"\n")
+        every = THEN_EVERY + 210 * (len(lines) // 20_000)
+        for at, shape in enumerate(shapes):
+            seen = self._alike[shape] = self._alike.get(shape, 0) + 1
+            is_due = seen <= MOST_ALIKE or not seen % every
+            if is_due and len(self.sections) <= MOST_RUNS and "NCCL INFO" not in lines[at]:
                 with suppress(Unreadable):  # a damaged number costs only its line
-                    self._line((number, line), recurs=seen > 1)
+                    self._line((first + at, lines[at]), recurs=seen > 1)
         if len(self._alike) > 50 * MOST_ALIKE:
             self._alike.clear()
+
+    def add_run(self, title: str, lines: list[Line], ticks: list[Tick], noun: str) -> None:
+        """From a file of metrics. Its settings hold for all of it."""
+        entries = [(entry, line) for line in lines if (entry := log_lines.read(line[1]))]
+        for entry, line in entries:
+            self.next.add(dict(entry.settings.items() - self.next.settings.items()), line)
+            entry.settings = {}
+        self.next.settings["launch"] = 1
+        section = self._current()
+        section.title = title
+        section.has_metrics = True
+        section.ticks["", noun] = ticks
+        for entry, line in entries:
+            self._logged(entry, line)
 
     def _line(self, line: Line, recurs: bool) -> None:
         text = line[1]
@@ -116,7 +133,7 @@ class TrainingLog:
             self.next = Section(labels=_labels(line[1].partition(":")[0]) | {"variant": said.name})
             if self.batches and not said.numbers:
                 self.next.add(*self.batches[-1])
-            self.next.add(said.numbers | {said.unit: said.workers}, line)
+            self.next.add(said.numbers | {said.unit: said.workers, "nodes": said.nodes}, line)
         else:
             if said.numbers:
                 self.next.add(said.numbers, line)
@@ -139,6 +156,11 @@ class TrainingLog:
             self.next = self.sections.pop()
             self.next.tracks.clear()
         self.next.add(entry.settings, line)
+        if entry.clock:
+            ticks = self.next.ticks.setdefault((entry.shape, entry.noun), [])
+            ticks.append(Tick(entry.progress[-1], *entry.clock, entry.progress[:-1], line))
+            if ticks[1:] or (self.sections and not self.next.settings):  # one alone may stand among a run's settings
+                self._current()
         for speed in entry.speeds:
             parsed = speed.parsed(line[0])
             if speed.is_in_doubt:
@@ -155,6 +177,9 @@ class TrainingLog:
         if not self.sections or waiting.keys() & BEGINNINGS or waiting.items() - self.sections[-1].settings.items():
             self.next.labels["section"] = self._title
             self.sections.append(self.next)
-            self._alike = Counter(self._alike.keys())
+            self._alike = dict.fromkeys(self._alike, 1)
+        else:
+            for key, ticks in self.next.ticks.items():
+                self.sections[-1].ticks.setdefault(key, []).extend(ticks)
         self.next = Section()
         return self.sections[-1]

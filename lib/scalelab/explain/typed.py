@@ -42,6 +42,7 @@ class TypedLine(Struct):
 
     workers: int = 0
     unit: str = ""  # "gpus" or "machines"
+    nodes: int = 1
     name: str = ""
     numbers: Numbers = {}
     measure: str = ""  # as a table's header would say it
@@ -57,7 +58,8 @@ def read(line: str) -> TypedLine | None:
     said = TypedLine()
     count = re.match(COUNT, text)
     if count:
-        said.workers = int(count["count"] or 1) * int(count["nodes"] or count["each"] or 1)
+        said.nodes = int(count["nodes"] or count["each"] or 1)
+        said.workers = int(count["count"] or 1) * said.nodes
         said.unit = "machines" if count["machines"] else "gpus"
         text = text[count.end() :]
         timing = re.search(TIMING, text)

@@ -15,7 +15,7 @@ NUMBER = r"(?<!\S)-?\d{1,15}(?:\.\d+)?(?:e[+-]\d\d?)?(?![\d.:])"
 # The host name before it stays, stuck to the row's last cell.
 INTERRUPTION = re.compile(r"(?::\d+:\d+ \[\d+\]| NCCL ).*")
 HEADING = re.compile(
-    r"Rank +(?P<rank>\d{1,7}) .{0,40}? on +(?P<host>\S+) device"
+    r"Rank +(?P<rank>\d{1,7}) .{0,40}? on +(?P<host>\S+) device(?: +\d+ \[\S+\] (?P<card>.*))?"
     r"|(?P<collective>all_reduce|all_gather|broadcast|reduce_scatter|alltoall|reduce|sendrecv|scatter|gather)_perf"
 )
 AVERAGE = re.compile(r"Avg bus bandwidth *: *(\d{1,9}(?:\.\d+)?)")
@@ -40,6 +40,7 @@ class NcclTest(Struct):
     collective: str | None = None  # such as "all_reduce"
     ranks: int | None = None
     hosts: int | None = None
+    card: str | None = None
     largest_bytes: int = 0
     busbw_gb_s: float | None = None  # at the largest size
     average_gb_s: float | None = None
@@ -75,7 +76,7 @@ class Parser:
             line = line[start.end() :]
         if self._start and (row := _out_of_place(int(self._start[1]), line)):
             if test.average_gb_s is not None or row.bytes < test.largest_bytes:
-                test = NcclTest(ranks=test.ranks, hosts=test.hosts)
+                test = NcclTest(ranks=test.ranks, hosts=test.hosts, card=test.card)
                 self._tests.append(test)
             test.rows.append(row)
             test.largest_bytes = row.bytes
@@ -94,6 +95,7 @@ class Parser:
             if heading["rank"]:
                 test.host_by_rank[int(heading["rank"])] = heading["host"]
                 test.ranks = max(test.host_by_rank) + 1
+                test.card = heading["card"]
                 test.hosts = len(set(test.host_by_rank.values()))
 
     def tests(self) -> list[NcclTest]:

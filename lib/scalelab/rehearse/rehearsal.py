@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from scalelab.answers.answer import Answer, aligned, by_severity, paragraph
+from scalelab.answers.answer import Answer, actions_of, aligned, by_severity, paragraph
 from scalelab.answers.times import duration, long_duration
 from scalelab.errors import BadInput
 from scalelab.harness import messages
@@ -18,6 +18,7 @@ from scalelab.rehearse.findings import FAULTS, findings
 from scalelab.rehearse.runs import Run, cores_needed, runs_of
 from scalelab.rehearse.stored import Rehearsed
 from scalelab.report import display
+from scalelab.report.notebooks import Action
 from scalelab.results.arguments import Count, Counts, validated
 from scalelab.results.findings import Where
 from scalelab.results.paths import PathLike
@@ -167,6 +168,9 @@ class Rehearsal(Answer):
     def _heading(self) -> tuple[str, str, str]:
         script = self.result.parameters.get("script", "the script")
         return "A scalelab rehearsal", f"What would more GPUs do to {script}?", self._answer
+
+    def _actions(self) -> list[Action]:
+        return actions_of([each for each in self.findings if each.id in FAULTS], 0)
 
     def _table(self) -> list[list[str]]:
         """Its first row is the header."""

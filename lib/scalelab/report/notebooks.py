@@ -21,6 +21,15 @@ KERNEL = {
 }
 
 
+class Action(BaseModel):
+    """Something to change in the reader's job."""
+
+    ids: list[str]  # of the findings that it answers
+    what: str
+    how: str
+    gain: float = 0  # the speed-up that was measured
+
+
 class Summary(BaseModel):
     """What heads a page, and stands for it in the index. The page's notebook keeps it."""
 
@@ -33,6 +42,8 @@ class Summary(BaseModel):
     mine: str = ""  # the reader's own model, if the study ran on that
     measured_at: str = ""
     machine: str = ""
+    script: str = ""  # the reader's, if a tool ran one
+    actions: list[Action] = []
     name: str = ""  # of the page and the result file
     notebook: str = ""  # the file's name
     digest: str = ""  # of the cells as scalelab wrote them

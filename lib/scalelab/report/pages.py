@@ -13,12 +13,14 @@ from nbconvert.filters import markdown2html
 
 from scalelab.errors import BadInput
 from scalelab.report.display import TEMPLATES
-from scalelab.report.notebooks import Notebook, Summary, read_notebook
+from scalelab.report.notebooks import Action, Notebook, Summary, read_notebook
 from scalelab.results.format import in_order, write_atomically
 from scalelab.results.paths import STUDIES
 from scalelab.results.privacy import hide_secrets, scrub
+from scalelab.results.words import times
 
-TEMPLATES.filters.update(markdown=markdown2html, scrub=scrub)
+TEMPLATES.filters.update(markdown=markdown2html, scrub=scrub, times=times)
+LEADING = ("tuning", "diagnosis", "rehearsal")  # the surest figures first
 
 
 def _digest(notebook: Notebook) -> str:
@@ -65,6 +67,15 @@ def write_page(notebook: Notebook, out: Path, summary: Summary, has_index: bool 
     write_atomically(out / f"{summary.name}.html", page)
 
 
+def _ranked(tools: list[Summary]) -> list[tuple[Action, Summary]]:
+    """The largest gain first. What an earlier page answers for the same script is not said again."""
+    actions: list[tuple[Action, Summary]] = []
+    for tool in tools:
+        answered = {name for action, other in actions if other.script == tool.script for name in action.ids}
+        actions += [(action, tool) for action in tool.actions if answered.isdisjoint(action.ids)]
+    return sorted(actions, key=lambda each: -each[0].gain)
+
+
 def write_index(out: Path, failures: dict[str, str]) -> Path:
     """It is built from the notebooks in `out`, so it holds earlier runs too. Returns what the reader should open."""
     index = out / "index.html"
@@ -77,8 +88,11 @@ def write_index(out: Path, failures: dict[str, str]) -> Path:
             notebook = read_notebook(file)
             if (out / f"{notebook.summary.name}.html").exists():
                 pages[notebook.summary.name] = notebook
-    names = in_order(pages | failures)
-    absent = [study for study in STUDIES if study not in names] if set(names) & set(STUDIES) else []
-    page = TEMPLATES.get_template("index.html").render(names=names, pages=pages, failures=failures, absent=absent)
+    tools = {name: pages[name].summary for name in LEADING if name in pages}
+    names = list(dict.fromkeys([*tools, *in_order(pages | failures)]))
+    absent = [study for study in STUDIES if study not in names] if set(names) & set(STUDIES) and not tools else []
+    page = TEMPLATES.get_template("index.html").render(
+        names=names, pages=pages, failures=failures, absent=absent, tools=tools, actions=_ranked(list(tools.values()))
+    )
     write_atomically(index, page)
     return index

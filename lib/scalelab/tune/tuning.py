@@ -20,6 +20,7 @@ from scalelab.harness.messages import IDLE_S, Rehearsed
 from scalelab.harness.program import shown_path
 from scalelab.links.named import NumberOrPath, read_fabrics
 from scalelab.report import display
+from scalelab.report.notebooks import Action
 from scalelab.results.arguments import Count, validated
 from scalelab.results.findings import Finding
 from scalelab.results.format import save_result, write_atomically
@@ -178,6 +179,26 @@ class Tuning(Answer):
 
     def _heading(self) -> tuple[str, str, str]:
         return "A scalelab tuning", f"What makes {self.result.parameters['script']} faster?", self._answer
+
+    def _actions(self) -> list[Action]:
+        summary = self._summary
+        actions = []
+        if summary.kept and summary.speedup:
+            what = f"Apply the patch: {'; '.join(each.title for each in summary.kept)}."
+            how = f"Run: {', and then: '.join(self._to_type(self.result.command))}"
+            how += " It rounds differently, so compare a whole run." * any(
+                c.numerics == "rounding" for c in summary.kept
+            )
+            ids = [name for each in summary.kept for name in (each.id, *each.settles)]
+            actions.append(Action(ids=ids, what=what, how=how, gain=summary.speedup.value))
+        for each in summary.advised:
+            what = f"{each.title}{', on top of the patch' * bool(summary.kept)}, but {doubt(each)}."
+            how = summary.as_advice(each).remedy
+            actions.append(Action(ids=[each.id, *each.settles], what=what, how=how, gain=summary.gain_of(each).value))
+        for idea in (each for each in summary.ideas if summary.gain(each).low > 1):
+            how = "Its batch differs, which changes the training." * summary.batch_differs(idea)
+            actions.append(Action(ids=[], what=f"Run it with {idea.name}.", how=how, gain=summary.gain(idea).value))
+        return actions
 
     def _to_type(self, command: str) -> list[str]:
         result = self.result
