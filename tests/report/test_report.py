@@ -9,6 +9,8 @@ import papermill
 import pytest
 
 import scalelab
+from scalelab.report import pages
+from scalelab.report.notebooks import Action, Summary
 from scalelab.results import paths
 from scalelab.results.format import load_result
 from scalelab.results.paths import STUDIES
@@ -65,6 +67,35 @@ def test_the_gpu_reference_renders_without_torch(rendered):
         assert stored.machine.gpus[0].name in (page := without_pictures(rendered / f"{study}.html"))
         assert "stale" not in page and page.count("<img") >= 5
         nbformat.validate(nbformat.read(rendered / f"{study}.ipynb", 4))
+
+
+@pytest.mark.slow
+def test_the_tools_folders_become_one_page_with_the_largest_gain_first(tmp_path):
+    examples = paths.ROOT / "docs" / "example"
+    for name in ("diagnosis", "tuning", "rehearsal"):
+        (tmp_path / name).mkdir()
+        shutil.copy(examples / f"{name}.json", tmp_path / name)
+    shutil.copy(paths.REFERENCE / "raft-split.json", tmp_path)
+    command("report", "--from", tmp_path, "--out", tmp_path / "report")
+    assert_shareable(tmp_path / "report")
+    index = without_pictures(tmp_path / "report" / "index.html")
+    marks = ["What to change", "Apply the patch", "How many GPUs", "worth having", "tuning.ipynb", "raft-split.html"]
+    assert sorted(marks, key=index.index) == marks
+    assert "index.html" in without_pictures(tmp_path / "report" / "diagnosis.html")
+
+
+def test_what_a_patch_cures_is_not_advised_again():
+    def tool(script, *gains):
+        return Summary(
+            script=script, actions=[Action(ids=[name], what=name, how="", gain=gain) for name, gain in gains]
+        )
+
+    tools = [
+        tool("a.py", ("input", 2)),
+        tool("a.py", ("input", 3), ("gc", 4), ("leak", 0)),
+        tool("b.py", ("input", 1.5)),
+    ]
+    assert [action.gain for action, _ in pages._ranked(tools)] == [4, 2, 1.5, 0]
 
 
 @pytest.mark.slow

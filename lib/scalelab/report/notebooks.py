@@ -27,6 +27,7 @@ class Action(BaseModel):
     ids: list[str]  # of the findings that it answers
     what: str
     how: str
+    commands: list[str] = []
     gain: float = 0  # the speed-up that was measured
 
 

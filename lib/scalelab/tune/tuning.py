@@ -185,12 +185,10 @@ class Tuning(Answer):
         actions = []
         if summary.kept and summary.speedup:
             what = f"Apply the patch: {'; '.join(each.title for each in summary.kept)}."
-            how = f"Run: {', and then: '.join(self._to_type(self.result.command))}"
-            how += " It rounds differently, so compare a whole run." * any(
-                c.numerics == "rounding" for c in summary.kept
-            )
+            how = f"It rounds differently. {NO_PROOF}" * any(each.numerics == "rounding" for each in summary.kept)
+            commands = self._to_type(self.result.command)
             ids = [name for each in summary.kept for name in (each.id, *each.settles)]
-            actions.append(Action(ids=ids, what=what, how=how, gain=summary.speedup.value))
+            actions.append(Action(ids=ids, what=what, how=how, commands=commands, gain=summary.speedup.value))
         for each in summary.advised:
             what = f"{each.title}{', on top of the patch' * bool(summary.kept)}, but {doubt(each)}."
             how = summary.as_advice(each).remedy
