@@ -37,5 +37,6 @@ def test_the_readme_quotes_stored_results():
 
 def test_the_docs_list_the_public_names():
     page = (ROOT / "docs" / "python.md").read_text("utf-8")
-    listed = re.findall(r"^\| `(\w+)`", page.partition("\n## ")[0], re.MULTILINE)
+    first_cells = re.findall(r"^\| (.*?) \|", page.partition("\n## ")[0], re.MULTILINE)
+    listed = re.findall(r"`(\w+)`", " ".join(first_cells))
     assert sorted(listed) == sorted(scalelab.__all__)
