@@ -39,6 +39,9 @@ DATA_TIMES = {
     "data: 0.3000  max mem: 2900",
     "open_clip": "2024-01-10,09:20:37 | INFO | Train Epoch: 0 [{i}/9000 (1%)] Data (t): 0.300 "
     "Batch (t): 0.500, 512.000/s, 128.000/s/gpu LR: 0.000001 Logit Scale: 14.286 Loss: 5.1 (5.2)",
+    "basicsr": "2024-01-10 09:20:37,262 INFO: [net..][epoch:  0, iter:   1,{i:03}, lr:(1.000e-03,)] [eta: 8 days, "
+    "22:51:35, time (data): 0.500 (0.300)] l_pix: 3.0e-02",
+    "paddle": "[2024/01/10 09:20:37] root INFO: epoch: [5/9], iter: {i}, reader_cost: 0.3 s, batch_cost: 0.5 s",
     "milliseconds": "step {i} loss 2.1 step_time 500 ms data_time 300 ms",
     "one unit": "step={i} loss=2.1 step_time_ms=500 data_time=300",
     "json": '{{"lr": 0.01, "data_time": 0.3, "loss": 1.2, "time": 0.5, "iter": {i}}}',
@@ -61,7 +64,26 @@ def test_a_loaders_bursts_count_and_its_start_does_not(explain):
         for i in (1, 11, 21, 31)
     )
     answer = explain(means)
-    assert facts(answer)["data_share"] < 0.01 and "input-bound" not in found(answer)
+    assert facts(answer)["data_share"] < 0.01 and facts(answer)["step_s"] == pytest.approx(0.3, rel=0.01)
+    line = "Epoch [1][{i}/5005] time: 0.2, data_time: 0.01, loss: 6.5"
+    starting = log(line, [100]).replace("0.2", "6.2").replace("0.01", "6.0") + log(line, [200, 300])
+    assert facts(explain(starting))["data_share"] == pytest.approx(0.05)
+
+
+def test_counters_with_thousands_of_samples_and_of_epochs(explain):
+    times_s = [50 * i for i in range(1, 30)]
+    assert facts(explain(stamped("%T", times_s, lambda i: f"step {100 * i:,} loss 1")))["step_s"] == 0.5
+    samples = explain(stamped("%T", times_s, lambda i: f"Train Epoch: 1 [{500 * i}/60000 (1%)] Loss: 1.0"))
+    assert facts(samples)["step_s"] is None and "A sample takes 100 ms" in samples["findings"][0]["message"]
+    assert facts(explain(log("(epoch: 6, iters: {i}, time: 0.5, data: 0.002) loss: 1")))["step_s"] == 0.5
+    assert facts(explain("Epoch 10/10:  90%|███▏| 9/10 [00:59<00:05,  5.95s/it, loss=304]"))["step_s"] is None
+
+
+def test_a_resumed_run_is_not_set_against_itself(tmp_path):
+    for part in (course()[:100], course(0.6)[100:]):
+        events(tmp_path / "run", part)
+    answer = scalelab.explain_files(tmp_path / "run").as_dict()
+    assert len(answer["files"]) == 2 and "two-runs" not in found(answer)
 
 
 def stamped(form, times_s, step=lambda i: f"step {10 * i}"):
@@ -247,7 +269,7 @@ def test_an_old_profile_is_held_against_the_progress_bar(explain):
     rows = "Action | Mean duration (s) | Total time (s)\nmodel_forward | 0.1 | 20\nmodel_backward | 0.2 | 40\n"
     bar = "Epoch 1/1 ━━━━━━━━ 100/100 0:05:00 • 3.00s/it v_num: 0\n"
     assert "took 10.0 min, of which the profiler's rows cover 60.0 s" in explain(bar + rows)["findings"][0]["message"]
-    assert "Nothing says how long" in explain(rows)["findings"][0]["message"]
+    assert "Nothing says how long" in explain(rows)["findings"][-1]["message"]
 
 
 NEW = (
@@ -272,6 +294,7 @@ OWN = "Including non-PyTorch memory, this process has {} GiB memory in use. "
         (NEW.format(2, 0.5, OWN.format(79.4), 55, 23).replace(" GiB is", "\nGiB is"), "fragmented"),
         (OLD.format("8.00 GiB already allocated; 0 bytes free; 15.00 GiB reserved in total by PyTorch"), "fragmented"),
         (OLD.format("3.00 GiB already allocated; 10.00 MiB free; 100.00 MiB cached"), "another process"),
+        (OLD.format("1.00 GiB already allocated; 3.00 GiB free; 1.00 GiB reserved in total by PyTorch"), None),
         ("RuntimeError: CUDA error: out of memory", None),
     ],
 )
@@ -314,6 +337,8 @@ def test_a_cliff_and_a_link_far_below_its_hardware(explain, output, ids):
         ("Batch 8 per GPU\n4 GPUs: 1 s per step\n2 nodes x 4 GPUs: 3 s per step", "--gpus 4,8 --gpus-per-node 4"),
         ("1 node: 1 s per step\n2 nodes: 3 s per step", "--gpus 8,16 --gpus-per-node 8"),
         ("nodes,gpus_per_node,samples/s\n1,1,100\n1,8,780\n4,8,900", "--gpus 8,32 --gpus-per-node 8"),
+        ("4 GPUs (1 node): 400 samples/s\n8 GPUs, 2 nodes: 300 samples/s", "--gpus 4,8 --gpus-per-node 4"),
+        ("gpus,samples/s\n8,400\n16,300", "probably crosses"),
         ("gpus,samples/s\n4,400\n2x4,300", "--gpus 4,8 --gpus-per-node 4"),
         (
             "torchrun --nproc_per_node 2 a.py\nstep 1 loss 1 90 samples/s\n"

@@ -11,16 +11,22 @@ def _data_s(reading: Reading) -> float:
     return (1 if data.unit else reading.meaning.unit_s) / parsed[1] if data and parsed else 0
 
 
+def _is_running_mean(track: Track) -> bool:
+    """MMEngine gives the mean of its last ten steps."""
+    last = track[-1]
+    return "running_mean" in last.entry.shape or ("mmengine" in last.line[1] and last.entry.progress[-1:] <= (10,))
+
+
 def _weighted(track: Track) -> list[tuple[float, Reading]]:
     """All steps count alike, since a loader's waits come in bursts. The first waits for its start, and is left out."""
     first = track[0]
-    starts = len(track) > 1 and first.entry.progress[-1:] <= (1,)
-    if "running_mean" not in first.entry.shape:
+    steps = [(0, *each.entry.progress)[-1] for each in track]
+    if not _is_running_mean(track):
+        starts = len(track) > 1 and steps[0] <= steps[1] - steps[0]
         return [(1, each) for each in track[max(starts, len(track) // 10) :]]
     furthest = max(track, key=lambda each: each.entry.progress[::-1])
-    *epoch, step = furthest.entry.progress or (0,)
-    if starts and first.entry.progress < furthest.entry.progress and list(first.entry.progress[:-1]) == epoch:
-        return [(step - first.entry.progress[-1] + 1, furthest), (-1, first)]
+    if steps[0] <= 1 < max(steps) and first.entry.progress[:-1] == furthest.entry.progress[:-1]:
+        return [(max(steps) - steps[0] + 1, furthest), (-1, first)]
     return [(1, furthest)]
 
 
@@ -35,4 +41,5 @@ def of(section: Section) -> Loading | None:
     step_s = sum(weight / each.per_s for weight, each in weighted) / count
     if data_s > step_s:  # so the step's time does not hold it
         step_s += data_s
-    return Loading(data_s=data_s, step_s=step_s, line=quoted(*track[-1].line)) if step_s > 0 else None
+    line = quoted(*track[-1].line)
+    return Loading(data_s=data_s, step_s=step_s, of_means=_is_running_mean(track), line=line) if step_s > 0 else None

@@ -85,12 +85,16 @@ def _paces(files: Parts) -> Panel | None:
     paced = [(run, run.pace) for run in runs if run.pace and len(run.pace.plot) > 2]
     if not paced:
         return None
-    note = "Between logged steps, by the clock. Of close points, the slowest." + _first(MOST_LINES, paced, "runs")
+    note = "The mean between two logged steps. In a long run, a point is the slowest of its stretch." + _first(
+        MOST_LINES, paced, "runs"
+    )
     with panel("The time of a step over the run", f"From {plural(len(paced), 'run')}", note) as drawn:
         for run, pace in paced[:MOST_LINES]:
-            drawn.axes.plot(*np.transpose(pace.plot), linewidth=1.2, label=printable(run.name.lstrip("_"), 40))
+            drawn.axes.plot(
+                *np.transpose(pace.plot), linewidth=1.2, label=printable(run.name.lstrip("_"), 40), gid="values"
+            )
         drawn.axes.set_xlabel(paced[0][1].noun)
-        y_axis(drawn.axes, "seconds for each", log=True)
+        y_axis(drawn.axes, "seconds", log=True)
     return drawn
 
 

@@ -92,10 +92,10 @@ def findings(evidence: Evidence, logs: Parts) -> Findings:
         whole = "The run took" if facts["total_s"] else f"By the progress bar, its {facts['steps']:,} steps took"
         share = number(100 * min(1, covered_s / whole_s), 2)
         message = f"{whole} {long_duration(whole_s)}, of which the profiler's rows cover {covered}, or {share}%."
-        loading_pct = 100 * facts["parts_s"]["data loading"] / whole_s
-        if loading_pct > INPUT_BOUND_PCT:
-            said = f"Data loading is {loading_pct:.0f}% of the run."
-            yield evidence.finding("input-bound", "problem", said, LOAD_FASTER, "loader")
+    loading_pct = 100 * facts["parts_s"]["data loading"] / (whole_s or covered_s)
+    if loading_pct > INPUT_BOUND_PCT:
+        said = f"Data loading is {loading_pct:.0f}% of {'the run' if whole_s else 'the time that the profiler saw'}."
+        yield evidence.finding("input-bound", "problem", said, LOAD_FASTER, "loader")
     parts = sorted(facts["parts_s"].items(), key=lambda part: -part[1])
     shown = ", ".join(f"{part} {number(seconds)} s" for part, seconds in parts if seconds > covered_s / 100)
     misses = not whole_s or covered_s < COVERS * whole_s

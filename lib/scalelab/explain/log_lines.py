@@ -21,7 +21,8 @@ PREFIX = (
     r"|\d\d?:\d\d:\d\d[.,\d]*(?:Z| ?[+-]\d\d:?\d\d\b| [AP]M\b)?(?: UTC\b)?(?: 20\d\d\b(?!/))?"
     r"|\[(?![ \d]*/[ \d]*\]|(?i:epoch|step|iter))[^\[\]]{1,60}\]|\(\w+ pid=[^)]*\)|<stdout>|(?i:rank) ?\d+|\d+: "
     r"|(?!(?i:epoch|step|iter))(?:[a-z][\w-]*\d|GPU \d+): (?=\W*(?i:epoch|step|iter))"
-    rf"|(?:[\w.]+ [-|] )?{LEVEL}(?: +[-|] +[\w.:]+ +[-|]|:[\w.]+:)?|[a-z]\w*\.[a-z][\w.]*(?::\d+\]?| (?={LEVEL})))*+"
+    rf"|(?:[\w.]+ [-|] |root )?{LEVEL}(?: +[-|] +[\w.:]+ +[-|]|:[\w.]+:)?"
+    rf"|[a-z]\w*\.[a-z][\w.]*(?::\d+\]?| (?={LEVEL})))*+"
 )
 # Programs' own sentences, and the fields that they stand for.
 IDIOMS = {
@@ -34,12 +35,16 @@ IDIOMS = {
     r"^Process rank.*distributed training: True.*|^Process (?=rank)": "",  # the Trainer's n_gpu is then one rank's
     r"^\w+\((?=\w+=)": "",  # argparse's Namespace
     # The ImageNet example and timm give the last value, and the mean since the epoch began.
+    r"\bBatch(?= [\d.]+ \([\d.]+\))": "Time",
     r"\b(Time|Data):? +[\d.]+ \( *([\d.]+)\)": r"\1: \2 running_mean=1",
     r"^Train: (\d+) \[(.*?)\](.*)Time: [\d.]+s, +[\d.]+/s +\(([\d.]+s), +([\d.]+)/s\)": (
         r"Epoch \1 [\2]\3Time: \4 samples/s: \5"
     ),
     r"\b(Data|Batch) \(t\):": r"\1_time:",  # OpenCLIP
     r"^eta: (?:\d+ days?, )?[\d:]+ +(?=iter)": "",  # Detectron2
+    r"time \(data\): ([\d.]+) \(([\d.]+)\)": r"time: \1 data_time: \2",  # BasicSR
+    r"\w*reader_cost(.*?)\w*batch_cost": r"data_time\1batch_time",  # Paddle
+    r"train_step_timing(?: in s)?": "step_time",  # NeMo
     r"^tokens per iteration will be: ([\d,]+)$": r"tokens_per_step=\1",  # nanoGPT
     r"^(\d+/\d+) (?:\[[=>.]+\]|━+)[ -]+\d+s (\d+m?s)/step": r"step \1 step_time: \2",  # Keras
     r"\btps(?=: [\d,]+ +tflops)": "tokens/s/gpu",  # torchtitan
@@ -73,9 +78,11 @@ COUNTED = (
     r"(?:\(train\))?\W*\d|\d+ ?/ ?\d|(?<=train: )\d)"
 )
 COUNTER = (
-    r"(?i)(?:(?<!/)(?<!per.)(?<![a-z])(?:(?P<epoch>epoch)(?:\(train\))?|steps?|iter(?:ation)?|it|batch)\W{0,4}"
-    r"|(?<![\w.])(?=\d+ ?/ *\d))(?P<done>\d{1,12})(?!\.?\d)(?: ?/ *(?P<length>\d{1,9}))?"
+    r"(?i)(?:(?<!/)(?<!per.)(?<![a-z])(?:(?P<epoch>epoch)(?:\(train\))?|steps?|iter(?:ation|s)?|it|batch)\W{0,8}"
+    r"|(?<![\w.])(?=\d[\d,]* ?/ *\d))(?P<done>\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?!\.?\d)"
+    r"(?: ?/ *(?P<length>\d{1,3}(?:,\d{3}){1,2}|\d{1,9}))?"
 )
+COUNTS_SAMPLES = r"Train Epoch: \d+ \[ *\d+/\d+ \(\d+%\)\]"  # the MNIST example's
 
 PLAIN = r"(?:(?:train(?:ing)?|perf|avg|average|mean|running|curr|total|global|overall)[ _/]?){0,3}"
 A_TIME = (
@@ -140,7 +147,7 @@ class LogLine(Struct):
     length: int = 0  # the steps that it counts up to
     is_sure: bool = True  # or else it is a program's line only if it recurs
     is_bar: bool = False
-    noun: str = ""  # what `progress` ends with: "step" or "epoch"
+    noun: str = ""  # what `progress` ends with: "step", "epoch" or "sample"
     clock: tuple[float, str] | None = None  # the seconds, and the day that they count from
     data: Speed | None = None  # the time for data loading
 
@@ -168,8 +175,10 @@ def _bar(bar: re.Match[str]) -> LogLine:
     name = re.split(r"\d+%|[|━╸]", bar.string[: bar.start()])[0]
     if "B" in bar["unit"] or re.search(OTHER_BAR, name):
         return LogLine()
-    unit = re.sub(r"\bit\b", "epoch", bar["unit"]) if re.fullmatch(r"(?i)\W*epochs?\W*", name) else bar["unit"]
-    progress = *map(int, re.findall(r"\d{1,9}", name)[:1]), int(bar["done"])
+    done = int(bar["done"])
+    counts_epochs = re.fullmatch(rf"(?i)\W*epochs?\W*(?:{done + 1}/{bar['length']}\W*)?", name)
+    unit = re.sub(r"\bit\b", "epoch", bar["unit"]) if counts_epochs else bar["unit"]
+    progress = *map(int, re.findall(r"\d{1,9}", name)[:1]), done
     speeds = [Speed("", bar["value"], unit)]
     shape = "epoch" if re.search(r"(?i)epoch\W*\d", name) else "train" if re.search("(?i)step|train|iter", name) else ""
     return LogLine({}, speeds, shape, progress, int(bar["length"] or 0), is_bar=True)
@@ -180,7 +189,8 @@ def _fields(text: str) -> LogLine | None:
     is_counted = re.match(COUNTED, text)
     entry = LogLine(is_sure=not is_counted or "loss" in text.lower())
     noun = ""
-    for epoch, done, length in re.findall(COUNTER, text):
+    for epoch, *counts in re.findall(COUNTER, text):
+        done, length = (count.replace(",", "") for count in counts)
         entry.progress += (int(done),)
         if epoch:
             noun = noun or "epoch"
@@ -200,7 +210,7 @@ def _fields(text: str) -> LogLine | None:
             entry.speeds.append(Speed(label, field["value"], field["unit"] or ""))
     if entry.progress:  # a bare batch there is a counter, or varies
         entry.settings.pop("batch", None)
-    entry.noun = noun
+    entry.noun = "sample" if re.match(COUNTS_SAMPLES, text) else noun
     data = re.search(DATA_TIME, text)
     entry.data = data and Speed("time for step", data["value"], data["unit"] or data["named"] or "")
     return entry

@@ -28,7 +28,7 @@ CLOCKS = (
     r"_?time[ _]?stamp|wall[ _]?(?:clock|time)|date[ _]?time|created[ _]at",
     r"(?:train\w*/)?(?:elapsed(?:[ _]time)?|(?:total[ _])?time)(?:_s|_sec\w*| \(s\))?",
 )
-NOT_STEPS = r"(?i)(?<![a-z])(?:val|eval|test|hp_metric)|samples/| vs "  # DeepSpeed and Megatron also count samples
+NOT_STEPS = r"(?i)(?<![a-z])(?:val|eval|test|hp_metric)| vs "  # Megatron also counts samples and tokens
 TRAINERS_BATCH = rb'"(per_device_train_batch_size|gradient_accumulation_steps)": (\d{1,9})'
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 12
@@ -112,7 +112,8 @@ def read_events(stream: io.BufferedReader, log: TrainingLog) -> None:
     if len({tick.step for tick in ticks}) < 2 and not values:
         raise Unreadable("It is a TensorBoard file, but no training metric in it has two steps.")
     counts_epochs = "epoch" in tag.lower() and len(own) > 1 and own[1][1] - own[0][1] == 1
-    _add_run(log, "", ticks, values, "epoch" if counts_epochs else "step")
+    noun = "sample" if "/Samples/" in tag else "epoch" if counts_epochs else "step"  # as DeepSpeed counts
+    _add_run(log, "", ticks, values, noun)
 
 
 class Header(NamedTuple):

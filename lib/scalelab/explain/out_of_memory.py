@@ -24,7 +24,7 @@ NO_POOL = "DDP does not pool memory: each GPU holds the whole model, its gradien
 CAUSES = {
     "full": (
         "The GPU is full, and not fragmented: tensors take {allocated} of its {capacity}, and {wanted} more were "
-        f"wanted. {NO_POOL}",
+        f"wanted. Only {{unused}} lie unused in torch's cache. {NO_POOL}",
         "Lower the per-GPU batch, or use bfloat16 or activation checkpointing. FSDP shards the model over the GPUs. "
         "“scalelab diagnose” finds what holds the memory, and a batch that fits.",
     ),
@@ -48,7 +48,8 @@ CAUSES = {
         "Raise or remove set_per_process_memory_fraction().",
     ),
     None: (
-        f"The GPU ran out of memory, but the message has no figures that say why. {NO_POOL}",
+        "The GPU ran out of memory, but the message does not show why: it has no figures, or more was free than was "
+        f"wanted. {NO_POOL}",
         "Look at nvidia-smi for another process, or run “scalelab diagnose” on the script.",
     ),
 }
@@ -75,8 +76,8 @@ def _cause(amounts: dict[str, float]) -> str | None:
     if amounts["wanted"] > amounts["capacity"]:
         return "one tensor"
     lacking = amounts["wanted"] - amounts["free"]
-    if "allowed" in amounts and lacking < 0:
-        return "limited"
+    if lacking < 0:
+        return "limited" if "allowed" in amounts else None
     waste, cause = max((amounts["others"], "another process"), (amounts["unused"], "fragmented"))
     return cause if waste > max(MUCH * amounts["capacity"], lacking) else "full"
 

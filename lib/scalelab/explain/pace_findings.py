@@ -10,7 +10,10 @@ from scalelab.results.words import number, plural, sentence
 STALLING = 0.05  # of the time
 DRIFTING = 1.15
 MOST_RUNS = 8
-CALLS = " Weights & Biases counts a step for each call of log(), unless the script gives its own."
+CAVEATS = {
+    "logged step": " Weights & Biases counts a step for each call of log(), unless the script gives its own.",
+    "sample": " Such a log usually counts samples, perhaps of one rank. If it counts batches, that is a step's time.",
+}
 FIND_STALLS = (
     "See what the script does at those steps. Checkpoints and evaluation come at round numbers, and a loader that "
     "cannot keep up stalls once for each round of its workers."
@@ -44,9 +47,10 @@ def _of_pace(run: LoggedRun, pace: Pace, subject: str) -> Findings:
     if run.by_clock:
         over = plural(pace.steps, pace.noun)
         message = sentence(f"{subject}{a_step} takes {long_duration(pace.step_s)}, by the timestamps of {over}")
-        if pace.stall_share <= STALLING:
+        if pace.drift_s and pace.stall_share <= STALLING:  # a few readings show neither
             message += f" Stalls take {number(100 * pace.stall_share, 2)}%." if pace.stalls else " There are no stalls."
-        message += " The pace does not drift." * bool(pace.drift_s and not drifts) + CALLS * ("logged" in pace.noun)
+        message += " The pace does not drift." * bool(pace.drift_s and not drifts) + CAVEATS.get(pace.noun, "")
+        message += " If the script counts epochs there, that is an epoch." * (pace.noun == "step" and pace.step_s > 60)
         yield Finding("step-time", "info", message, "", quotes=(first, last))
 
 
@@ -56,7 +60,7 @@ def of_file(evidence: Evidence, is_alone: bool) -> Findings:
         subject = "" if is_alone and len(runs) == 1 else f"in {run.name}, "
         if run.loading and 100 * run.loading.share > INPUT_BOUND_PCT:
             data_s, step_s, line = run.loading.data_s, run.loading.step_s, run.loading.line
-            message = f"data loading is {run.loading.share:.0%} of a step: {duration(data_s)} of {duration(step_s)}"
+            message = f"data loading is {run.loading.share:.0%} of a step, or {duration(data_s)}"
             remedy = f"{LOAD_FASTER} That gains at most {number(step_s / max(step_s - data_s, step_s / 100), 2)}×."
             yield Finding(
                 "input-bound", "problem", sentence(subject + message), remedy, quotes=(Quote(run.file, *line),)
@@ -70,11 +74,13 @@ def against_first(runs: list[LoggedRun]) -> Findings:
     paced = [(run, run.pace) for run in runs[:MOST_RUNS] if run.pace and run.by_clock]
     for run, pace in paced[1:]:
         base, base_pace = paced[0]
-        if pace.noun != base_pace.noun:
+        resumes = run.name == base.name and pace.plot[0][0] > base_pace.plot[-1][0] / 2
+        if resumes or pace.noun != base_pace.noun:
             continue
         rates = [each.timings.get("samples") for each in (run, base)]
         ratio = base_pace.step_s / pace.step_s
-        message = f"{run.name} makes {number(ratio)}× as many {pace.noun}s a second as {base.name}."
+        name, base_name = (run.file, base.file) if run.name == base.name else (run.name, base.name)
+        message = f"{name} makes {number(ratio)}× as many {pace.noun}s a second as {base_name}."
         if rates[0] and rates[1] and (rates[0].is_tokens, rates[0].per) == (rates[1].is_tokens, rates[1].per):
             whose = " of each GPU" * (rates[0].per == "worker")
             message += f" By the logged rates, the speed-up{whose} is {number(rates[0].per_s / rates[1].per_s)}×."

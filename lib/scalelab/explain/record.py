@@ -53,6 +53,7 @@ class Pace(BaseModel):
 class Loading(BaseModel):
     data_s: float
     step_s: float
+    of_means: bool  # from running means, less their first step
     line: Line
 
     @property

@@ -12,6 +12,7 @@ from scalelab.explain.files import HOST_IN_NAME, Unreadable
 from scalelab.explain.headers import BATCHES, PREFERENCE
 from scalelab.explain.record import Evidence, Facts, LoggedRun, Numbers, Pace, Parts, Series, Timing, quoted
 from scalelab.explain.training_log import Reading, Section, Track, TrainingLog
+from scalelab.results.points import INPUT_BOUND_PCT
 from scalelab.results.privacy import scrub
 
 NUMBERS = (*BATCHES, "accumulation", "sharing", "shared")
@@ -97,11 +98,15 @@ def _run(section: Section, medians: dict[str, Reading]) -> LoggedRun:
     labels = section.labels | {name: f"{name} {settings[name]}" for name in SIZES if name in settings}
     steps = [each.entry.progress[-1] for track in section.tracks.values() for each in track if each.entry.is_bar]
     timings = {quantity: _timing(median) for quantity, median in medians.items()}
+    loading = data_time.of(section)
+    if loading and (loading.of_means or 100 * loading.share > INPUT_BOUND_PCT):  # a median would miss the bursts
+        timings["step"] = Timing(per_s=1 / loading.step_s, line=loading.line)
     own_pace = _pace(section)
     by_clock = bool(own_pace) and (section.has_metrics or not timings.keys() - {"time"})
     if own_pace and by_clock:
-        clocked = Timing(per_s=1 / own_pace.step_s, line=own_pace.lines[1])
-        timings.setdefault("epoch" if own_pace.noun == "epoch" else "step", clocked)
+        quantity = {"epoch": "epoch", "sample": "samples"}.get(own_pace.noun, "step")
+        per = "unsure" if quantity == "samples" else ""
+        timings.setdefault(quantity, Timing(per_s=1 / own_pace.step_s, per=per, line=own_pace.lines[1]))
     if "tokens" in settings and "step" in timings:
         step = timings["step"]
         timings.setdefault(
@@ -113,7 +118,7 @@ def _run(section: Section, medians: dict[str, Reading]) -> LoggedRun:
         title=printable(section.title, 60),
         pace=own_pace,
         by_clock=by_clock,
-        loading=data_time.of(section),
+        loading=loading,
         unit="machines" if "machines" in settings and "world" not in settings else "gpus",
         batches={name: settings[name] for name in NUMBERS if name in settings},
         timings=timings,

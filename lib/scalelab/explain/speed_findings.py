@@ -1,5 +1,6 @@
 """What timing tables and training logs say about the speed-up."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -18,7 +19,8 @@ FAR_OVER_LINEAR = 1.3
 NO_GAIN = 1.1  # from one count to the next
 NOUNS = {"machines": "machine", "guessed": "presumed worker"}  # by unit. Only stored explanations hold a guess
 NO_SECOND_RUN = "We cannot tell how it scales without two runs on different, stated numbers of GPUs."
-NETWORK = "The slow run crosses machines, so suspect the network first. {}"
+NETWORK = "The slow run {}crosses machines, so suspect the network first. {}"
+USUAL_NODE = 8  # GPUs
 REHEARSE = (
     "This tests it on one GPU: “scalelab rehearse --gpus {},{} --gpus-per-node {} --inter ethernet-10g "
     "--inter ethernet-100g --inter ib-200g COMMAND”."
@@ -69,14 +71,17 @@ def _speed(speedup: float, series: Series) -> str:
 
 def _network(series: Series) -> str:
     """What to do if, by any reading, the speed is lost where a run first takes more machines."""
-    nodes = [each or 1 for each in series.nodes] or [1]
+    is_stated = any(each and each > 1 for each in series.nodes)
+    nodes: list[float] = (
+        [each or 1 for each in series.nodes] if is_stated else [math.ceil(n / USUAL_NODE) for n in series.workers]
+    )
     at = nodes.count(nodes[0]) - 1
     growth = series.workers[-1] / series.workers[at]
     kept = min(each.speedups[-1] / each.speedups[at] / growth for each in series.readings)
     if nodes[-1] <= nodes[0] or kept >= GOOD_EFFICIENCY:
         return ""
-    few, many = (series.workers[end] * (8 if series.unit == "machines" else 1) for end in (at, -1))
-    return NETWORK.format(REHEARSE.format(few, many, round(many / nodes[-1])))
+    few, many = (series.workers[end] * (USUAL_NODE if series.unit == "machines" else 1) for end in (at, -1))
+    return NETWORK.format("" if is_stated else "probably ", REHEARSE.format(few, many, round(many / nodes[-1])))
 
 
 def _ambiguous(series: Series, subject: str) -> Finding:
@@ -180,7 +185,9 @@ def _as_read(run: LoggedRun, quantity: str) -> str:
         parts += [f"{long_duration(1 / run.timings['step'].per_s)} per step"] if "step" in run.timings else []
     else:
         parts.append(long_duration(1 / timing.per_s) + f" per {quantity}".removesuffix(" per time"))
-        parts += [f"{long_duration(timing.length / timing.per_s)} per epoch"] * bool(timing.of_epoch and timing.length)
+        parts += [f"{long_duration(timing.length / timing.per_s)} per epoch"] * bool(
+            quantity == "step" and timing.of_epoch and timing.length
+        )
     if run.loading:
         parts.append(f"{run.loading.share:.0%} data loading")
     if run.steps_seen and run.steps_seen < 20:
@@ -209,7 +216,8 @@ def _compared(evidence: Evidence) -> Findings:
     if rest == runs:
         why = evidence.details["reason"] or NO_SECOND_RUN
         remedy = "Give a log for each number of GPUs, with a first line such as “4 GPUs, batch 32 per GPU”."
-        yield _listed("cannot-tell", f"{why} Read", remedy, rest)
+        read = _listed("cannot-tell", "The runs are" if rest[1:] else "The run is", remedy, rest)
+        yield replace(read, message=f"{read.message} {why}")
     elif rest:
         yield _listed("rows-left-out", "No other run can be compared with", "", rest)
 

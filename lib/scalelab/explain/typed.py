@@ -71,6 +71,8 @@ def read(line: str) -> TypedLine | None:
         sizes = {role: int(re.sub(r"\D", "", item) or 1) for role in ITEMS if re.fullmatch(ITEMS[role], form)}
         if sizes:
             said.numbers |= sizes
+        elif said.unit == "gpus" and re.fullmatch(r"(?i)[1-9]\d{0,3} nodes?", item):
+            said.nodes = int(item.split()[0])
         elif re.fullmatch(MEASURE, item, re.I):
             said.measure += f" {item}"
         elif is_name(item) and (f"({item})" in text if count else re.fullmatch(TITLE, line)):
