@@ -182,3 +182,26 @@ def test_the_cases(names, speedups, raised):
 def test_the_cases_in_prose(path):
     answer = scalelab.explain_files(path).as_dict()
     assert answer["files"][0]["facts"].get("speedup") is None and answer["findings"][0]["id"] == "needs-numbers"
+
+
+@pytest.mark.skipif(not CASES.is_dir(), reason="the folder of cases is not here")
+@pytest.mark.parametrize(
+    ("name", "finding", "said"),
+    [
+        ("data_time.log", "input-bound", "80% of a step"),
+        ("nccl_tests_cliff.txt", "bandwidth-cliff", "29.5 GB/s at 32 MiB, and at most 5.3 GB/s from 64 MiB on"),
+        ("out_of_memory.md", "out-of-memory", "full, and not fragmented"),
+        ("lightning_profiler.md", "profile-shares", "62.0 min, of which the profiler's rows cover 293 s"),
+    ],
+)
+def test_the_cases_of_logs(name, finding, said):
+    first = scalelab.explain_files(CASES / "logs" / name).findings[0]
+    assert first.id == finding and said in first.message
+
+
+@pytest.mark.skipif(not CASES.is_dir(), reason="the folder of cases is not here")
+def test_the_case_with_its_gpus_named_below():
+    facts = scalelab.explain_files(CASES / "logs" / "two_gpus_named_below.md").as_dict()["files"][0]["facts"]
+    assert facts["workers"] == [2] and (facts["step_s"], facts["tokens_per_s"]) == pytest.approx(
+        (33.7, 7800), rel=0.005
+    )
