@@ -4,10 +4,10 @@ import re
 import shlex
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from scalelab.answers import harmless
 from scalelab.errors import BadInput, RunFailed
-from scalelab.harness.cluster import Cluster
 from scalelab.harness.messages import Joins, Note, Refusal, Request, Shortage
 from scalelab.harness.node import Node
 from scalelab.harness.program import shown_path
@@ -15,6 +15,9 @@ from scalelab.harness.setup import Place
 from scalelab.results.privacy import scrub, without
 from scalelab.sandbox.sandbox import Obstacles
 from scalelab.timing.processes import NO_MEMORY, how_it_ended
+
+if TYPE_CHECKING:
+    from scalelab.harness.launch import Launch
 
 PEER_DIED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
 RAISED = re.compile(r"Traceback \(most recent|Fatal Python error")
@@ -85,9 +88,9 @@ def quoted(output: str, whose: str = "Its") -> str:
     return f"\n{whose} output:{''.join(lines)}" if lines else "\nIt printed nothing."
 
 
-def outputs_of(cluster: Cluster, launch: int, method: Callable[..., list[str]] = Node.outputs) -> list[str]:
-    secrets = harmless.command(cluster.program.typed).secrets
-    return [without(secrets, output) for output in cluster.gather(method, launch)]
+def outputs_of(launch: "Launch", method: Callable[..., list[str]] = Node.outputs) -> list[str]:
+    secrets = harmless.command(launch.cluster.program.typed).secrets
+    return [without(secrets, output) for output in launch.gather(method)]
 
 
 def refused_hosts(obstacles: list[Obstacles], crashed: bool = False) -> list[str]:
@@ -109,19 +112,19 @@ def _closed_network(refused: list[str]) -> str:
     )
 
 
-def _ending(cluster: Cluster, launch: int, when: str) -> tuple[type[ScriptFailed], str]:
+def _ending(launch: "Launch", when: str) -> tuple[type[ScriptFailed], str]:
     """How it ended, and a sentence that says so, with the output that shows why."""
     for waited in range(100):  # for the rank that was first to fail, or for a parent to report on its workers
-        statuses = cluster.gather(Node.statuses, launch)
+        statuses = launch.gather(Node.statuses)
         if None not in statuses or (any(statuses) and waited >= 5):
             break
         time.sleep(0.1)
-    outputs = outputs_of(cluster, launch)
-    ranks = outputs_of(cluster, launch, Node.rank_outputs)
+    outputs = outputs_of(launch)
+    ranks = outputs_of(launch, Node.rank_outputs)
     failed = [rank for rank, status in enumerate(statuses) if status]
     rank = min(failed or [0], key=lambda each: bool(PEER_DIED.search(outputs[each])))
     output = quoted("\n".join([outputs[rank], *ranks[:1]]).strip())
-    if not failed and Note.RAISED not in cluster.inboxes[launch].notes:
+    if not failed and Note.RAISED not in launch.notes:
         return Ended, f"The script ended {when}.{output}"
     raised = [each for each in ranks if RAISED.search(each)]
     for first in sorted(raised, key=lambda each: bool(PEER_DIED.search(each)))[:1]:
@@ -133,16 +136,15 @@ def _ending(cluster: Cluster, launch: int, when: str) -> tuple[type[ScriptFailed
     return Crashed, f"{who} crashed {when}{how}.{output}"
 
 
-def death(cluster: Cluster, launch: int, passes: int) -> RunFailed:
-    for note in cluster.inboxes[launch].notes:
-        if isinstance(note, Refusal):
-            return _refusal(*note)
-    when = f"after {passes} or more backward passes" if passes else "before its first training step"
-    kind, said = _ending(cluster, launch, when)
-    is_crowded = len(cluster.inboxes) > 1 and (NO_MEMORY.search(said) or IN_USE.search(said))
-    obstacles = cluster.gather(Node.obstacles, launch, True)
+def death(launch: "Launch") -> RunFailed:
+    for note in launch.told(Refusal):
+        return _refusal(*note)
+    when = f"after {launch.passes} or more backward passes" if launch.passes else "before its first training step"
+    kind, said = _ending(launch, when)
+    is_crowded = len(launch.cluster.inboxes) > 1 and (NO_MEMORY.search(said) or IN_USE.search(said))
+    obstacles = launch.gather(Node.obstacles, True)
     said += _closed_network(refused_hosts(obstacles, kind is Crashed))
-    if kind is Ended and passes:
+    if kind is Ended and launch.passes:
         return Ended(said)
     for each in obstacles:
         if each.full_disk:
@@ -151,37 +153,38 @@ def death(cluster: Cluster, launch: int, passes: int) -> RunFailed:
                 "diagnosis are kept there: set TMPDIR to a folder with more room."
             )
     said += next((each.write.advice() for each in obstacles if each.write), "")
-    if kind is Ended and cluster.gather(Node.python_pids, launch):
+    if kind is Ended and launch.gather(Node.python_pids):
         said += "\nA Python runs on in the background. If it is the training, remove the & or add wait."
-    shortages = [note for note in cluster.inboxes[launch].notes if isinstance(note, Shortage)]
+    shortages = launch.told(Shortage)
     if shortages and NO_MEMORY.search(said) and not is_crowded:
         failure = RanOut(said)
         failure.shortage = shortages[-1]
+        failure.request = launch.request
         return failure
     return Crowded(said) if is_crowded else kind(said)
 
 
-def _stacks(cluster: Cluster, launch: int) -> list[str]:
-    cluster.call_all(Node.show_stacks, launch)
+def _stacks(launch: "Launch") -> list[str]:
+    launch.cluster.call_all(Node.show_stacks, launch.number)
     time.sleep(0.3)
-    return outputs_of(cluster, launch, Node.rank_outputs) or outputs_of(cluster, launch)
+    return outputs_of(launch, Node.rank_outputs) or outputs_of(launch)
 
 
-def waiting(cluster: Cluster, launch: int) -> Unrehearsable:
+def waiting(launch: "Launch") -> Unrehearsable:
     """Of a rehearsed rank that does nothing."""
-    output = _stacks(cluster, launch)[0]
+    output = _stacks(launch)[0]
     places = [(file, int(line)) for file, line in USERS_FRAME.findall(output)]
     more = f" If it only starts slowly, give `startup_s`.{quoted(output)}"
     return _refusal("seems to wait for another rank's file or message", next(iter(places), None), more)
 
 
-def hang(cluster: Cluster, launch: int, what: str) -> Hung:
-    joined = list({note for note in cluster.inboxes[launch].notes if isinstance(note, Joins)})
+def hang(launch: "Launch", what: str) -> Hung:
+    joined = list(set(launch.told(Joins)))
     if joined and len(joined) < joined[0].world_size:
         what += (
             f" It waits for a world size of {joined[0].world_size} in init_process_group, and only {len(joined)} came."
         )
-    outputs = _stacks(cluster, launch)
+    outputs = _stacks(launch)
     for rank, output in enumerate(outputs[:4]):
         what += quoted(output, f"Rank {rank}'s" if len(outputs) > 1 else "Its")
-    return Hung(what + _closed_network(refused_hosts(cluster.gather(Node.obstacles, launch, True))))
+    return Hung(what + _closed_network(refused_hosts(launch.gather(Node.obstacles, True))))

@@ -4,10 +4,10 @@ import queue
 import socket
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 from scalelab.answers import harmless
 from scalelab.errors import RunFailed
@@ -48,6 +48,7 @@ TRAINS_ALONE = (
     "The script does not join a process group, so more GPUs would each train alone. Wrap its model in "
     "DistributedDataParallel or FSDP, or give the arguments with which it does that."
 )
+T = TypeVar("T")
 _numbers = count()
 
 
@@ -72,6 +73,13 @@ class Launch:
         """A new one, with these changes to the request."""
         return Launch(self.cluster, self.budget, self.request._replace(**changes))
 
+    def gather(self, method: Callable[..., Iterable[T]], *args: bool) -> list[T]:
+        """What each node knows of it."""
+        return self.cluster.gather(method, self.number, *args)
+
+    def told(self, kind: type[T]) -> list[T]:
+        return [note for note in self.notes if isinstance(note, kind)]
+
     @property
     def is_alive(self) -> bool:
         return self.number in self.cluster.inboxes
@@ -90,7 +98,7 @@ class Launch:
 
     @property
     def stands_for(self) -> StandsFor:
-        return next((note for note in self.notes[::-1] if isinstance(note, StandsFor)), StandsFor(1, 1))
+        return [StandsFor(1, 1), *self.told(StandsFor)][-1]
 
     @property
     def rehearsed_links(self) -> str:
@@ -187,14 +195,13 @@ class Launch:
                     raise failures.Crashed(NO_GROUP)
                 greeted[connection] = info
                 expected = 1 if self.request.rehearsed else info.world_size
-            elif not greeted and next(polls) % 4 == 0 and self.cluster.gather(Node.escaped_pids, self.number):
+            elif not greeted and next(polls) % 4 == 0 and self.gather(Node.escaped_pids):
                 raise RunFailed(failures.ESCAPED)
             elif next(idleness):
-                raise failures.waiting(self.cluster, self.number)
+                raise failures.waiting(self)
             elif waited_s > self.startup_limit_s():
                 raise failures.hang(
-                    self.cluster,
-                    self.number,
+                    self,
                     f"The script made no training step in {waited_s:.0f} s: it hangs, or never calls backward(). "
                     "If it only starts slowly, raise `startup_s`.",
                 )
@@ -264,7 +271,7 @@ class Launch:
                     if isinstance(message, Reply):
                         replies[connection] = message.value
                 elif not (may_idle or saving or evaluating) and next(idleness):
-                    raise failures.waiting(self.cluster, self.number)
+                    raise failures.waiting(self)
                 silent_s = time.monotonic() - heard_at
                 late = usual_s is not None and self.budget.left() < 0 and not self.may_hang
                 stuck = silent_s > patience_s or (late and silent_s > max(5, SLOWEST * (usual_s or 0)))
@@ -273,7 +280,7 @@ class Launch:
                 elif stuck and not evaluating:
                     self.budget.refund(silent_s if self.may_hang else 0)
                     what = f"The script hangs after {self.passes} or more backward passes"
-                    raise failures.hang(self.cluster, self.number, f"{what}: nothing came for {silent_s:.0f} s.")
+                    raise failures.hang(self, f"{what}: nothing came for {silent_s:.0f} s.")
                 if late:
                     raise OutOfTime
         return [replies[connection] for connection in self._connections]
@@ -287,9 +294,9 @@ class Launch:
             if message is not None:
                 return connection, message
         except queue.Empty:
-            if set(self.cluster.gather(Node.statuses, self.number)) <= {None}:
+            if set(self.gather(Node.statuses)) <= {None}:
                 return None, None
-        raise failures.death(self.cluster, self.number, self.passes)
+        raise failures.death(self)
 
     @contextmanager
     def _stopped_on_failure(self) -> Iterator[None]:
@@ -298,13 +305,11 @@ class Launch:
         except (RunFailed, OutOfTime) as failure:
             if isinstance(failure, failures.QuotesScript):
                 failure.hidden = harmless.command([*self.cluster.program.typed, *self.request.arguments]).hidden
-            if isinstance(failure, failures.RanOut):
-                failure.request = self.request
             self.stop()
             raise
 
     def stop(self) -> None:
         if self.is_alive:
-            self.obstacles += self.cluster.gather(Node.obstacles, self.number, False)
+            self.obstacles += self.gather(Node.obstacles, False)
             self.cluster.call_all(Node.stop, self.number)
             del self.cluster.inboxes[self.number]

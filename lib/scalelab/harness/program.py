@@ -11,6 +11,7 @@ from pathlib import Path
 
 from scalelab.answers import harmless
 from scalelab.errors import BadInput
+from scalelab.harness.setup import Place
 from scalelab.results.paths import located
 from scalelab.sandbox.inside.stand_ins import NO_SRUN, UNDER_SLURM
 
@@ -135,3 +136,7 @@ def shown_path(file: str | Path) -> str:
     if path.is_relative_to(home) and not Path.cwd().is_relative_to(home):
         return f"~/{path.relative_to(home).as_posix()}"
     return Path(os.path.relpath(path)).as_posix() if path.drive == Path.cwd().drive else path.name
+
+
+def shown_place(place: Place) -> Place:
+    return shown_path(place[0]), place[1]

@@ -7,7 +7,7 @@ from typing import Any
 from scalelab.answers.harmless import source_lines
 from scalelab.harness.launch import Launch
 from scalelab.harness.messages import HARDWARE
-from scalelab.harness.program import shown_path
+from scalelab.harness.program import shown_path, shown_place
 from scalelab.results.format import Experiment, Gpu, LineCost, Place, Result, Usage, new_result
 from scalelab.timing.machine import describe_machine
 
@@ -36,16 +36,15 @@ def add_source(experiment: Experiment, lines: list[LineCost], places: dict[str, 
     shares = [*experiment.usage.holders, *experiment.usage.syncs]
     named = set(itertools.chain(places.values(), *(each.stack for each in lines)))
     named |= {each.place for each in shares if each.place}
-    shown = {file: shown_path(file) for file, _ in named}
-    for file in filter(None, shown):
+    for file in {file for file, _ in named if file}:
         text = source_lines("".join(linecache.getlines(file)).removesuffix("\n"))
         near = {
             line + offset for own, line in named if own == file for offset in range(-CONTEXT_LINES, CONTEXT_LINES + 1)
         }
-        experiment.source[shown[file]] = {
+        experiment.source[shown_path(file)] = {
             n: line.rstrip()[:LONGEST_LINE] for n, line in enumerate(text, 1) if n in near
         }
-    experiment.lines = [each.model_copy(update={"stack": [(shown[f], n) for f, n in each.stack]}) for each in lines]
+    experiment.lines = [each.model_copy(update={"stack": list(map(shown_place, each.stack))}) for each in lines]
     for share in shares:
-        share.place = share.place and (shown[share.place[0]], share.place[1])
-    experiment.places = {topic: (shown[file], line) for topic, (file, line) in places.items()}
+        share.place = share.place and shown_place(share.place)
+    experiment.places = {topic: shown_place(place) for topic, place in places.items()}

@@ -61,7 +61,7 @@ def start_launches(cluster: Cluster, budget: Budget, counts: list[int], rehearse
         return _under_its_launcher(own, failure, counts)
 
     wants_ranks = failure or (own.workers == 1 and (counts[-1] > 1 if counts else bare))
-    is_stuck = isinstance(failure, Hung) and not any(isinstance(note, Joins) for note in own.notes)
+    is_stuck = isinstance(failure, Hung) and not own.told(Joins)
     notes: dict[str, str] = {}
     if wants_ranks and Note.ASKS_FOR_RANK in own.notes and not is_stuck:
         launches = _as_torchrun_would(own, failure, counts, notes)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from scalelab.harness.messages import BlockReport
 
@@ -79,11 +79,8 @@ def joint_s(ranks: Ranks, kept: list[int]) -> float:
 def block_length(times_s: list[float], least: int) -> int:
     """The shortest block from `least` steps up that holds the same share of stalls wherever it starts."""
 
-    totals = list(itertools.accumulate(times_s, initial=0))
-
     def spread(length: int) -> float:
-        means = [(end - start) / length for start, end in zip(totals, totals[length:], strict=False)]
-        return float(np.std(means)) * len(times_s) / totals[-1]
+        return float(sliding_window_view(times_s, length).mean(1).std()) / statistics.fmean(times_s)
 
     if len(times_s) < 2 * least or spread(least) < 0.06:
         return least

@@ -58,8 +58,9 @@ def count(training: Training) -> None:
         usage.holders = [Share(amount=size, place=place, name=name) for (place, name), size in holders if size]
         per_step = training.passes_per_step / passes
         if training.is_uneven and counted.elements:
-            per_step = _per_step(training, [math.prod(batch.shape) for batch in training.ranks[0].inputs])
-            per_step /= counted.elements
+            per_step = (
+                training.per_step(math.prod(batch.shape) for batch in training.ranks[0].inputs) / counted.elements
+            )
         usage.flops = {precision: per_step * flops for precision, flops in counted.flops.items()}
         usage.recomputed_flops = per_step * counted.recomputed_flops
         usage.attention = counted.attention
@@ -75,16 +76,11 @@ def count(training: Training) -> None:
         read_lengths(training, SAMPLING_S)
 
 
-def _per_step(training: Training, amounts: list[int]) -> float:
-    """Of the first rank's watched inputs."""
-    return sum(amounts) / len({batch.passes for batch in training.ranks[0].inputs}) * training.passes_per_step
-
-
 def count_tokens(training: Training) -> None:
     usage = training.usage
     counts = [batch.tokens for batch in training.ranks[0].inputs if batch.tokens]
     if counts:
-        real, padded, trimmed = (_per_step(training, list(each)) for each in zip(*counts, strict=True))
+        real, padded, trimmed = map(training.per_step, zip(*counts, strict=True))
         has_own_samples = training.ranks[0].sharding != "tensor parallelism"
         usage.tokens = real * (len(training.ranks) if has_own_samples else 1) * training.replicas
         usage.padding_share = 1 - real / padded

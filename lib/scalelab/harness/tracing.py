@@ -100,7 +100,7 @@ def conclude(traced: Trace, kept: list[int], untraced_s: float) -> bool:
     seconds = np.maximum(0, seconds - event_s * events)
     late = seconds[:, [kind in WAITING for _, kind, _ in keys]].sum(1).argmin(0)
     job = np.take_along_axis(seconds, late[None, None], 0)[0]
-    usual = np.sort(seconds, 0)[(len(seconds) - 1) // 2]
+    usual = np.quantile(seconds, 0.5, 0, method="lower")
     step_s = job.sum(0).mean()
     once = False
     traced.lines = []
@@ -111,7 +111,8 @@ def conclude(traced: Trace, kept: list[int], untraced_s: float) -> bool:
             kind == "input" and part and cost.any()
         ):  # an epoch's start goes there
             continue
-        stalls = np.array(kept)[cost > cost.max() / 4].tolist()
+        is_stall = cost > cost.max() / 4
+        stalls = list(itertools.compress(kept, is_stall))
         rare = len(kept) >= 8 and np.median(cost) < cost.max() / 10
         once |= rare and len(stalls) == 1 and cost.mean() > COSTLY_SHARE * step_s
         is_regular = rare and (len(stalls) > 2 or not np.median(cost))  # any two stalls look regular
@@ -120,7 +121,7 @@ def conclude(traced: Trace, kept: list[int], untraced_s: float) -> bool:
             stack=list(stack),
             kind=kind,
             part=part,
-            samples_s=_samples(cost, np.isin(kept, stalls), every),
+            samples_s=_samples(cost, is_stall, every),
             ranks=[rank for rank, each in enumerate(own_s) if kind in WAITING or each >= own_s.max() / 3],
             late_share=0 if kind in WAITING else max(0, 1 - usual_s / cost.mean()),
             every=every,

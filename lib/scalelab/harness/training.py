@@ -1,6 +1,7 @@
 """A launch whose first steps have been watched: what a step is, how long it takes, and which steps count."""
 
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -150,6 +151,14 @@ class Training:
     def split(self, reports: list[BlockReport]) -> steps.Ranks:
         self.counted_batches = reports[0].batches_in_epoch or self.counted_batches
         return [steps.split(report, self.passes_per_step) for report in reports]
+
+    def per_step(self, amounts: Iterable[int]) -> float:
+        """Of the first rank's watched inputs."""
+        return sum(amounts) / len({batch.passes for batch in self.ranks[0].inputs}) * self.passes_per_step
+
+    def steps_s(self, ranks: steps.Ranks) -> list[float]:
+        """Each of the job's steps that counts."""
+        return [steps.joint_s(ranks, [number]) for number in self.kept(ranks)]
 
     def kept(self, ranks: steps.Ranks, untouched: bool = False) -> list[int]:
         """The steps that count. An evaluation or a long checkpoint does not, and a long epoch's start is spread."""

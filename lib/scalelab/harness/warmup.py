@@ -37,7 +37,7 @@ def warm_up(launch: Launch) -> Training:
     with launch.budget.aside():  # the first update belongs to start-up, and so does compiling
         while len(updates[0]) < (3 if Note.COMPILES in launch.notes else 1):
             if time.monotonic() - began > launch.startup_limit_s():
-                output = quoted(outputs_of(launch.cluster, launch.number)[0])
+                output = quoted(outputs_of(launch)[0])
                 raise RunFailed(
                     f"The script made {launch.passes} backward passes, but never updated its weights.{output}"
                 )
@@ -90,11 +90,8 @@ def _observe(training: Training, seconds: float) -> None:
     ranks: steps.Ranks = [[] for _ in launch.ranks]
     began = time.monotonic()
 
-    def times_s() -> list[float]:
-        return [steps.joint_s(ranks, [number]) for number in training.kept(ranks)]
-
     def wanted() -> int:
-        seen = times_s() or [0]
+        seen = training.steps_s(ranks) or [0]
         usual_s = statistics.median(seen)
         stalls = sum(each > (max(seen) + usual_s) / 2 for each in seen)
         more = 3 if max(seen) > 1.5 * usual_s + 0.01 and stalls < 3 else 1
@@ -113,7 +110,7 @@ def _observe(training: Training, seconds: float) -> None:
             for rank, more_steps in zip(ranks, training.split(reports), strict=True):
                 rank += more_steps
             training.always_evaluates = len(steps.evaluations(ranks, 1)) > 0.9 * len(ranks[0])
-            training.step_s = statistics.fmean(times_s() or [training.step_s])
+            training.step_s = statistics.fmean(training.steps_s(ranks) or [training.step_s])
         launch.ask(REST, usual_s=training.step_s)
     finally:
         _size_blocks(training, ranks)
@@ -127,7 +124,7 @@ def _size_blocks(training: Training, ranks: steps.Ranks) -> None:
     if training.is_uneven:
         usual = max(usual, min(UNEVEN_BLOCK_STEPS, round(2 * MOST_BLOCK_S / training.step_s)))
     kept = training.kept(ranks, untouched=True)
-    length = steps.block_length([steps.joint_s(ranks, [number]) for number in kept], usual)
+    length = steps.block_length(training.steps_s(ranks), usual)
     if kept:
         training.load_share = max(
             sum(rank[n].load_s for n in kept) / sum(rank[n].total_s for n in kept) for rank in ranks

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
@@ -22,9 +22,9 @@ from scalelab.harness.shown import blank_result
 from scalelab.harness.trial import Trial
 from scalelab.links.link import Fabric
 from scalelab.rehearse import stored, survey
+from scalelab.rehearse.runs import mean_step
 from scalelab.rehearse.stored import STUDY, Job, OnLinks
 from scalelab.results.format import Result, new_result
-from scalelab.results.stats import geometric
 from scalelab.results.words import plural, size
 from scalelab.timing import telemetry
 from scalelab.timing.machine import describe_machine
@@ -44,54 +44,52 @@ OTHERS_MEMORY_SHARE = 0.1  # a desktop on the same GPU stays below it
 ROOM = 1.5  # times the largest peak so far must be free for another launch
 
 
-class Plan(NamedTuple):
-    counts: list[int]  # empty for the command's own
-    variants: dict[str, list[str]]  # arguments to add, by their label
-    fabrics: list[Fabric]
-    like: Rehearsed  # but for the count
-
-
 @dataclass
 class _Live:
     job: Job
+    launch: Launch
     free: Trial
     trials: list[Trial]  # one for each of the job's links
     unloaded: list[Trial]  # one if loader workers may take the rank's cores, which no wait for a batch would show
 
 
+@dataclass
 class Experiment:
-    def __init__(self, cluster: Cluster, budget: Budget, plan: Plan, parameters: dict[str, Any]) -> None:
-        self.cluster = cluster
-        self.budget = budget
-        self._wanted_s = budget.seconds
-        budget.seconds *= OVERRUN
-        self.plan = plan
-        self.parameters = parameters
+    cluster: Cluster
+    budget: Budget
+    counts: list[int]  # empty for the command's own
+    variants: dict[str, list[str]]  # arguments to add, by their label
+    fabrics: list[Fabric]
+    like: Rehearsed  # but for the count
+    parameters: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self._wanted_s = self.budget.seconds
+        self.budget.seconds *= OVERRUN
         self.jobs: list[Job] = []
         self.left_out: list[str] = []
         self.failures: list[RunFailed] = []
         self._blank: Result | None = None
         self._live: list[_Live] = []
-        self._launches_left = len(plan.variants) * len({1, *(plan.counts or [0])})
+        self._launches_left = len(self.variants) * len({1, *(self.counts or [0])})
         self._series = 0
-        with budget.aside():
-            self.load = Load(cluster)
+        with self.budget.aside():
+            self.load = Load(self.cluster)
 
     def run(self) -> stored.Rehearsed:
-        counts = self.plan.counts
-        for variant in self.plan.variants:
-            for gpus in counts[::-1] or [0]:
+        for variant in self.variants:
+            for gpus in self.counts[::-1] or [0]:
                 self._add(variant, gpus)
             if not self.jobs:
                 raise self.failures[0]
-            counts = counts or [self.jobs[0].gpus]
-            if 1 not in counts:
+            self.counts = self.counts or [self.jobs[0].gpus]
+            if 1 not in self.counts:
                 self._add(variant, 1)
         self._measure()
-        for variant in self.plan.variants:
+        for variant in self.variants:
             self._find_fewest(variant)
         blank = self._blank or new_result(STUDY, "custom", self.parameters, describe_machine())
-        return stored.Rehearsed(**dict(blank), asked_gpus=counts, jobs=self.jobs, left_out=self.left_out)
+        return stored.Rehearsed(**dict(blank), asked_gpus=self.counts, jobs=self.jobs, left_out=self.left_out)
 
     def _find_fewest(self, variant: str) -> None:
         """Bisects the powers of two between a count that ran out of memory and one that fits."""
@@ -113,7 +111,7 @@ class Experiment:
             self._measure()
         count = plural(gpus, "GPU") if gpus else "the command's GPUs"
         name = f"{count} with {variant}" if variant else count
-        request = Request(arguments=tuple(self.plan.variants[variant]), rehearsed=self.plan.like._replace(gpus=gpus))
+        request = Request(arguments=tuple(self.variants[variant]), rehearsed=self.like._replace(gpus=gpus))
         launch = Launch(self.cluster, self.budget, request)
         say(f"Starting the script as rank 0 of {name}")
         has_answer = True
@@ -147,9 +145,9 @@ class Experiment:
 
     def _job(self, launch: Launch, variant: str, fits: bool) -> Job:
         gpus, per_node = launch.stands_for
-        if gpus == 1 and not (self.plan.counts or self.jobs):
+        if gpus == 1 and not (self.counts or self.jobs):
             raise BadInput("The command runs on one GPU. Say how many to rehearse, as in `gpus` 8,64.")
-        fabrics = dict.fromkeys(each.used_by(gpus, per_node) for each in self.plan.fabrics)
+        fabrics = dict.fromkeys(each.used_by(gpus, per_node) for each in self.fabrics)
         links = [OnLinks(fabric=fabric, collectives=[]) for fabric in fabrics]
         return Job(arguments=variant, gpus=gpus, gpus_per_node=per_node, fits=fits, links=links)
 
@@ -178,13 +176,10 @@ class Experiment:
         free = Trial(training, "free", label="with a free link")
         unloaded = [Trial(training, "replayed", Switches(replay=True), "without data loading")]
         has_workers = job.gpus > 1 and training.loader_workers > 0
-        self._live.append(_Live(job, free, trials * (job.gpus > 1), unloaded * has_workers))
-
-    def _left_s(self) -> float:
-        return max(0, self._wanted_s - self.budget.spent())
+        self._live.append(_Live(job, launch, free, trials * (job.gpus > 1), unloaded * has_workers))
 
     def _has_room(self) -> bool:
-        launch = self._live[-1].free.training.launch
+        launch = self._live[-1].launch
         free_bytes = psutil.virtual_memory().available
         if launch.on_gpu and launch.is_alive:
             hardware = launch.ask(HARDWARE)[0]
@@ -195,7 +190,9 @@ class Experiment:
         """Rounds over the launches that are alive, which then end."""
         together = self._live
         self._live = []
-        seconds = self._left_s() * len(together) / max(1, len(together) + self._launches_left)
+        if not together:
+            return
+        seconds = max(0, self._wanted_s - self.budget.spent()) * len(together) / (len(together) + self._launches_left)
         try:
             self._take_turns(together, seconds)
         except Crowded:  # a later step needed more memory than the first ones
@@ -211,10 +208,10 @@ class Experiment:
             if len(together) > 1 or not self._is_out_of_memory(failure):
                 raise
             [live] = together
-            self.jobs[self.jobs.index(live.job)] = self._job(live.free.training.launch, live.job.arguments, fits=False)
+            self.jobs[self.jobs.index(live.job)] = self._job(live.launch, live.job.arguments, fits=False)
         finally:
             for live in together:
-                live.free.training.launch.stop()
+                live.launch.stop()
         for live in together:
             job = live.job
             job.series = self._series
@@ -228,8 +225,6 @@ class Experiment:
 def _rounds(bench: Bench, groups: list[list[Trial]], seconds: float) -> None:
     """A link so slow that two rounds would not fit is left out."""
     trials = sorted(chain(*groups), key=Trial.cost_s)
-    if not trials:
-        return
     for trial in trials:
         trial.samples.clear()
     while trials[-1].link_s > trials[-1].training.step_s and 2 * sum(map(Trial.cost_s, trials)) > seconds:
@@ -248,7 +243,7 @@ def _rounds(bench: Bench, groups: list[list[Trial]], seconds: float) -> None:
 
 
 def _is_narrow(trial: Trial) -> bool:
-    step_s = geometric(sample.step_s for sample in trial.samples) if len(trial.samples) > 1 else None
+    step_s = mean_step(trial.samples) if len(trial.samples) > 1 else None
     return not step_s or step_s.high < NARROW * step_s.value
 
 

@@ -12,10 +12,10 @@ from scalelab.harness import messages
 from scalelab.harness.arguments import ScriptArguments, Tries, labels, opened
 from scalelab.harness.cluster import torchrun_rank
 from scalelab.links.named import NumberOrPath, Positive, read_fabrics
-from scalelab.rehearse.decision import Decision, hardware, name, on_best_links
-from scalelab.rehearse.experiment import MOST_GPUS, Experiment, Plan
+from scalelab.rehearse.decision import Decision, hardware, name
+from scalelab.rehearse.experiment import MOST_GPUS, Experiment
 from scalelab.rehearse.findings import FAULTS, findings
-from scalelab.rehearse.runs import Run, cores_needed, runs_of
+from scalelab.rehearse.runs import Run, cores_needed, runs_of, summed
 from scalelab.rehearse.stored import Rehearsed
 from scalelab.report import display
 from scalelab.report.notebooks import Action
@@ -68,46 +68,42 @@ def rehearse_script(
         raise BadInput(
             "A rehearsal needs one process. Put torchrun after scalelab, as in: scalelab rehearse torchrun …"
         )
-    plan = Plan(
-        counts=given.gpus or [],
-        variants={"": [], **dict(zip(labels(given.tries), given.tries, strict=True))},
-        fabrics=read_fabrics(given.intra, given.inter),
-        like=messages.Rehearsed(
-            0, given.gpus_per_node or 0, given.cores_per_gpu or 0, idle_s=given.startup_s or messages.IDLE_S
-        ),
+    variants = {"": [], **dict(zip(labels(given.tries), given.tries, strict=True))}
+    fabrics = read_fabrics(given.intra, given.inter)
+    like = messages.Rehearsed(
+        0, given.gpus_per_node or 0, given.cores_per_gpu or 0, idle_s=given.startup_s or messages.IDLE_S
     )
     with opened(given) as cluster:
         assert cluster
         parameters = {"command": cluster.program.shown(), "budget_s": given.budget_s}
-        result = Experiment(cluster, given.budget(), plan, parameters).run()
+        result = Experiment(cluster, given.budget(), given.gpus or [], variants, fabrics, like, parameters).run()
     result.price = given.price
     return Rehearsal(result)
 
 
-def _as_dict(run: Run, price: float | None) -> dict[str, Any]:
-    job = run.job
+def _as_dict(run: Run) -> dict[str, Any]:
     return {
-        "gpus": job.gpus,
-        "nodes": run.fabric.first(job.gpus).nodes,
+        "gpus": run.gpus,
+        "nodes": run.fabric.first(run.gpus).nodes,
         "intra": run.fabric.intra and run.fabric.intra.source,
         "inter": run.fabric.inter and run.fabric.inter.source,
-        "arguments": job.arguments,
-        "fits": job.fits,
+        "arguments": run.arguments,
+        "fits": run.fits,
         "step_s": run.step_s and run.step_s.value,
         "low": run.step_s and run.step_s.low,
         "high": run.step_s and run.step_s.high,
         "free_link_step_s": run.free_link_step_s,
-        "global_batch": job.global_batch or None,
+        "global_batch": run.global_batch or None,
         "samples_per_s": run.samples_per_s,
         "tokens_per_s": run.tokens_per_s,
         "speedup": run.speedup and run.speedup.value,
-        "peak_memory_bytes": job.peak_bytes,
-        "peak_reserved_bytes": job.reserved_bytes,
-        "cores_needed": cores_needed(job),
-        "cost_per_million_samples": run.million_samples_cost(price),
+        "peak_memory_bytes": run.peak_bytes,
+        "peak_reserved_bytes": run.reserved_bytes,
+        "cores_needed": cores_needed(run),
+        "cost_per_million_samples": run.million_samples_cost,
         "epoch_hours": run.epoch_hours,
-        "epoch_cost": run.epoch_cost(price),
-        "collectives": [each.model_dump(exclude={"place"}) for each in run.by_kind()],
+        "epoch_cost": run.epoch_cost,
+        "collectives": [each.model_dump(exclude={"place"}) for each in summed(run.collectives, "kind", "group_size")],
         "lines": [
             {"where": each.place and vars(Where(*each.place))} | each.model_dump(exclude={"place"})
             for each in run.collectives
@@ -115,24 +111,22 @@ def _as_dict(run: Run, price: float | None) -> dict[str, Any]:
     }
 
 
-def _cells(run: Run, price: float | None) -> dict[str, Any]:
+def _cells(run: Run) -> dict[str, Any]:
     """Those that are not known are false."""
-    million_cost = run.million_samples_cost(price)
-    epoch_cost = run.epoch_cost(price)
     return {
         "GPUs": f"{run.gpus:,}",
-        "with": run.job.arguments,
-        "links": run.links,
+        "with": run.arguments,
+        "links": run.link_names,
         "step": run.step_s and duration(run.step_s.value),
         "up to": run.step_s and duration(run.step_s.high),
-        "link's cost": run.step_s and run.links and f"{1 - run.keeps:.0%}",
+        "link's cost": run.step_s and run.link_names and f"{1 - run.keeps:.0%}",
         "samples/s": run.samples_per_s and number(run.samples_per_s),
         "tokens/s": run.tokens_per_s and number(run.tokens_per_s),
         "speed-up": run.speedup and times(run.speedup.value),
-        "peak": (run.job.peak_bytes and size(run.job.peak_bytes)) if run.job.fits else "out of memory",
+        "peak": (run.peak_bytes and size(run.peak_bytes)) if run.fits else "out of memory",
         "epoch": run.epoch_hours and long_duration(3600 * run.epoch_hours),
-        "its cost": epoch_cost and number(epoch_cost),
-        "1M samples": million_cost and number(million_cost),
+        "its cost": run.epoch_cost and number(run.epoch_cost),
+        "1M samples": run.million_samples_cost and number(run.million_samples_cost),
     }
 
 
@@ -145,8 +139,9 @@ class Rehearsal(Answer):
         self._runs = runs_of(result)
         self._decision = Decision(result, self._runs)
         self.findings = by_severity(list(findings(result, self._decision)))
-        faults = [each.message for each in self.findings if each.id in FAULTS]
-        self._answer = " ".join([*faults, self._decision.in_words()])
+        self._faults = [each for each in self.findings if each.id in FAULTS]
+        self._answer = " ".join([*(each.message for each in self._faults), self._decision.in_words()])
+        self._sending = [run for run in self._decision.best if run.collectives]
 
     def as_dict(self) -> dict[str, Any]:
         result = self.result
@@ -155,13 +150,13 @@ class Rehearsal(Answer):
         return {
             "answer": self._answer,
             "rehearsed": True,
-            "rehearsed_on": hardware(result),
+            "rehearsed_on": hardware(result.machine),
             "command": result.parameters["command"],
             "gpus_worth_having": self._decision.worth,
             "slowest_good_link": link and link.fabric.names,
             "fewest_gpus": self._decision.fewest,
-            "runs": [_as_dict(run, result.price) for run in asked],
-            "other_runs": [_as_dict(run, result.price) for run in self._runs if run not in asked],
+            "runs": list(map(_as_dict, asked)),
+            "other_runs": [_as_dict(run) for run in self._runs if run not in asked],
             "findings": [finding.as_dict() for finding in self.findings],
         }
 
@@ -170,11 +165,11 @@ class Rehearsal(Answer):
         return "A scalelab rehearsal", f"What would more GPUs do to {script}?", self._answer
 
     def _actions(self) -> list[Action]:
-        return actions_of([each for each in self.findings if each.id in FAULTS], 0)
+        return actions_of(self._faults, 0)
 
     def _table(self) -> list[list[str]]:
         """Its first row is the header."""
-        rows = [_cells(run, self.result.price) for run in self._runs]
+        rows = list(map(_cells, self._runs))
         columns = [column for column in rows[0] if any(row[column] for row in rows)]
         return [columns, *([row[column] or "" for column in columns] for row in rows)]
 
@@ -194,8 +189,8 @@ class Rehearsal(Answer):
 
     def __str__(self) -> str:
         lines = [paragraph(self._answer), "", "Rehearsed:", *aligned(self._table(), str.rjust)]
-        for run in [run for run in on_best_links(self._runs) if run.collectives][-1:]:
-            lines.append(f"\nA step's collectives on {name(run)}, over {run.links}:")
+        for run in self._sending[-1:]:
+            lines.append(f"\nA step's collectives on {name(run)}, over {run.link_names}:")
             lines += aligned(self._collectives(run)[: 1 + MOST_COLLECTIVES], str.ljust)
             lines += ["The page has the rest."] * (len(run.collectives) > MOST_COLLECTIVES)
         lines.append("")
@@ -207,7 +202,7 @@ class Rehearsal(Answer):
     def _show_figures(self) -> None:
         from scalelab.rehearse.figures import figures
 
-        display.show_panels(figures(self.result, self._runs))
+        display.show_panels(figures(self.result.machine, self._runs))
 
     def _show_table(self) -> None:
         header, *rows = self._table()
@@ -220,8 +215,7 @@ class Rehearsal(Answer):
         display.show_findings(self.findings)
 
     def _show_collectives(self) -> None:
-        for run in on_best_links(self._runs):
-            if run.collectives:
-                header, *rows = self._collectives(run)
-                display.show_html(display.part("heading", f"{name(run)}, {run.links}"), "")
-                display.show_table(rows, header)
+        for run in self._sending:
+            header, *rows = self._collectives(run)
+            display.show_html(display.part("heading", f"{name(run)}, {run.link_names}"), "")
+            display.show_table(rows, header)

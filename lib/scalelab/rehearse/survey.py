@@ -5,15 +5,14 @@ import linecache
 import math
 import re
 from collections import Counter, defaultdict
-from statistics import fmean
 
-from scalelab.harness import steps
 from scalelab.harness.inside import source
 from scalelab.harness.messages import MEMORY, REST, Block, Call, Switches
-from scalelab.harness.program import shown_path
+from scalelab.harness.program import shown_place
 from scalelab.harness.tracing import ask_places
 from scalelab.harness.training import Training
 from scalelab.links.link import Fabric
+from scalelab.rehearse.runs import summed
 from scalelab.rehearse.stored import Chore, Collective, Job
 from scalelab.results.format import Place
 
@@ -23,10 +22,6 @@ ONLY_RANK_0 = re.compile(
     r"(?i)rank\w*(\([\w.]*\))? (==|<=|in) [\[(]?(0|-1)|not [\w.]*rank|(?<!not )\b[\w.]*"
     r"(is_main|is_master|is_primary|(main|master)_process|(global|process|rank)_?(zero|0))"
 )
-
-
-def _shown(place: Place | None) -> Place | None:
-    return place and (shown_path(place[0]), place[1])
 
 
 def survey(training: Training, job: Job, seconds: float) -> dict[Call, float]:
@@ -42,40 +37,37 @@ def survey(training: Training, job: Job, seconds: float) -> dict[Call, float]:
     launch.ask(REST, usual_s=training.step_s)
     ask_places(training)
 
-    ranks = training.split(reports)
     watched = training.ranks[0]
-    job.steps_s = [steps.joint_s(ranks, [number]) for number in training.kept(ranks)]
+    job.steps_s = training.steps_s(training.split(reports))
     job.peak_bytes, job.reserved_bytes, *_ = launch.ask(MEMORY)[0]
     job.global_batch = training.global_batch
-    tokens = {batch.passes: math.prod(batch.shape) for batch in watched.inputs[::-1] if batch.tokens}
+    tokens = [batch.tokens.padded for batch in watched.inputs if batch.tokens]
     if tokens and job.global_batch:
-        job.sample_tokens = fmean(tokens.values()) * passes * training.replicas / job.global_batch
+        job.sample_tokens = training.per_step(tokens) * training.replicas / job.global_batch
     job.epoch_steps = training.epoch_steps
     job.grad_bytes = watched.grad_bytes
     job.sharding = watched.sharding
     job.backend = launch.first.backend
     job.cores = round(launch.cores_per_rank)
-    job.loader = _shown(training.places.get("loader"))
+    if "loader" in training.places:
+        job.loader = shown_place(training.places["loader"])
     return {call: times / count for call, times in Counter(reports[0].calls).items()}
 
 
 def collectives(calls: dict[Call, float], fabric: Fabric) -> list[Collective]:
     """Those that carry the most bytes come first."""
-    alike = defaultdict(list)
-    for call in calls:
-        alike[call.kind, call.group, call.place].append(call)
-    summed = [
+    singles = [
         Collective(
             kind=kind,
             group_size=group.size,
-            place=_shown(place),
-            calls=sum(calls[each] for each in own),
-            bytes=sum(calls[each] * each.bytes for each in own),
-            seconds=sum(calls[each] * fabric.seconds(kind, each.bytes, group) for each in own),
+            place=place and shown_place(place),
+            calls=times,
+            bytes=times * message_bytes,
+            seconds=times * fabric.seconds(kind, message_bytes, group),
         )
-        for (kind, group, place), own in alike.items()
+        for (kind, group, message_bytes, place), times in calls.items()
     ]
-    return sorted(summed, key=lambda each: -each.bytes)
+    return sorted(summed(singles, "kind", "group_size", "place"), key=lambda each: -each.bytes)
 
 
 def _is_for_rank_0(place: Place) -> bool:
@@ -96,7 +88,7 @@ def chores(training: Training) -> list[Chore]:
     step_s = sum(line.seconds for line in training.lines)
     shares: dict[Place, float] = defaultdict(float)
     for line in training.lines:
-        for file, number in list(filter(_is_for_rank_0, line.stack))[:1]:
-            shares[shown_path(file), number] += line.seconds / step_s
+        for place in list(filter(_is_for_rank_0, line.stack))[:1]:
+            shares[shown_place(place)] += line.seconds / step_s
     costly = [Chore(place=place, share=share) for place, share in shares.items() if share >= CHORE_SHARE]
     return sorted(costly, key=lambda chore: -chore.share)
