@@ -16,7 +16,7 @@ import scalelab
 from scalelab.harness import launch
 from scalelab.harness.bench import Bench
 from scalelab.harness.load import Load
-from scalelab.harness.node import Node
+from scalelab.harness.node import Running
 from scalelab.sandbox.inside.settings import VARIABLE
 from scalelab.timing.environments import Unavailable
 from scalelab.timing.network import SUBNET, linked_namespaces
@@ -240,7 +240,7 @@ def test_a_failing_script_is_quoted(fate, message, monkeypatch):
         """Runs out when the script has got far enough, however long a busy machine takes for that."""
         if fate == "never-update":
             return 0 if self.passes > 5 else 600
-        return 0 if "own words" in self.cluster.call(0, Node.outputs, self.number)[0] else 600
+        return 0 if "own words" in self.gather(Running.outputs)[0] else 600
 
     monkeypatch.setattr(launch, "LEAST_PATIENCE_S", 10 if fate == "hang" else 600)
     if fate.startswith("never"):

@@ -13,7 +13,7 @@ import pytest
 
 import scalelab
 from scalelab.harness.launch import Launch
-from scalelab.harness.node import Node
+from scalelab.harness.node import Running
 from tests.diagnose.test_diagnose import SCRIPTS, batches, ids, nothing_is_left, snapshot  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -102,16 +102,14 @@ def test_more_ranks_than_gpus_share_them_whatever_the_error_says(monkeypatch):
 @pytest.mark.parametrize("when", ["start", "rounds"])
 def test_a_hang_with_p2p_is_that_trials_finding(when, monkeypatch):
     def limit_s(launch):
-        return (
-            0 if launch.may_hang and "hanging" in str(launch.cluster.call(0, Node.rank_outputs, launch.number)) else 600
-        )
+        return 0 if launch.may_hang and "hanging" in str(launch.gather(Running.rank_outputs)) else 600
 
     own_converse = Launch._converse
 
     def converse(launch, order, *args):
         if launch.may_hang and getattr(order, "round", None) is not None:
             monkeypatch.setattr("scalelab.harness.launch.LEAST_PATIENCE_S", 1)
-            for process in launch.cluster._node._pythons(launch.number):
+            for process in launch.cluster._node.commands[launch.number].pythons():
                 process.suspend()
         try:
             return own_converse(launch, order, *args)
@@ -120,9 +118,7 @@ def test_a_hang_with_p2p_is_that_trials_finding(when, monkeypatch):
 
     monkeypatch.setattr(Launch, "startup_limit_s", limit_s)
     monkeypatch.setattr(Launch, "_converse", converse)
-    monkeypatch.setattr(
-        "scalelab.harness.node.Node.nccl_lines", lambda *_: ["Channel 00 : 0[0] -> 1[1] via SHM/direct"]
-    )
+    monkeypatch.setattr("scalelab.harness.node.telling_lines", lambda _: ["Channel 00 : 0[0] -> 1[1] via SHM/direct"])
     answer = diagnose(f"NCCL_P2P_DISABLE=1 {TORCHRUN} train.py p2p-hangs-at-{when}", startup_s=1)
     assert "Keep NCCL_P2P_DISABLE" in ids(answer)["transport-hangs"]["message"]
     assert answer["baseline"] == "script" and answer["speedup"] and not {"no-p2p", "counts-left-out"} & set(ids(answer))

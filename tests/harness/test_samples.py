@@ -19,7 +19,7 @@ LOADER = LoaderInfo([], [], True, False, 0, False, 4, 400, None, None, False, 0)
     ("cpus", "quota", "each"), [([[0, 1], [2, 3]], None, 2), ([[0, 1], [0, 1]], None, 1), ([[0, 1], [2, 3]], 2, 1)]
 )
 def test_ranks_that_are_bound_to_cores_have_those_to_themselves(cpus, quota, each):
-    launch = Launch(SimpleNamespace(nodes=[NodeInfo(0, 8, quota, 0, {}, "0")], seeded=None), None, Request())
+    launch = Launch(SimpleNamespace(nodes=[NodeInfo(0, 8, quota, 0, {}, "0")]), None, Request())
     launch.ranks = [SimpleNamespace(node=0, cpus=own) for own in cpus]
     assert launch.cores_per_rank == each
 

@@ -17,8 +17,8 @@ from scalelab.harness.cluster import Cluster
 from scalelab.harness.failures import Crashed, Crowded, Ended, QuotesScript, ScriptFailed, last_line
 from scalelab.harness.launch import Launch
 from scalelab.harness.load import Load, Stretch
-from scalelab.harness.messages import Note, Rehearsed
-from scalelab.harness.node import Node
+from scalelab.harness.messages import AS_GIVEN, Note, Rehearsed, Request
+from scalelab.harness.node import Running
 from scalelab.harness.progress import say
 from scalelab.harness.shown import blank_result
 from scalelab.harness.startup import Launches, start_launches
@@ -44,13 +44,13 @@ def diagnose(
     counts: list[int],
     parameters: dict[str, Any],
     smaller_counts: bool = True,
-    rehearsed: Rehearsed | None = None,
+    request: Request = AS_GIVEN,
     first_steps: Callable[[Launch], object] = lambda _: None,
 ) -> Record:
     """Every launch has been stopped when it returns. The caller can make the largest count's `first_steps`."""
     with budget.aside():
         load = Load(cluster)
-        launches = start_launches(cluster, budget, counts, rehearsed)
+        launches = start_launches(Launch(cluster, budget, request), counts)
         if smaller_counts and cluster.size == 1 and _shares_nccl_gpu(launches.top):
             launches = _rehearsed_instead(launches, counts)
         launches.smaller *= smaller_counts
@@ -98,7 +98,8 @@ def _rehearsed_instead(shared: Launches, counts: list[int]) -> Launches:
         top.stop()
         has_fault = seen.repetition in ("samples", "epochs") or seen.trains_apart or streams.may_be_unsplit(seen)
         if not has_fault:
-            return start_launches(top.cluster, top.budget, counts, Rehearsed(top.workers, fabric=USUAL))
+            request = Request(rehearsed=Rehearsed(top.workers, fabric=USUAL))
+            return start_launches(Launch(top.cluster, top.budget, request), counts)
     top.start()
     return shared
 
@@ -139,7 +140,7 @@ class _Attempt:
             launch.start()
         say("Watching its first steps")
         top = self._warm_up(launch)
-        self.record.log = telling_lines("\n".join(launch.cluster.gather(Node.nccl_lines, launch.number)))
+        self.record.log = telling_lines("\n".join(launch.gather(Running.nccl_lines)))
         return top
 
     def _warm_up(self, launch: Launch) -> Training:

@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from numbers import Real
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, TypeAdapter
@@ -24,7 +25,7 @@ LEAST_STARTUP_S = 60
 REPORT_S = 8  # of the budget is kept for ending the script and writing the page
 REPORT_SHARE = 0.2  # or this, if it is less
 ENDING_S = 3  # more, by the clock, for scalelab's own start and end
-ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str | os.PathLike) else given)
+ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str | os.PathLike | Real) else given)
 
 
 def _split(ideas: Any) -> list[list[str]]:

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from scalelab.errors import RunFailed
 from scalelab.harness.connection import Connection, connect
-from scalelab.harness.messages import Address, Reply, Seeded, Told
+from scalelab.harness.messages import Address, Reply, Told
 from scalelab.harness.node import Node
 from scalelab.harness.program import Program
 from scalelab.sandbox.guard import Permissions
@@ -53,7 +53,6 @@ class Cluster:
 
     def __init__(self, program: Program, permissions: Permissions) -> None:
         self.program = program
-        self.seeded: Seeded | None = None  # for each new launch that asks for no seeds of its own
         self.size = torchrun_rank()[1]
         host = os.environ["MASTER_ADDR"] if self.size > 1 else "127.0.0.1"
         both = self.size > 1 and socket.has_dualstack_ipv6()
@@ -118,10 +117,10 @@ class Cluster:
         value: T = self._from_agent(120)[1].value
         return value
 
-    def call_all(self, method: Callable[..., T], *args: int) -> list[T]:
+    def call_all(self, method: Callable[..., T], *args: object) -> list[T]:
         return [self.call(node, method, *args) for node in range(self.size)]
 
-    def gather(self, method: Callable[..., Iterable[T]], *args: int) -> list[T]:
+    def gather(self, method: Callable[..., Iterable[T]], *args: object) -> list[T]:
         return [each for own in self.call_all(method, *args) for each in own]
 
     def peers(self, node: int) -> Peers:

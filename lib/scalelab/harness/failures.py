@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from scalelab.answers import harmless
 from scalelab.errors import BadInput, RunFailed
 from scalelab.harness.messages import Joins, Note, Refusal, Request, Shortage
-from scalelab.harness.node import Node
+from scalelab.harness.node import Node, Running
 from scalelab.harness.program import shown_path
 from scalelab.harness.setup import Place
 from scalelab.results.privacy import scrub, without
@@ -88,7 +88,7 @@ def quoted(output: str, whose: str = "Its") -> str:
     return f"\n{whose} output:{''.join(lines)}" if lines else "\nIt printed nothing."
 
 
-def outputs_of(launch: "Launch", method: Callable[..., list[str]] = Node.outputs) -> list[str]:
+def outputs_of(launch: "Launch", method: Callable[..., list[str]] = Running.outputs) -> list[str]:
     secrets = harmless.command(launch.cluster.program.typed).secrets
     return [without(secrets, output) for output in launch.gather(method)]
 
@@ -115,12 +115,12 @@ def _closed_network(refused: list[str]) -> str:
 def _ending(launch: "Launch", when: str) -> tuple[type[ScriptFailed], str]:
     """How it ended, and a sentence that says so, with the output that shows why."""
     for waited in range(100):  # for the rank that was first to fail, or for a parent to report on its workers
-        statuses = launch.gather(Node.statuses)
+        statuses = launch.gather(Running.statuses)
         if None not in statuses or (any(statuses) and waited >= 5):
             break
         time.sleep(0.1)
     outputs = outputs_of(launch)
-    ranks = outputs_of(launch, Node.rank_outputs)
+    ranks = outputs_of(launch, Running.rank_outputs)
     failed = [rank for rank, status in enumerate(statuses) if status]
     rank = min(failed or [0], key=lambda each: bool(PEER_DIED.search(outputs[each])))
     output = quoted("\n".join([outputs[rank], *ranks[:1]]).strip())
@@ -142,7 +142,7 @@ def death(launch: "Launch") -> RunFailed:
     when = f"after {launch.passes} or more backward passes" if launch.passes else "before its first training step"
     kind, said = _ending(launch, when)
     is_crowded = len(launch.cluster.inboxes) > 1 and (NO_MEMORY.search(said) or IN_USE.search(said))
-    obstacles = launch.gather(Node.obstacles, True)
+    obstacles = launch.gather(Running.all_obstacles, True)
     said += _closed_network(refused_hosts(obstacles, kind is Crashed))
     if kind is Ended and launch.passes:
         return Ended(said)
@@ -153,7 +153,7 @@ def death(launch: "Launch") -> RunFailed:
                 "diagnosis are kept there: set TMPDIR to a folder with more room."
             )
     said += next((each.write.advice() for each in obstacles if each.write), "")
-    if kind is Ended and launch.gather(Node.python_pids):
+    if kind is Ended and launch.gather(Running.python_pids):
         said += "\nA Python runs on in the background. If it is the training, remove the & or add wait."
     shortages = launch.told(Shortage)
     if shortages and NO_MEMORY.search(said) and not is_crowded:
@@ -167,7 +167,7 @@ def death(launch: "Launch") -> RunFailed:
 def _stacks(launch: "Launch") -> list[str]:
     launch.cluster.call_all(Node.show_stacks, launch.number)
     time.sleep(0.3)
-    return outputs_of(launch, Node.rank_outputs) or outputs_of(launch)
+    return outputs_of(launch, Running.rank_outputs) or outputs_of(launch)
 
 
 def waiting(launch: "Launch") -> Unrehearsable:
@@ -187,4 +187,4 @@ def hang(launch: "Launch", what: str) -> Hung:
     outputs = _stacks(launch)
     for rank, output in enumerate(outputs[:4]):
         what += quoted(output, f"Rank {rank}'s" if len(outputs) > 1 else "Its")
-    return Hung(what + _closed_network(refused_hosts(launch.gather(Node.obstacles, True))))
+    return Hung(what + _closed_network(refused_hosts(launch.gather(Running.all_obstacles, True))))

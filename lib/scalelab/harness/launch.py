@@ -1,10 +1,11 @@
 """One way of starting the script, and its ranks while they run."""
 
+import math
 import queue
 import socket
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count, repeat
 from typing import Any, TypeVar
@@ -31,7 +32,7 @@ from scalelab.harness.messages import (
     StandsFor,
     Told,
 )
-from scalelab.harness.node import Node
+from scalelab.harness.node import Node, Running
 from scalelab.links.link import FREE
 from scalelab.results.format import WorkerKind
 from scalelab.sandbox.sandbox import Obstacles, Variables
@@ -56,7 +57,7 @@ class Launch:
     def __init__(self, cluster: Cluster, budget: Budget, request: Request) -> None:
         self.cluster = cluster
         self.budget = budget
-        self.request = request._replace(seeded=request.seeded or cluster.seeded)
+        self.request = request
         self.may_hang = False  # and not by the script's fault. That is waited out, at no cost to the budget
         self.number = -1
         self.ranks: list[RankInfo] = []
@@ -73,9 +74,9 @@ class Launch:
         """A new one, with these changes to the request."""
         return Launch(self.cluster, self.budget, self.request._replace(**changes))
 
-    def gather(self, method: Callable[..., Iterable[T]], *args: bool) -> list[T]:
+    def gather(self, method: Callable[..., list[T]], *args: bool) -> list[T]:
         """What each node knows of it."""
-        return self.cluster.gather(method, self.number, *args)
+        return self.cluster.gather(Node.ask, self.number, method.__name__, *args)
 
     def told(self, kind: type[T]) -> list[T]:
         return [note for note in self.notes if isinstance(note, kind)]
@@ -116,7 +117,7 @@ class Launch:
         for rank in self.ranks:
             node = self.cluster.nodes[rank.node]
             cpus[node.machine].update(rank.cpus or range(node.cores))
-            cores[node.machine] = min(len(cpus[node.machine]), max(1, int(node.quota or len(cpus[node.machine]))))
+            cores[node.machine] = max(1, int(min(len(cpus[node.machine]), node.quota or math.inf)))
         return min(cores[machine] / ranks for machine, ranks in self.ranks_per_machine.items())
 
     @property
@@ -195,7 +196,7 @@ class Launch:
                     raise failures.Crashed(NO_GROUP)
                 greeted[connection] = info
                 expected = 1 if self.request.rehearsed else info.world_size
-            elif not greeted and next(polls) % 4 == 0 and self.gather(Node.escaped_pids):
+            elif not greeted and next(polls) % 4 == 0 and self.gather(Running.escaped_pids):
                 raise RunFailed(failures.ESCAPED)
             elif next(idleness):
                 raise failures.waiting(self)
@@ -220,7 +221,7 @@ class Launch:
         yield from repeat(False)
 
     def work_s(self, with_files: bool = True) -> float:
-        return self.cluster.call(0, Node.work_s, self.number, with_files)
+        return sum(self.gather(Running.work_s, with_files))
 
     def startup_limit_s(self) -> float:
         return self.budget.startup_s * (COMPILING_PATIENCE if Note.COMPILES in self.notes else 1)
@@ -294,7 +295,7 @@ class Launch:
             if message is not None:
                 return connection, message
         except queue.Empty:
-            if set(self.gather(Node.statuses)) <= {None}:
+            if set(self.gather(Running.statuses)) <= {None}:
                 return None, None
         raise failures.death(self)
 
@@ -310,6 +311,6 @@ class Launch:
 
     def stop(self) -> None:
         if self.is_alive:
-            self.obstacles += self.gather(Node.obstacles, False)
+            self.obstacles += self.gather(Running.all_obstacles, False)
             self.cluster.call_all(Node.stop, self.number)
             del self.cluster.inboxes[self.number]

@@ -56,6 +56,9 @@ class Request(NamedTuple):
     rehearsed: Rehearsed | None = None
 
 
+AS_GIVEN = Request()
+
+
 class Address(NamedTuple):
     """Where the coordinator listens, and for which launch."""
 

@@ -5,9 +5,10 @@ import re
 import socket
 import time
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -34,11 +35,55 @@ class NodeInfo(NamedTuple):
     group: str  # torchrun's
 
 
+class Running(Command):
+    """A launch's part on one machine. Each method gives a list, so that the nodes' lists can be joined."""
+
+    def statuses(self) -> list[int | None]:
+        return [process.poll() for process in self.processes]
+
+    def outputs(self) -> list[str]:
+        return list(map(processes.tail, self.logs))
+
+    def rank_outputs(self) -> list[str]:
+        """The errors of the ranks that the command's own launcher has started."""
+        return list(map(processes.tail, sorted(self.folder.glob("rank-*.log"))))
+
+    def nccl_lines(self) -> list[str]:
+        return telling_lines("\n".join(log.read_text(errors="replace") for log in self.folder.glob("nccl.*")))
+
+    def all_obstacles(self, failed: bool) -> list[Obstacles]:
+        return [self.obstacles(failed)]
+
+    def python_pids(self) -> list[int]:
+        return [python.pid for python in self.pythons()]
+
+    def escaped_pids(self) -> list[int]:
+        """The Pythons that run torch without scalelab."""
+        escaped = []
+        for python in self.pythons():
+            with suppress(psutil.Error, OSError):
+                environment = python.environ()
+                lost = "PATH" in environment and str(BOOT) not in environment.get("PYTHONPATH", "")
+                apart = lost or re.fullmatch("-[a-zB]*[IES][a-zA-Z]*", "".join(python.cmdline()[1:2]))
+                if apart and any("libtorch_python" in each.path for each in python.memory_maps()):
+                    escaped.append(python.pid)
+        return escaped
+
+    def work_s(self, with_files: bool) -> list[float]:
+        """Counters of CPU time, and if asked of the time that a slow disk would take over the files."""
+        seconds = []
+        for process in telemetry.with_descendants([each.pid for each in self.processes if each.poll() is None]):
+            with suppress(psutil.Error, AttributeError):  # it has ended; or macOS, which counts no bytes
+                seconds += process.cpu_times()[:4]
+                seconds.append(with_files * sum(process.io_counters()[2:]) / SLOW_DISK_BYTES_S)
+        return seconds
+
+
 class Node:
     def __init__(self, program: Program, permissions: Permissions, name: str, index: int) -> None:
         self.program = program
         self.sandbox = Sandbox(name, index, program.environment, permissions)
-        self.commands: dict[int, Command] = {}  # by launch
+        self.commands: dict[int, Running] = {}  # by launch
         identity = socket.gethostname()
         with suppress(OSError):  # containers and namespaces of one machine share this
             identity = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -51,7 +96,7 @@ class Node:
 
     def start(self, request: Request, address: Address, copies: list[Variables], peers: network.Peers) -> None:
         """Without `peers`, the job has only this machine."""
-        command = Command(self.sandbox, str(address.launch), peers, hosts.Host(address.host, address.port))
+        command = Running(self.sandbox, str(address.launch), peers, hosts.Host(address.host, address.port))
         self.commands[address.launch] = command
         variables = request.variables | processes.NCCL_LOG | {"NCCL_DEBUG_FILE": f"{command.folder}/nccl.%p"}
         request = request._replace(variables=variables)
@@ -62,48 +107,12 @@ class Node:
             self.program.plus(request.arguments).words, [loopback | own for own in copies], PLUGIN, assignment
         )
 
-    def statuses(self, launch: int) -> list[int | None]:
-        return [process.poll() for command in self._of(launch) for process in command.processes]
-
-    def outputs(self, launch: int) -> list[str]:
-        return [processes.tail(log) for command in self._of(launch) for log in command.logs]
-
-    def rank_outputs(self, launch: int) -> list[str]:
-        """The errors of the ranks that the command's own launcher has started."""
-        logs = [log for command in self._of(launch) for log in command.folder.glob("rank-*.log")]
-        return list(map(processes.tail, sorted(logs)))
-
-    def nccl_lines(self, launch: int) -> list[str]:
-        logs = [log for command in self._of(launch) for log in command.folder.glob("nccl.*")]
-        return telling_lines("\n".join(log.read_text(errors="replace") for log in logs))
-
-    def obstacles(self, launch: int, failed: bool) -> list[Obstacles]:
-        return [command.obstacles(failed) for command in self._of(launch)]
-
-    def _of(self, launch: int) -> list[Command]:
+    def ask(self, launch: int, method: str, *args: bool) -> Iterable[Any]:
         """A launch of a smaller count has no command on the last nodes."""
-        return [self.commands[launch]] if launch in self.commands else []
-
-    def _pythons(self, launch: int) -> list[psutil.Process]:
-        return [python for command in self._of(launch) for python in command.pythons()]
-
-    def python_pids(self, launch: int) -> list[int]:
-        return [python.pid for python in self._pythons(launch)]
-
-    def escaped_pids(self, launch: int) -> list[int]:
-        """The Pythons that run torch without scalelab."""
-        escaped = []
-        for python in self._pythons(launch):
-            with suppress(psutil.Error, OSError):
-                environment = python.environ()
-                lost = "PATH" in environment and str(BOOT) not in environment.get("PYTHONPATH", "")
-                apart = lost or re.fullmatch("-[a-zB]*[IES][a-zA-Z]*", "".join(python.cmdline()[1:2]))
-                if apart and any("libtorch_python" in each.path for each in python.memory_maps()):
-                    escaped.append(python.pid)
-        return escaped
+        return getattr(self.commands[launch], method)(*args) if launch in self.commands else []
 
     def show_stacks(self, launch: int) -> None:
-        for python in self._pythons(launch) if SHOW_STACK else []:
+        for python in self.ask(launch, Running.pythons.__name__) if SHOW_STACK else []:
             with suppress(psutil.Error):  # a loader's worker ends with each epoch
                 python.send_signal(SHOW_STACK)
                 time.sleep(0.05)  # they share a log
@@ -116,16 +125,6 @@ class Node:
         """Counters of each allowed core's busy time, and of our own processes' time."""
         pids = [process.pid for command in self.commands.values() for process in command.processes]
         return telemetry.busy_cpu_s(), telemetry.own_cpu_s(pids)
-
-    def work_s(self, launch: int, with_files: bool) -> float:
-        """A counter of a launch's CPU time, and if asked of the time that a slow disk would take over its files."""
-        total_s = 0.0
-        pids = [each.pid for command in self._of(launch) for each in command.processes if each.poll() is None]
-        for process in telemetry.with_descendants(pids):
-            with suppress(psutil.Error, AttributeError):  # it has ended; or macOS, which counts no bytes
-                total_s += sum(process.cpu_times()[:4])
-                total_s += with_files * sum(process.io_counters()[2:]) / SLOW_DISK_BYTES_S
-        return total_s
 
     def busiest(self) -> list[tuple[float, str, int]]:
         return telemetry.busiest_others()

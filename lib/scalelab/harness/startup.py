@@ -6,12 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from scalelab.errors import BadInput
-from scalelab.harness.budget import Budget
-from scalelab.harness.cluster import Cluster
 from scalelab.harness.failures import Crashed, Hung, ScriptFailed, error_line, last_line
 from scalelab.harness.inside.takeover import RANK_VARIABLES
 from scalelab.harness.launch import Launch
-from scalelab.harness.messages import Joins, Note, Rehearsed, Request
+from scalelab.harness.messages import Joins, Note
 from scalelab.harness.progress import say
 
 WANTS_A_LAUNCHER = re.compile("RANK|WORLD_SIZE|MASTER_|SLURM_|world size|process group")
@@ -34,28 +32,27 @@ def _failure(launch: Launch, how: str) -> ScriptFailed | None:
 
 
 def _with_smaller(
-    top: Launch, counts: list[int], request_for: Callable[[int], Request], notes: dict[str, str] | None = None
+    top: Launch, counts: list[int], launch_for: Callable[[int], Launch], notes: dict[str, str] | None = None
 ) -> Launches:
     """They get its threads per worker."""
-    requests = [request_for(count) for count in counts or [1] if count < top.workers]
-    smaller = [Launch(top.cluster, top.budget, each._replace(threads=top.first.threads)) for each in requests]
+    smaller = [launch_for(count).varied(threads=top.first.threads) for count in counts or [1] if count < top.workers]
     return Launches(top, smaller, notes or {})
 
 
-def start_launches(cluster: Cluster, budget: Budget, counts: list[int], rehearsed: Rehearsed | None = None) -> Launches:
-    """Without `counts`, they are 1 and the command's own."""
+def start_launches(like: Launch, counts: list[int]) -> Launches:
+    """All are varied from one that has not started. Without `counts`, they are 1 and the command's own."""
+    rehearsed = like.request.rehearsed
     if rehearsed:
-        top = Launch(cluster, budget, Request(rehearsed=rehearsed))
         say("Starting the script as rank 0, with its collectives rehearsed")
-        top.start()
-        if top.workers == 1:
+        like.start()
+        if like.workers == 1:
             raise BadInput("The command runs on one GPU, and so needs no link. Say how many to rehearse, with `gpus`.")
-        return _with_smaller(top, counts, lambda count: Request(rehearsed=rehearsed._replace(gpus=count)))
-    if cluster.size > 1:
-        return _across_machines(cluster, budget, counts)
-    bare = cluster.program.bare
+        return _with_smaller(like, counts, lambda count: like.varied(rehearsed=rehearsed._replace(gpus=count)))
+    if like.cluster.size > 1:
+        return _across_machines(like, counts)
+    bare = like.cluster.program.bare
     unset = RANK_VARIABLES if "TORCHELASTIC_RUN_ID" in os.environ else ()  # those of scalelab's own process
-    own = Launch(cluster, budget, Request(limit=counts[-1] if bare and counts else None, unset=unset))
+    own = like.varied(limit=counts[-1] if bare and counts else None, unset=unset)
     failure = _failure(own, "as it is")
     if Note.LAUNCHED in own.notes:
         return _under_its_launcher(own, failure, counts)
@@ -77,7 +74,7 @@ def start_launches(cluster: Cluster, budget: Budget, counts: list[int], rehearse
         notes["workers"] = "The command runs one worker. Give the command that runs several, or --workers 1,2."
     if own.workers > 1 and own.first.device == "cpu":
         return Launches(own, [], notes | {"1 worker": "It fixes its own worker count."})
-    return _with_smaller(own, counts, lambda count: Request(limit=count), notes)
+    return _with_smaller(own, counts, lambda count: like.varied(limit=count), notes)
 
 
 def _under_its_launcher(own: Launch, failure: ScriptFailed | None, counts: list[int]) -> Launches:
@@ -92,7 +89,7 @@ def _under_its_launcher(own: Launch, failure: ScriptFailed | None, counts: list[
     return _with_smaller(
         own,
         counts,
-        lambda count: own.request._replace(limit=count, shares_gpus=shared * (count > shared), launcher=True),
+        lambda count: own.varied(limit=count, shares_gpus=shared * (count > shared), launcher=True),
     )
 
 
@@ -104,14 +101,14 @@ def _as_torchrun_would(
     gpus = cluster.nodes[0].gpus if failure or own.on_gpu else 0
     slurm = bool(failure and "SLURM_" in error_line(failure))
 
-    def request_for(count: int) -> Request:
-        return Request(count, count, shares_gpus=gpus * (gpus < count), slurm=slurm)
+    def launch_for(count: int, *unset: str) -> Launch:
+        return own.varied(copies=count, limit=count, shares_gpus=gpus * (gpus < count), slurm=slurm, unset=unset)
 
     def largest() -> Launch:
-        request = request_for(counts[-1] if counts else gpus or 2)
-        if request.copies == 1 and "OMP_NUM_THREADS" not in cluster.program.environment:  # as with torchrun
-            request = request._replace(unset=("OMP_NUM_THREADS",))
-        return Launch(cluster, own.budget, request)
+        count = max(counts, default=gpus or 2)
+        if count == 1 and "OMP_NUM_THREADS" not in cluster.program.environment:  # as with torchrun
+            return launch_for(1, "OMP_NUM_THREADS")
+        return launch_for(count)
 
     top = largest()
     if top.request.copies == 1 and not failure:
@@ -125,7 +122,7 @@ def _as_torchrun_would(
             top = largest()
             problem = _failure(top, f"on the CPU, with {top.request.copies}")
     if not problem and len(top.ranks) == top.request.copies:
-        return _with_smaller(top, counts, request_for, {} if cluster.program.bare else {"as-torchrun": "yes"})
+        return _with_smaller(top, counts, launch_for, {} if cluster.program.bare else {"as-torchrun": "yes"})
     top.stop()
     if problem:
         # A launch that does not suit the script fails for that reason, and must not hide the error that the user needs.
@@ -136,17 +133,18 @@ def _as_torchrun_would(
     return None
 
 
-def _across_machines(cluster: Cluster, budget: Budget, counts: list[int]) -> Launches:
-    if counts and counts[-1] > cluster.size:
-        raise BadInput(f"`workers` asks for {counts[-1]}, and torchrun has started {cluster.size}.")
+def _across_machines(like: Launch, counts: list[int]) -> Launches:
+    size = like.cluster.size
+    if counts and counts[-1] > size:
+        raise BadInput(f"`workers` asks for {counts[-1]}, and torchrun has started {size}.")
 
-    def request_for(count: int) -> Request:
-        return Request(count, 1 if count == 1 else None)
+    def launch_for(count: int) -> Launch:
+        return like.varied(copies=count, limit=1 if count == 1 else None)
 
-    top = Launch(cluster, budget, request_for(counts[-1] if counts else cluster.size))
+    top = launch_for(max(counts, default=size))
     failure = _failure(top, f"with {top.request.copies}")
     if failure and Note.OWN_WORLD_SIZE not in top.notes:
         raise failure
     if failure or len(top.ranks) != top.request.copies:
         raise BadInput("The script does not join torchrun's job. Run scalelab diagnose without torchrun.")
-    return _with_smaller(top, counts, request_for)
+    return _with_smaller(top, counts, launch_for)

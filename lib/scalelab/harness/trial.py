@@ -53,7 +53,7 @@ class Trial:
         """Untimed and timed steps. After a pause, loader workers and a GPU's host need a step to get ahead."""
         training = self.training
         burst = self.switches.loader.workers if self.switches.loader else 0
-        timed = training.block_steps * max(1, -(-burst // training.block_steps))
+        timed = training.block_steps * max(1, math.ceil(burst / training.block_steps))
         if self.link_s > training.step_s:
             timed = training.period * math.ceil(timed * training.step_s / self.link_s / training.period)
         if self.loader_workers and training.keeps_up.get(self.switches.loader):
@@ -91,6 +91,7 @@ class Trial:
         if not kept:
             return False
         own_s = []
+        phases_s = {}
         if lone_rank is not None:
             ranks = [ranks[lone_rank]]
             step_s = steps.own_s(ranks[0], kept)
@@ -98,15 +99,13 @@ class Trial:
             own_s = [steps.own_s(rank, kept) for rank in ranks]
             training.unsynced_s.append(own_s)
             step_s = max(own_s)
+            phases_s["taking-turns"] = steps.taking_turns_s(ranks, kept)
         else:
             step_s = steps.joint_s(ranks, kept)
         training.time_epoch_start(switches.loader)
         load_s = max(statistics.fmean(rank[n].load_s for n in kept) for rank in ranks)
         if switches.loader and switches.loader not in training.keeps_up:
             training.note_loading(switches.loader, reports, load_s / step_s)
-        phases_s = {}
-        if own_s:
-            phases_s["taking-turns"] = steps.taking_turns_s(ranks, kept)
         if switches.all_reduce == "shrunk":
             phases_s["collectives"] = steps.collectives_s(ranks, kept)
         count = len(kept)
@@ -179,8 +178,12 @@ def run(
 def timeline(training: Training) -> list[tuple[int, str, float, float]]:
     """A few steps as they are, but for a mark at each all-reduce's start, which sets the wait for it apart."""
     switches = Switches(timeline=True, all_reduce="marked" if training.launch.first.ddp else "")
-    count = min(max(3, training.period), max(1, TIMELINE_PASSES // training.passes_per_step), 3 * training.block_steps)
-    count = min(count, math.ceil(TIMELINE_S / training.step_s))
+    count = min(
+        max(3, training.period),
+        max(1, TIMELINE_PASSES // training.passes_per_step),
+        3 * training.block_steps,
+        math.ceil(TIMELINE_S / training.step_s),
+    )
     reports = run(training, switches, int(training.loader_workers > 0 or training.block_steps > 1), count)
     spans = []
     for rank, report in enumerate(reports[:TIMELINE_RANKS]):

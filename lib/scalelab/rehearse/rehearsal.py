@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from scalelab.answers.answer import Answer, actions_of, aligned, by_severity, paragraph
 from scalelab.answers.times import duration, long_duration
 from scalelab.errors import BadInput
 from scalelab.harness import messages
-from scalelab.harness.arguments import ScriptArguments, Tries, labels, opened
+from scalelab.harness.arguments import ONE_OR_MORE, ScriptArguments, Tries, labels, opened
 from scalelab.harness.cluster import torchrun_rank
 from scalelab.links.named import NumberOrPath, Positive, read_fabrics
 from scalelab.rehearse.decision import Decision, hardware, name
@@ -26,10 +26,7 @@ from scalelab.results.words import machine_line, number, size, times
 
 MOST_COLLECTIVES = 4  # in the terminal
 Named = float | PathLike
-Links = Annotated[
-    list[NumberOrPath] | None,
-    BeforeValidator(lambda given: given if isinstance(given, list | tuple | None) else [given]),
-]
+Links = Annotated[list[NumberOrPath] | None, ONE_OR_MORE]
 
 
 class _Arguments(ScriptArguments):

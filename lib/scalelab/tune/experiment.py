@@ -11,8 +11,9 @@ from scalelab.harness.arguments import labels
 from scalelab.harness.budget import Budget
 from scalelab.harness.cluster import Cluster
 from scalelab.harness.failures import ScriptFailed, last_line
+from scalelab.harness.launch import Launch
 from scalelab.harness.load import Load
-from scalelab.harness.messages import Rehearsed
+from scalelab.harness.messages import Rehearsed, Request
 from scalelab.harness.program import shown_path
 from scalelab.harness.progress import say
 from scalelab.harness.shown import blank_result
@@ -42,8 +43,8 @@ def tune(
     whole_s = budget.seconds
     budget.seconds = min(DIAGNOSIS_S, max(LEAST_DIAGNOSIS_S, DIAGNOSIS_SHARE * whole_s))
     versions = Versions(budget)
-    cluster.seeded = FIRST
-    record = diagnose(cluster, budget, [], parameters, False, rehearsed, versions.record_first)
+    first = Request(seeded=FIRST, rehearsed=rehearsed)
+    record = diagnose(cluster, budget, [], parameters, False, first, versions.record_first)
     result = record.result()
     top = record.top
     budget.seconds = whole_s
@@ -82,7 +83,7 @@ def try_arguments(
 ) -> Tuned:
     with budget.aside():
         load = Load(cluster)
-        launch = start_launches(cluster, budget, [], rehearsed).top
+        launch = start_launches(Launch(cluster, budget, Request(rehearsed=rehearsed)), []).top
         tuned = Tuned(**dict(blank_result(STUDY, launch, parameters)), command=cluster.program.shown())
     versions = Versions(budget)
     versions.follow(launch, load)

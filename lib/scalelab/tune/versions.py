@@ -150,7 +150,6 @@ class Versions:
             self.original.records = []
             launch.stop()
         self.start_s = launch.started_s + time.monotonic() - began + OBSERVING_S
-        launch.cluster.seeded = None
         launch.request = launch.request._replace(seeded=None)  # to restart
 
     def take_over(self, diagnosed: Training, period: int) -> Version:
