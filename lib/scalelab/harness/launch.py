@@ -1,13 +1,14 @@
 """One way of starting the script, and its ranks while they run."""
 
+import math
 import queue
 import socket
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 from scalelab.answers import harmless
 from scalelab.errors import RunFailed
@@ -31,7 +32,7 @@ from scalelab.harness.messages import (
     StandsFor,
     Told,
 )
-from scalelab.harness.node import Node
+from scalelab.harness.node import Node, Running
 from scalelab.links.link import FREE
 from scalelab.results.format import WorkerKind
 from scalelab.sandbox.sandbox import Obstacles, Variables
@@ -48,6 +49,7 @@ TRAINS_ALONE = (
     "The script does not join a process group, so more GPUs would each train alone. Wrap its model in "
     "DistributedDataParallel or FSDP, or give the arguments with which it does that."
 )
+T = TypeVar("T")
 _numbers = count()
 
 
@@ -55,7 +57,7 @@ class Launch:
     def __init__(self, cluster: Cluster, budget: Budget, request: Request) -> None:
         self.cluster = cluster
         self.budget = budget
-        self.request = request._replace(seeded=request.seeded or cluster.seeded)
+        self.request = request
         self.may_hang = False  # and not by the script's fault. That is waited out, at no cost to the budget
         self.number = -1
         self.ranks: list[RankInfo] = []
@@ -71,6 +73,13 @@ class Launch:
     def varied(self, **changes: Any) -> "Launch":
         """A new one, with these changes to the request."""
         return Launch(self.cluster, self.budget, self.request._replace(**changes))
+
+    def gather(self, method: Callable[..., list[T]], *args: bool) -> list[T]:
+        """What each node knows of it."""
+        return self.cluster.gather(Node.ask, self.number, method.__name__, *args)
+
+    def told(self, kind: type[T]) -> list[T]:
+        return [note for note in self.notes if isinstance(note, kind)]
 
     @property
     def is_alive(self) -> bool:
@@ -90,7 +99,7 @@ class Launch:
 
     @property
     def stands_for(self) -> StandsFor:
-        return next((note for note in self.notes[::-1] if isinstance(note, StandsFor)), StandsFor(1, 1))
+        return [StandsFor(1, 1), *self.told(StandsFor)][-1]
 
     @property
     def rehearsed_links(self) -> str:
@@ -108,7 +117,7 @@ class Launch:
         for rank in self.ranks:
             node = self.cluster.nodes[rank.node]
             cpus[node.machine].update(rank.cpus or range(node.cores))
-            cores[node.machine] = min(len(cpus[node.machine]), max(1, int(node.quota or len(cpus[node.machine]))))
+            cores[node.machine] = max(1, int(min(len(cpus[node.machine]), node.quota or math.inf)))
         return min(cores[machine] / ranks for machine, ranks in self.ranks_per_machine.items())
 
     @property
@@ -187,14 +196,13 @@ class Launch:
                     raise failures.Crashed(NO_GROUP)
                 greeted[connection] = info
                 expected = 1 if self.request.rehearsed else info.world_size
-            elif not greeted and next(polls) % 4 == 0 and self.cluster.gather(Node.escaped_pids, self.number):
+            elif not greeted and next(polls) % 4 == 0 and self.gather(Running.escaped_pids):
                 raise RunFailed(failures.ESCAPED)
             elif next(idleness):
-                raise failures.waiting(self.cluster, self.number)
+                raise failures.waiting(self)
             elif waited_s > self.startup_limit_s():
                 raise failures.hang(
-                    self.cluster,
-                    self.number,
+                    self,
                     f"The script made no training step in {waited_s:.0f} s: it hangs, or never calls backward(). "
                     "If it only starts slowly, raise `startup_s`.",
                 )
@@ -213,7 +221,7 @@ class Launch:
         yield from repeat(False)
 
     def work_s(self, with_files: bool = True) -> float:
-        return self.cluster.call(0, Node.work_s, self.number, with_files)
+        return sum(self.gather(Running.work_s, with_files))
 
     def startup_limit_s(self) -> float:
         return self.budget.startup_s * (COMPILING_PATIENCE if Note.COMPILES in self.notes else 1)
@@ -264,7 +272,7 @@ class Launch:
                     if isinstance(message, Reply):
                         replies[connection] = message.value
                 elif not (may_idle or saving or evaluating) and next(idleness):
-                    raise failures.waiting(self.cluster, self.number)
+                    raise failures.waiting(self)
                 silent_s = time.monotonic() - heard_at
                 late = usual_s is not None and self.budget.left() < 0 and not self.may_hang
                 stuck = silent_s > patience_s or (late and silent_s > max(5, SLOWEST * (usual_s or 0)))
@@ -273,7 +281,7 @@ class Launch:
                 elif stuck and not evaluating:
                     self.budget.refund(silent_s if self.may_hang else 0)
                     what = f"The script hangs after {self.passes} or more backward passes"
-                    raise failures.hang(self.cluster, self.number, f"{what}: nothing came for {silent_s:.0f} s.")
+                    raise failures.hang(self, f"{what}: nothing came for {silent_s:.0f} s.")
                 if late:
                     raise OutOfTime
         return [replies[connection] for connection in self._connections]
@@ -287,9 +295,9 @@ class Launch:
             if message is not None:
                 return connection, message
         except queue.Empty:
-            if set(self.cluster.gather(Node.statuses, self.number)) <= {None}:
+            if set(self.gather(Running.statuses)) <= {None}:
                 return None, None
-        raise failures.death(self.cluster, self.number, self.passes)
+        raise failures.death(self)
 
     @contextmanager
     def _stopped_on_failure(self) -> Iterator[None]:
@@ -298,13 +306,11 @@ class Launch:
         except (RunFailed, OutOfTime) as failure:
             if isinstance(failure, failures.QuotesScript):
                 failure.hidden = harmless.command([*self.cluster.program.typed, *self.request.arguments]).hidden
-            if isinstance(failure, failures.RanOut):
-                failure.request = self.request
             self.stop()
             raise
 
     def stop(self) -> None:
         if self.is_alive:
-            self.obstacles += self.cluster.gather(Node.obstacles, self.number, False)
+            self.obstacles += self.gather(Running.all_obstacles, False)
             self.cluster.call_all(Node.stop, self.number)
             del self.cluster.inboxes[self.number]
