@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 from torch.nn.parallel import DistributedDataParallel
 
+from scalelab.harness.messages import Signal
 from scalelab.sandbox.inside.patching import untraced, wrapped
+
+if TYPE_CHECKING:
+    from scalelab.harness.inside.probe import Probe
 
 COLLECTIVE_WORDS = ("reduce", "gather", "scatter", "broadcast", "barrier", "alltoall", "all_to_all")
 PAIRWISE = ("send", "recv", "recv_anysource")
@@ -44,61 +49,85 @@ class Gradients(dist.ProcessGroup):
 
 
 @contextmanager
-def gradients_through(replicas: list[Any], group_for: Callable[[Any], Any]) -> Iterator[None]:
-    groups = [group_for(ddp.process_group) for ddp in replicas]  # the reducer does not keep their Python side alive
-    for ddp, group in zip(replicas, groups, strict=True):
-        ddp.reducer._update_process_group(group)
+def _gradients_through(ddp: Any, group: Any) -> Iterator[None]:
+    """It holds the group, since the reducer does not keep its Python side alive."""
+    ddp.reducer._update_process_group(group)
     yield
-    for ddp in replicas:
-        ddp.reducer._update_process_group(ddp.process_group)
+    ddp.reducer._update_process_group(ddp.process_group)
 
 
-class CollectiveTimer:
-    """Of those beside DDP's all-reduce, such as SyncBatchNorm's and metrics'.
+@cache
+def _nccl_group() -> Any:
+    return dist.new_group(backend="nccl")
+
+
+def switch(probe: "Probe", undo: ExitStack) -> None:
+    how = probe.block.switches.all_reduce
+    nccl = _nccl_group() if how == "nccl" else None
+    for ddp in probe.ddp:
+        undo.enter_context(_gradients_through(ddp, nccl or Gradients(ddp.process_group, how, probe.mark)))
+    if how not in ("nccl", "marked"):
+        undo.enter_context(_others_timed(probe, needs_all=how == "dropped"))
+
+
+@contextmanager
+def _others_timed(probe: "Probe", needs_all: bool) -> Iterator[None]:
+    """The collectives beside DDP's all-reduce, such as SyncBatchNorm's and metrics'.
 
     Leaving one out could change what the script does next, and differently on each rank. So they all run, each to its
-    end, between two marks; their time is subtracted afterwards.
+    end, between two marks; their time is subtracted afterwards. With a lone rank, the others catch up whenever it needs
+    them for one.
     """
+    lone = probe.block.lone_rank
+    follows = lone not in (None, dist.get_rank())
+    stream = probe.clock.stream
+    groups: set[Any] = {dist.group.WORLD, *(ddp.process_group for ddp in probe.ddp)}
 
-    def __init__(
-        self, groups: list[Any], before: Callable[[], None], after: Callable[[], None], skip_reasons: list[str]
-    ) -> None:
-        self.groups = groups
-        self.before = before
-        self.after = after
-        self.skip_reasons = skip_reasons
-        self._seen = 0
+    def count() -> int:
+        return sum(group._get_sequence_number_for_group() for group in groups)
 
-    def _count(self) -> int:
-        return sum(group._get_sequence_number_for_group() for group in self.groups)
+    known = count()  # the collectives before the block, and those that are timed in it
 
-    def _timed(self, original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    def pairwise(original: Any, *args: Any, **kwargs: Any) -> Any:
+        probe.report.skip_reasons.append(UNEVEN)  # so the ranks' waits cannot be matched
+        return original(*args, **kwargs)
+
+    @untraced
+    def timed(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal known
         if isinstance(owner, dist.ProcessGroup) and owner.size() != dist.get_world_size():
-            return self._pairwise(original, owner, *args, **kwargs)
-        self.before()
-        self._seen -= self._count()
+            return pairwise(original, owner, *args, **kwargs)
+        probe.mark("compute")
+        if stream:  # FSDP has streams of its own, and the marks must enclose its collectives
+            torch.cuda.current_stream(probe.device).wait_stream(stream)
+        if lone == dist.get_rank():
+            probe.synchronize()
+            probe.send(Signal.TURN)
+
+        known -= count()
         work = original(owner, *args, **kwargs)
         if hasattr(work, "wait"):
             work.wait()
-        self._seen += self._count()
-        self.after()
+        known += count()
+
+        if stream:
+            stream.wait_stream(torch.cuda.current_stream(probe.device))
+        if lone is not None:
+            probe.synchronize()
+        if follows:
+            probe.receive()
+        probe.mark("collective")
         return work
 
-    def _pairwise(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self.skip_reasons.append(UNEVEN)  # so the ranks' waits cannot be matched
-        return original(*args, **kwargs)
-
-    @contextmanager
-    def timed(self, needs_all: bool) -> Iterator[None]:
-        timed = untraced(self._timed)
-        with ExitStack() as patches:
-            for name in list(vars(dist.ProcessGroup)):
-                if name in PAIRWISE:
-                    patches.enter_context(wrapped(dist.ProcessGroup, name, untraced(self._pairwise)))
-                elif any(word in name for word in COLLECTIVE_WORDS):
-                    patches.enter_context(wrapped(dist.ProcessGroup, name, timed))
-            patches.enter_context(wrapped(DistributedDataParallel, "_distributed_broadcast_coalesced", timed))
-            before = self._count()
-            yield
-            if needs_all and self._count() - before != self._seen:
-                self.skip_reasons.append(UNSEEN)
+    with ExitStack() as patches:
+        for name in list(vars(dist.ProcessGroup)):
+            if name in PAIRWISE:
+                patches.enter_context(wrapped(dist.ProcessGroup, name, untraced(pairwise)))
+            elif any(word in name for word in COLLECTIVE_WORDS):
+                patches.enter_context(wrapped(dist.ProcessGroup, name, timed))
+        patches.enter_context(wrapped(DistributedDataParallel, "_distributed_broadcast_coalesced", timed))
+        if follows:
+            probe.receive()
+        yield
+    if needs_all and count() != known:
+        probe.report.skip_reasons.append(UNSEEN)
