@@ -72,8 +72,14 @@ HELD = {
     "kill": Syscall(62, 129),
 }
 # Newer ways to do the same. Programs take the older ones when they are told that these do not exist.
-ABSENT = {"pidfd_send_signal": 424, "io_uring_setup": 425, "openat2": 437, "fchmodat2": 452}
-ABSENT |= {"setxattrat": 463, "removexattrat": 466}
+ABSENT = {
+    "pidfd_send_signal": 424,
+    "io_uring_setup": 425,
+    "openat2": 437,
+    "fchmodat2": 452,
+    "setxattrat": 463,
+    "removexattrat": 466,
+}
 ARCHITECTURES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}  # its audit code, and seccomp's number
 
 # From linux/seccomp.h, linux/filter.h and linux/prctl.h.
@@ -121,8 +127,12 @@ def _held_here() -> dict[int, str]:
 
 def _program(architecture: int) -> list[tuple[int, int, int, int]]:
     """Classic BPF: an operation, how many instructions to skip if it holds and if not, and its operand."""
-    program = [(LOAD, 0, 0, ARCHITECTURE_AT), (IF_EQUAL, 1, 0, architecture), (RETURN, 0, 0, NO_SUCH_CALL)]
-    program.append((LOAD, 0, 0, NUMBER_AT))
+    program = [
+        (LOAD, 0, 0, ARCHITECTURE_AT),
+        (IF_EQUAL, 1, 0, architecture),
+        (RETURN, 0, 0, NO_SUCH_CALL),
+        (LOAD, 0, 0, NUMBER_AT),
+    ]
     for number in ABSENT.values():
         program += [(IF_EQUAL, 0, 1, number), (RETURN, 0, 0, NO_SUCH_CALL)]
     for number, name in _held_here().items():

@@ -165,11 +165,20 @@ class Overlay(Layer):
         return PathFinder.find_spec(name, [copy for copy in copies if any(kind(f"{copy}/{each}") for each in files)])
 
     def install(self) -> None:
-        arounds: dict[str, Any] = dict.fromkeys(READERS, self.read) | dict.fromkeys(CHANGERS, self.change)
-        arounds |= {"open": self.os_open, "mkdir": self.make, "mkfifo": self.make}
-        arounds |= dict.fromkeys(("remove", "unlink", "rmdir"), self.delete)
-        arounds |= {"rename": self.rename, "replace": self.rename, "symlink": self.symlink, "link": self.link}
-        arounds |= {"listdir": self.listdir, "scandir": self.scandir}
+        arounds: dict[str, Any] = {
+            **dict.fromkeys(READERS, self.read),
+            **dict.fromkeys(CHANGERS, self.change),
+            **dict.fromkeys(("remove", "unlink", "rmdir"), self.delete),
+            "open": self.os_open,
+            "mkdir": self.make,
+            "mkfifo": self.make,
+            "rename": self.rename,
+            "replace": self.rename,
+            "symlink": self.symlink,
+            "link": self.link,
+            "listdir": self.listdir,
+            "scandir": self.scandir,
+        }
         replaced = {id(wrap(builtins, "open", self.open)): builtins.open}
         for name in arounds.keys() & vars(os).keys():
             original = wrap(os, name, arounds[name])
