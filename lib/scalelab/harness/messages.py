@@ -203,7 +203,7 @@ class Block(NamedTuple):
 
 
 class Traced(NamedTuple):
-    costs: list[tuple[int, LineKey, float, int, float]]  # the pass, the line, its seconds, events and seconds asleep
+    costs: list[tuple[int, LineKey, float, float, float]]  # the pass, the line, its seconds, events and sleep
     elements: list[int]  # in the model's input, by backward pass
     collective_bytes: int
 

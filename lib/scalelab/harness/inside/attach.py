@@ -11,7 +11,7 @@ import torch
 
 from scalelab.harness import messages
 from scalelab.harness.connection import tell
-from scalelab.harness.inside import data_checks, knobs, meeting, memory, places
+from scalelab.harness.inside import data_checks, inspector, knobs, meeting, memory, places, recorder
 from scalelab.harness.inside.probe import Probe
 from scalelab.harness.messages import Address, Assignment, Hardware, Note
 
@@ -54,10 +54,9 @@ def attach(assignment: Assignment, folder: str) -> Probe:
     }
     seeded = assignment.request.seeded
     if seeded:
-        from scalelab.harness.inside import inspector, seeds
-
-        probe.answers[messages.RECORDED] = seeds.Recorder(probe, seeded, folder).report
-        probe.answers[messages.PASSES_PER_STEP] = seeds.passes_per_step.append
+        probe.answers[messages.RECORDED] = recorder.Recorder(probe, seeded, folder).report
+        probe.answers[messages.PASSES_PER_STEP] = recorder.passes_per_step.append
+        inspector.install()
         if seeded.inspects:
             probe.answers[messages.SETUP] = inspector.Inspector(probe).report
     if assignment.request.rehearsed:

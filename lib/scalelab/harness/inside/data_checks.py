@@ -16,6 +16,7 @@ from torch.utils.data import Subset
 from scalelab.harness.inside import padding
 from scalelab.harness.inside.feeds import changed, start_epoch
 from scalelab.harness.inside.loaders import length_of
+from scalelab.harness.inside.recorder import reseed
 from scalelab.harness.inside.tensors import fingerprints, tensors
 from scalelab.harness.inside.watch import MOST_ROWS, Watch
 from scalelab.harness.messages import Moments
@@ -83,9 +84,7 @@ def fingerprints_of_dataset(watch: Watch) -> tuple[list[int], list[int]]:
     samples = []
     with torch.random.fork_rng([]), suppress(Exception):  # it may have keys of its own
         for index in sorted({(len(dataset) - 1) * part // 4 for part in range(5)}):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
+            reseed(0, gpus=False)
             sample = dataset[index]
             samples += fingerprints(sample, 1) or [zlib.crc32(repr(sample).encode())]
     random.setstate(python_state)

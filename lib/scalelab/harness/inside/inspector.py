@@ -8,11 +8,14 @@ from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
 from scalelab.harness.inside import places, source
-from scalelab.harness.inside.tensors import tensors
+from scalelab.harness.inside.tensors import tensors, uses_tf32
 from scalelab.harness.inside.walk import Walk
 from scalelab.harness.setup import Ddp, Loading, Model, Names, Place, Setup
-from scalelab.sandbox.inside.patching import wrap_on_import
+from scalelab.sandbox.inside.patching import wrap
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 ONLOOKERS = re.compile("Progress|Print|Flow|Checkpoint|Summary|EarlyStopping|Monitor|Timer|TensorBoard|Wandb|MLflow")
@@ -29,11 +32,11 @@ def install() -> None:
 
     def new_iterator(original: Any, loader: Any) -> Any:
         if not _first_seeds:
-            _first_seeds.append(sys.modules["torch"].initial_seed())
+            _first_seeds.append(torch.initial_seed())
         return original(loader)
 
-    wrap_on_import("torch", "autocast.__enter__", autocast)
-    wrap_on_import("torch", "utils.data.DataLoader._get_iterator", new_iterator)
+    wrap(torch.autocast, "__enter__", autocast)
+    wrap(DataLoader, "_get_iterator", new_iterator)
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
@@ -53,8 +56,7 @@ def _own_modules() -> dict[str, Any]:
 
 
 def _trainer() -> Any:
-    frames = [frame for frame in source.running() if source.module_of(frame).startswith(places.TRAINERS)]
-    selves = [source.variables(frame).get("self") for frame in frames]
+    selves = [source.variables(frame).get("self") for frame in places.trainer_frames()]
     return next((each for each in selves if hasattr(each, "callbacks") or hasattr(each, "callback_handler")), None)
 
 
@@ -79,6 +81,7 @@ class Inspector:
 
     def __init__(self, probe: Any) -> None:
         self.probe = probe
+        self.watch = probe.watch
         self.stacks: dict[str, list[Place]] = {}
         self.names: list[str] = []
         self.lists: set[str] = set()
@@ -107,16 +110,15 @@ class Inspector:
         weights = [weight for ddp in self.probe.ddp for weight in ddp.parameters() if weight.requires_grad]
         self.unused |= any(weight.grad is None for weight in weights)
         if self.probe.loaders.passes == 1:
-            self._first_modules = self._modules()
-            self._first_data = {each: self._walk(each.epoch.loader).state for each in self.probe.watch.batches}
+            self._first_modules = self.watch.modules()
+            self._first_data = {each: self._walk(each.epoch.loader).state for each in self.watch.batches}
         if self.probe.loaders.passes == 2:
             gc.collect()  # what start-up has left
             gc.callbacks.append(self._count_garbage)
 
     def _count_garbage(self, phase: str, details: dict[str, int]) -> None:
         if details["generation"] == 2:
-            tensor = sys.modules["torch"].Tensor
-            elements = sum(each.numel() for each in gc.get_objects() if type(each) is tensor)
+            elements = sum(each.numel() for each in gc.get_objects() if type(each) is torch.Tensor)
             self._collected += elements if phase == "start" else -elements
 
     def _leaves_garbage(self) -> bool:
@@ -124,11 +126,8 @@ class Inspector:
         gc.callbacks.remove(self._count_garbage)
         return self._collected > MUCH_GARBAGE or not gc.isenabled()
 
-    def _modules(self) -> list[Any]:
-        return [part for model in self.probe.watch.models.values() for part in model.modules()]
-
     def _model(self) -> Model:
-        modules = self._modules()
+        modules = self.watch.modules()
         names = Names(attributes={"model", "module"}, classes=_own_classes(modules), functions={"forward"})
         if _trainer():
             names.values = {"hparams", "device", "current_epoch", "global_step", "logger"}
@@ -155,18 +154,17 @@ class Inspector:
         return Walk([*self._data_sets(loader), loader.collate_fn, loader.worker_init_fn])
 
     def _loading(self) -> Loading | None:
-        main = self.probe.watch.main_source()
+        main = self.watch.main_source()
         if not main:
             return None
         loader = main.epoch.loader
         walk = self._walk(loader)
-        stream = sys.modules["torch"].utils.data.IterableDataset
         return Loading(
             _named(walk.names, walk.objects),
             walk.reads,
             samplers=_own_classes([loader.sampler, loader.batch_sampler]),
             pins=bool(loader.pin_memory),
-            streams=any(isinstance(each, stream) for each in self._data_sets(loader)),
+            streams=any(isinstance(each, IterableDataset) for each in self._data_sets(loader)),
             unknown=walk.unknown,
             seeds=walk.seeds,
             changed=walk.state != self._first_data.get(main, walk.state),
@@ -186,15 +184,14 @@ class Inspector:
 
     def _labels(self) -> tuple[bool, bool]:
         """Setup's `sample_labels` and `uneven_loss`."""
-        watch = self.probe.watch
-        main = watch.main_source()
+        main = self.watch.main_source()
         batches = list(main.kept) if main else []
         parts = [part for batch in batches for part in tensors(batch)]
         labels = batches[0].get("labels") if batches and isinstance(batches[0], Mapping) else None
         by_sample = any(part.dim() == 1 for part in parts) if labels is None else labels.ndim == 1
-        is_padded = any(batch.tokens and batch.tokens.real < batch.tokens.padded for batch in watch.inputs)
+        is_padded = any(batch.tokens and batch.tokens.real < batch.tokens.padded for batch in self.watch.inputs)
         ignores = any(not part.is_floating_point() and (part < 0).any() for part in parts)
-        is_uneven = is_padded or ignores or len({tuple(batch.shape[1:]) for batch in watch.inputs}) > 1
+        is_uneven = is_padded or ignores or len({tuple(batch.shape[1:]) for batch in self.watch.inputs}) > 1
         trainer = _trainer()
         counts_tokens = getattr(trainer, "model_accepts_loss_kwargs", False)
         with suppress(AttributeError, OSError):  # a subclass must pass their count on
@@ -202,23 +199,20 @@ class Inspector:
         return by_sample, is_uneven and not by_sample and not counts_tokens
 
     def report(self) -> Setup:
-        torch = sys.modules["torch"]
         probe = self.probe
         on_gpu = probe.device.type == "cuda"
-        weights = [weight for model in probe.watch.models.values() for weight in model.parameters()]
+        weights = self.watch.parameters()
         kernels = [weight for weight in weights if weight.dim() == 4 and weight.shape[1] > 1 and weight.shape[2] > 1]
-        matmul = torch.backends.cuda.matmul
         cudnn = torch.backends.cudnn
-        frames = [name for name in map(source.module_of, source.running()) if name.startswith(places.TRAINERS)]
+        frames = places.trainer_frames()
         modern = on_gpu and torch.cuda.get_device_capability(probe.device) >= (8, 0)
         callbacks = map(type, getattr(getattr(_trainer(), "callback_handler", _trainer()), "callbacks", []))
         foreign = [kind.__name__ for kind in callbacks if not source.is_users(kind)]
-        modules = self._modules()
+        modules = self.watch.modules()
         kinds = " ".join({kind.__name__ for each in modules for kind in type(each).__mro__})
         configs = [vars(each)["config"] for each in modules if "config" in vars(each)]
         arguments = getattr(_trainer(), "args", None)
-        loader = probe.watch.main_loader()
-        sampler = getattr(loader, "batch_sampler", None)
+        sampler = getattr(self.watch.main_loader(), "batch_sampler", None)
         sample_labels, uneven_loss = self._labels()
         return Setup(
             batch_size=getattr(arguments, "per_device_train_batch_size", 0) or getattr(sampler, "batch_size", 0),
@@ -239,15 +233,16 @@ class Inspector:
             loading=self._loading(),
             ddp=self._ddp(),
             lists=self.lists,
-            trainer=("transformers" if "transformers" in frames[0] else "lightning") if frames else "",
+            trainer=("transformers" if "transformers" in source.module_of(frames[0]) else "lightning")
+            if frames
+            else "",
             callback=next((name for name in foreign if not ONLOOKERS.search(name)), ""),
             data_parallel_gpus=max(map(len, probe.data_parallel), default=0),
             visible_gpus=torch.cuda.device_count() if on_gpu else 0,
             on_current_device=not on_gpu or torch.cuda.current_device() == probe.device.index,
             float32=not _autocasts and all(weight.dtype == torch.float32 for weight in weights),
             has_bfloat16=modern if on_gpu else getattr(torch.cpu, "_is_avx512_bf16_supported", bool)(),
-            could_tf32=modern
-            and not (matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32),
+            could_tf32=modern and not uses_tf32(torch.backends.cuda.matmul),
             convolves=bool(kernels),
             channels_last=all(each.is_contiguous(memory_format=torch.channels_last) for each in kernels),
             cudnn_is_set=cudnn.benchmark or cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),

@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 
 from scalelab.harness.connection import tell
-from scalelab.harness.inside import knobs, patched, places, takeover
+from scalelab.harness.inside import knobs, patched, places, seeds, takeover
 from scalelab.harness.messages import SHOW_STACK, Assignment, Note
 from scalelab.sandbox.inside.patching import after_import
 
@@ -15,11 +15,8 @@ def install(assignment: Assignment, folder: str) -> None:
     if request.arguments and "\0".join(request.arguments) in "\0".join(sys.argv):
         tell(assignment.address, Note.GOT_ARGUMENTS)
     if request.seeded:
-        from scalelab.harness.inside import inspector, seeds
-
         patched.install(request.seeded.sources)  # first, since it may start this Python anew
-        seeds.install(request.seeded, folder)
-        inspector.install()
+        seeds.install(request.seeded.seed)
     takeover.install(assignment, folder)
     places.install()
     knobs.install()

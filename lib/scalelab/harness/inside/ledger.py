@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from scalelab.harness.inside import source
 from scalelab.harness.inside.modules import Modules
+from scalelab.harness.inside.tensors import uses_tf32
 from scalelab.harness.setup import Place
 
 aten = torch.ops.aten
@@ -42,8 +43,7 @@ def _precision(operation: Any, tensor: torch.Tensor) -> str:
         return str(tensor.dtype).removeprefix("torch.")
     cudnn = torch.backends.cudnn
     backend: Any = getattr(cudnn, "conv", cudnn) if "conv" in str(operation) else torch.backends.cuda.matmul
-    is_tf32 = backend.fp32_precision == "tf32" if hasattr(backend, "fp32_precision") else backend.allow_tf32
-    return "tf32" if is_tf32 else "float32"
+    return "tf32" if uses_tf32(backend) else "float32"
 
 
 def _as_counted(packet: Any, args: Any) -> Any:
@@ -110,10 +110,9 @@ class Ledger(TorchDispatchMode):
         if storage._cdata not in self.alive:
             reference = weakref.ref(storage, partial(self._free, storage._cdata))
             stack = tuple(source.own_places())
-            self.alive[storage._cdata] = Made(
-                reference, storage.nbytes(), tensor.is_cpu, stack, self.modules.running[-1]
-            )
-            self._book(self.alive[storage._cdata], 1)
+            made = Made(reference, storage.nbytes(), tensor.is_cpu, stack, self.modules.running[-1])
+            self.alive[storage._cdata] = made
+            self._book(made, 1)
 
     def _free(self, key: int, _: Any) -> None:
         self._book(self.alive.pop(key), -1)

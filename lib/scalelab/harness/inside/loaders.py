@@ -102,25 +102,26 @@ class Loaders:
             source = self.sources.setdefault((kind, "evaluation"), Source()) if other else source
         return Epoch(self, source, loader)
 
-    def training(self) -> list[Source]:
-        """The sources that we can steer. One that another thread reads would be read while we changed it."""
+    def training(self) -> list["Epoch"]:
+        """Of the sources that we can steer. One that another thread reads would be read while we changed it."""
         here = {threading.get_ident()}
-        return [each for each in self.sources.values() if each.trains and each.kept and each.threads == here]
+        epochs = (source.epoch for source in self.sources.values() if source.threads == here)
+        return [epoch for epoch in epochs if epoch and epoch.is_steerable()]
 
     def are_ahead(self) -> bool:
-        return all(source.epoch and source.epoch.feed and source.epoch.feed.is_ahead() for source in self.training())
+        return all(epoch.feed and epoch.feed.is_ahead() for epoch in self.training())
 
     def rest(self) -> None:
-        for source in self.training():
-            if source.epoch and source.epoch.feed:
-                source.epoch.feed.rest()
-                source.epoch.steer(None)
+        for epoch in self.training():
+            if epoch.feed:
+                epoch.feed.rest()
+                epoch.steer(None)
 
     def epoch_start_s(self, change: LoaderChange | None) -> float:
         """How long the first batch of a new epoch takes."""
         self.change = change
         start = time.perf_counter()
-        for epoch in filter(None, (source.epoch for source in self.training())):
+        for epoch in self.training():
             feed = epoch.wanted_feed()
             epoch.steer(feed)
             feed.open()
@@ -149,12 +150,12 @@ class Epoch:
         source.epoch = self
         for feed in source.changed_feeds.values():
             feed.iterator = None
-        if not self._steerable() or not (loaders.replaying or loaders.change):
+        if not self.is_steerable() or not (loaders.replaying or loaders.change):
             self.feed = self.own
             self.own.open()
         self._end("new-epoch")
 
-    def _steerable(self) -> bool:
+    def is_steerable(self) -> bool:
         return self.source.trains and bool(self.source.kept) and len(self.source.threads) == 1
 
     def _begin(self) -> None:
@@ -220,7 +221,7 @@ class Epoch:
     def _next(self) -> Any:
         if self.steered and self.served == self.length:
             raise StopIteration
-        if not self._steerable():
+        if not self.is_steerable():
             if self.source.trains and (self.loaders.replaying or self.loaders.change):
                 self.loaders.skip_reasons.append("the script went on with a loader of another kind")
             return next(self.own.iterator)

@@ -29,10 +29,9 @@ class Modules:
                     short = re.sub(r"\d+", "*", re.sub(r"^.*?([^.]+\.\d)", r"\1", path))
                     name = f"{short} ({type(module).__name__})" if short.strip("*") else type(module).__name__
                     with suppress(RuntimeError):  # TorchScript takes no hooks
-                        before = module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
-                        after = module.register_forward_hook(self._leave, always_call=True)
-                        undo.callback(before.remove)
-                        undo.callback(after.remove)
+                        enter = partial(self._enter, name)
+                        undo.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                        undo.enter_context(module.register_forward_hook(self._leave, always_call=True))
 
     def _enter(self, name: str, _: Any, *given: Any) -> None:
         if self.running == [""]:

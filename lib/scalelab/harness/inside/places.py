@@ -4,6 +4,7 @@ import json
 import os
 from collections import deque
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from scalelab.harness.inside import source
@@ -43,7 +44,8 @@ _loaders: deque[tuple[int, int, Place]] = deque(maxlen=256)  # the ids of each l
 
 
 def note(topic: str) -> None:
-    for place in source.own_places()[:1] or filter(None, [spawned_at()]):
+    place = source.innermost_place() or spawned_at()
+    if place:
         _made[topic] = place
 
 
@@ -87,13 +89,18 @@ def spawned_at() -> Place | None:
     return _made.get("spawn")
 
 
+def trainer_frames() -> list[FrameType]:
+    """Those of Lightning or the Trainer that are running, the innermost first."""
+    return [frame for frame in source.running() if source.module_of(frame).startswith(TRAINERS)]
+
+
 def driver() -> Place | None:
     """The line that has handed the loop to Lightning or the Trainer, if one has. It is asked during a step."""
-    frames = source.running()
-    inside = [at for at, frame in enumerate(frames) if source.module_of(frame).startswith(TRAINERS)]
+    inside = trainer_frames()
     if not inside:
         return None
-    return next(map(source.place_of, filter(source.own_file, frames[inside[-1] :])), spawned_at())
+    outside = filter(source.own_file, [inside[-1], *source.above(inside[-1])])
+    return next(map(source.place_of, outside), spawned_at())
 
 
 def of_trainer(topic: str, loop: Place | None) -> Place | None:

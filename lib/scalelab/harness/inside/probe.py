@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader
 from scalelab.harness.connection import Connection, connect, tell
 from scalelab.harness.inside import places, rank_info, switches
 from scalelab.harness.inside.loaders import Loaders
+from scalelab.harness.inside.source import module_of
 from scalelab.harness.inside.tracer import Tracer
 from scalelab.harness.inside.usage import UsageWatch
 from scalelab.harness.inside.waste import WasteWatch
@@ -86,7 +87,7 @@ class Probe:
         self.connection = self._tracer = None
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1).f_globals.get("__name__", "")
+        caller = module_of(sys._getframe(1))
         if caller.partition(".")[0] != "torch" or caller == nn.Module.__module__:  # as with model.compile()
             tell(self.assignment.address, Note.COMPILES)
         self.compiles = True
@@ -176,8 +177,8 @@ class Probe:
         self.clock.mark("start")
         self._timing = True
         self.loaders.full = False  # an epoch that starts in a block starts cold
-        for source in self.loaders.training():
-            source.rewind(new_round=self.block.round != self._round)
+        for epoch in self.loaders.training():
+            epoch.source.rewind(new_round=self.block.round != self._round)
         self._round = self.block.round
         if self.block.switches.lines:
             self._tracer = Tracer(self.clock.stream, self.compiles)

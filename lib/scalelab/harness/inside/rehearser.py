@@ -108,8 +108,7 @@ class Rehearser:
         """How many ranks train on samples of their own. Under tensor parallelism, several share a batch."""
         world_size = dist.get_world_size() if dist.is_initialized() else 1
         watch = self.probe.watch
-        modules: list[Any] = [part for model in watch.models.values() for part in model.modules()]
-        for wrapper in [*self.probe.ddp, *modules]:
+        for wrapper in [*self.probe.ddp, *watch.modules()]:
             if type(wrapper).__name__ in ("DistributedDataParallel", "FullyShardedDataParallel"):
                 across_nodes = getattr(wrapper, "_inter_node_pg", None)
                 return int(wrapper.process_group.size() * (across_nodes.size() if across_nodes else 1))

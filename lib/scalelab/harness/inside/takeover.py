@@ -12,8 +12,9 @@ from typing import Any
 
 from scalelab.harness.connection import tell
 from scalelab.harness.inside import rank_zero
+from scalelab.harness.inside.source import module_of
 from scalelab.harness.messages import Address, Assignment, Note
-from scalelab.sandbox.inside.patching import after_import, wrap
+from scalelab.sandbox.inside.patching import wrap, wrap_on_import
 
 TAKEN = "SCALELAB_IN_A_RANK"  # so that a rank's own children are not taken for ranks
 SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE", "LOCAL_SIZE")
@@ -71,9 +72,9 @@ def _notice_asking(address: Address) -> None:
     def notice(original: Any, environment: Any, name: str) -> Any:
         if name in RANK_VARIABLES:
             frame: Any = sys._getframe(2)
-            while frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+            while module_of(frame) in ("os", "collections.abc", "_collections_abc"):
                 frame = frame.f_back
-            if frame.f_code.co_name != "<genexpr>" and not frame.f_globals.get("__name__", "").startswith("torch."):
+            if frame.f_code.co_name != "<genexpr>" and not module_of(frame).startswith("torch."):
                 type(os.environ).__getitem__ = original  # type: ignore[method-assign]
                 tell(address, Note.ASKS_FOR_RANK)
         return original(environment, name)
@@ -95,7 +96,7 @@ def install(assignment: Assignment, folder: str) -> None:
             _notice_asking(assignment.address)
         if request.limit and (is_rank or not request.launcher):
             os.environ.update(only_first_gpus(request.limit, assignment.gpus))
-    after_import("torch.distributed.launcher.api", lambda api: wrap(api, "launch_agent", _launch_agent))
+    wrap_on_import("torch.distributed.launcher.api", "launch_agent", _launch_agent)
     if request.rehearsed:
         rank_zero.install(request.rehearsed, assignment.address, assignment.gpus > 0)
 

@@ -60,6 +60,10 @@ def duplicate(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, pin_memory=pinned).copy_(tensor.detach())
 
 
+def uses_tf32(backend: Any) -> Any:
+    return backend.fp32_precision == "tf32" if hasattr(backend, "fp32_precision") else backend.allow_tf32
+
+
 def fingerprints(batch: Any, rows: int) -> list[int]:
     """A number for each of a batch's `rows` samples, equal for equal samples. Empty if they cannot be told apart."""
     columns = []

@@ -8,12 +8,13 @@ import math
 import re
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import suppress
 from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from scalelab.harness.inside import places, source
@@ -187,14 +188,10 @@ class Tracer:
         self._marked = self._ticked = now
 
     def report(self, input_lines: set[Place]) -> Traced:
-        totals_s: dict[Any, float] = defaultdict(float)
-        events: Counter[Any] = Counter()
-        asleep_s: dict[Any, float] = defaultdict(float)
+        totals: dict[Any, Any] = defaultdict(lambda: np.zeros(3))
         marks = zip(self.clock.spans(), self._events_by_mark[1:], self._asleep_by_mark[1:], strict=True)
-        for (moment, seconds), count, slept_s in marks:
-            totals_s[moment] += seconds
-            events[moment] += count
-            asleep_s[moment] += min(seconds, slept_s)
+        for (moment, seconds), events, asleep_s in marks:
+            totals[moment] += seconds, events, min(seconds, asleep_s)
         self.clock = Clock(None)  # frees its CUDA events now, before a loader's worker can be forked with them
 
         @cache
@@ -210,9 +207,5 @@ class Tracer:
             setting = places.of_trainer(at.topic, self.loop) if at.topic else None
             return (*stack[:-1], setting or stack[-1]), kind, at.topic or "trainer"
 
-        costs = [
-            (each[0], key_of(*each[1:]), totals_s[each], events[each], asleep_s[each])
-            for each in totals_s
-            if each[0] < self.passes
-        ]
+        costs: Any = [(done, key_of(*at), *sums.tolist()) for (done, *at), sums in totals.items() if done < self.passes]
         return Traced(costs, [self.elements.get(done, 0) for done in range(self.passes)], self.collective_bytes)

@@ -11,6 +11,9 @@ from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+import torch
+
 from scalelab.harness.inside.source import is_users
 from scalelab.harness.setup import Names
 
@@ -70,11 +73,10 @@ class Walk:
 
     def _visit(self, value: Any) -> list[Any]:
         """Notes an object, and returns its parts."""
-        numpy = sys.modules["numpy"]
         if isinstance(value, VALUES):
             self.state.append(hash(repr(value) if isinstance(value, float) else value))
             return []
-        if id(value) in self.objects or value is random._inst or value is numpy.random.mtrand._rand:  # type: ignore[attr-defined]
+        if id(value) in self.objects or value is random._inst or value is np.random.mtrand._rand:  # type: ignore[attr-defined]
             return []  # torch seeds those two in each worker
         if isinstance(value, partial):
             return [value.func, *value.args, *value.keywords.values()]
@@ -92,12 +94,12 @@ class Walk:
             if isinstance(value, ModuleType):
                 self.reads |= self._mentioned & vars(value).keys()
             return []
-        if isinstance(value, sys.modules["torch"].Tensor):
+        if isinstance(value, torch.Tensor):
             if value.requires_grad or not value.is_cpu:
                 self.unknown = "tensor that is trained or on a GPU"
             self.state.append((id(value), value.is_inference() or value._version))
             return []
-        if isinstance(value, numpy.ndarray):
+        if isinstance(value, np.ndarray):
             self.state.append(zlib.crc32(value.flat[:: 1 + value.size // MOST_ITEMS].tobytes()))
             return []
         return self._instance(value)

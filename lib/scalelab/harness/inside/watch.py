@@ -44,8 +44,7 @@ class Watch:
     def start(self) -> None:
         self.loaders.watcher = self._batch
         self._patches.callback(setattr, self.loaders, "watcher", None)
-        hook = register_optimizer_step_post_hook(untraced(lambda optimizer, *_: self._update(optimizer)))
-        self._patches.callback(hook.remove)
+        self._patches.enter_context(register_optimizer_step_post_hook(untraced(self._update)))
         self._patches.enter_context(wrapped(torch.amp.GradScaler, "step", untraced(self._scaled_update)))
         self._patches.enter_context(wrapped(_BaseDataLoaderIter, "_next_index", self._index))
         own_call = nn.Module.__call__
@@ -70,7 +69,7 @@ class Watch:
         for listener in self.listeners:
             listener(event, what)
 
-    def _update(self, optimizer: Any) -> None:
+    def _update(self, optimizer: Any, *_: Any) -> None:
         self._tell("update", optimizer)
         self.updates[id(optimizer)].add(self.loaders.passes)
 
@@ -141,8 +140,15 @@ class Watch:
                 self.weights_moved.append(self.loaders.passes - 1)
             self._weight_sum = total
 
+    def modules(self) -> list[Any]:
+        return [part for model in self.models.values() for part in model.modules()]
+
+    def parameters(self) -> list[Any]:
+        return list(dict.fromkeys(each for model in self.models.values() for each in model.parameters()))
+
     def weights(self) -> list[Any]:
-        return list({id(w): w for m in self.models.values() for w in m.parameters() if w.requires_grad}.values())
+        """The parameters that are trained."""
+        return [each for each in self.parameters() if each.requires_grad]
 
     def _sums(self) -> list[float]:
         """Of some of the weights, which are equal on ranks that train one model."""
@@ -157,7 +163,7 @@ class Watch:
         return [sorted(passes) for passes in self.updates.values()] or [self.weights_moved]
 
     def sharding(self) -> str:
-        parts = {type(part).__name__ for model in self.models.values() for part in model.modules()}
+        parts = {type(part).__name__ for part in self.modules()}
         if any(name.startswith(("FullySharded", "FSDP")) for name in parts):
             return "FSDP"
         if any("DeepSpeed" in name or "PipelineEngine" in name for name in parts):
@@ -184,7 +190,7 @@ class Watch:
         return LoaderInfo(
             batches=self.batches[source],
             indices=self.indices[id(loader._index_sampler)],
-            steerable=source in self.loaders.training(),
+            steerable=source.epoch in self.loaders.training(),
             streams=streams,
             workers=int(loader.num_workers),
             persistent=bool(loader.persistent_workers),
@@ -208,7 +214,7 @@ class Watch:
             loader=self._loader_info(),
             sharding=self.sharding(),
             under_hf_trainer="transformers.trainer" in map(own_source.module_of, own_source.running()),
-            model_gpus=len({w.device for model in self.models.values() for w in model.parameters() if w.is_cuda}),
+            model_gpus=len({each.device for each in self.parameters() if each.is_cuda}),
             grad_bytes=sum(weight.numel() * weight.element_size() for weight in self.weights()),
             weight_moves=[after - before for before, after in zip(self._first_sums, self._sums(), strict=False)],
         )
