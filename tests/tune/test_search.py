@@ -40,11 +40,11 @@ class Bench:
 
         self.budget.within = lambda _: nullcontext()
 
-    def start_afresh(self, versions):
+    def start(self, *versions, **_):
         for version in versions:
-            self.start(version)
+            self.record(version)
 
-    def start(self, version, timed=True, beside=None, rival=None):
+    def record(self, version):
         self.started.append(version.arguments)
         has = set(version.arguments)
         version.records = record(self.nudged_off(has, version.nudge) if version.nudge else self.off(has))
@@ -93,6 +93,7 @@ def run(monkeypatch):
         ]
         monkeypatch.setattr(search, "CURES", made[::-1])
         (bench := Bench(step_s, off, seconds, nudged_off)).start(original := Version("original"))
+        bench.original = original
         script = SimpleNamespace(
             original=original.training, now=original.training, on_gpu=True, exact=exact, trainer=""
         )
@@ -100,7 +101,7 @@ def run(monkeypatch):
         monkeypatch.setattr(search.ideas, "offered", lambda _: [])
         monkeypatch.setattr(search.curves, "run", lambda *_: curves or {})
         written = []
-        (found := search.Search(bench, script, original, lambda now: written.append(list(now.kept)))).run()
+        (found := search.Search(bench, script, lambda now: written.append(list(now.kept)))).run()
         found.written = written
         return found
 

@@ -10,8 +10,6 @@ from scalelab.cures.source import edits
 from scalelab.cures.source.script import Change, Script
 from scalelab.cures.source.sources import named, of_kind
 
-WORTH_IT = 0.15  # of a step
-MOST_MEMORY_SHARE = 0.4  # the graphs keep their memory, while an evaluation or a short batch takes its own
 HINTS = {"mask": "is_causal", "src_mask": "src_is_causal", "tgt_mask": "tgt_is_causal"}
 ON_THE_HOST = r"random|np|numpy|time|print|item|tolist|cpu"
 
@@ -19,9 +17,7 @@ ON_THE_HOST = r"random|np|numpy|time|print|item|tolist|cpu"
 def _saves_s(script: Script) -> float:
     """DDP's hooks must see each gradient as it comes, so it is for one GPU."""
     suits = script.original.launch.workers == 1 and not script.setup.ddp and not script.now.is_uneven
-    has_room = script.now.memory.peak_bytes < MOST_MEMORY_SHARE * script.capacity_bytes
-    is_worth_it = script.idle_share > WORTH_IT and not script.now.compiles
-    return 0.8 * script.idle_share * script.now.step_s * (suits and has_room and is_worth_it)
+    return 0.8 * script.idle_share * script.now.step_s * (suits and script.idles_with_room)
 
 
 def _is_cache(script: Script, write: ast.AST) -> bool:

@@ -12,24 +12,23 @@ from scalelab.tune.versions import Version, Versions
 
 MOST_RUNS = 3  # where training is chaotic, one run can differ little by chance
 REPEATS = "It computes something else: its loader workers draw the same random numbers more than once."
+NUDGING_GIVES = "An error of bfloat16's size in the original's first weights gives"
 
 
-def _newly_repeats_draws(version: Version, base: Version) -> bool:
-    repeats_now = any(record.repeats_draws for record in version.records)
-    return repeats_now and not any(record.repeats_draws for record in base.records)
+def _repeats_draws(version: Version) -> bool:
+    return any(record.repeats_draws for record in version.records)
 
 
 class Checks:
-    def __init__(self, versions: Versions, original: Version) -> None:
+    def __init__(self, versions: Versions) -> None:
         self.versions = versions
-        self.original = original
+        self.original = versions.original
         self.shown: dict[str, Check] = {}
         self._twins: dict[tuple[Version, int, bool], Version] = {}
         self._noise: dict[tuple[Version, bool], list[Gap]] = defaultdict(list)
 
-    def keep(self, name: str, version: Version, base: Version | None = None) -> None:
+    def keep(self, name: str, version: Version, base: Version) -> None:
         """For the page."""
-        base = base or self.original
         gap = numerics.gap(base.records, version.records)
         losses = numerics.checked_losses(version.records[0])
         self.shown[name] = Check(losses=list(filter(math.isfinite, losses)), loss_gap=gap.loss, weights_gap=gap.weights)
@@ -65,49 +64,38 @@ class Checks:
     def judge(self, cure: Cure, version: Version, best: Version, exact: bool) -> tuple[str, bool]:
         """How it computes something else, if it does, and whether it rounds."""
         if cure.numerics == "exact" or exact:
-            return self.not_exact(version, self._started(self._like(best, version))), False
+            return self._beyond(version, self._started(self._like(best, version))), False
         original = self._started(self._like(self.original, version))
         if cure.numerics == "measured":
             before = best if self._like(best, version) is best else original
-            if not self.not_exact(version, before, runs=0):
+            if not self._beyond(version, before, runs=0):
                 return "", False
-        return self.not_rounding(version, original), True
+        why = self._beyond(version, original, nudged=True)
+        may_be_chance = why not in ("", REPEATS) and not version.records[0].calmed
+        return "" if may_be_chance and self._agrees_on_another_draw(version, original) else why, True
 
-    def not_exact(self, version: Version, before: Version, runs: int = MOST_RUNS) -> str:
-        """Why it is not, or nothing."""
-        if _newly_repeats_draws(version, before):
-            return REPEATS
-        return self._beyond(version, before, False, runs, "Two runs without it differ by")
-
-    def not_rounding(self, version: Version, original: Version) -> str:
-        if _newly_repeats_draws(version, original):
-            return REPEATS
-        usual = "An error of bfloat16's size in the original's first weights gives"
-        why = self._beyond(version, original, True, MOST_RUNS, usual)
-        noises = self._noise[original, True]
-        if why and not version.records[0].calmed and self._agrees_on_another_draw(version, original, largest(noises)):
-            return ""
-        return why
-
-    def _agrees_on_another_draw(self, version: Version, original: Version, noise: Gap) -> bool:
+    def _agrees_on_another_draw(self, version: Version, original: Version) -> bool:
         """Another precision, or a compiler, draws other dropout masks, and one draw can send the loss far by chance.
 
         A real difference shows in every draw.
         """
         for draw in range(1, MOST_RUNS):
             say("Finding out whether the difference comes from its dropout")
-            twin = version.again(nudge=MOST_RUNS + draw)
-            self.versions.start(twin, timed=False)
-            if numerics.gap(original.records, twin.records).within(ROUNDED, noise):
+            twin = self._started(version.again(nudge=MOST_RUNS + draw))
+            if numerics.gap(original.records, twin.records).within(ROUNDED, largest(self._noise[original, True])):
                 self.keep(REDRAWN, twin, original)
                 return True
         return False
 
-    def _beyond(self, version: Version, base: Version, nudged: bool, runs: int, usual: str) -> str:
+    def _beyond(self, version: Version, base: Version, nudged: bool = False, runs: int = MOST_RUNS) -> str:
+        """How it differs from `base` by more than other runs of that do, which may be `nudged`. Or nothing."""
+        if _repeats_draws(version) and not _repeats_draws(base):
+            return REPEATS
         gap = numerics.gap(base.records, version.records)
         noises = self._noise[base, nudged]
         while not gap.within(ROUNDED if nudged else SAME, largest(noises)):
             if len(noises) >= runs or (noises and not any(largest(noises))):
+                usual = NUDGING_GIVES if nudged else "Two runs without it differ by"
                 return f"It computes something else: its first steps differ by {gap}. {usual} {largest(noises)}."
             say("Finding out how far two runs differ anyway")
             if not self.versions.has_room_for(3, version):

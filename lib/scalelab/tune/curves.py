@@ -41,7 +41,7 @@ def run(versions: Versions, original: Version, best: Version) -> dict[str, list[
         return {}
     say(f"Comparing the loss over {steps} steps")
     versions.stop()
-    launches = [versions.launch(each, steps) for each in runs]
+    launches = [versions.launch(each, steps=steps, epoch_steps=0, seed=each.nudge, calm=False) for each in runs]
     for launch in launches * together:
         launch.begin()
     losses: dict[str, list[float]] = {}

@@ -19,7 +19,7 @@ from scalelab.harness.shown import blank_result
 from scalelab.harness.startup import start_launches
 from scalelab.harness.tracing import period
 from scalelab.tune import patch
-from scalelab.tune.offers import texts_of
+from scalelab.tune.offers import changes_of, texts_of
 from scalelab.tune.search import NO_TIME, PROOF_BLOCK_S, PROOF_S, Search, is_narrow
 from scalelab.tune.stored import PROOF, Outcome, Tuned
 from scalelab.tune.versions import FIRST, Version, Versions
@@ -48,7 +48,8 @@ def tune(
     top = record.top
     budget.seconds = whole_s
     versions.follow(top.launch, record.bench.load)
-    original = versions.take_over(top, period(top.lines, top.step_s))
+    versions.take_over(top, period(top.lines, top.step_s))
+    original = versions.original
     draws_from = {name for each in original.records for name in each.draws_from}
     script = Script(Breakdown(result), top, original.training, versions.setups, original.training, exact, draws_from)
 
@@ -67,14 +68,14 @@ def tune(
             curves=search.curves,
             patch=patch.shown(texts),
             patch_folder=shown_path(patch.root(list(texts))),
-            command=cluster.program.plus([word for each in offers for word in each.arguments]).shown(),
+            command=cluster.program.plus(changes_of(offers, str)).shown(),
             extra_warmup_s=search.extra_warmup_s,
             crossed_epoch=original.records[0].crossed if script.setup.loading else None,
             diagnosis=result,
         )
         write(tuned, patch.unified(texts) if offers else None)
 
-    Search(versions, script, original, write_so_far).run()
+    Search(versions, script, write_so_far).run()
 
 
 def try_arguments(

@@ -10,9 +10,6 @@ from scalelab.harness import survey
 from scalelab.harness.messages import LoaderChange
 from scalelab.tune.stored import Outcome
 
-IDLE_SHARE = 0.15  # of a step
-MOST_MEMORY_SHARE = 0.4
-
 
 class Idea(NamedTuple):
     outcome: Outcome  # if it helps
@@ -31,9 +28,7 @@ def offered(script: Script) -> Iterator[Idea]:
     if now.loader and (now.usage.padding_share or 0) - now.usage.trimmed_share > survey.NOTICEABLE_PADDING:
         why = grouping_advice(script.trainer)
         yield Idea(_advice("group-by-length", "Batches grouped by length", why, "padding"), by_length)
-    is_idle = script.idle_share > IDLE_SHARE and not now.compiles
-    has_room = script.now.memory.peak_bytes < MOST_MEMORY_SHARE * script.capacity_bytes
-    if now.loader and now.loader.batch_size and is_idle and has_room:
+    if now.loader and now.loader.batch_size and script.idles_with_room:
         rows = 2 * now.loader.batch_size
         how = set_to(script.diagnosed.usage, "batch", rows) or f"Give the DataLoader batch_size={rows}."
         why = f"{how} That is another training, with half as many updates, so its learning rate needs tuning anew."

@@ -19,7 +19,7 @@ from scalelab.results.stats import Estimate, NotMeasured
 from scalelab.results.words import interval
 from scalelab.tune import curves, headroom, ideas, numerics
 from scalelab.tune.checks import Checks
-from scalelab.tune.offers import Offer, outcome_of, texts_of, version_of
+from scalelab.tune.offers import Offer, changes_of, outcome_of, texts_of, version_of
 from scalelab.tune.stored import EARLIER, INTERIM, PROOF, TOGETHER, UNSURE_GAIN, Outcome, Status, gain_in
 from scalelab.tune.versions import CHECKED_STEPS, FEWEST_ROUNDS, Version, Versions
 
@@ -44,24 +44,21 @@ def is_narrow(gain: Estimate, rounds: int) -> bool:
 
 
 class Search:
-    def __init__(
-        self, versions: Versions, script: Script, original: Version, write: Callable[["Search"], object]
-    ) -> None:
+    def __init__(self, versions: Versions, script: Script, write: Callable[["Search"], object]) -> None:
         """`write` is called whenever what is proven has changed."""
         self.versions = versions
         self.budget = versions.budget
         self.script = script
         self.write = write
-        self.original = self.best = original
+        self.original = self.best = versions.original
         self.kept: dict[str, Offer] = {}
         self.outcomes: dict[str, Outcome] = {}
         self.experiments: dict[str, Experiment] = {}
         self.curves: dict[str, list[float]] = {}
-        self.checks = Checks(versions, original)
+        self.checks = Checks(versions)
         self._original_point: Point | None = None
         self._warmups_s: dict[str, float] = {}
         self._seen: set[str] = set()
-        self._doubted: set[str] = set()
         self._awaits_proof = True
 
     @property
@@ -75,8 +72,8 @@ class Search:
                 self._try_ideas()
             self._try_in_time(offer)
         self._try_ideas()
-        for name in sorted(self._doubted, key=lambda name: gain_in(self.experiments[name]).value):
-            if len(self.kept) > 1:
+        for gain, name in sorted((gain_in(self.experiments[name]).value, name) for name in self.kept):
+            if gain < SURE_GAIN and len(self.kept) > 1:
                 self._if_time(self.versions.start_s + self._try_s(), self._try_without, name)
         if any(self.outcomes[name].numerics == "rounding" for name in self.kept):
             self._if_time(self._try_s(), self._compare_curves)
@@ -115,15 +112,16 @@ class Search:
                 guesses[cure] = cure.saves_s(self.script) / self.script.now.step_s
         return {cure: share for cure, share in guesses.items() if share >= WORTH_A_TRY}
 
-    def _cost_s(self, cure: Cure) -> float:
-        return self._try_s() + COMPILING_S * cure.compiles(self.script)
-
     def _offers(self) -> Iterator[Offer]:
         """The most gain for its time first. A cure comes up again if its edit has changed, as with yet more workers."""
         guesses = self._guesses()
         starves = self.script.now.load_share > STARVING_SHARE  # then faster computing would only wait longer
-        order = {c: (not (starves and "input-bound" in c.settles), self._cost_s(c) / guesses[c]) for c in guesses}
-        for cure in sorted(order, key=order.__getitem__):
+
+        def turn(cure: Cure) -> tuple[bool, float]:
+            cost_s = self._try_s() + COMPILING_S * cure.compiles(self.script)
+            return not (starves and "input-bound" in cure.settles), cost_s / guesses[cure]
+
+        for cure in sorted(guesses, key=turn):
             try:
                 if self.script.exact and cure.numerics == "rounding":
                     raise NoEdit(NOT_EXACT)
@@ -206,7 +204,7 @@ class Search:
         version = version_of(cures[0].id, offers.values())
         loosest = max(cures, key=lambda cure: get_args(Numerics).index(cure.numerics))
         to_check = cures[0].to_check(self.script)
-        for passes in (each for offer in new for each in offer.passes):
+        for passes in changes_of(new, int):
             self.script.regrouped.append(passes)
             self.script.lacked_memory = False
         measured = None
@@ -238,8 +236,7 @@ class Search:
                 self.experiments[name] = _on_top(self.experiments[name], measured) if name in self.kept else measured
             self._note(offer, status, why or to_check, rounds and not why)
         if measured and status == "kept":
-            self._doubted |= {cure.id for cure in cures if gain_in(self.experiments[cure.id]).value < SURE_GAIN}
-            self._warmups_s |= dict.fromkeys([cure.id for cure in cures], _extra_warmup_s(version, self.original))
+            self._warmups_s |= {cure.id: _extra_warmup_s(version, self.original) for cure in cures}
             self.kept = offers
             self._adopt(version, measured, 1)
 
@@ -280,7 +277,8 @@ class Search:
         others = {each: offer for each, offer in self.kept.items() if each != name}
         pair = [version_of(name, others.values()), self.best.again()]
         with suppress(RunFailed, NotMeasured):  # then the others need it
-            self.versions.start_afresh(pair)
+            self.versions.stop()
+            self.versions.start(*pair)
             self.experiments[name] = self._compare(*pair)
             why = self._no_help(self.experiments[name], " beside the other changes")
             if why:
@@ -302,7 +300,8 @@ class Search:
         pair = [self.original.again("original"), self.best.again("patched")]
         pair[0].calm = pair[1].calm
         try:
-            self.versions.start_afresh(pair)
+            self.versions.stop()
+            self.versions.start(*pair)
             self.checks.keep_proof(*pair)
             seconds = min(PROOF_S, 0.7 * self.budget.left())
             proof = self.versions.compare(pair, min(PROOF_BLOCK_S, seconds / 16), seconds, is_narrow, proof=True)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from scalelab.errors import RunFailed
 from scalelab.harness import survey, warmup
@@ -100,36 +100,31 @@ class Versions:
             launch.stop()
 
     def start(
-        self, version: Version, timed: bool = True, beside: Version | None = None, rival: Version | None = None
+        self, *versions: Version, timed: bool = True, beside: Version | None = None, rival: Version | None = None
     ) -> None:
-        """Records its first steps. If it is to be `timed`, it also learns how long a block must be.
+        """Records their first steps. If they are to be `timed`, it also learns how long a block must be.
 
-        Another version can make its first steps `beside` it, and a `rival` that has stopped starts again meanwhile.
+        They start at once if they fit, since nothing is timed until all of them wait. Meanwhile another version can
+        make its first steps `beside` them, and a `rival` that has stopped starts again.
         """
-        launch = self.launch(version)
-        other = self.launch(beside) if beside else None
-        stopped = rival.training.launch if rival and self.together and not rival.training.launch.is_alive else None
-        for each in filter(None, [launch if self.together else None, other, stopped]):
-            each.begin()
-        rest = Block(CHECKED_STEPS * self.passes - 1, goes_on=True)
-        if other:
-            with suppress(RunFailed):
-                other.start()
-                other.send_ahead(rest)
+        launches = [self.launch(each) for each in versions]
         try:
-            if stopped:
-                stopped.start()
-                warmup.warm_up(stopped)
-                stopped.ask(REST)
-            self._start(version, timed, launch)
+            if self.together:
+                for launch in launches:
+                    launch.begin()
+                if beside:
+                    with suppress(RunFailed):
+                        self._start(beside, False, self.launch(beside))
+                if rival and not rival.training.launch.is_alive:
+                    self.revived(rival, lambda: rival.training.launch.ask(REST))
+                for launch in launches:
+                    launch.start()
+            for version, launch in zip(versions, launches, strict=True):
+                self._start(version, timed, launch)
         except Crowded:
             self._take_turns()
-            self._start(version, timed, self.launch(version))
-        if beside and other and other.is_alive:
-            with suppress(RunFailed):
-                other.run(rest, None)
-                beside.records = other.ask(RECORDED)
-            other.stop()
+            for version in versions:
+                self._start(version, timed, self.launch(version))
 
     def record_first(self, launch: Launch) -> None:
         """The diagnosis's launch, seeded as FIRST, makes the original's first steps. That saves a start-up."""
@@ -142,7 +137,7 @@ class Versions:
             launch.ask(PASSES_PER_STEP, self.passes)
             step_s = (time.monotonic() - began) * self.passes / max(1, launch.passes - 1)
             patience_s = LONG_EPOCH_END_S + 10 * step_s
-            self._record(self.original, launch, self.passes, patience_s)
+            self._record(self.original, launch, patience_s)
             self.together = launch.has_room_for(2)
         record = next(iter(self.original.records), None)
         if not record or (record.was_cut and not (record.crossed and record.epoch_end_s < patience_s)):
@@ -153,29 +148,24 @@ class Versions:
         launch.cluster.seeded = None
         launch.request = launch.request._replace(seeded=None)  # to restart
 
-    def take_over(self, diagnosed: Training, period: int) -> Version:
-        """The original, which is started again only if its first steps could not be recorded."""
+    def take_over(self, diagnosed: Training, period: int) -> None:
+        """The original is started again only if its first steps could not be recorded."""
         original = self.original
         self.period = period
         if original.records and self.passes == diagnosed.passes_per_step:
             original.training = diagnosed
             diagnosed.restarts_left = math.inf
-            return original
-        say("Starting the script with fixed seeds")
-        self.passes = diagnosed.passes_per_step
-        launch = self.launch(original)
-        seeded = launch.request.seeded
-        launch.request = launch.request._replace(seeded=seeded and seeded._replace(inspects=True))
-        self._start(original, True, launch)
-        original.training.waste = diagnosed.waste
-        return original
+        else:
+            say("Starting the script with fixed seeds")
+            self.passes = diagnosed.passes_per_step
+            self.start(original)
+            original.training.waste = diagnosed.waste
 
-    def launch(self, version: Version, steps: int = 0) -> Launch:
-        """One that has not started. With `steps`, it records so many, untouched, and a nudge is a whole seed."""
+    def launch(self, version: Version, **changes: Any) -> Launch:
+        """One that has not started. It records the checked steps, unless `changes` to its `Seeded` say otherwise."""
         passes = version.passes or self.passes
-        seeded = Seeded(version.sources, steps, passes, nudge=version.nudge, seed=version.nudge)
-        if not steps:
-            seeded = Seeded(version.sources, CHECKED_STEPS, passes, self.epoch_steps, version.nudge, calm=version.calm)
+        seeded = Seeded(version.sources, CHECKED_STEPS, passes, self.epoch_steps, version.nudge, calm=version.calm)
+        seeded = seeded._replace(inspects=version is self.original, **changes)
         self._launches.append(self.like.varied(seeded=seeded, arguments=tuple(version.arguments)))
         return self._launches[-1]
 
@@ -186,27 +176,12 @@ class Versions:
         memory = version.training.memory
         return self.together and count * (memory.reserved_bytes + CONTEXT_BYTES) < 0.8 * memory.capacity_bytes
 
-    def start_afresh(self, versions: list[Version]) -> None:
-        """They start at once, since nothing is timed until all of them wait."""
-        self.stop()
-        launches = [self.launch(each) for each in versions] if self.together else []
-        try:
-            for launch in launches:
-                launch.begin()
-            for launch in launches:
-                launch.start()
-            for version, launch in zip(versions, launches, strict=False):
-                self._start(version, True, launch)
-        except Crowded:
-            self._take_turns()
-        for version in [] if self.together else versions:
-            self.start(version)
-
     def _take_turns(self) -> None:
         say("They do not fit side by side, and will run in turn")
         self.together = False
 
-    def _record(self, version: Version, launch: Launch, passes: int, patience_s: float = 0) -> None:
+    def _record(self, version: Version, launch: Launch, patience_s: float = 0) -> None:
+        passes = version.passes or self.passes
         launch.run(Block(FIRST_EPOCH_STEPS * passes - launch.passes, goes_on=True), None)
         launch.budget = Budget(math.inf, patience_s or self.budget.startup_s, self.budget.deadline)
         try:
@@ -214,10 +189,10 @@ class Versions:
         finally:
             launch.budget = self.budget
         version.records = launch.ask(RECORDED)
+        if version is self.original:
+            self.setups = launch.ask(SETUP)
         seeded = launch.request.seeded
         assert seeded
-        if seeded.inspects:
-            self.setups = launch.ask(SETUP)
         launch.request = launch.request._replace(seeded=seeded._replace(inspects=False, epoch_steps=0, calm=False))
 
     def _start(self, version: Version, timed: bool, launch: Launch) -> None:
@@ -228,7 +203,7 @@ class Versions:
         if version.arguments and Note.GOT_ARGUMENTS not in launch.notes:
             launch.stop()
             raise Crashed(LOST)
-        self._record(version, launch, version.passes or self.passes)
+        self._record(version, launch)
         if not timed:
             launch.stop()
             return

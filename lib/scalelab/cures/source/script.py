@@ -21,6 +21,8 @@ from scalelab.harness.training import Training
 
 Change = Edit | str | int  # text is an argument for the command, and a number the backward passes in a step
 MAKERS = r"\w*(Loader|Parallel|DDP|AdamW?|SGD|Adagrad|Trainer|Arguments)"
+IDLE_SHARE = 0.15  # of a step
+MOST_MEMORY_SHARE = 0.4  # CUDA graphs keep their memory beside an evaluation's, and twice the batch takes twice as much
 
 
 class Step(NamedTuple):
@@ -61,6 +63,12 @@ class Script:
     def idle_share(self) -> float:
         """Of the diagnosed step, in which the GPU waited for Python's launches."""
         return launching_s(self.breakdown) / self.breakdown.step_s
+
+    @property
+    def idles_with_room(self) -> bool:
+        """The GPU waits for Python, and has the memory for a change that makes fewer launches."""
+        has_room = self.now.memory.peak_bytes < MOST_MEMORY_SHARE * self.capacity_bytes
+        return self.idle_share > IDLE_SHARE and not self.now.compiles and has_room
 
     def mentions(self, pattern: str, sentence: str, later: bool = False) -> str:
         """The sentence, if the source has such a name anywhere, or in what can run once training has begun."""
