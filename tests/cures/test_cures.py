@@ -296,7 +296,7 @@ def test_patch_applies_it_to_a_file_as_it_was_saved(tmp_path, monkeypatch, name,
     (path := here / name).parent.mkdir(exist_ok=True)
     path.write_bytes(text)
     file = edits.File(name)
-    written = patch.unified(edits.applied([edits.set_keyword(file, file.find(edits.cst.Call)[0], "a", "2")]))
+    written = patch.unified(edits.applied([file.calls()[0].set_keyword("a", "2")]))
     assert (patch.root([file]) == here.resolve()) == (".." not in name)
     subprocess.run(["patch", "-p1"], input=written, cwd=patch.root([file]), check=True)
     assert path.read_bytes() == text.replace(b"f(1)", b"f(1, a=2)")

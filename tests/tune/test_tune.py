@@ -51,10 +51,10 @@ def advice(tuning):
 @slow
 def test_a_patch_over_two_files_from_the_command_line(project, monkeypatch, capsys, tmp_path):
     def other_rate(script):
-        return [edits.set_keyword(*script.call("optimizer", "SGD"), "lr", "0.2")]
+        return [script.call("optimizer", "SGD").set_keyword("lr", "0.2")]
 
     def typo(script):
-        return [edits.set_keyword(*script.call("optimizer", "SGD"), "fuzed", "True")]
+        return [script.call("optimizer", "SGD").set_keyword("fuzed", "True")]
 
     more = [Cure(each.__name__, "", None, each, lambda _: [], "exact", ()) for each in (other_rate, typo)]
     only(monkeypatch, "gc-in-loop", "loader-workers", more=more)

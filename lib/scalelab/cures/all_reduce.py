@@ -10,7 +10,7 @@ from scalelab.cures.cure import cure
 from scalelab.cures.source import edits
 from scalelab.cures.source.edits import NoEdit
 from scalelab.cures.source.script import Change, Script
-from scalelab.cures.source.sources import Branch, name_of
+from scalelab.cures.source.sources import Branch, name_of, of_kind, walked
 from scalelab.harness.setup import Ddp
 
 WRAPPER = "(?i)DistributedDataParallel|DDP$"
@@ -30,7 +30,8 @@ def _all_reduce_s(script: Script) -> float:
 
 
 def ddp_of(script: Script) -> Ddp:
-    assert script.setup.ddp
+    if not script.setup.ddp:
+        raise NoEdit("No DDP wrapper was seen.")
     return script.setup.ddp
 
 
@@ -57,13 +58,13 @@ def _argument(script: Script, name: str, value: int) -> list[Change]:
     if script.trainer == "transformers" and name != "gradient_as_bucket_view":
         return script.trainer_argument(f"ddp_{name}", value)
     if script.trainer == "lightning":
-        for file, call in script.calls("trainer", "DDPStrategy") + script.calls("ddp", "DDPStrategy"):
-            return [edits.set_keyword(file, call, name, repr(value))]
-        for file, call in script.calls("trainer", "Trainer$") if name == "find_unused_parameters" else []:
-            given = edits.argument(call, "strategy")
-            if given and "_find_unused" in file.code(given):
-                return [edits.replace(file, given, file.code(given).replace("_find_unused_parameters_true", ""))]
-    return [edits.set_keyword(*script.call("ddp", WRAPPER), name, repr(value))]
+        for call in script.calls("trainer", "DDPStrategy") + script.calls("ddp", "DDPStrategy"):
+            return [call.set_keyword(name, repr(value))]
+        for call in script.calls("trainer", "Trainer$") if name == "find_unused_parameters" else []:
+            given = call.keyword("strategy")
+            if "_find_unused" in given:
+                return [call.set_keyword("strategy", given.replace("_find_unused_parameters_true", ""))]
+    return [script.call("ddp", WRAPPER).set_keyword(name, repr(value))]
 
 
 def _all_used_rule(script: Script) -> Iterator[str]:
@@ -72,15 +73,13 @@ def _all_used_rule(script: Script) -> Iterator[str]:
     said = "Check that every weight gets a gradient in every step, whatever {} does. If not, DDP raises an error."
     if script.setup.model.foreign:
         yield said.format(script.setup.model.foreign)
-    step = [each for name in ("forward", "training_step") for each in sources.functions[name]]
-    nodes = [node for function in step for node in sources.inside[function]]
+    nodes = sources.bodies(sources.functions["forward"] + sources.functions["training_step"])
     if not script.trainer:
         file, statements, _ = script.step()
-        nodes += [node for each in statements for node in ast.walk(sources.at(file.place(each)))]
+        nodes += walked(sources.at(file.place(each)) for each in statements)
     nodes = sources.reached(nodes)
-    choices: list[ast.AST] = [each for each in nodes if isinstance(each, Branch | ast.While | ast.BoolOp)]
-    choices += [each for each in nodes if isinstance(each, ast.Subscript) and script.model.holds(each)]
-    yield sources.about(choices, said)
+    picks = filter(script.model.holds, of_kind(ast.Subscript, nodes))
+    yield sources.about([*of_kind(Branch | ast.While | ast.BoolOp, nodes), *picks], said)
     yield script.mentions("requires_grad_?|(un)?freeze", said, later=True)
     yield from model_stays(script)
     yield from _one_wrapper(script)
@@ -88,7 +87,7 @@ def _all_used_rule(script: Script) -> Iterator[str]:
 
 @cure(
     "No search for unused parameters",
-    lambda script: 0.08 * script.now.step_s * bool(script.setup.ddp and script.setup.ddp.needless_search),
+    lambda script: 0.08 * script.now.step_s * ddp_of(script).needless_search,
     _all_used_rule,
 )
 def find_unused_parameters(script: Script) -> list[Change]:
@@ -103,7 +102,7 @@ def _views_rule(script: Script) -> Iterator[str]:
 
 @cure(
     "Gradients as views of DDP's buckets",
-    lambda script: _all_reduce_s(script) and 0.2 * _all_reduce_s(script) * (not ddp_of(script).bucket_views),
+    lambda script: 0.2 * _all_reduce_s(script) * (not ddp_of(script).bucket_views),
     _views_rule,
 )
 def bucket_views(script: Script) -> list[Change]:
@@ -120,7 +119,7 @@ def bucket_size(script: Script) -> list[Change]:
 
 
 def _halving_s(script: Script) -> float:
-    return _all_reduce_s(script) and 0.4 * _all_reduce_s(script) * (not ddp_of(script).hooked)
+    return 0.4 * _all_reduce_s(script) * (not ddp_of(script).hooked)
 
 
 def _half(script: Script) -> str:

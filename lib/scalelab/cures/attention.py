@@ -12,7 +12,7 @@ from scalelab.cures.cure import cure
 from scalelab.cures.source import edits
 from scalelab.cures.source.edits import NoEdit
 from scalelab.cures.source.script import Change, Script
-from scalelab.cures.source.sources import Sources, name_of, named, of_kind, stored
+from scalelab.cures.source.sources import Sources, name_of, named, of_kind, stored, walked
 
 FUSED = "torch.nn.functional.scaled_dot_product_attention"
 LAST_TWO = re.compile(r"(.+)\.(?:transpose\((?:-2, -1|-1, -2|2, 3|3, 2)\)|mT)")
@@ -116,11 +116,11 @@ def _spelt_out(sources: Sources) -> Iterator[Written]:
         read = _read(product, block[: block.index(last)]) if last in block else None
         if read:
             written, variables = read
-            own = {node for each in [product, *written.statements] for node in ast.walk(each)}
+            own = set(walked([product, *written.statements]))
             others = [each for each in of_kind(ast.Name, sources.inside[sources.scope(last)]) if each not in own]
             first = min(each.lineno for each in [last, *written.statements])
             changed = {each.id for each in stored(others) if first <= each.lineno < last.lineno}
-            inputs = {name_of(node) for each in written.statements for node in ast.walk(each)}
+            inputs = set(map(name_of, walked(written.statements)))
             is_read = any(each.id in variables and isinstance(each.ctx, ast.Load) for each in others)
             if not is_read and not changed & inputs:
                 yield written

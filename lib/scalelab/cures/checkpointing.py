@@ -44,9 +44,9 @@ def no_checkpointing(script: Script) -> list[Change]:
         is_newer = named(NEWER, script.sources.nodes, ast.keyword) or script.is_typed(NEWER)
         changes += script.trainer_argument(NEWER if is_newer else "gradient_checkpointing", False)
     changes += [edits.remove(*each) for each in script.written(SWITCHES_ON)]
-    for file, call in script.written("prepare_model_for_kbit_training"):
-        changes.append(edits.set_keyword(file, call, "use_gradient_checkpointing", "False"))
-    changes += [_direct(file, call) for file, call in script.written("checkpoint(_sequential)?", forward=True)]
+    for call in script.written("prepare_model_for_kbit_training"):
+        changes.append(call.set_keyword("use_gradient_checkpointing", "False"))
+    changes += [_direct(*each) for each in script.written("checkpoint(_sequential)?", forward=True)]
     if not changes:
         raise NoEdit("A library or a configuration switches it on, and no line of yours.")
     return changes

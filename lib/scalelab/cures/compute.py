@@ -129,8 +129,7 @@ def _channels_last_rule(script: Script) -> Iterator[str]:
     if script.trainer == "transformers":
         yield "Check that the Trainer can save a checkpoint: safetensors refuses weights that are not contiguous."
     yield script.mentions(NEEDS_LAYOUT, said)
-    step = [node for loop in sources.around(sources.stack[-1], ast.For | ast.While)[:1] for node in ast.walk(loop)]
-    has_run = set(sources.reached(step + sources.bodies(sources.functions["forward"]), always=True))
+    has_run = set(sources.reached(sources.loop() + sources.bodies(sources.functions["forward"]), always=True))
     views = named("view|view_as", sources.later, ast.Attribute)
     unseen = [node for node in views if node not in has_run and not named("labels?|targets?|y", [node.value])]
     yield sources.about(unseen, "Write reshape() for the view() at {}, which may fail on a channels_last tensor.")
@@ -170,12 +169,10 @@ def channels_last(script: Script) -> list[Change]:
 def _trained(script: Script) -> tuple[edits.File, cst.BaseExpression]:
     """The model, in the call that gives it to a trainer."""
     for path, _ in filter(None, [script.places.get("trainer"), *script.setup.stacks.get("backward", [])]):
-        file = script.file(path)
-        for call in file.find(cst.Call):
-            if edits.callee(call).endswith("Trainer" if script.trainer == "transformers" else "fit") and call.args:
-                model = edits.argument(call, "model") or call.args[0].value
-                if isinstance(model, cst.Name | cst.Attribute):
-                    return file, model
+        for file, call in script.file(path).calls("Trainer$" if script.trainer == "transformers" else "fit$"):
+            model = call.args and (edits.argument(call, "model") or call.args[0].value)
+            if isinstance(model, cst.Name | cst.Attribute):
+                return file, model
     raise NoEdit("No variable holds the model where the trainer gets it.")
 
 
@@ -214,8 +211,8 @@ def _fused_rule(script: Script) -> Iterator[str]:
 
 @cure("A fused optimizer", lambda s: 0.6 * s.seconds("optimizer") * (s.setup.fused is None), _fused_rule, "measured")
 def fused_optimizer(script: Script) -> list[Change]:
-    for file, call in script.calls("optimizer", f"(?i)^{script.setup.optimizer}$|^optimizer(_cl\\w+)?$")[-1:]:
-        return [edits.set_keyword(file, call, "fused", "True")]
+    for call in script.calls("optimizer", f"(?i)^{script.setup.optimizer}$|^optimizer(_cl\\w+)?$")[-1:]:
+        return [call.set_keyword("fused", "True")]
     if script.trainer == "transformers" and script.setup.optimizer == "AdamW":
         return script.trainer_argument("optim", "adamw_torch_fused")
     raise NoEdit("A library makes the optimizer, and no line of yours sets it.")

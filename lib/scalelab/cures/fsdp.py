@@ -32,22 +32,22 @@ def _no_rule(_: Script) -> Iterator[str]:
     takes_memory=True,
 )
 def no_resharding(script: Script) -> list[Change]:
-    changes: list[Change] = []
-    for file, call in script.written("fully_shard"):
-        changes.append(edits.set_keyword(file, call, "reshard_after_forward", "False"))
-    for file, call in script.written(f"{WRAPPER}|FSDPStrategy"):
-        given = edits.argument(call, "sharding_strategy")
-        if any(each.star for each in call.args) or (given and "FULL_SHARD" not in file.code(given)):
+    changes: list[Change] = [
+        each.set_keyword("reshard_after_forward", "False") for each in script.written("fully_shard")
+    ]
+    for call in script.written(f"{WRAPPER}|FSDPStrategy"):
+        given = call.keyword("sharding_strategy")
+        if any(each.star for each in call.node.args) or (given and "FULL_SHARD" not in given):
             raise NoEdit("The script chooses its sharding strategy itself.")
-        changes.append(edits.set_keyword(file, call, "sharding_strategy", KEEPING))
-    for file, call in script.calls("trainer", "") if script.trainer == "transformers" else []:
-        given = edits.argument(call, "fsdp")
-        if given and "full_shard" in file.code(given):
-            changes.append(edits.replace(file, given, file.code(given).replace("full_shard", "shard_grad_op")))
+        changes.append(call.set_keyword("sharding_strategy", KEEPING))
+    for call in script.calls("trainer") if script.trainer == "transformers" else []:
+        given = call.keyword("fsdp")
+        if "full_shard" in given:
+            changes.append(call.set_keyword("fsdp", given.replace("full_shard", "shard_grad_op")))
         elif given:
-            config = edits.argument(call, "fsdp_config")
-            merged = f"{file.operand(config)} | " if config else ""
-            changes.append(edits.set_keyword(file, call, "fsdp_config", merged + '{"reshard_after_forward": False}'))
+            config = edits.argument(call.node, "fsdp_config")
+            merged = f"{call.file.operand(config)} | " if config else ""
+            changes.append(call.set_keyword("fsdp_config", merged + '{"reshard_after_forward": False}'))
     if not changes:
         raise NoEdit("A library or a configuration sets FSDP up, and no line of yours.")
     return changes

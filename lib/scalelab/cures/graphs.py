@@ -52,10 +52,10 @@ def _rule(script: Script) -> Iterator[str]:
 def _without_detection(script: Script) -> Iterator[Change]:
     """torch's Transformer reads its mask back to see whether it is causal, which a graph cannot. It needs no hint."""
     for place in (each.place for each in script.diagnosed.usage.syncs if each.name == "_detect_is_causal_mask"):
-        for file, call in script.calls_at(place) if place else []:
+        for call in script.calls_at(place) if place else []:
             for mask, hint in HINTS.items():
-                if edits.argument(call, mask) and not edits.argument(call, hint):
-                    yield edits.set_keyword(file, call, hint, "False")
+                if call.keyword(mask) and not call.keyword(hint):
+                    yield call.set_keyword(hint, "False")
 
 
 @cure("CUDA graphs", _saves_s, _rule, "measured", "launch-bound", records=True)

@@ -30,6 +30,7 @@ SHORT_EPOCH_STEPS = 200  # below it, starting new workers for each epoch can cos
 BATCHES_PER_START = 8  # a worker that starts anew in each epoch must load so many to repay that
 USES_DATA = r"\w*(Loader|Sampler)|ConcatDataset|random_split|\w*decode|save_pretrained|Trainer|to|cuda|clone|size|mean"
 PURE = r"loads|dict|list|set|tuple|len|range|sorted|enumerate|zip|int|float|str|items|split\w*|(as)?array|tensor"
+A_GPU = re.compile("(?i)(?!.*(cpu|host)).*(device|cuda|gpu|rank).*")
 
 
 def _enough_workers(training: Training) -> int:
@@ -123,7 +124,7 @@ def _one_loader(script: Script) -> Iterator[str]:
         yield script.sources.about(given, "Check that it suits the data set at {} too: the Trainer uses it for all.")
 
 
-def _data_changes(script: Script) -> str:
+def _data_stays(script: Script) -> Iterator[str]:
     """Workers load ahead from copies of the data set, so neither the script nor the loading may change it."""
     sources = script.sources
     loading = _loading(script)
@@ -135,14 +136,9 @@ def _data_changes(script: Script) -> str:
         "Check that training does not rely on what {} changes in the data set. Each worker has a copy of its own, "
         "from the epoch's start or, if it is persistent, from the first epoch's."
     )
-    return sources.about(changes, said) or said.format("the script") * loading.changed
-
-
-def _data_stays(script: Script) -> Iterator[str]:
-    sources = script.sources
-    yield _data_changes(script)
+    yield sources.about(changes, said) or said.format("the script") * loading.changed
     yield from _one_loader(script)
-    steering = Flow(sources, Names(classes=_loading(script).samplers)).writes(sources.later)
+    steering = Flow(sources, Names(classes=loading.samplers)).writes(sources.later)
     steering = (each for each in steering if sources.function_of(each) not in ("set_epoch", "__iter__"))
     yield sources.about(steering, "Check that the sampler may see what {} changes some batches late.")
 
@@ -172,12 +168,12 @@ def _argument(script: Script, name: str, value: int, code: str = "") -> list[Cha
     """One of the training DataLoader's. Where its worker count is computed, the edit is `code`, with that for {}."""
     if script.trainer == "transformers" and not script.calls("loader", "Loader$"):
         return script.trainer_argument(f"dataloader_{name}", value)
-    file, call = script.call("loader", "Loader$")
-    workers = edits.argument(call, "num_workers")
+    call = script.call("loader", "Loader$")
+    workers = edits.argument(call.node, "num_workers")
     if not code or not workers or isinstance(workers, cst.Integer):
-        return [edits.set_keyword(file, call, name, repr(value))]
-    count = file.code(workers) if name == "num_workers" else file.operand(workers)
-    return [edits.set_keyword(file, call, name, code.format(count))]
+        return [call.set_keyword(name, repr(value))]
+    count = call.keyword(name) if name == "num_workers" else call.file.operand(workers)
+    return [call.set_keyword(name, code.format(count))]
 
 
 def _waiting_s(script: Script) -> float:
@@ -220,7 +216,7 @@ def persistent_workers(script: Script) -> list[Change]:
 
 @cure("A longer queue of batches", lambda s: 0.15 * _waiting_s(s) * bool(s.original.loader_workers), _data_stays)
 def prefetch(script: Script) -> list[Change]:
-    if any(edits.argument(call, "prefetch_factor") for _, call in script.calls("loader", "Loader$")):
+    if any(call.keyword("prefetch_factor") for call in script.calls("loader", "Loader$")):
         raise NoEdit("The script sets prefetch_factor itself.")
     return _argument(script, "prefetch_factor", 4, "4 if {} else None")
 
@@ -233,20 +229,18 @@ def _copies(script: Script) -> list[Change]:
             batch = edits.names(loop.target)
             for each in file.find(cst.CompFor, within=loop):
                 batch |= edits.names(each.target) if edits.names(each.iter) & batch else set()
-            for call in file.find(cst.Call, within=loop):
-                if not isinstance(call.func, cst.Attribute) or file.line(call) > line or len(call.args) > 1:
+            for call in file.calls("^(to|cuda)$", within=loop):
+                node = call.node
+                if not isinstance(node.func, cst.Attribute) or file.line(node) > line or len(node.args) > 1:
                     continue
-                target = file.code(call.args[0]) if edits.callee(call) == "to" and call.args else ""
-                goes = edits.callee(call) == "cuda" or re.fullmatch(
-                    "(?i)(?!.*(cpu|host)).*(device|cuda|gpu|rank).*", target
-                )
-                if goes and re.split(r"\W", file.code(call))[0] in batch and not edits.argument(call, "non_blocking"):
-                    changes.append(edits.set_keyword(file, call, "non_blocking", "True"))
+                goes = edits.callee(node) == "cuda" or any(A_GPU.fullmatch(file.code(each)) for each in node.args)
+                if goes and re.split(r"\W", call.function)[0] in batch and not call.keyword("non_blocking"):
+                    changes.append(call.set_keyword("non_blocking", "True"))
     return changes
 
 
 def _copying_s(script: Script) -> float:
-    can = script.on_gpu and script.setup.loading and script.original.loader
+    can = script.on_gpu and script.original.loader
     if not can or (_loading(script).pins and (script.trainer or not _copies(script))):
         return 0
     return max(0.5 * script.seconds("input") - _waiting_s(script), 0.03 * script.now.step_s)

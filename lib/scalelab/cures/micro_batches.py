@@ -10,7 +10,7 @@ from scalelab.cures.cure import cure
 from scalelab.cures.source import edits
 from scalelab.cures.source.edits import NoEdit
 from scalelab.cures.source.script import Change, Script
-from scalelab.cures.source.sources import name_of, named, of_kind
+from scalelab.cures.source.sources import Sources, name_of, named, of_kind, walked
 from scalelab.harness.inside.knobs import NAMES
 
 MOST_TRIES = 3
@@ -38,22 +38,24 @@ def _saves_s(script: Script) -> float:
     )
 
 
+def _apart_from_accumulation(sources: Sources, nodes: list[ast.AST]) -> list[ast.AST]:
+    """Those whose statement does not take the count of micro-batches into account."""
+    return [each for each in nodes if not named(f"(?i){NAMES['accumulation']}", ast.walk(sources.at_node(each)))]
+
+
 def _loop_counts(script: Script) -> Iterator[str]:
     """A plain loop must do nothing by its count of micro-batches but decide when to update."""
     sources = script.sources
     said = "Check that {} does not count or use micro-batches: there will be fewer."
-    loop = sources.around(sources.stack[-1], ast.For | ast.While)[:1]
     update = sources.at(script.setup.stacks["update"][-1])
-    guarded = {node for guard in sources.around(update, ast.If) for node in ast.walk(guard)}
-    nodes = [node for each in loop for node in ast.walk(each) if node not in guarded]
+    guards = sources.around(update, ast.If)
+    guarded = walked(guards)
+    nodes = [node for node in sources.loop() if node not in guarded]
     yield sources.about([*of_kind(ast.If, nodes), *named(r"step|log\w*|add_scalar\w*|print", nodes, ast.Call)], said)
-    counters = {name_of(each) for guard in sources.around(update, ast.If) for each in ast.walk(guard.test)} - {""}
+    counters = set(map(name_of, walked(guard.test for guard in guards)))
     uses = [each for each in of_kind(ast.Name, guarded) if each.id in counters and each.lineno > update.lineno]
     lengths = [each for each in named("len", sources.nodes, ast.Call) if named(r"(?i)\w*(loader|dl)", each.args)]
-    for node in [*uses, *lengths]:
-        if not named(f"(?i){NAMES['accumulation']}", ast.walk(sources.at_node(node))):
-            yield sources.about([node], said)
-            break
+    yield sources.about(_apart_from_accumulation(sources, uses + lengths), said)
 
 
 def _rule(script: Script) -> Iterator[str]:
@@ -87,8 +89,7 @@ def _rule(script: Script) -> Iterator[str]:
         uses = [each for each in uses if ast.unparse(each) != "batch"]  # that holds the samples
         loader_line = sources.at(script.places["loader"]) if "loader" in script.places else None
         others = [each for each in uses if isinstance(each.ctx, ast.Load) and sources.at_node(each) is not loader_line]
-        others = [each for each in others if not named(f"(?i){NAMES['accumulation']}", ast.walk(sources.at_node(each)))]
-        yield sources.about(others, "Check that {} suits the larger batch.")
+        yield sources.about(_apart_from_accumulation(sources, others), "Check that {} suits the larger batch.")
 
 
 def _number(script: Script, topic: str, old: int, new: int) -> Change:

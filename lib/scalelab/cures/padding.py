@@ -5,8 +5,6 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-import libcst as cst
-
 from scalelab.causes.breakdown import Breakdown
 from scalelab.cures.cure import cure
 from scalelab.cures.remedy import Remedy
@@ -92,22 +90,20 @@ def pad_to_longest(script: Script) -> list[Change]:
         return _tokenizing_in_loop(script)
     if script.trainer == "transformers":  # the Trainer saves the collator's tokenizer, so that must stay in sight
         file, line = script.stack("backward")[-1]
-        for call in (each for each in file.find(cst.Call, line) if edits.callee(each) == "train"):
-            collator = file.code(call.func).removesuffix("train") + "data_collator"
+        for call in file.calls("^train$", line):
+            collator = call.function.removesuffix("train") + "data_collator"
             code = f"{collator} = update_wrapper(partial(pad_to_longest, {collator}, {json.dumps(key)}), {collator})"
             needs = "from functools import partial, update_wrapper"
-            return [edits.insert_before(file, call, code), edits.define(file, call, "pad_to_longest", needs)]
-    file, call = script.call("loader", "Loader$")
-    given = edits.argument(call, "collate_fn")
-    collate = file.code(given) if given else "torch.utils.data.default_collate"
-    wrapped = edits.set_keyword(file, call, "collate_fn", f"partial(pad_to_longest, {collate}, {json.dumps(key)})")
-    return [wrapped, edits.define(file, call, "pad_to_longest", "from functools import partial")]
+            return [edits.insert_before(*call, code), edits.define(*call, "pad_to_longest", needs)]
+    call = script.call("loader", "Loader$")
+    collate = call.keyword("collate_fn") or "torch.utils.data.default_collate"
+    wrapped = call.set_keyword("collate_fn", f"partial(pad_to_longest, {collate}, {json.dumps(key)})")
+    return [wrapped, edits.define(*call, "pad_to_longest", "from functools import partial")]
 
 
 def _tokenizing_in_loop(script: Script) -> list[Change]:
     for file, line in script.stack("forward"):
-        for call in file.find(cst.Call, within=file.statements_at(line)[-1]):
-            given = edits.argument(call, "padding")
-            if given and "max_length" in file.code(given):
-                return [edits.replace(file, given, '"longest"')]
+        for call in file.calls(within=file.statements_at(line)[-1]):
+            if "max_length" in call.keyword("padding"):
+                return [call.set_keyword("padding", '"longest"')]
     raise NoEdit("Its batches have no attention mask that shows where the padding begins.")

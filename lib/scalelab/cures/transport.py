@@ -99,8 +99,9 @@ def _nccl_rule(script: Script) -> Iterator[str]:
 def nccl(script: Script) -> list[Change]:
     if script.trainer == "transformers":
         return script.trainer_argument("ddp_backend", "nccl")
-    file, call = script.call("process-group", "init_process_group")
+    call = script.call("process-group", "init_process_group")
     both = '"cpu:gloo,cuda:nccl"'  # NCCL alone would refuse the script's collectives on the CPU
-    if call.args and not call.args[0].keyword and not call.args[0].star:
-        return [edits.replace(file, call.args[0].value, both)]
-    return [edits.set_keyword(file, call, "backend", both)]
+    for first in call.node.args[:1]:
+        if not first.keyword and not first.star:
+            return [edits.replace(call.file, first.value, both)]
+    return [call.set_keyword("backend", both)]

@@ -10,7 +10,7 @@ from scalelab.causes.breakdown import NOTICEABLE, Breakdown
 from scalelab.cures.cure import cure
 from scalelab.cures.remedy import Remedy
 from scalelab.cures.source import edits
-from scalelab.cures.source.edits import File, NoEdit
+from scalelab.cures.source.edits import Call, NoEdit
 from scalelab.cures.source.script import Change, Script
 from scalelab.harness.messages import Switches
 from scalelab.results.findings import Finding
@@ -45,11 +45,11 @@ ANOMALY = _leaving_out(
 REMEDIES = [GC, EMPTY_CACHE, ANOMALY]
 
 
-def _calls_in_loop(script: Script, topic: str) -> list[tuple[File, cst.Call]]:
+def _calls_in_loop(script: Script, topic: str) -> list[Call]:
     """On any line that ran while steps were traced."""
     places = {cost.stack[-1] for cost in script.diagnosed.lines} | {script.places.get(topic, ("", 0))}
     calls = [each for place in sorted(places) if place[0] for each in script.calls_at(place)]
-    calls = [(file, call) for file, call in dict.fromkeys(calls) if re.search(CALLS[topic], file.code(call.func))]
+    calls = [call for call in dict.fromkeys(calls) if re.search(CALLS[topic], call.function)]
     if not calls:
         raise NoEdit("A library makes that call, and no line of yours.")
     return calls
@@ -87,9 +87,9 @@ def _empty_cache_rule(script: Script) -> Iterator[str]:
     settles="empty-cache-in-loop",
 )
 def empty_cache_in_loop(script: Script) -> list[Change]:
-    for file, call in script.calls("trainer", ""):
-        if edits.argument(call, "torch_empty_cache_steps"):
-            return [edits.set_keyword(file, call, "torch_empty_cache_steps", "None")]
+    for call in script.calls("trainer"):
+        if call.keyword("torch_empty_cache_steps"):
+            return [call.set_keyword("torch_empty_cache_steps", "None")]
     return [edits.remove(*each) for each in _calls_in_loop(script, "empty_cache")]
 
 

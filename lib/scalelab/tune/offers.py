@@ -55,7 +55,7 @@ def outcome_of(offer: Offer, status: Status, why: str, rounds: bool) -> Outcome:
         status=status,
         why=why,
         lines=patch.new_lines(texts_of([offer])) if status == "advice" else [],
-        place=(shown_path(written[0].file.path), written[0].line) if written else None,
+        place=(shown_path(written[0].file.path), written[0].file.line(written[0].node)) if written else None,
         arguments=changes_of([offer], str),
         numerics="rounding" if rounds else "exact",
         settles=list(cure.settles),

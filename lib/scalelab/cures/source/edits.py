@@ -4,13 +4,12 @@ An edit names a node of the file as the user wrote it, so any set of edits can b
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import chain, dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import libcst as cst
 from libcst import matchers
@@ -57,10 +56,17 @@ class File:
     def find(self, kind: Any, line: int | None = None, within: cst.CSTNode | None = None) -> list[Any]:
         """The nodes of a kind that a line is part of, the outermost first."""
         nodes = [
-            node for node in self._spans if isinstance(node, kind) and (not within or within in self.outward(node))
+            node
+            for node, span in self._spans.items()
+            if isinstance(node, kind)
+            and (line is None or span.start.line <= line <= span.end.line)
+            and (not within or within in self.outward(node))
         ]
-        nodes = [node for node in nodes if line is None or self.line(node) <= line <= self._spans[node].end.line]
         return sorted(nodes, key=lambda node: (self.line(node), len(list(self.outward(node)))))
+
+    def calls(self, pattern: str = "", line: int | None = None, within: cst.CSTNode | None = None) -> list["Call"]:
+        """As `find`, those whose name fits a pattern."""
+        return [Call(self, node) for node in self.find(cst.Call, line, within) if re.search(pattern, callee(node))]
 
     def outward(self, node: Any) -> Iterator[Any]:
         """A node, and then all that hold it."""
@@ -98,10 +104,6 @@ class Edit:
     needs: str = ""  # import statements
     is_inner: bool = False  # it goes before other edits of the same statements
     caution: str = ""
-
-    @property
-    def line(self) -> int:
-        return self.file.line(self.node)
 
 
 def callee(call: cst.Call) -> str:
@@ -142,17 +144,31 @@ def _torch_for(code: str) -> str:
     return "import torch" if re.search(r"(?<![\w.])torch\.", code) else ""
 
 
-def set_keyword(file: File, call: cst.Call, name: str, code: str) -> Edit:
-    def merged(value: Any) -> cst.Call:
-        is_dict = isinstance(value, cst.Call) and callee(value) == "dict"
-        return _plus_keyword(value if is_dict else cst.Call(cst.Name("dict"), [cst.Arg(value)]), name, code)
+class Call(NamedTuple):
+    file: File
+    node: cst.Call
 
-    given = argument(call, name)
-    if given:
-        return replace(file, given, code)
-    for spread in (arg for arg in reversed(call.args) if arg.star == "**"):  # it may hold this keyword already
-        return Edit(file, spread.value, merged)
-    return Edit(file, call, lambda updated: _plus_keyword(updated, name, code))
+    @property
+    def function(self) -> str:
+        """The code of what is called."""
+        return self.file.code(self.node.func)
+
+    def keyword(self, name: str) -> str:
+        """The code of its value, or nothing."""
+        given = argument(self.node, name)
+        return self.file.code(given) if given else ""
+
+    def set_keyword(self, name: str, code: str) -> Edit:
+        def merged(value: Any) -> cst.Call:
+            is_dict = isinstance(value, cst.Call) and callee(value) == "dict"
+            return _plus_keyword(value if is_dict else cst.Call(cst.Name("dict"), [cst.Arg(value)]), name, code)
+
+        given = argument(self.node, name)
+        if given:
+            return replace(self.file, given, code)
+        for spread in (arg for arg in reversed(self.node.args) if arg.star == "**"):  # it may hold this keyword already
+            return Edit(self.file, spread.value, merged)
+        return Edit(self.file, self.node, lambda updated: _plus_keyword(updated, name, code))
 
 
 def _plus_keyword(call: cst.Call, name: str, code: str) -> cst.Call:
@@ -266,13 +282,12 @@ def _without_gone(statements: Statements) -> Statements:
 
 class _Editor(cst.CSTTransformer):
     def __init__(self, edits: Sequence[Edit]) -> None:
-        self.edits: dict[cst.CSTNode, list[Edit]] = defaultdict(list)
-        for edit in edits:
-            self.edits[edit.node].append(edit)
+        self.edits = edits
 
     def on_leave(self, original: Any, updated: Any) -> Any:
-        for edit in self.edits.get(original, []):
-            updated = updated if edit.last else edit.change(updated)
+        for edit in self.edits:
+            if edit.node is original and not edit.last:
+                updated = edit.change(updated)
         if isinstance(original, cst.SimpleStatementLine | cst.SimpleStatementSuite):
             kept = [each for each in updated.body if not _is_gone(each)]
             if 0 < len(kept) < len(updated.body):
@@ -282,7 +297,7 @@ class _Editor(cst.CSTTransformer):
             return updated
         own = list[Any](original.body)
         groups = [[statement] for statement in updated.body]
-        spans = [(at, own.index(e.last), e) for at, each in enumerate(own) for e in self.edits.get(each, []) if e.last]
+        spans = [(own.index(e.node), own.index(e.last), e) for e in self.edits if e.last in own]
         for first, last, edit in sorted(spans, key=lambda span: (span[1] - span[0], not span[2].is_inner)):
             held = list(chain(*groups[first : last + 1]))
             if held:

@@ -17,6 +17,7 @@ CHANGES = re.compile(
     r"|setdefault|(set|del)attr|(re)?set_\w+|\w*[a-z]_"
 )
 LOOKS = r"len|print|str|repr|format|isinstance|hasattr|range|min|max|sum|sorted|set|dict|keys|(deep)?copy|save"
+LEAVES_PRECISION = r"float|double|long|int|item|tolist|arg\w+|size|len|eq|.*(loss|criterion|entropy).*"
 CONTAINERS = ast.Tuple | ast.List | ast.Dict | ast.Starred | ast.IfExp | ast.BoolOp | ast.ListComp | ast.DictComp
 
 
@@ -29,6 +30,9 @@ def _paired(target: Any, value: Any) -> Iterator[tuple[Any, Any]]:
 
 class Flow:
     """It errs on the side of seeing the object where it is not."""
+
+    passes_on = GIVES_PARTS  # the calls that may return what they get
+    containers: Any = CONTAINERS
 
     def __init__(self, sources: Sources, names: Names) -> None:
         self.sources = sources
@@ -99,14 +103,8 @@ class Flow:
         if isinstance(node, ast.Subscript):
             return self.holds(node.value)
         if isinstance(node, ast.Call):
-            return name_of(node) in self._returning or (self._passes_on(name_of(node)) and self.gets(node))
-        return self._contains(node) and any(map(self.holds, ast.iter_child_nodes(node)))
-
-    def _passes_on(self, callee: str) -> bool:
-        return bool(re.fullmatch(GIVES_PARTS, callee))
-
-    def _contains(self, node: Any) -> bool:
-        return isinstance(node, CONTAINERS)
+            return name_of(node) in self._returning or bool(named(self.passes_on, [node]) and self.gets(node))
+        return isinstance(node, self.containers) and any(map(self.holds, ast.iter_child_nodes(node)))
 
     def gets(self, call: ast.Call) -> bool:
         """As an argument, as the owner of the method, or as what is called."""
@@ -155,10 +153,5 @@ class Flow:
 class Outputs(Flow):
     """Follows tensors into all that is computed from them in the same precision. A loss function gives float32."""
 
-    def _passes_on(self, callee: str) -> bool:
-        return not re.fullmatch(
-            r"float|double|long|int|item|tolist|arg\w+|size|len|eq|.*(loss|criterion|entropy).*", callee
-        )
-
-    def _contains(self, node: Any) -> bool:
-        return isinstance(node, CONTAINERS | ast.BinOp | ast.UnaryOp)
+    passes_on = f"(?!({LEAVES_PRECISION})$).*"  # any other
+    containers = CONTAINERS | ast.BinOp | ast.UnaryOp

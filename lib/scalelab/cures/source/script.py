@@ -1,7 +1,6 @@
 """The user's script as a cure sees it: what the diagnosis measured, how it trains, and where in its source."""
 
 import ast
-import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,7 @@ from scalelab.causes.breakdown import Breakdown
 from scalelab.causes.utilisation import launching_s
 from scalelab.cures.remedy import Remedy
 from scalelab.cures.source import edits
-from scalelab.cures.source.edits import Edit, File, NoEdit, Statements
+from scalelab.cures.source.edits import Call, Edit, File, NoEdit, Statements
 from scalelab.cures.source.flow import Flow
 from scalelab.cures.source.sources import Sources, named
 from scalelab.harness.setup import Place, Setup
@@ -119,19 +118,17 @@ class Script:
             self._files[real] = File(path)
         return self._files[real]
 
-    def calls_at(self, place: Place) -> list[tuple[File, cst.Call]]:
-        file = self.file(place[0])
-        return [(file, call) for call in file.find(cst.Call, place[1])]
+    def calls_at(self, place: Place, callee: str = "") -> list[Call]:
+        return self.file(place[0]).calls(callee, place[1])
 
-    def calls(self, topic: str, callee: str) -> list[tuple[File, cst.Call]]:
+    def calls(self, topic: str, callee: str = "") -> list[Call]:
         """On the line that made a setting, those whose name fits a pattern."""
-        calls = self.calls_at(self.places[topic]) if topic in self.places else []
-        return [(file, call) for file, call in calls if re.search(callee, edits.callee(call))]
+        return self.calls_at(self.places[topic], callee) if topic in self.places else []
 
     def is_typed(self, flag: str) -> bool:
         return f"--{flag}" in " ".join(self.original.launch.cluster.program.typed)
 
-    def written(self, callee: str, forward: bool = False) -> list[tuple[File, cst.Call]]:
+    def written(self, callee: str, forward: bool = False) -> list[Call]:
         """The calls with such a name in the files that have been imported, or in what a forward pass can reach."""
         sources = self.sources
         nodes = sources.forward() if forward else sources.nodes
@@ -139,10 +136,12 @@ class Script:
             nodes += ast.walk(sources.at(self.setup.stacks["forward"][-1]))
         imported = {Path(file).resolve() for file in self.setup.files}
         places = [(sources.path_of(each), each.lineno) for each in named(callee, nodes, ast.Call)]
-        calls = [each for place in places if Path(place[0]) in imported for each in self.calls_at(place)]
-        return [(file, call) for file, call in dict.fromkeys(calls) if re.fullmatch(callee, edits.callee(call))]
+        calls = (
+            each for place in places if Path(place[0]) in imported for each in self.calls_at(place, f"^({callee})$")
+        )
+        return list(dict.fromkeys(calls))
 
-    def call(self, topic: str, callee: str) -> tuple[File, cst.Call]:
+    def call(self, topic: str, callee: str) -> Call:
         for innermost in self.calls(topic, callee)[-1:]:
             return innermost
         raise NoEdit(f"A library makes the {topic.replace('ddp', 'DDP wrapper')}, and no line of yours sets it.")
@@ -189,5 +188,5 @@ class Script:
             return [f"--{'trainer.' * (self.trainer == 'lightning')}{name}={text}"]
         for file, call in self.calls("trainer", "^instantiate$"):
             return [f"++{file.code(call.args[0].value).partition('.')[2]}.{name}={text}"]
-        file, call = self.call("trainer", "Trainer$|Arguments$|Args$|Config$")
-        return [edits.set_keyword(file, call, name, f'"{value}"' if isinstance(value, str) else repr(value))]
+        made = self.call("trainer", "Trainer$|Arguments$|Args$|Config$")
+        return [made.set_keyword(name, f'"{value}"' if isinstance(value, str) else repr(value))]

@@ -34,9 +34,14 @@ def of_kind(kind: Any, nodes: Iterable[ast.AST]) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def stored(nodes: Iterable[ast.AST], kind: Any = ast.Name) -> list[Any]:
-    """The variables, or others of a kind, that are assigned or deleted."""
-    return [node for node in of_kind(kind, nodes) if not isinstance(node.ctx, ast.Load)]
+def stored(nodes: Iterable[ast.AST]) -> list[Any]:
+    """The variables that are assigned or deleted."""
+    return [node for node in of_kind(ast.Name, nodes) if not isinstance(node.ctx, ast.Load)]
+
+
+def walked(nodes: Iterable[ast.AST]) -> list[Any]:
+    """These nodes, and all within them."""
+    return [node for each in nodes for node in ast.walk(each)]
 
 
 def _imported(tree: ast.Module, folders: list[Path]) -> Iterator[Path]:
@@ -58,9 +63,7 @@ class Sources:
                 tree = ast.parse(path.read_bytes())
                 self.trees[path.resolve()] = tree
                 waiting += _imported(tree, [path.parent, waiting[0].parent, Path.cwd()])
-        self.nodes: list[Any] = [
-            node for tree in self.trees.values() for node in ast.walk(tree) if not isinstance(node, ast.expr_context)
-        ]
+        self.nodes = [node for node in walked(self.trees.values()) if not isinstance(node, ast.expr_context)]
         self.parents: dict[ast.AST, Any] = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
         self.functions: dict[str, list[Function]] = defaultdict(list)
         self.inside: dict[ast.AST, list[Any]] = defaultdict(list)  # each function's nodes, and each file's other ones
@@ -157,6 +160,10 @@ class Sources:
         """All that a forward pass can reach."""
         return self.reached(self.bodies(self.functions["forward"]))
 
+    def loop(self) -> list[Any]:
+        """The innermost loop around the backward pass, and all within it."""
+        return walked(self.around(self.stack[-1], ast.For | ast.While)[:1])
+
     def bodies(self, functions: Iterable[Function]) -> list[Any]:
         return [node for function in functions for node in self.inside[function]]
 
@@ -174,7 +181,7 @@ class Sources:
 
     def _later(self) -> list[Any]:
         """The training loop, what follows it, and what may be called from then on."""
-        later = [each for node in of_kind(ast.Lambda, self.nodes) for each in ast.walk(node.body)]
+        later = walked(node.body for node in of_kind(ast.Lambda, self.nodes))
         for statement in self.stack:
             loops = self.around(statement, Loop)
             start = loops[-1].lineno if loops else statement.end_lineno + 1
