@@ -1,7 +1,5 @@
 """Cures that spend memory to spare FSDP some of its collectives."""
 
-from collections.abc import Iterator
-
 from scalelab.cures.cure import cure
 from scalelab.cures.no_sync import is_last, no_sync_rule, unsynced
 from scalelab.cures.source import edits
@@ -19,15 +17,10 @@ def _collectives_s(script: Script) -> float:
     return max(script.breakdown.cause_s("communication"), 0.15 * script.now.step_s) * applies
 
 
-def _no_rule(_: Script) -> Iterator[str]:
-    """Its only cost is memory, which is measured."""
-    yield ""
-
-
 @cure(
     "Weights stay gathered after the forward pass",
     lambda s: _collectives_s(s) / 3,
-    _no_rule,
+    lambda _: iter(()),  # its only cost is memory, which is measured
     settles="communication",
     takes_memory=True,
 )

@@ -75,7 +75,7 @@ class Search:
         for gain, name in sorted((gain_in(self.experiments[name]).value, name) for name in self.kept):
             if gain < SURE_GAIN and len(self.kept) > 1:
                 self._if_time(self.versions.start_s + self._try_s(), self._try_without, name)
-        if any(self.outcomes[name].numerics == "rounding" for name in self.kept):
+        if self._rounding():
             self._if_time(self._try_s(), self._compare_curves)
         if self.kept and self.budget.left() > self._try_s():
             self._prove()
@@ -83,6 +83,10 @@ class Search:
         self._awaits_proof = False
         if self.best.records:
             self._try_ideas()  # those that the proof had no time to spare for
+
+    def _rounding(self) -> list[str]:
+        """The changes that have been kept, and round."""
+        return [name for name in self.kept if self.outcomes[name].numerics == "rounding"]
 
     def _timing_s(self) -> float:
         """The least that a comparison takes."""
@@ -289,7 +293,7 @@ class Search:
         self.curves = curves.run(self.versions, self.original, self.best)
         why = curves.doubt(self.curves)
         if why:
-            for name in [name for name in self.kept if self.outcomes[name].numerics == "rounding"]:
+            for name in self._rounding():
                 self._note(self.kept.pop(name), "advice", why, rounds=True)
             self.best = version_of("patched", self.kept.values())
             del self.experiments[PROOF]

@@ -45,6 +45,8 @@ class Summary:
         )
         self.advised.sort(key=lambda each: -self.gain_of(each).value)
         self.arguments = [word for each in self.kept for word in each.arguments]
+        self.rounds = any(each.numerics == "rounding" for each in self.kept)
+        self.has_edits = any(each.place for each in self.kept)  # a page's patch is empty if it changes a hidden string
         points = self.proof.points if self.proof else []
         self.ideas = [] if self.diagnosis else points[1:]
         best = max(points[1:], key=lambda point: self.gain(point).value, default=None)
@@ -122,11 +124,6 @@ class Summary:
                     message="Before the patch: " * bool(self.kept) + finding.message,
                 )
 
-    @property
-    def has_edits(self) -> bool:
-        """The patch on a page can be empty, if it only changes a string that is hidden there."""
-        return any(each.place for each in self.kept)
-
     def answer(self) -> str:
         said = self._on_ideas() if self.ideas else self._on_patch() if self.kept else self._on_nothing()
         return " ".join([*said, *(finding.message for finding in self._busy())])
@@ -166,7 +163,7 @@ class Summary:
             what = "Compiling and warming up take" if compiles else "Warming up takes"
             steps = plural(self.repaid_after or 0, "step")
             yield f"{what} {number(self.result.extra_warmup_s, 2)} s more, which {steps} repay."
-        if any(each.numerics == "rounding" for each in self.kept):
+        if self.rounds:
             yield f"It rounds differently. {curves.in_words(self.result.curves) if self.result.curves else NO_PROOF}"
         else:
             yield "Its first steps gave the same losses and weights, as nearly as two runs of the original do."

@@ -14,10 +14,9 @@ from scalelab.causes.chain import mean_step
 from scalelab.errors import BadInput, RunFailed
 from scalelab.harness.arguments import ScriptArguments, Tries, opened
 from scalelab.harness.budget import OutOfTime
-from scalelab.harness.cluster import Cluster
 from scalelab.harness.failures import RanOut
 from scalelab.harness.messages import IDLE_S, Rehearsed
-from scalelab.harness.program import shown_path
+from scalelab.harness.program import Program, shown_path
 from scalelab.links.named import NumberOrPath, read_fabrics
 from scalelab.report import display
 from scalelab.report.notebooks import Action
@@ -89,9 +88,10 @@ def tune_script(
 
     def write(result: Tuned, patch: bytes | None) -> None:
         """An earlier patch or page would pass for this one's."""
-        for name in ("tuning.html", *[PATCH] * (patch is None)):
-            (folder / name).unlink(missing_ok=True)
-        if patch is not None:
+        (folder / "tuning.html").unlink(missing_ok=True)
+        if patch is None:
+            (folder / PATCH).unlink(missing_ok=True)
+        else:
             write_atomically(folder / PATCH, patch)
             result.patch_file = shown_path(folder / PATCH)
         save_result(result, folder / "tuning.json")
@@ -114,15 +114,10 @@ def tune_script(
                 f"{failure}\nIt runs out of memory. scalelab diagnose says why, and what would fit."
             ) from None
         except KeyboardInterrupt:
-            for result in (each for each in results[-1:] if each.patch_file):
-                print(f"\nWhat was proven so far is kept. {_tuning(result, cluster)}", file=sys.stderr)
+            if results and results[-1].patch_file:
+                print(f"\nWhat was proven so far is kept. {Tuning(results[-1], cluster.program)}", file=sys.stderr)
             raise
-    return _tuning(results[-1], cluster)
-
-
-def _tuning(result: Tuned, cluster: Cluster) -> "Tuning":
-    added = [word for each in result.outcomes if each.status == "kept" for word in each.arguments]
-    return Tuning(result, to_run(cluster.program.plus(added).typed))
+    return Tuning(results[-1], cluster.program)
 
 
 def _check_folder(folder: Path) -> None:
@@ -136,14 +131,14 @@ class Tuning(Answer):
     STORED = Tuned
     PARTS = ("patch", "changes", "numerics", "rejected", "advice", "numbers")
 
-    def __init__(self, result: Tuned, command: str = "") -> None:
+    def __init__(self, result: Tuned, program: Program | None = None) -> None:
         """A result file has the command without its folders, and so not always one that runs."""
         super().__init__(result)
         self._summary = summary = Summary(result)
         rehearsed = result.parameters.get("rehearsed")
         self._answer = f"Rehearsed on {rehearsed}. " * bool(rehearsed) + summary.answer()
         self.patch: Path | None = expanded(result.patch_file) if result.patch_file else None
-        self.command: str = command or result.command
+        self.command: str = to_run(program.plus(summary.arguments).typed) if program else result.command
         self.advice: list[Finding] = [*map(summary.as_advice, summary.advised), *summary.findings]
 
     def as_dict(self) -> dict[str, Any]:
@@ -185,7 +180,7 @@ class Tuning(Answer):
         actions = []
         if summary.kept and summary.speedup:
             what = f"Apply the patch: {'; '.join(each.title for each in summary.kept)}."
-            how = f"It rounds differently. {NO_PROOF}" * any(each.numerics == "rounding" for each in summary.kept)
+            how = f"It rounds differently. {NO_PROOF}" if summary.rounds else ""
             commands = self._to_type(self.result.command)
             ids = [name for each in summary.kept for name in (each.id, *each.settles)]
             actions.append(Action(ids=ids, what=what, how=how, commands=commands, gain=summary.speedup.value))
@@ -193,9 +188,11 @@ class Tuning(Answer):
             what = f"{each.title}{', on top of the patch' * bool(summary.kept)}, but {doubt(each)}."
             how = summary.as_advice(each).remedy
             actions.append(Action(ids=[each.id, *each.settles], what=what, how=how, gain=summary.gain_of(each).value))
-        for idea in (each for each in summary.ideas if summary.gain(each).low > 1):
-            how = "Its batch differs, which changes the training." * summary.batch_differs(idea)
-            actions.append(Action(ids=[], what=f"Run it with {idea.name}.", how=how, gain=summary.gain(idea).value))
+        for idea in summary.ideas:
+            gain = summary.gain(idea)
+            if gain.low > 1:
+                how = "Its batch differs, which changes the training." * summary.batch_differs(idea)
+                actions.append(Action(ids=[], what=f"Run it with {idea.name}.", how=how, gain=gain.value))
         return actions
 
     def _to_type(self, command: str) -> list[str]:
@@ -261,8 +258,10 @@ class Tuning(Answer):
         ]
         if said and self.result.crossed_epoch:
             said.append("The first epoch was ended early, so those steps lie on both sides of an epoch's end.")
-        said += [curves.in_words(self.result.curves)] if self.result.curves else []
-        said += [NO_PROOF] * any(each.numerics == "rounding" for each in self._summary.kept)
+        if self.result.curves:
+            said.append(curves.in_words(self.result.curves))
+        if self._summary.rounds:
+            said.append(NO_PROOF)
         display.show_html(display.bullets(said or ["There is no patch to check."]), "\n".join(said))
         self._show_figure("curves")
         self._show_figure("losses")
