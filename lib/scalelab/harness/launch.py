@@ -66,7 +66,6 @@ class Launch:
         self.saving_s = 0.0  # how long a checkpoint had taken when the budget ran out
         self.obstacles: list[Obstacles] = []  # of each node, once it has been stopped
         self._connections: list[Connection] = []
-        self._sent_ahead = False
 
     def varied(self, **changes: Any) -> "Launch":
         """A new one, with these changes to the request."""
@@ -218,12 +217,6 @@ class Launch:
     def startup_limit_s(self) -> float:
         return self.budget.startup_s * (COMPILING_PATIENCE if Note.COMPILES in self.notes else 1)
 
-    def send_ahead(self, block: Block) -> None:
-        """Lets it run while the caller does something else. `run` with the same block then only waits."""
-        for each in self._connections:
-            each.send(block)
-        self._sent_ahead = True
-
     def run(self, block: Block, usual_s: float | None) -> list[BlockReport]:
         """Without `usual_s`, the block is part of start-up."""
         fabric = block.switches.fabric or (self.request.rehearsed or Rehearsed()).fabric
@@ -244,9 +237,8 @@ class Launch:
         heard_at = time.monotonic()
         evaluating = saving = False
         with self._stopped_on_failure():
-            for each in [] if self._sent_ahead else self._connections:
+            for each in self._connections:
                 each.send(order)
-            self._sent_ahead = False
             while len(replies) < len(self._connections):
                 connection, message = self._next()
                 if connection:
