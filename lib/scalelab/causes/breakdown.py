@@ -1,12 +1,11 @@
 """A diagnosis in numbers: the speed-up, where the rest of the step went, and the verdict."""
 
-from functools import partial
-from statistics import fmean
-from typing import NamedTuple
+from collections.abc import Iterator
+from statistics import fmean, median
 
 from scalelab.answers.times import duration
 from scalelab.causes import lines
-from scalelab.causes.chain import by_rank, chain, less, mean_step, measured, times
+from scalelab.causes.chain import by_rank, chain, less, mean_step, measured, times, worker_batch
 from scalelab.causes.facts import Facts
 from scalelab.results.findings import Where, other_load
 from scalelab.results.format import Point, Result, Usage
@@ -30,21 +29,28 @@ ISOLATING = {
 }
 
 
-class Cause(NamedTuple):
-    id: str
-    seconds: Estimate  # beyond its share of the ideal step
-    step_s_without: float
+def _drift(top: ByRound, base: ByRound, share: float) -> tuple[float, float] | None:
+    """The efficiency in the earlier and in the later rounds, if they differ by more than noise."""
+    values = [share * base[number] / top[number] for number in sorted(top) if number in base]
+    early = values[: len(values) // 2]
+    late = values[-len(early) :]
+    means = fmean(early), fmean(late)
+    apart = len(early) >= 3 and (max(early) < min(late) or max(late) < min(early))
+    return means if apart and max(means) > DRIFT * min(means) else None
 
 
 class Breakdown:
     baseline: Point | None = None
     speedup: Estimate | None = None
     efficiency: Estimate | None = None
-    ideal_s: float | None = None
-    scaling: str | None = None  # "weak", "strong" or "mixed"
+    ideal_s = 0.0  # or 0 if it is not known
+    scaling = ""  # "weak", "strong" or "mixed"
     input_share: Estimate | None = None
-    unexplained_s: float | None = None
+    unexplained_s = 0.0
     new_shapes_s: float = 0  # that replayed batches save beyond their loading
+    halves: tuple[float, float] | None = None  # the efficiency in the earlier and the later rounds, if it drifts
+    stream_steps: tuple[float, float] | None = None  # in an epoch of a stream, at the largest count and the baseline
+    epoch_stays = False  # each rank reads as many samples of a stream in an epoch as a rank of the baseline
     doubt = ""  # what has held a verdict back: "baseline", "slow-rank", "drift" or "shared-gpu"
     runner_up = ""  # a cause that may be as large as the verdict's
 
@@ -59,12 +65,17 @@ class Breakdown:
         self.chain = chain(experiment, self.top.workers)
         self.usage = (experiment.usage or Usage()).model_copy()
         self.usage.capacity_bytes = self.usage.capacity_bytes or result.machine.memory_bytes
-        self.host_bytes = result.machine.memory_bytes
-        self.gpu = next((gpu.name for gpu in result.machine.gpus), "")
+        self.machine = result.machine
         self._find_loading()
-        self.source = lines.Source(experiment, self.top, self.step_s, self._proven())
-        self.causes: list[Cause] = []  # largest first
+        costs = experiment.lines
+        if self.top.samples:
+            costs = lines.scaled(costs, min(self.step_s, median(step_times(self.top).values())), self._proven())
+        self.source = lines.Source(experiment, costs)
+        self.causes: dict[str, Estimate] = {}  # the seconds beyond each one's share of the ideal step, largest first
+        self.step_s_without: dict[str, float] = {}  # by cause
         self._find_input()
+        if self.counts and self.counts[0] is not self.top:
+            self._compare_epochs(self.counts[0])
         if self.top in self.counts[1:] and self.facts.batch_known and maybe(speedup, self.top, self.counts[0]):
             self._compare(self.counts[0])
         self.verdict = self._verdict()
@@ -72,17 +83,22 @@ class Breakdown:
             self.doubt = self._doubt()
         if self.doubt:
             self.verdict = "cannot-tell"
-        if len(self.causes) > 1 and self.verdict == self.causes[0].id:
-            first, second, *_ = self.causes
-            if second.seconds.high > first.seconds.low and second.seconds.value > CLOSE * first.seconds.value:
-                self.runner_up = second.id
+        ranked = list(self.causes)
+        if len(ranked) > 1 and self.verdict == ranked[0]:
+            first, second, *_ = self.causes.values()
+            if second.high > first.low and second.value > CLOSE * first.value:
+                self.runner_up = ranked[1]
 
     def measured(self, name: str) -> Point | None:
         """A setting at the largest count."""
         return measured(self.experiment, name, self.top.workers)
 
     def cause_s(self, name: str) -> float:
-        return sum(cause.seconds.value for cause in self.causes if cause.id == name)
+        return self.causes[name].value if name in self.causes else 0
+
+    @property
+    def loading_s(self) -> float:
+        return self.input_share.value * self.step_s if self.input_share else 0
 
     def place(self, *topics: str) -> Where | None:
         """The line that made the first of these settings that is known."""
@@ -93,57 +109,63 @@ class Breakdown:
         """A part of the step, in the step's unit."""
         return duration(seconds, self.step_s)
 
+    def _share(self, seconds: Estimate) -> Estimate:
+        return seconds.scaled(1 / self.step_s).clipped(0, 1)
+
     def _find_loading(self) -> None:
         """By replaying batches. The wait for them is a surer figure where that cannot tell, or their shapes differ."""
         saved = self.chain.costs.get("input")
-        share = mean(saved.values()).scaled(1 / self.step_s).clipped(0, 1) if saved else None
-        phases = ("load", "epoch-start")
-        waits_s = {each.round: sum(each.phases_s.get(phase, 0) for phase in phases) for each in self.top.samples}
+        share = self._share(mean(saved.values())) if saved else None
+        waits_s = {
+            each.round: each.phases_s.get("load", 0) + each.phases_s.get("epoch-start", 0) for each in self.top.samples
+        }
         self.input_share = share
         if len(waits_s) > 1 and not self.facts.no_loader:
             is_clear = share and (share.low > 0 or share.high <= NOTICEABLE)
             beyond = mean(less(saved, waits_s).values()) if saved and self.facts.uneven else exact(0)
             if beyond.value > NOTICEABLE * self.step_s or not is_clear:
-                self.input_share = mean(waits_s.values()).scaled(1 / self.step_s).clipped(0, 1)
+                self.input_share = self._share(mean(waits_s.values()))
             self.new_shapes_s = beyond.value * (beyond.low > NOTICEABLE * self.step_s and not self.top.loader_workers)
 
-    def _proven(self) -> list[lines.Proven]:
+    def _proven(self) -> Iterator[lines.Proven]:
         """The costs that an experiment has measured, for the lines to agree with."""
-        proven: list[lines.Proven] = []
-        if self.input_share and self.input_share.value > NOTICEABLE:
-            proven.append((lambda cost: cost.kind == "input" and cost.part != "prepare", self.input_share.value))
+        costs = self.experiment.lines
+        if self.loading_s > NOTICEABLE * self.step_s:
+            yield [cost for cost in costs if cost.kind == "input" and cost.part != "prepare"], self.loading_s
         for topic in ("gc", "empty_cache"):
             point = self.measured(f"no {topic}")
             place = self.experiment.places.get(topic)
             if point and place and ratio(step_times(self.top), step_times(point)).low > 1:
-                share = 1 - mean_step(point).value / self.step_s
-                proven.append((partial(lambda place, cost: cost.stack[-1] == place, place), share))
-        return proven
+                yield [cost for cost in costs if cost.stack[-1] == place], self.step_s - mean_step(point).value
 
     def _find_input(self) -> None:
         inputs = [cost for cost in self.source.costs if cost.kind == "input"]
         if self.facts.no_loader and inputs:
-            self.input_share = lines.total(inputs).scaled(1 / self.step_s).clipped(0, 1)
+            self.input_share = self._share(lines.total(inputs))
         if self.top.workers == 1 and self.counts:
             self.ideal_s = self.step_s
-            self.unexplained_s = 0.0
             replayed = self.measured("replayed")
             if self.input_share:  # all of it is part of the ideal step, which is this one
-                without_s = (
-                    mean_step(replayed).value
-                    if replayed and not self.facts.uneven
-                    else self.step_s * (1 - self.input_share.value)
+                self.causes["input"] = exact(0)
+                self.step_s_without["input"] = (
+                    mean_step(replayed).value if replayed and not self.facts.uneven else self.step_s - self.loading_s
                 )
-                self.causes = [Cause("input", exact(0), without_s)]
+
+    def _compare_epochs(self, baseline: Point) -> None:
+        own, base = (self.experiment.facts.get(f"stream_steps_{point.workers}") for point in (self.top, baseline))
+        if own and base:
+            self.stream_steps = own, base
+            self.epoch_stays = own * worker_batch(self.top) > 0.9 * base * worker_batch(baseline)
 
     def _compare(self, baseline: Point) -> None:
         more = self.top.workers / baseline.workers
-        share = self.top.global_batch / baseline.global_batch / more  # a worker's batch, of the baseline worker's
+        share = worker_batch(self.top) / worker_batch(baseline)
         self.baseline = baseline
         self.speedup = speedup(self.top, baseline)
         self.efficiency = self.speedup.scaled(1 / more)
         self.ideal_s = share * mean_step(baseline).value
         self.scaling = "weak" if abs(share - 1) < 0.05 else "strong" if abs(share * more - 1) < 0.05 else "mixed"
+        self.halves = _drift(step_times(self.top), step_times(baseline), share)
 
         own, remaining, whole = self.chain
         base, base_remaining, base_whole = chain(self.experiment, baseline.workers)
@@ -171,8 +193,9 @@ class Breakdown:
                 added[name] = less(added[name], added["input"])
         for name, cost in added.items():
             if len(cost) >= 2:
-                self.causes.append(Cause(name, mean(cost.values()), self._without(name, own.get(name, cost))))
-        self.causes.sort(key=lambda cause: -cause.seconds.value)
+                self.causes[name] = mean(cost.values())
+                self.step_s_without[name] = self._without(name, own.get(name, cost))
+        self.causes = dict(sorted(self.causes.items(), key=lambda cause: -cause[1].value))
         self.unexplained_s = round(self.step_s - self.ideal_s - sum(map(self.cause_s, added)), 9) + 0.0
 
     def _without(self, name: str, cost: ByRound) -> float:
@@ -182,20 +205,6 @@ class Breakdown:
             return max(0.0, self.step_s - fmean(cost.values()))
         all_reduce_s = fmean(self.chain.costs["communication"].values()) if name == "imbalance" else 0
         return fmean(times(point).values()) + max(0.0, all_reduce_s)
-
-    @property
-    def stream_steps(self) -> list[float]:
-        """In an epoch of a stream, at the largest count and at the baseline. Empty unless both were counted."""
-        workers = dict.fromkeys(point.workers for point in [self.top, *self.counts[:1]])
-        steps = [self.experiment.facts.get(f"stream_steps_{count}", 0) for count in workers]
-        return steps if len(steps) == 2 and all(steps) else []
-
-    @property
-    def epoch_stays(self) -> bool:
-        """Whether each rank reads as many samples of a stream in an epoch as a rank of the baseline."""
-        points = zip(self.stream_steps, [self.top, *self.counts], strict=False)
-        samples = [steps * point.global_batch / point.workers for steps, point in points]
-        return bool(samples) and samples[0] > 0.9 * samples[1]
 
     @property
     def artefacts(self) -> list[str]:
@@ -210,28 +219,13 @@ class Breakdown:
     @property
     def flattery(self) -> float:
         """The share of the baseline's step that a rank of the largest count, on its own, saved for no known reason."""
-        is_faster = any(cause.id == "fixed-cost" and cause.seconds.high < 0 for cause in self.causes)
-        if not is_faster or not self.ideal_s or (self.scaling != "weak" and not self.facts.apart):
+        if self.causes.get("fixed-cost", exact(0)).high >= 0 or (self.scaling != "weak" and not self.facts.apart):
             return 0  # a smaller batch may well fit the caches better
         unsynced = self.measured("unsynced")
         late_s = [fmean(less(rank, times(unsynced)).values()) for rank in by_rank(unsynced)] if unsynced else []
         # The baseline has rank 0's chores. Where no line makes a rank late, it may be as unlucky as any of them.
         has_chores = self.source.straggling(max(late_s, default=0))
         return max(0, -self.cause_s("fixed-cost") - max([0, *(late_s[:1] if has_chores else late_s)])) / self.ideal_s
-
-    @property
-    def halves(self) -> list[float]:
-        """The efficiency in the earlier and in the later rounds, if they differ by more than noise."""
-        if not self.baseline or not self.ideal_s:
-            return []
-        top = step_times(self.top)
-        base = step_times(self.baseline)
-        values = [self.ideal_s / fmean(base.values()) * base[n] / top[n] for n in sorted(top.keys() & base.keys())]
-        early = values[: len(values) // 2]
-        late = values[-len(early) :]
-        means = [fmean(early), fmean(late)]
-        apart = len(early) >= 3 and (max(early) < min(late) or max(late) < min(early))
-        return means if apart and max(means) > DRIFT * min(means) else []
 
     def _doubt(self) -> str:
         if not self.efficiency:
@@ -259,8 +253,8 @@ class Breakdown:
             return "cannot-tell"
         if self.efficiency.value >= GOOD_EFFICIENCY:
             return "scales-well" if self.efficiency.low > LEAST_GOOD_EFFICIENCY else "cannot-tell"
-        for largest in self.causes[:1]:
+        for name, largest in list(self.causes.items())[:1]:
             # A larger cause may hide in what could not be measured.
-            if largest.seconds.low > 0 and largest.seconds.value > (self.unexplained_s or 0):
-                return largest.id
+            if largest.low > 0 and largest.value > self.unexplained_s:
+                return name
         return "cannot-tell"

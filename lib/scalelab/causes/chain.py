@@ -33,6 +33,10 @@ def mean_step(point: Point) -> Estimate:
     return mean(step_times(point).values())
 
 
+def worker_batch(point: Point) -> float:
+    return point.global_batch / point.workers
+
+
 def by_rank(point: Point) -> list[ByRound]:
     ranks = range(len(point.samples[0].rank_step_s))
     return [{sample.round: sample.rank_step_s[rank] for sample in point.samples} for rank in ranks]

@@ -36,7 +36,6 @@ class Facts(BaseModel):
     transport_hung: bool = False
     repeated_rounds: int = 0
     restarts: int = 0
-    spent_s: float = 0
     needed_s: float = 0  # the budget, if it was too small
 
     repetition: str = ""

@@ -2,19 +2,18 @@
 
 import math
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import astuple
 from typing import NamedTuple
 
 from scalelab.results.findings import Where
-from scalelab.results.format import Experiment, LineCost, Place, Point
-from scalelab.results.points import maybe, step_times
+from scalelab.results.format import Experiment, LineCost, Place
+from scalelab.results.points import maybe
 from scalelab.results.stats import Estimate, exact, mean
 
 MOSTLY = 0.75
-Proven = tuple[Callable[[LineCost], bool], float]  # which costs are a cause's, and its share of the step
+Proven = tuple[list[LineCost], float]  # a cause's lines, and the seconds that an experiment gives it
 
 
 class Line(NamedTuple):
@@ -54,20 +53,17 @@ def total(costs: list[LineCost]) -> Estimate:
     return Estimate(*map(sum, zip(*each, strict=True))).clipped(0, math.inf)
 
 
-def _scaled(costs: list[LineCost], top: Point, step_s: float, proven: list[Proven]) -> list[LineCost]:
+def scaled(costs: list[LineCost], whole_s: float, proven: Iterable[Proven]) -> list[LineCost]:
     """So that they add up to an untraced step: tracing slows a step, and the machine's speed drifts.
 
     What an experiment has measured gets that cost, a line that sleeps keeps its own, and the others share the rest.
     """
-    factors: dict[int, float] = {}
-    for belongs, share in proven:
-        own_s = _sum_s(filter(belongs, costs))
-        factors |= {id(cost): share * step_s / own_s for cost in costs if own_s and belongs(cost)}
-    factors = {id(cost): 1 for cost in costs if cost.sleeps} | factors
+    factors = {id(cost): 1.0 for cost in costs if cost.sleeps}
+    for own, seconds in proven:
+        factors |= dict.fromkeys(map(id, own), seconds / (_sum_s(own) or 1))
     fixed_s = sum(factors.get(id(cost), 0) * cost.seconds for cost in costs)
     rest_s = _sum_s(cost for cost in costs if id(cost) not in factors)
-    whole_s = min(step_s, statistics.median(step_times(top).values()))
-    factor = max(0, whole_s - fixed_s) / (rest_s or 1)
+    factor = (whole_s - fixed_s) / (rest_s or 1)
     if fixed_s > whole_s:  # its sleep was longer while it was traced
         factors = {}
         factor = whole_s / _sum_s(costs)
@@ -78,13 +74,12 @@ def _scaled(costs: list[LineCost], top: Point, step_s: float, proven: list[Prove
 
 
 class Source:
-    def __init__(self, experiment: Experiment, top: Point, step_s: float, proven: list[Proven]) -> None:
+    def __init__(self, experiment: Experiment, costs: list[LineCost]) -> None:
         self.experiment = experiment
-        costs = _scaled(experiment.lines, top, step_s, proven) if top.samples else experiment.lines
         self.costs = sorted((cost for cost in costs if cost.stack[-1][0]), key=lambda cost: -cost.seconds)
         self.lines = self._grouped(self.costs, lambda cost: cost.stack[-1])  # without the user's lines that each calls
 
-    def _code(self, file: str, line: int) -> str:
+    def code(self, file: str, line: int) -> str:
         return self.experiment.source.get(file, {}).get(line, "").strip()
 
     def _grouped(self, costs: Iterable[LineCost], place_of: Callable[[LineCost], Place]) -> list[Line]:
@@ -92,7 +87,7 @@ class Source:
         groups: dict[Place, list[LineCost]] = defaultdict(list)
         for cost in costs:
             groups[place_of(cost)].append(cost)
-        lines = [Line(Where(*place), self._code(*place), total(parts), parts) for place, parts in groups.items()]
+        lines = [Line(Where(*place), self.code(*place), total(parts), parts) for place, parts in groups.items()]
         return sorted(lines, key=lambda line: -line.seconds.value)
 
     def _by_call(self, wanted: Callable[[LineCost], bool]) -> list[Line]:
@@ -111,7 +106,7 @@ class Source:
     def beside_training(self) -> list[Line]:
         def is_update(cost: LineCost) -> bool:
             """A script without an optimizer has lines of its own for that."""
-            code = " ".join(self._code(*place) for place in cost.stack[-2:])
+            code = " ".join(self.code(*place) for place in cost.stack[-2:])
             return "optimizer" not in self.experiment.places and bool(
                 re.search(r"grad|\blr\b|_\(|[-+*]=|\.data\b", code)
             )

@@ -1,5 +1,6 @@
 """How well a diagnosed script uses its device, from what was counted and the step that was timed."""
 
+import math
 from statistics import fmean
 from typing import NamedTuple
 
@@ -27,12 +28,13 @@ def utilisation(breakdown: Breakdown) -> Utilisation:
         return Utilisation(None, None, None, None, usage.padding_share)
     facts = breakdown.facts
     has_own_gpu = usage.on_gpu and facts.replicas_per_card == 1 and facts.model_cards < 2 and not breakdown.busy
-    peaks = [peak_flops(breakdown.gpu, precision) for precision in usage.flops] if has_own_gpu else []
-    ideal_s = sum(flops / peak for flops, peak in zip(usage.flops.values(), peaks, strict=False) if peak)
+    gpu = next((each.name for each in breakdown.machine.gpus), "")
+    # One precision without a known peak makes this NaN, and so gives no MFU.
+    ideal_s = sum(flops / (peak_flops(gpu, precision) or math.nan) for precision, flops in usage.flops.items())
     busy_s = usage.kernels_s * (_unloaded_s(breakdown) / usage.kernels_step_s if usage.kernels_step_s else 1)
     return Utilisation(
         flops_per_step=sum(usage.flops.values()) or None,
-        mfu=ideal_s / step_s if ideal_s and all(peaks) else None,
+        mfu=ideal_s / step_s if ideal_s > 0 and has_own_gpu else None,
         gpu_busy=min(1, busy_s / step_s) if busy_s and has_own_gpu else None,
         tokens_per_s=usage.tokens / step_s or None,
         padding_share=usage.padding_share,
@@ -43,7 +45,7 @@ def _unloaded_s(breakdown: Breakdown) -> float:
     replayed = breakdown.measured("replayed")
     if replayed and breakdown.facts.uneven:
         return min(breakdown.step_s, mean_step(replayed).value)
-    return breakdown.step_s * (1 - (breakdown.input_share.value if breakdown.input_share else 0))
+    return breakdown.step_s - breakdown.loading_s
 
 
 def launching_s(breakdown: Breakdown) -> float:

@@ -67,7 +67,7 @@ def _other_work(a: Result, b: Result, experiment: str, pair: Pair) -> list[str]:
     }
     differs["workload"] = pair.a.workload != pair.b.workload
     differs["target accuracy"] = trains(pair.a) and _targets(a) != _targets(b)
-    return [name for name in differs if differs[name]]
+    return list(filter(differs.get, differs))
 
 
 def _values(result: Result, point: Point, unit: str) -> list[float]:

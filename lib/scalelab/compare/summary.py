@@ -53,7 +53,7 @@ def _described(result: Result) -> dict[str, str]:
     if breakdown.input_share:
         facts["data loading"] = interval(breakdown.input_share.scaled(100), "%")
     if breakdown.baseline and not breakdown.busy:
-        facts |= {f"{cause.id} adds": durations(cause.seconds, breakdown.step_s) for cause in breakdown.causes}
+        facts |= {f"{name} adds": durations(seconds, breakdown.step_s) for name, seconds in breakdown.causes.items()}
     return facts
 
 
@@ -70,11 +70,12 @@ def _of_diagnoses(a: Result, b: Result) -> Iterator[str]:
     yield row.note
 
     # A diagnosis stores no arguments, so these are the only signs that two did not train the same thing.
-    ours, theirs = (result.experiments[EXPERIMENT] for result in (a, b))
     signs = {
         "the scripts' names differ": a.parameters.get("script") != b.parameters.get("script"),
-        "the models' sizes differ": ours.facts.get("grad_bytes") != theirs.facts.get("grad_bytes"),
-        "without a DataLoader, samples were counted along the first axis": "no-loader" in ours.notes | theirs.notes,
+        "the models' sizes differ": before.facts.grad_bytes != after.facts.grad_bytes,
+        "without a DataLoader, samples were counted along the first axis": (
+            before.facts.no_loader or after.facts.no_loader
+        ),
     }
     seen = "; ".join(filter(signs.get, signs))
     if seen:

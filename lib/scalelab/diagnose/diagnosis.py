@@ -12,7 +12,7 @@ from scalelab.causes.chain import mean_step
 from scalelab.causes.utilisation import utilisation as measures
 from scalelab.diagnose import experiment, limits, listing, memory, shortage, utilisation, verdict
 from scalelab.diagnose.cause_findings import CAUSES
-from scalelab.diagnose.findings import LEADING, findings
+from scalelab.diagnose.findings import findings
 from scalelab.errors import BadInput
 from scalelab.harness.arguments import ScriptArguments, opened
 from scalelab.harness.failures import RanOut
@@ -89,41 +89,32 @@ class Diagnosis(Answer):
     def __init__(self, result: Result, command: str = "") -> None:
         """A result file has the command without its folders and values, and so not always one that runs."""
         super().__init__(result)
-        self.breakdown = Breakdown(result)
-        self.verdict = self.breakdown.verdict
-        self.findings = findings(self.breakdown)
-        self._answer = verdict.in_words(self.breakdown)
-        self._next = self._typed_next = ""
-        event = self.breakdown.usage.out_of_memory
-        if event:
-            self._answer += f" {self.findings[0].message.partition('. ')[0]}."
-            self._answer += f" A batch of {event.fitting_rows} fits." * (
-                0 < event.fitting_rows < event.rows and not self.breakdown.usage.growth_bytes
-            )
-        elif self.breakdown.facts.rehearsed_links:
-            self._answer = f"Its ranks would share a GPU here, so it was rehearsed. {self._answer}"
-        elif self.breakdown.top.workers == 1 and verdict.can_run_distributed(self.breakdown):
-            self._next = f"{REHEARSE} {result.parameters.get('command', 'COMMAND')}"
-            self._typed_next = f"{REHEARSE} {command}" if command else self._next
-        for first in self.findings[:1]:  # what most of a step is wasted on comes first, however well that scales
-            if first.id in LEADING and first.severity == "problem":
-                waste = first.message.partition(". ")[0].removesuffix(".")
-                self._answer = f"{waste}{first.at and f',{first.at}'}. {self._answer}"
+        breakdown = Breakdown(result)
+        self.breakdown = breakdown
+        self.verdict = breakdown.verdict
+        self.findings = findings(breakdown)
+        self._answer = verdict.in_words(breakdown, self.findings)
+        self._full_answer = self._answer
+        self._next = ""
+        if verdict.could_be_rehearsed(breakdown):
+            shown = result.parameters.get("command", "COMMAND")
+            self._full_answer += f" {NEXT} {REHEARSE} {shown}"
+            self._next = f"{NEXT}\n  {REHEARSE} {command or shown}"
 
     def as_dict(self) -> dict[str, Any]:
         breakdown = self.breakdown
         baseline = breakdown.baseline
         return {
             "verdict": self.verdict,
-            "answer": self._heading()[2],
+            "answer": self._full_answer,
             "command": self.result.parameters.get("command"),
             "workers": breakdown.top.workers,
             "worker_kind": breakdown.top.worker_kind,
             "speedup": _interval(breakdown.speedup),
             "efficiency": _interval(breakdown.efficiency),
             "step_s": breakdown.step_s or None,
-            "ideal_step_s": breakdown.ideal_s,
-            "scaling_mode": breakdown.scaling,
+            "ideal_step_s": breakdown.ideal_s or None,
+            "scaling_mode": breakdown.scaling or None,
             "baseline": baseline and baseline.strategy,
             "input_share": _interval(breakdown.input_share),
             "scaling": [
@@ -136,10 +127,10 @@ class Diagnosis(Answer):
                 for point in breakdown.counts
             ],
             "causes": [
-                {"id": name, **_seconds(seconds), "step_s_without": without_s}
-                for name, seconds, without_s in breakdown.causes
+                {"id": name, **_seconds(seconds), "step_s_without": breakdown.step_s_without[name]}
+                for name, seconds in breakdown.causes.items()
             ],
-            "unexplained_s": breakdown.unexplained_s,
+            "unexplained_s": breakdown.unexplained_s if breakdown.ideal_s else None,
             "not_measured": limits.unmeasured(breakdown),
             "lines": [
                 {
@@ -161,7 +152,7 @@ class Diagnosis(Answer):
         return (
             f"A scalelab diagnosis: {self.verdict}",
             f"How does {self.result.parameters['script']} scale?",
-            f"{self._answer} {NEXT} {self._next}" if self._next else self._answer,
+            self._full_answer,
         )
 
     def _actions(self) -> list[Action]:
@@ -171,18 +162,18 @@ class Diagnosis(Answer):
         """Where the rest of the step went, for the causes that matter."""
         breakdown = self.breakdown
         rows = [
-            (name, durations(seconds, breakdown.step_s), duration(without_s) * (seconds.value > 0))
-            for name, seconds, without_s in breakdown.causes
+            (name, durations(seconds, breakdown.step_s), duration(breakdown.step_s_without[name]) * (seconds.value > 0))
+            for name, seconds in breakdown.causes.items()
             if abs(seconds.value) >= (0.02 if seconds.side_of(0) else 0.1) * breakdown.step_s
         ]
-        if breakdown.unexplained_s and abs(breakdown.unexplained_s) >= 0.02 * breakdown.step_s:
+        if abs(breakdown.unexplained_s) > 0.02 * breakdown.step_s:
             rows.append(("unexplained", breakdown.duration(breakdown.unexplained_s), ""))
         return rows
 
     def __str__(self) -> str:
         breakdown = self.breakdown
         lines = [paragraph(f"Verdict: {self.verdict}. {self._answer}")]
-        if breakdown.baseline and breakdown.ideal_s and not breakdown.busy:
+        if breakdown.baseline and not breakdown.busy:
             lines.append(
                 f"\nA step takes {duration(breakdown.step_s)}, and would ideally take {duration(breakdown.ideal_s)}."
             )
@@ -190,11 +181,9 @@ class Diagnosis(Answer):
                 lines.append(f"  {name:<14}{seconds:<27} {without and f'without it, {without}'}".rstrip())
         if breakdown.source.lines:
             lines += ["\nThe lines that cost most:", *listing.top_lines(breakdown)]
-        if listing.hides_model(breakdown) and len(listing.module_rows(breakdown)) > 1:
-            lines += [
-                "\nThe forward and backward pass, by module:",
-                *aligned(listing.module_rows(breakdown)[:4], str.ljust),
-            ]
+        modules = listing.module_rows(breakdown)
+        if listing.hides_model(breakdown) and len(modules) > 1:
+            lines += ["\nThe forward and backward pass, by module:", *aligned(modules[:4], str.ljust)]
         if breakdown.usage.peak_bytes:
             lines.append(
                 f"\n{paragraph(' '.join([memory.in_words(breakdown.usage), *utilisation.in_words(breakdown)]))}"
@@ -207,9 +196,7 @@ class Diagnosis(Answer):
             is_needed = finding in first or finding.severity == "problem" or finding.id in ALWAYS_ADVISED
             remedy = finding.remedy if is_needed or finding.step_s_after else ""
             lines.append(paragraph(f"{lead} ({finding.id}){finding.at}: {finding.message} {remedy}", "  "))
-        if self._next:
-            lines.append(f"{NEXT}\n  {self._typed_next}")
-        return "\n".join(lines).rstrip()
+        return "\n".join([*lines, self._next]).rstrip()
 
     def _show_findings(self) -> None:
         display.show_findings(self.findings)

@@ -8,7 +8,7 @@ from typing import Any
 from scalelab.causes.breakdown import NOTICEABLE, STUDY, Breakdown
 from scalelab.cures import transport
 from scalelab.diagnose import plan, streams
-from scalelab.diagnose.record import Record
+from scalelab.diagnose.record import NO_TIME, Record
 from scalelab.errors import RunFailed
 from scalelab.harness import survey, tracing, warmup
 from scalelab.harness.bench import rule_out
@@ -58,7 +58,7 @@ def diagnose(
         blank = blank_result(STUDY, launches.top, parameters)
         first_steps(launches.top)
     while True:
-        attempt = _Attempt(launches, Record(blank, launches, load))
+        attempt = _Attempt(blank, launches, load)
         try:
             attempt.together() if together else attempt.in_turn()
             break
@@ -68,21 +68,21 @@ def diagnose(
         except _StartOver:
             pass
         except OutOfTime:
-            attempt.record.unfinished = "the budget was too small"
-            if attempt.record.trainings:
+            attempt.unfinished = NO_TIME
+            if attempt.trainings:
                 break
             advice = f"Raise `budget_s` to {5 * parameters['budget_s']:.0f}."
             raise RunFailed(f"The budget ran out before the script had made three steps. {advice}") from None
         except Ended as ending:
-            attempt.record.unfinished = "the script ended again and again"
-            if any(len(trial.samples) >= 2 for trial in attempt.record.trials):
+            attempt.unfinished = "the script ended again and again"
+            if any(len(trial.samples) >= 2 for trial in attempt.trials):
                 break
             raise RunFailed(f"{ending}\nA diagnosis needs about 30 steps or more: give it more epochs.") from None
         attempt.stop()
         budget.refund(budget.spent())
         load.repeated_s = 0
     attempt.stop()
-    return attempt.record
+    return attempt
 
 
 def _shares_nccl_gpu(launch: Launch) -> bool:
@@ -103,48 +103,43 @@ def _rehearsed_instead(shared: Launches, counts: list[int]) -> Launches:
     return shared
 
 
-class _Attempt:
-    def __init__(self, launches: Launches, record: Record) -> None:
-        self.launches = launches
-        self.record = record
-        self.bench = record.bench
-        self.budget = record.bench.budget
-        self.started = [launches.top]
+class _Attempt(Record):
+    """A record that runs the experiments, and so fills itself."""
 
     def stop(self) -> None:
         for launch in self.started:
             launch.stop()
 
     def together(self) -> None:
-        top = self._top()
+        top = self._start_top()
         smaller = [training for launch in self.launches.smaller for training in self._join(launch, together=True)]
         self._series([*smaller, top], top, 0, self._without_switches(top))
 
     def in_turn(self) -> None:
-        top = self._top()
+        top = self._start_top()
         smaller = self.launches.smaller
-        self.record.apart = "they do not fit side by side"
+        self.apart = "they do not fit side by side"
         rounds = self._series([top], top, (1 - TOP_SHARE) * self.budget.left() if smaller else 0, [])
         for done, launch in enumerate(smaller):
             self.stop()
             for training in self._join(launch, together=False):
                 self._series([training], None, self.budget.left() * (1 - 1 / (len(smaller) - done)), [], rounds)
-        if smaller and len(self.record.trainings) == 1:  # none would run, so the baseline is one rank alone
+        if smaller and len(self.trainings) == 1:  # none would run, so the baseline is one rank alone
             smaller.clear()
             raise _StartOver
 
-    def _top(self) -> Training:
+    def _start_top(self) -> Training:
         launch = self.launches.top
         if not launch.is_alive:
             launch.start()
         say("Watching its first steps")
         top = self._warm_up(launch)
-        self.record.log = telling_lines("\n".join(launch.cluster.gather(Node.nccl_lines, launch.number)))
+        self.log = telling_lines("\n".join(launch.cluster.gather(Node.nccl_lines, launch.number)))
         return top
 
     def _warm_up(self, launch: Launch) -> Training:
         training = warmup.first_look(launch)
-        self.record.trainings.append(training)
+        self.trainings.append(training)
         is_lone = self.launches.top.workers == 1
         warmup.observe(training, min(LONE_OBSERVING_S, warmup.WARMUP_SHARE * self.budget.seconds) if is_lone else None)
         return training
@@ -163,7 +158,7 @@ class _Attempt:
         except ScriptFailed as failure:
             if not isinstance(failure, Crashed) and launch.passes:
                 raise
-            self.record.trainings = [each for each in self.record.trainings if each.launch is not launch]
+            self.trainings = [each for each in self.trainings if each.launch is not launch]
             why = last_line(failure)
             if together and Note.REFUSED not in launch.notes:
                 self._try_alone(launch, wanted)
@@ -185,7 +180,7 @@ class _Attempt:
         raise Crowded("It runs only alone.")
 
     def _without_switches(self, top: Training) -> plan.Groups:
-        launch = transport.without_switches(top.launch, self.record.log)
+        launch = transport.without_switches(top.launch, self.log)
         if not launch or launch.request.rehearsed:
             return []
         trial = Trial(top, transport.DEFAULTS.name, label=transport.DEFAULTS.label)
@@ -206,21 +201,20 @@ class _Attempt:
 
     def _trace(self, trainings: list[Training], top: Training | None) -> bool:
         """The lines also show what is worth trying, and how long a block must be. Returns whether it was disturbed."""
-        record = self.record
         stretches: list[Stretch] = []
         with self.bench.load.watched(stretches):
             if top:
                 say("Timing its lines")
-                record.no_lines = self.bench.trace(top)
-            is_baseline = record.trainings[1:2] == trainings[:1]
-            if is_baseline and not trainings[0].loader and tracing.input_share(record.top.lines):
+                self.no_lines = self.bench.trace(top)
+            is_baseline = self.trainings[1:2] == trainings[:1]
+            if is_baseline and not trainings[0].loader and tracing.input_share(self.top.lines):
                 self.bench.trace(trainings[0])
         for training in trainings:
-            training.note_period(tracing.period(record.top.lines, training.step_s))
+            training.note_period(tracing.period(self.top.lines, training.step_s))
         return self.bench.load.disturbs(stretches, trainings[-1].wanted_cores)
 
     def _plan(self, trainings: list[Training], top: Training | None, reserve_s: float, more: plan.Groups) -> plan.Plan:
-        lone = not (self.launches.smaller if self.record.apart else trainings[1:]) and self.launches.top.workers > 1
+        lone = not (self.launches.smaller if self.apart else trainings[1:]) and self.launches.top.workers > 1
         replay = all(training.loader for training in trainings)
         chosen = plan.Plan(plan.groups_for(trainings, top, lone, replay) + more, self.budget, reserve_s)
         chosen.shrink_blocks(plan.FEWEST_ROUNDS + 1, lambda training: training.period)
@@ -228,9 +222,9 @@ class _Attempt:
         if top and top.is_slow and top.launch.workers == 1 and not waits:  # its wait for batches says enough
             chosen.groups = plan.groups_for(trainings, top, lone, replay=False) + more
         elif replay and top and not waits and len(chosen.groups) > 2 and not chosen.fits(plan.FEWEST_ROUNDS):
-            self.record.trials += chosen.groups[1]  # as left out
+            self.trials += chosen.groups[1]  # as left out
             chosen.groups = plan.groups_for(trainings, top, lone, replay=False) + more
-        self.record.trials += chain(*chosen.groups)
+        self.trials += chain(*chosen.groups)
         return chosen
 
     def _series(
@@ -259,33 +253,31 @@ class _Attempt:
                 traced_busy = False
                 self._trace(trainings, top)
             if top and done == plan.FEWEST_ROUNDS:
-                live = chosen.with_live_input(top, Breakdown(self.record.result()))
+                live = chosen.with_live_input(top, Breakdown(self.result()))
                 chosen.groups += [[trial] for trial in live]
-                self.record.extras += live
+                self.extras += live
                 has_time = self.budget.left() - reserve_s > 6 * top.step_s and (scales or not top.is_slow)
                 if top.launch.is_alive and has_time:
                     with suppress(Ended):
-                        self.record.spans = timeline(top)
+                        self.spans = timeline(top)
             is_slow = top and top.is_slow
             may_settle = top and done >= (plan.ENOUGH_ROUNDS if scales else plan.FEWEST_ROUNDS + (not is_slow))
-            if may_settle and plan.is_settled(
-                Breakdown(self.record.result()), self.budget.spent() - sum(bench.repeats_s)
-            ):
+            if may_settle and plan.is_settled(Breakdown(self.result()), self.budget.spent() - sum(bench.repeats_s)):
                 break
             turns[:] = chosen.next_round(done, scales)
             if not turns or done >= (most or MOST_ROUNDS):
                 break
         if not bench.load.on_gpu:
             bench.load.watch_gpus(self.launches.top.ranks)
-        self.record.gpu_pct = max(self.record.gpu_pct, bench.load.gpu_pct or 0)
+        self.gpu_pct = max(self.gpu_pct, bench.load.gpu_pct or 0)
         if top:
             tracing.ask_places(top)
             if top.launch.is_alive:
                 survey.note_growth(top)
-                if not any(trial.switches.loader and trial.switches.loader.batches for trial in self.record.trials):
+                if not any(trial.switches.loader and trial.switches.loader.batches for trial in self.trials):
                     survey.note_memory(top)
             if top.launch.on_gpu:
                 bench.survey(top, survey.time_kernels)
-        if streams.may_be_unsplit(self.record.top):
-            streams.count_epochs(trainings, self.record)
+        if streams.may_be_unsplit(self.top):
+            streams.count_epochs(trainings, self)
         return done

@@ -11,7 +11,7 @@ from scalelab.report import plot
 from scalelab.report.labels import INTERVALS, Rows
 from scalelab.report.plot import COLOURS, GREY, PHASE_COLOURS, Panel, panel
 from scalelab.results.stats import exact
-from scalelab.results.words import plural, size
+from scalelab.results.words import size
 
 PHASE_WORDS = {
     "sync": "wait for all-reduce",
@@ -23,12 +23,12 @@ SIDES = {1: (COLOURS[1], "adds"), -1: (COLOURS[2], "saves"), 0: ("#aaaaaa", "unc
 
 
 def waterfall(breakdown: Breakdown, workers: str) -> list[Panel]:
-    if not breakdown.baseline or not breakdown.ideal_s:
+    if not breakdown.baseline:
         return []
     scale, places, unit = time_unit(breakdown.step_s)
-    seconds = {cause.id: cause.seconds for cause in breakdown.causes}
+    seconds = dict(breakdown.causes)
     names = [name for name in CAUSES if name in seconds or name in unmeasured(breakdown)]
-    if breakdown.unexplained_s and abs(breakdown.unexplained_s) > 0.005 * breakdown.step_s:
+    if abs(breakdown.unexplained_s) > 0.005 * breakdown.step_s:
         names.append("unexplained")
         seconds["unexplained"] = exact(breakdown.unexplained_s)
     how = "rehearsed" if breakdown.top.worker_kind == "rehearsed" else "measured"
@@ -65,7 +65,7 @@ def timeline(breakdown: Breakdown, workers: str) -> list[Panel]:
     scale, _, unit = time_unit(end_s)
     note = "Time runs from the end of a backward pass. The script's own code counts with the phase that it falls in."
     note += " Loading and the update count as forward." * bool(breakdown.facts.no_loader)
-    title = f"What {plural(ranks, 'rank')} did for a few steps" if ranks > 1 else "A few steps, as the script is"
+    title = f"What {ranks} ranks did for a few steps" if ranks > 1 else "A few steps, as the script is"
     with panel(title, workers, note, rows=max(2, ranks)) as drawn:
         for phase, colour in (PHASE_COLOURS | {"evaluate": GREY}).items():
             own = [(rank, length * scale, 0.7, start * scale) for rank, each, start, length in spans if each == phase]

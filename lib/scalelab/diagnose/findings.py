@@ -13,16 +13,6 @@ from scalelab.diagnose import cause_findings, limits, memory, utilisation
 from scalelab.results.findings import Finding, Severity, Where
 
 VERY_COSTLY = 0.2  # of a step
-# Problems that open the answer.
-LEADING = (
-    "costly-line",
-    "gc-in-loop",
-    "empty-cache-in-loop",
-    "anomaly-detection",
-    "launch-bound",
-    "padding",
-    "memory-grows",
-)
 
 
 def findings(breakdown: Breakdown) -> list[Finding]:
@@ -36,8 +26,7 @@ def findings(breakdown: Breakdown) -> list[Finding]:
     if breakdown.busy:  # these are facts about the script, but what they cost is not known
         tried = [each if each.id == "input-bound" else replace(each, severity="info") for each in tried]
         return by_severity([*faults, limits.busy_machine(breakdown), *_checkpoints(breakdown), *tried, *last])
-    input_s = breakdown.input_share.value * breakdown.step_s if breakdown.input_share else 0
-    verdict_s = max(breakdown.cause_s(breakdown.verdict), input_s)
+    verdict_s = max(breakdown.cause_s(breakdown.verdict), breakdown.loading_s)
     wasted = sorted([*_wasted(breakdown), *utilisation.findings(breakdown)], key=lambda each: -each[0])
     larger = [finding for seconds, finding in wasted if seconds > verdict_s]
     smaller = [finding for _, finding in wasted[len(larger) :]]
@@ -60,7 +49,7 @@ def _apart(breakdown: Breakdown) -> Iterator[Finding]:
 
 
 def _whole_stream(breakdown: Breakdown) -> Iterator[Finding]:
-    if breakdown.epoch_stays:
+    if breakdown.stream_steps and breakdown.epoch_stays:
         own, baseline = breakdown.stream_steps
         message = (
             f"An epoch has {own:.0f} steps on {breakdown.top.workers} workers, and {baseline:.0f} on the baseline."

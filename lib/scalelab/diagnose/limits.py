@@ -99,9 +99,8 @@ def _doubts(breakdown: Breakdown) -> Iterator[Finding]:
 def unmeasured(breakdown: Breakdown) -> dict[str, str]:
     """Causes that apply to this kind of script and have no figure, with the reason."""
     facts = breakdown.facts
-    known = {cause.id for cause in breakdown.causes}
     reasons = {}
-    if facts.no_loader and "input" not in known:
+    if facts.no_loader and "input" not in breakdown.causes:
         reasons["input"] = f"{facts.no_loader}, so loading counts as computing"
     if lacks_chain(breakdown.experiment) and breakdown.top.workers > 1:
         why = facts.sharding and f"under {facts.sharding} no rank can take a step without the others"
@@ -109,7 +108,7 @@ def unmeasured(breakdown: Breakdown) -> dict[str, str]:
     if facts.rehearsed_links:
         reasons |= dict.fromkeys(("imbalance", "contention"), "one rehearsed rank cannot show the others")
     reasons |= {STAGES[p.name]: p.note for p in breakdown.experiment.points if p.name in STAGES and p.status != "ok"}
-    if breakdown.baseline and "fixed-cost" not in known:
+    if breakdown.baseline and "fixed-cost" not in breakdown.causes:
         before = (why for name, why in reasons.items() if name != "input")
         reasons["fixed-cost"] = next(before, "the baseline has the same per-GPU batch")
     return reasons

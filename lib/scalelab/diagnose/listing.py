@@ -69,9 +69,11 @@ def modules_s(breakdown: Breakdown) -> dict[str, float]:
 
 
 def module_rows(breakdown: Breakdown) -> list[list[str]]:
-    shares = {name: seconds / breakdown.step_s for name, seconds in modules_s(breakdown).items()}
-    shown = {name: share for name, share in shares.items() if share >= SHOWN_SHARE}
-    return [[f"{share:6.0%}", breakdown.duration(share * breakdown.step_s), name] for name, share in shown.items()]
+    return [
+        [f"{seconds / breakdown.step_s:6.0%}", breakdown.duration(seconds), name]
+        for name, seconds in modules_s(breakdown).items()
+        if seconds >= SHOWN_SHARE * breakdown.step_s
+    ]
 
 
 def hides_model(breakdown: Breakdown) -> bool:
@@ -87,8 +89,8 @@ def holder_rows(breakdown: Breakdown) -> list[list[str]]:
     for each in usage.holders:
         if each.amount >= 2 * SHOWN_SHARE * sum(holder.amount for holder in usage.holders):
             file, line = each.place or ("", 0)
-            code = breakdown.experiment.source.get(file, {}).get(line, "").strip()
-            rows.append([size(each.amount), file and str(Where(file, line)), _short(code), each.name])
+            code = _short(breakdown.source.code(file, line))
+            rows.append([size(each.amount), file and str(Where(file, line)), code, each.name])
     return rows
 
 

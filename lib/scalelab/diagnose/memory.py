@@ -1,5 +1,6 @@
 """What a diagnosis says of memory: its parts, its growth, and why it ran out."""
 
+import math
 from collections.abc import Iterator
 
 from scalelab.causes.breakdown import Breakdown
@@ -39,8 +40,11 @@ def _of(on_gpu: bool) -> str:
 
 def in_words(usage: Usage) -> str:
     when = "When it ran out, it held" if usage.out_of_memory else "The peak is"
-    names = {"optimizer": "optimizer state", "other": "other" if usage.on_gpu else "libraries and data"}
-    names |= {"other": "activations, libraries and data"} if usage.out_of_memory else {}
+    names = {"optimizer": "optimizer state"}
+    if usage.out_of_memory:
+        names["other"] = "activations, libraries and data"
+    elif not usage.on_gpu:
+        names["other"] = "libraries and data"
     listed = [f"{names.get(name, name)} {size(amount)}" for name, amount in parts(usage).items() if amount]
     split = f": {', '.join(listed)}" * bool(usage.weights_bytes)
     return f"{when} {size(usage.peak_bytes)} of the {size(usage.capacity_bytes)} of {_of(usage.on_gpu)}{split}."
@@ -53,7 +57,9 @@ def findings(breakdown: Breakdown) -> Iterator[Finding]:
         yield Finding("out-of-memory", "problem", why, advice, where=breakdown.place("out-of-memory"))
     if usage.growth_bytes:
         on_gpu = usage.on_gpu and not usage.grows_on_host
-        room_bytes = usage.capacity_bytes - usage.peak_bytes if on_gpu == usage.on_gpu else breakdown.host_bytes
+        room_bytes = (
+            usage.capacity_bytes - usage.peak_bytes if on_gpu == usage.on_gpu else breakdown.machine.memory_bytes
+        )
         steps = room_bytes / usage.growth_bytes
         message = f"Each step keeps {size(usage.growth_bytes)} more of {_of(on_gpu)}."
         if not usage.out_of_memory:
@@ -71,30 +77,30 @@ def _shortage(usage: Usage, event: OutOfMemory) -> tuple[str, str]:
     fitted = f"ran, with a peak of {size(event.fitting_peak_bytes)}"
     if usage.growth_bytes * event.passes > NOTICEABLE * usage.peak_bytes:
         return f"The script keeps more with every step. {said}", "Mend memory-grows: a smaller batch only puts it off."
-    advice = []
+    advice = ""
     if event.others_bytes > NOTICEABLE * usage.capacity_bytes + 2**30:
         said += f" Other processes, or libraries outside torch, held {size(event.others_bytes)} of the GPU."
-        advice.append("Look for other processes with nvidia-smi, and stop them.")
+        advice += "Look for other processes with nvidia-smi, and stop them. "
     if event.scattered_bytes > max(event.wanted_bytes, NOTICEABLE * usage.capacity_bytes):
         said += f" torch had {size(event.scattered_bytes)} to spare, in pieces that were too small."
-        advice.append("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, which joins them.")
+        advice += "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, which joins them. "
     if event.fitting_peak_bytes and event.fitting_rows == event.rows:
-        advice.append(
-            f"Started again, its first steps {fitted}. Look at what that line does later, as in an evaluation."
-        )
-        return f"The usual step fits, and something later does not. {said}", " ".join(advice)
+        advice += f"Started again, its first steps {fitted}. Look at what that line does later, as in an evaluation."
+        return f"The usual step fits, and something later does not. {said}", advice
     if event.fitting_rows:
-        times = -(-event.rows // event.fitting_rows)
+        times = math.ceil(event.rows / event.fitting_rows)
         change = set_to(usage, "batch", event.fitting_rows) or f"Give the DataLoader batch_size={event.fitting_rows}."
-        advice.append(f"A batch of {event.fitting_rows} {fitted}. {change}")
-        advice.append(f"To keep the global batch, accumulate the gradients of {times} times as many batches.")
-        return f"A batch of {event.rows} is too large. {said}", " ".join(advice)
+        advice += (
+            f"A batch of {event.fitting_rows} {fitted}. {change} To keep the global batch, accumulate the gradients "
+            f"of {times} times as many batches."
+        )
+        return f"A batch of {event.rows} is too large. {said}", advice
     state_bytes = usage.weights_bytes + usage.gradients_bytes + usage.optimizer_bytes
     if event.failing_rows == 1 or event.rows == 1:
         said = f"Not even a batch of one sample fits. {said}"
     elif not event.rows:
         said += " No DataLoader or flag was seen to set its batch, so no smaller one was tried."
     if state_bytes > usage.peak_bytes / 2 and state_bytes > event.wanted_bytes:
-        return f"The model and its training state take most of the memory. {said}", " ".join([*advice, LESS_STATE])
-    advice.append("Use fewer or shorter samples in a batch, activation checkpointing, or bfloat16 autocast.")
-    return f"Activations and other tensors take most of the memory. {said}", " ".join(advice)
+        return f"The model and its training state take most of the memory. {said}", advice + LESS_STATE
+    advice += "Use fewer or shorter samples in a batch, activation checkpointing, or bfloat16 autocast."
+    return f"Activations and other tensors take most of the memory. {said}", advice

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import chain as flatten
+from itertools import zip_longest
 
 from scalelab.causes.breakdown import FAULTS, NOTICEABLE, Breakdown
 from scalelab.causes.chain import STAGES, mean_step
@@ -52,7 +53,7 @@ def groups_for(trainings: list[Training], top: Training | None, lone_baseline: b
     if top and lone_baseline:
         plain += [Trial(top, "as is", last.switches, is_lone_baseline=True) for last in _chain(top, False)[-1:]]
     chains = [_chain(each, replay) for each in trainings if each is top or (each is trainings[0] and not lone_baseline)]
-    groups = [plain, *([each[at] for each in chains if at < len(each)] for at in range(max(map(len, chains))))]
+    groups = [plain, *(list(filter(None, stage)) for stage in zip_longest(*chains))]
     for remedy in REMEDIES:
         switches = top and remedy.switches(top)
         if top and switches:
@@ -108,7 +109,7 @@ def is_settled(breakdown: Breakdown, spent_s: float) -> bool:
     if breakdown.runner_up and spent_s < 2 * patience_s:
         return False
     if efficiency and breakdown.verdict not in ("scales-well", *FAULTS) and breakdown.doubt in ("", "drift"):
-        if breakdown.verdict == "cannot-tell" and abs(breakdown.unexplained_s or 0) < NOTICEABLE * breakdown.step_s:
+        if breakdown.verdict == "cannot-tell" and abs(breakdown.unexplained_s) < NOTICEABLE * breakdown.step_s:
             return False
         if efficiency.high > GOOD_EFFICIENCY:  # stopping at a lucky moment would blame a sound script
             return False

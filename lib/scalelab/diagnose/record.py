@@ -31,13 +31,15 @@ class Record:
     def __init__(self, blank: Result, launches: Launches, load: Load) -> None:
         self.blank = blank
         self.launches = launches
-        self.bench = Bench(load, launches.top.budget)
+        self.started = [launches.top]
+        self.budget = launches.top.budget
+        self.bench = Bench(load, self.budget)
         self.trainings: list[Training] = []  # the largest count, and then the others from the baseline up
         self.trials: list[Trial] = []
         self.extras: list[Trial] = []  # those that it can do without
         self.log: list[str] = []
         self.spans: list[tuple[int, str, float, float]] = []
-        self.stream_steps: dict[int, float] = {}  # in an epoch, by worker count
+        self.stream_steps: dict[str, float] = {}  # in an epoch, as a fact for each worker count
         self.streams_differ = False
         self.gpu_pct = 0.0
         self.no_lines = self.apart = self.unfinished = ""
@@ -98,7 +100,6 @@ class Record:
             transport_hung=any(trial.has_hung and trial.name == "transport" for trial in self.trials),
             repeated_rounds=len(self.bench.repeats_s),
             restarts=self.bench.restarts,
-            spent_s=self.bench.budget.spent(),
             needed_s=self._needed_s(),
             repetition=top.repetition,
             sharding=watched.sharding,
@@ -124,7 +125,7 @@ class Record:
         experiment = self.bench.experiment(self._points(), self.trainings)
         experiment.other_gpu_pct = max(self.gpu_pct, experiment.other_gpu_pct or 0) or None
         experiment.notes |= self.launches.notes
-        experiment.facts |= {f"stream_steps_{workers}": steps for workers, steps in self.stream_steps.items()}
+        experiment.facts |= self.stream_steps
         self._facts().add_to(experiment)
         add_source(experiment, self.top.lines, self.top.places, self.top.usage)
         return self.blank.model_copy(update={"experiments": {EXPERIMENT: experiment}})

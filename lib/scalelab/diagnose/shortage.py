@@ -19,8 +19,8 @@ STEADY_PASSES = 4  # a script that has made these does not lack room for its usu
 READING_S = 3
 
 
-def _fitting(launch: Launch) -> Training | None:
-    """Its first steps and its largest batch. None if it fails for another reason, as BatchNorm may on one sample."""
+def _fitting(launch: Launch) -> Training:
+    """Its first steps and its largest batch."""
     try:
         launch.start()
         training = warmup.first_look(launch)
@@ -31,10 +31,6 @@ def _fitting(launch: Launch) -> Training | None:
         survey.note_growth(training)
         survey.largest_batch(training)
         return training
-    except RanOut:
-        raise
-    except ScriptFailed:
-        return None
     finally:
         launch.stop()
 
@@ -50,38 +46,30 @@ def _with_rows(launch: Launch, shortage: Shortage, rows: int) -> Launch:
 
 
 def _search(launch: Launch, shortage: Shortage, outcome: OutOfMemory) -> Training | None:
-    """The batch as it is if that ran for a while, and then halves of it, by bisection."""
-    sizes = [shortage.rows >> shift for shift in range(1, shortage.rows.bit_length())]
-    sizes = [shortage.rows] * (shortage.passes >= STEADY_PASSES) + sizes
-    best = None
-    while sizes:
-        quarter = [shortage.rows // 4] * (shortage.rows // 4 in sizes)  # most batches are not much too large
-        rows = sizes[0] if sizes[0] == shortage.rows else (quarter or sizes[(len(sizes) - 1) // 2 :])[0]
+    """The batch as it is if that ran for a while, and then halves of it, until one fits."""
+    halves = [shortage.rows >> shift for shift in range(1, shortage.rows.bit_length())]
+    for rows in [shortage.rows] * (shortage.passes >= STEADY_PASSES) + halves:
         say(f"It ran out of memory: starting it again{f' with a batch of {rows}' * bool(rows)}")
         try:
             training = _fitting(_with_rows(launch, shortage, rows))
+            outcome.fitting_rows = rows
+            outcome.fitting_peak_bytes = training.usage.peak_bytes
+            return training
         except RanOut as failure:
             if rows < shortage.rows and failure.shortage.rows != rows:  # the batch is not what was changed
                 break
             outcome.failing_rows = rows
-            sizes = [each for each in sizes if each < rows]
-            continue
+        except ScriptFailed:  # as when the kernel kills it, or BatchNorm gets one sample
+            pass
         except OutOfTime:
             break
-        if training:
-            best = training
-            outcome.fitting_rows = rows
-            outcome.fitting_peak_bytes = training.usage.peak_bytes
-        sizes = [each for each in sizes if each > rows]
-    return best
+    return None
 
 
 def investigate(launch: Launch, shortage: Shortage, parameters: dict[str, Any]) -> Result:
     """A diagnosis with no timings."""
     memory = shortage.memory
-    outcome = OutOfMemory(
-        **{name: value for name, value in shortage._asdict().items() if name in OutOfMemory.model_fields}
-    )
+    outcome = OutOfMemory.model_validate(shortage, from_attributes=True)
     fitting = _search(launch, shortage, outcome)
     usage = fitting.usage if fitting else Usage()
     usage.out_of_memory = outcome
@@ -101,7 +89,7 @@ def investigate(launch: Launch, shortage: Shortage, parameters: dict[str, Any]) 
         status="out-of-memory",
     )
     experiment = Experiment(points=[point])
-    Facts(surveyed_step_s=0, ranks=1, passes_per_step=fitting.passes_per_step if fitting else 1).add_to(experiment)
+    Facts(surveyed_step_s=0, ranks=1).add_to(experiment)
     places = (fitting.places if fitting else {}) | ({"out-of-memory": shortage.place} if shortage.place else {})
     add_source(experiment, [], places, usage)
     machine = describe_machine("auto" if usage.on_gpu else "cpu")

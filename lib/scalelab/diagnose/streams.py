@@ -31,7 +31,7 @@ def count_epochs(trainings: list[Training], record: Record) -> None:
                     count = count or min(each for each, _ in epochs)
                     record.streams_differ |= len(epochs) > 1 and batches.streams_differ(epochs[0][1], epochs[1][1])
         loader = training.ranks[0].loader
-        record.stream_steps[launch.workers] = (
+        record.stream_steps[f"stream_steps_{launch.workers}"] = (
             count / batches.batches_per_step(loader, training.passes_per_step) if loader else 0
         )
         if not count:

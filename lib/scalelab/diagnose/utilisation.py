@@ -16,12 +16,8 @@ NOTICEABLE = 0.1  # of a step
 
 
 def _flops(amount: float) -> str:
-    scale, unit = next(each for each in [(1e12, "T"), (1e9, "G"), (1e6, "M")] if amount >= each[0] or each[1] == "M")
+    scale, unit = (1e12, "T") if amount >= 1e12 else (1e9, "G") if amount >= 1e9 else (1e6, "M")
     return f"{number(amount / scale)} {unit}FLOP"
-
-
-def _percent(share: float) -> str:
-    return f"{number(100 * share, 2)}%"
 
 
 def in_words(breakdown: Breakdown) -> list[str]:
@@ -34,9 +30,8 @@ def in_words(breakdown: Breakdown) -> list[str]:
         whose = "A step" if breakdown.top.workers == 1 else "A worker's step"
         said.append(f"{whose} has {_flops(flops)}, which is {_flops(flops / breakdown.step_s)}/s.")
     if mfu:
-        said.append(
-            f"That is {_percent(mfu)} of this GPU's peak in {max(usage.flops, key=usage.flops.__getitem__)} (MFU)."
-        )
+        precision = max(usage.flops, key=usage.flops.__getitem__)
+        said.append(f"That is {number(100 * mfu, 2)}% of this GPU's peak in {precision} (MFU).")
     if tokens_per_s:
         apart = f", without the {padding_share:.0%} that is padding" if padding_share and padding_share >= 0.005 else ""
         said.append(f"It trains on {number(tokens_per_s)} tokens a second{apart}.")

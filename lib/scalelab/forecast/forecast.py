@@ -12,7 +12,7 @@ from scalelab.answers.answer import Answer, paragraph
 from scalelab.answers.times import duration, long_duration
 from scalelab.errors import BadInput
 from scalelab.forecast import inputs, sentences
-from scalelab.forecast.model import MeasuredNode, Row, Scenario
+from scalelab.forecast.model import Job, MeasuredNode, Row, Scenario
 from scalelab.links.named import NumberOrPath, Positive, read_link
 from scalelab.report import display
 from scalelab.results.arguments import Count, Counts, Number, validated
@@ -60,18 +60,18 @@ def forecast_scaling(
     With `global_batch`, scaling is strong. Typed numbers win over those of a diagnosis.
     """
     given = validated(_Arguments, locals(), "forecast")
-    job = inputs.read_diagnosis(given.diagnosis) if given.diagnosis else inputs.DiagnosedJob()
-    job.batch = given.worker_batch or job.batch
+    job = inputs.read_diagnosis(given.diagnosis) if given.diagnosis else Job()
+    job.worker_batch = given.worker_batch or job.worker_batch
     if given.grad_mb is not None:
         job.grad_bytes = 1e6 * given.grad_mb
     if curve is not None:
         job.curve, job.on_cpu = inputs.read_curve(curve)
-    elif given.step_s and job.batch:
-        job.curve = [(job.batch, given.step_s)]
+    elif given.step_s and job.worker_batch:
+        job.curve = [(job.worker_batch, given.step_s)]
         job.on_cpu = False
     if given.global_batch and len(job.curve) < 2:
         raise BadInput("Strong scaling needs `curve`: one worker's step time at two or more batch sizes.")
-    if not (job.curve and (job.batch or given.global_batch)):
+    if not (job.curve and (job.worker_batch or given.global_batch)):
         raise BadInput("Give one worker's step time and batch (`step_s` and `worker_batch`), or `diagnosis`.")
     if job.grad_bytes is None:
         raise BadInput("Give the size of the gradients (`grad_mb`): 4 MB for a million float32 weights.")
@@ -82,22 +82,18 @@ def forecast_scaling(
         scalelab=__version__,
         study="forecast",
         workers=[2],
-        curve=job.curve,
-        worker_batch=None if given.global_batch else job.batch,
         global_batch=given.global_batch,
-        grad_bytes=job.grad_bytes,
-        exchanges=job.all_reduces,
         gpus_per_node=given.gpus_per_node,
         intra=read_link(given.intra, within_node=True) if given.intra else None,
         inter=read_link(given.inter, within_node=False) if given.inter else None,
         overlap=given.overlap,
         fewest_steps=given.fewest_steps,
-        measured=job.node,
-        on_cpu=job.on_cpu,
-        notes=job.notes,
+        **dict(job),
     )
     if curve is not None and given.step_s:
-        _scale_curve(scenario, given.step_s, job.batch)
+        _scale_curve(scenario, given.step_s)
+    if given.global_batch:
+        scenario.worker_batch = None
     if isinstance(given.critical_batch, int | float):
         scenario.critical_batch = given.critical_batch
     elif given.critical_batch is not None:
@@ -118,11 +114,12 @@ def forecast_scaling(
     return Forecast(scenario)
 
 
-def _scale_curve(scenario: Scenario, step_s: float, batch: float | None) -> None:
+def _scale_curve(scenario: Scenario, step_s: float) -> None:
     """A typed step wins, and the curve gives the shape."""
+    batch = scenario.worker_batch
     if not batch:
         raise BadInput("`step_s` beside `curve` needs `worker_batch`. Or leave it out: the curve gives the step.")
-    factor = step_s / scenario.model_copy(update={"worker_batch": batch}).computing_s(1)
+    factor = step_s / scenario.computing_s(1)
     scenario.curve = [(each, factor * seconds) for each, seconds in scenario.curve]
     scenario.on_cpu = False
     scenario.notes.append(f"The curve is scaled by {number(factor)}, to give the typed step at a batch of {batch:g}.")

@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from scalelab.causes.breakdown import EXPERIMENT, STUDY, Breakdown
-from scalelab.causes.chain import mean_step, measured
+from scalelab.causes.chain import mean_step, measured, worker_batch
 from scalelab.errors import BadInput
-from scalelab.forecast.model import Curve, MeasuredNode
+from scalelab.forecast.model import Curve, Job, MeasuredNode
 from scalelab.links.named import Positive, finished
 from scalelab.results.format import CPU_KINDS
 from scalelab.results.paths import PathLike, located
@@ -18,19 +17,6 @@ from scalelab.results.points import INPUT_BOUND_PCT, maybe, ok, step_s
 from scalelab.studies import batch_lr
 
 LACKS = {"input": "faster data loading", "contention": "more cores"}  # by a diagnosis's verdict
-
-
-@dataclass
-class DiagnosedJob:
-    """What a diagnosis tells of a job. Typed numbers replace any of it."""
-
-    curve: Curve = field(default_factory=list)
-    batch: float | None = None
-    grad_bytes: float | None = None
-    all_reduces: int = 1
-    on_cpu: bool = False
-    node: MeasuredNode = field(default_factory=MeasuredNode)
-    notes: list[str] = field(default_factory=list)
 
 
 def read_curve(given: Any) -> tuple[Curve, bool]:
@@ -62,50 +48,42 @@ def read_critical_batch(given: PathLike) -> tuple[float, float]:
     return critical.value, fewest.value
 
 
-def read_diagnosis(given: PathLike) -> DiagnosedJob:
+def read_diagnosis(given: PathLike) -> Job:
     """One worker's step with its input, and at a smaller batch too if the script scales strongly."""
     result = finished(given, STUDY, EXPERIMENT)
-    experiment = result.experiments[EXPERIMENT]
     breakdown = Breakdown(result)
-    one = measured(experiment, "as is", 1)
+    facts = breakdown.facts
+    one = measured(breakdown.experiment, "as is", 1)
     if breakdown.busy:
         raise BadInput(f"{given} was measured while other programs used {breakdown.busy}. Diagnose again.")
-    if not one or not experiment.facts["batch_known"]:
+    if not one or not facts.batch_known:
         raise BadInput(f"{given} has no step of one worker with a known batch: diagnose one worker too.")
-    sharding = experiment.notes.get("sharding")
-    if sharding:
-        raise BadInput(f"{given} is of a script under {sharding}, and the forecast models only DDP.")
+    if facts.sharding:
+        raise BadInput(f"{given} is of a script under {facts.sharding}, and the forecast models only DDP.")
 
-    curve = {float(one.global_batch): mean_step(one).value}
-    cost_s = {cause.id: cause.seconds.value for cause in breakdown.causes}
+    curve = {worker_batch(one): mean_step(one).value}
     top = breakdown.top
     alone_s = breakdown.ideal_s
-    if alone_s and "fixed-cost" in cost_s and breakdown.scaling != "weak":
-        curve[top.global_batch / top.workers] = alone_s + cost_s["fixed-cost"]
-        alone_s += max(0, cost_s["fixed-cost"])
+    fixed_cost = breakdown.causes.get("fixed-cost")
+    if fixed_cost and breakdown.scaling != "weak":
+        curve[worker_batch(top)] = alone_s + fixed_cost.value
+        alone_s += max(0, fixed_cost.value)
 
     node = MeasuredNode()
-    is_real = top.worker_kind != "rehearsed"
     # Ranks that share a GPU, or are spread over machines, show nothing of what one node's workers cost each other.
-    if (
-        alone_s
-        and breakdown.baseline == one
-        and not breakdown.artefacts
-        and experiment.facts.get("machines", 1) == 1
-        and is_real
-    ):
+    if breakdown.baseline == one and not breakdown.artefacts and facts.machines == 1 and top.worker_kind != "rehearsed":
         node.workers = top.workers
-        node.exchange_s = max(0, cost_s.get("communication", 0))
+        node.exchange_s = max(0, breakdown.cause_s("communication"))
         node.slowdown = max(1, (breakdown.step_s - node.exchange_s) / alone_s)
         node.lacks = LACKS.get(breakdown.verdict, "")
-    if breakdown.input_share and 100 * breakdown.input_share.value > INPUT_BOUND_PCT:
+    if 100 * breakdown.loading_s > INPUT_BOUND_PCT * breakdown.step_s:
         node.lacks = LACKS["input"]
-    return DiagnosedJob(
+    return Job(
         curve=sorted(curve.items()),
-        batch=one.global_batch,
-        grad_bytes=experiment.facts["grad_bytes"] or None,
-        all_reduces=max(1, round(experiment.facts["syncs_per_step"])),
+        worker_batch=one.global_batch,
+        grad_bytes=facts.grad_bytes or None,
+        exchanges=max(1, facts.syncs_per_step),
         on_cpu=one.worker_kind in CPU_KINDS,
-        node=node,
+        measured=node,
         notes=[f"The step and the gradients are from a diagnosis of {result.parameters['script']}."],
     )

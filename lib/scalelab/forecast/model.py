@@ -44,24 +44,31 @@ class Row:
     at_most: bool  # it counts no loss that has not been measured yet
 
 
-class Scenario(Stored):
+class Job(Record):
+    """What a diagnosis can tell of a training job. Typed numbers replace any of it."""
+
+    curve: Curve = []  # noqa: RUF012
+    worker_batch: PositiveFloat | None = None  # under weak scaling
+    grad_bytes: float | None = None
+    exchanges: PositiveInt = 1  # all-reduces in a step
+    measured: MeasuredNode = MeasuredNode()
+    on_cpu: bool = False  # the step was measured on one
+    notes: list[str] = []  # noqa: RUF012  On where the numbers came from
+
+
+class Scenario(Job, Stored):
     """A training job and its cluster: everything that a forecast is computed from."""
 
     workers: list[PositiveInt] = Field(min_length=1)
     curve: Curve = Field(min_length=1)
-    worker_batch: PositiveFloat | None = None  # under weak scaling
     global_batch: PositiveFloat | None = None  # under strong scaling
     grad_bytes: NonNegativeFloat
-    exchanges: PositiveInt = 1  # all-reduces in a step
     gpus_per_node: PositiveInt
     intra: Link | None = None
     inter: Link | None = None
     overlap: float = Field(ge=0, le=1)
     critical_batch: PositiveFloat | None = None
     fewest_steps: PositiveFloat | None = None
-    measured: MeasuredNode = MeasuredNode()
-    on_cpu: bool = False  # the step was measured on one
-    notes: list[str] = []  # noqa: RUF012  On where the numbers came from
 
     def obstacle(self, workers: int) -> str:
         """Why so many workers cannot be modelled, or nothing."""
