@@ -260,9 +260,11 @@ class _Attempt(Record):
                 if top.launch.is_alive and has_time:
                     with suppress(Ended):
                         self.spans = timeline(top)
-            is_slow = top and top.is_slow
-            may_settle = top and done >= (plan.ENOUGH_ROUNDS if scales else plan.FEWEST_ROUNDS + (not is_slow))
-            if may_settle and plan.is_settled(Breakdown(self.result()), self.budget.spent() - sum(bench.repeats_s)):
+            if (
+                top
+                and done >= (plan.ENOUGH_ROUNDS if scales else plan.FEWEST_ROUNDS + (not top.is_slow))
+                and plan.is_settled(Breakdown(self.result()), self.budget.spent() - sum(bench.repeats_s))
+            ):
                 break
             turns[:] = chosen.next_round(done, scales)
             if not turns or done >= (most or MOST_ROUNDS):
