@@ -1,22 +1,19 @@
 """Digests of what an experiment rests on, to tell when its samples have gone stale."""
 
 import ast
-import dis
 import hashlib
-import inspect
 import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from pydantic import BaseModel
 
 from scalelab.results.format import Experiment
-from scalelab.studies.lineage import definitions, history, sources
+from scalelab.studies.lineage import definitions, globals_of, history, sources
 
 LIBRARY = Path(__file__).parents[1]
 MOST = 100  # a longer list is data
@@ -42,11 +39,6 @@ def library() -> str:
     return digest([file.read_bytes() for file in sorted(LIBRARY.rglob("*.py"))])
 
 
-def _globals_of(code: CodeType) -> set[str]:
-    own = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
-    return own.union(*(_globals_of(inner) for inner in code.co_consts if inspect.iscode(inner)))
-
-
 def plain(value: Any) -> Any:
     """Numbers and text, in short lists too, stand for themselves. Any other value counts by the code that made it."""
     if isinstance(value, list | tuple | dict) and len(value) <= MOST:
@@ -60,7 +52,7 @@ def variables(function: Any) -> dict[str, str]:
     made = history(namespace)
     return {
         name: digest([plain(namespace[name]), *(step.code for step in made.get(name, []))])
-        for name in sources(_globals_of(function.__code__), made) & namespace.keys()
+        for name in sources(globals_of(function.__code__), made) & namespace.keys()
         if not type(namespace[name]).__module__.startswith("scalelab.studies")  # experiments are followed as they run
     }
 

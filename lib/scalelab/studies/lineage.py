@@ -1,9 +1,13 @@
 """Which statements of a notebook made its variables, from the cells that have run."""
 
 import ast
+import dis
+import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 from scalelab.report.notebooks import HEADING, plain_python, statements
@@ -41,15 +45,17 @@ def _sets(node: ast.AST) -> Iterator[str]:
             yield from _sets(child)
 
 
-def _reads(node: ast.AST) -> set[str]:
-    """Less a function's own arguments and variables."""
-    names = {node.id} if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) else set()
-    names = names.union(*map(_reads, ast.iter_child_nodes(node)))
-    if isinstance(node, ast.FunctionDef | ast.Lambda) or hasattr(node, "generators"):
-        inner = list(ast.walk(node))
-        names -= {each.arg for each in inner if isinstance(each, ast.arg)}
-        names -= {each.id for each in inner if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-    return names
+def globals_of(code: CodeType) -> set[str]:
+    """The variables that code reads from its notebook, less those that Python keeps there for itself."""
+    own = {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    own -= {"__name__", "__annotations__"}
+    return own.union(*map(globals_of, filter(inspect.iscode, code.co_consts)))
+
+
+def _reads(statement: ast.stmt) -> set[str]:
+    with suppress(SyntaxError):  # running its cell has said so
+        return globals_of(compile(ast.Module([statement], []), "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
+    return set()
 
 
 def _text(source: str, statement: ast.stmt) -> str:
