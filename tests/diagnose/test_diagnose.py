@@ -200,7 +200,7 @@ def test_disturbed_rounds_are_repeated_unless_the_load_stays(stays, monkeypatch)
 
     monkeypatch.setattr(Load, "_others_s", others_cpu_s)
     monkeypatch.setattr(Bench, "measure", counted)
-    monkeypatch.setattr("scalelab.timing.telemetry.busiest_others", lambda: [(1.0, "indexer", 4321)])
+    monkeypatch.setattr("scalelab.harness.node.Node.busiest", lambda _: [(1.0, "indexer", 4321)])
     said = []
     monkeypatch.setattr("scalelab.harness.load.warn", said.append)
     monkeypatch.setattr("scalelab.harness.startup.say", said.append)

@@ -22,6 +22,7 @@ from scalelab.timing import processes, telemetry
 from scalelab.timing.machine import cgroup_quota, gpu_count, usable_cores
 
 SLOW_DISK_BYTES_S = 1e7
+GLANCE_S = 0.2  # at other programs
 PLUGIN = "scalelab.harness.inside.install"
 
 
@@ -128,7 +129,18 @@ class Node:
         return total_s
 
     def busiest(self) -> list[tuple[float, str, int]]:
-        return telemetry.busiest_others()
+        """The cores, name and id of each process that is busy now, and is not this one or a child of it."""
+        this = psutil.Process()
+        own = {this, *this.children(recursive=True)}
+
+        def used_s() -> dict[tuple[str, int], float]:
+            others = (each.info for each in psutil.process_iter(["name", "pid", "cpu_times"]) if each not in own)
+            return {(each["name"], each["pid"]): sum(each["cpu_times"][:2]) for each in others if each["cpu_times"]}
+
+        before = used_s()
+        time.sleep(GLANCE_S)
+        cores = {process: (now - before.get(process, 0)) / GLANCE_S for process, now in used_s().items()}
+        return [(used, *process) for process, used in cores.items() if used > 0.15]
 
     def others_gpu_pct(self, gpus: list[str]) -> float | None:
         with telemetry.watch_gpus(gpus) as watch:

@@ -22,11 +22,11 @@ from scalelab.harness.shown import blank_result
 from scalelab.harness.trial import Trial
 from scalelab.links.link import Fabric
 from scalelab.rehearse import stored, survey
+from scalelab.rehearse.gpu_memory import gpu_memory
 from scalelab.rehearse.stored import STUDY, Job, OnLinks
 from scalelab.results.format import Result, new_result
 from scalelab.results.stats import geometric
 from scalelab.results.words import plural, size
-from scalelab.timing import telemetry
 from scalelab.timing.machine import describe_machine
 from scalelab.timing.processes import NO_MEMORY
 
@@ -140,7 +140,7 @@ class Experiment:
         if not (isinstance(failure, Crashed) and (NO_GPU_MEMORY if has_gpu else NO_MEMORY).search(str(failure))):
             return False
         first = (self.cluster.program.variables.get("CUDA_VISIBLE_DEVICES") or "").partition(",")[0]
-        held_bytes, whole_bytes = telemetry.gpu_memory(int(first) if first.isdigit() else 0)
+        held_bytes, whole_bytes = gpu_memory(int(first) if first.isdigit() else 0)
         if has_gpu and held_bytes > OTHERS_MEMORY_SHARE * whole_bytes:
             raise RunFailed(f"{failure}\nOther programs hold {size(held_bytes)} of the GPU. Stop them, and try again.")
         return True

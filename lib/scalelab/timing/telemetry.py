@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from scalelab.timing.machine import allowed_cpus, gpu_count
+from scalelab.timing.machine import allowed_cpus
 
 POLL_S = 0.05
 # NVML averages over a window of about 0.2 s on current GPUs, and publishes it a window later. Older ones take 1 s.
@@ -81,14 +81,6 @@ def watch_gpus(uuids: list[str]) -> Iterator[GpuWatch]:
             pynvml.nvmlShutdown()
 
 
-def gpu_memory(index: int) -> tuple[int, int]:
-    """The bytes in use on a GPU, and its size. Without NVML or that GPU, both are 0."""
-    with watch_gpus(gpu_uuids(gpu_count())[index:]) as watch, suppress(pynvml.NVMLError, IndexError):
-        memory = pynvml.nvmlDeviceGetMemoryInfo(watch.handles[0])
-        return memory.used, memory.total
-    return 0, 0
-
-
 def busy_cpu_s() -> dict[int, float]:
     """For each of our cores, a counter of the time that it gave to anyone, a hypervisor's other guests included."""
     cores = psutil.cpu_times(percpu=True)
@@ -111,21 +103,6 @@ def own_cpu_s(worker_pids: list[int]) -> float:
         with suppress(psutil.Error):
             own_s += sum(process.cpu_times()[:4])
     return own_s
-
-
-def busiest_others(seconds: float = 0.2) -> list[tuple[float, str, int]]:
-    """The cores, name and id of each process that is busy now, and is not this one or a child of it."""
-    this = psutil.Process()
-    own = {this, *this.children(recursive=True)}
-
-    def used_s() -> dict[tuple[str, int], float]:
-        others = (each.info for each in psutil.process_iter(["name", "pid", "cpu_times"]) if each not in own)
-        return {(each["name"], each["pid"]): sum(each["cpu_times"][:2]) for each in others if each["cpu_times"]}
-
-    before = used_s()
-    time.sleep(seconds)
-    cores = {process: (now - before.get(process, 0)) / seconds for process, now in used_s().items()}
-    return [(used, *process) for process, used in cores.items() if used > 0.15]
 
 
 def others_cpu_s(worker_pids: list[int]) -> float:
