@@ -20,11 +20,13 @@ from scalelab.timing.machine import (
 )
 
 
-def cgroups(root, membership, files):
+@pytest.fixture
+def cgroups(tmp_path, membership, files, monkeypatch):
     for name, text in (files | {"membership": membership}).items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    return root, root / "membership"
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("scalelab.timing.machine.CGROUPS", tmp_path)
+    monkeypatch.setattr("scalelab.timing.machine.MEMBERSHIP", tmp_path / "membership")
 
 
 @pytest.mark.parametrize(
@@ -35,8 +37,8 @@ def cgroups(root, membership, files):
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
     ],
 )
-def test_cgroup_quotas(tmp_path, membership, files, cores):
-    assert cgroup_quota(*cgroups(tmp_path, membership, files)) == cores
+def test_cgroup_quotas(cgroups, cores):
+    assert cgroup_quota() == cores
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
@@ -75,8 +77,8 @@ def test_the_best_hardware_is_chosen(cores, gpus, counts, kind):
         ("0::/", {}, None),
     ],
 )
-def test_a_cgroup_limits_the_memory(tmp_path, membership, files, limit):
-    assert usable_memory_bytes(*cgroups(tmp_path, membership, files)) == (limit or psutil.virtual_memory().total)
+def test_a_cgroup_limits_the_memory(cgroups, limit):
+    assert usable_memory_bytes() == (limit or psutil.virtual_memory().total)
 
 
 def test_gpus_are_counted_as_the_runtime_sees_them(monkeypatch):

@@ -47,16 +47,14 @@ def exact(value: float) -> Estimate:
 
 
 def mean(values: Iterable[float]) -> Estimate:
+    from scipy.special import stdtrit  # slow to import, and no worker needs it
+
     values = list(values)
     if len(values) < 2:
         raise NotMeasured("Fewer than two rounds gave a value.")
-    return around(statistics.fmean(values), statistics.stdev(values) / math.sqrt(len(values)), len(values) - 1)
-
-
-def around(centre: float, error: float, freedom: float) -> Estimate:
-    from scipy.special import stdtrit  # slow to import, and no worker needs it
-
-    margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * error
+    centre = statistics.fmean(values)
+    error = statistics.stdev(values) / math.sqrt(len(values))
+    margin = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2)) * error
     return Estimate(centre, centre - margin, centre + margin)
 
 

@@ -49,21 +49,12 @@ def critical_batch(rules: Experiment) -> tuple[Estimate, Estimate]:
     return geometric(criticals), geometric(fewest)
 
 
-def _critical(result: Result) -> str:
-    rules = experiment_of(result, "rules")
-    critical, _ = critical_batch(rules)
-    smallest, *_, largest = sorted(run.global_batch for run in select(rules, "tuned"))
-    if critical.high > 10 * critical.low or not smallest <= critical.value <= largest:
-        return f"batches of {smallest} to {largest} did not pin down the critical batch size"
-    return f"past a batch of about {rounded(critical)[0]}, a larger one can at best halve the steps"
-
-
 def rules(run: Views) -> list[str]:
     critical, fewest = critical_batch(run.runs)
     scales = [sample.noise_scale for point in select(run.runs, "tuned") for sample in point.samples]
     noise = maybe(geometric, filter(None, scales))
-    batches = run.values("global_batch", name="tuned")
-    fitted = {batch: fewest.value * (1 + critical.value / batch) for batch in np.geomspace(batches[0], batches[-1])}
+    smallest, *_, largest = run.values("global_batch", name="tuned")
+    fitted = {batch: fewest.value * (1 + critical.value / batch) for batch in np.geomspace(smallest, largest)}
     run.lines(
         "batch",
         "steps_to_target",
@@ -74,7 +65,9 @@ def rules(run: Views) -> list[str]:
     )
     missed = [each.global_batch for each in select(run.runs, "linear") if missed_seeds(each)]
     linear = f"the linear rule first missed the target at a batch of {min(missed):,}" if missed else ""
-    return [_critical(run.result), linear]
+    if critical.high > 10 * critical.low or not smallest <= critical.value <= largest:
+        return [f"batches of {smallest} to {largest} did not pin down the critical batch size", linear]
+    return [f"past a batch of about {rounded(critical)[0]}, a larger one can at best halve the steps", linear]
 
 
 def _loader_workers(point: Point) -> str:
@@ -112,13 +105,8 @@ def loader(run: Views) -> list[str]:
     return [said]
 
 
-def _warmup_steps(result: Result, run: Point) -> int:
-    return result.parameters["warmup_steps"] if run.name == WARMED else 0
-
-
 def _recipe(result: Result, run: Point) -> str:
-    steps = _warmup_steps(result, run)
-    warm_up = f" after {steps} steps of warm-up" if steps else ""
+    warm_up = f" after {result.parameters['warmup_steps']} steps of warm-up" if run.name == WARMED else ""
     return f"a batch of {run.global_batch:,} and a learning rate of {run.tags['lr']:g}{warm_up}"
 
 
@@ -199,11 +187,7 @@ def plans(run: Views) -> list[str]:
     title = "A small batch, and each one's best batch"
     run.draw(title, shown, "bars", bars, f"time to {_target(result)} (s)", note=note, rows=len(bars) + 1)
     rows = [
-        [
-            _who(result, plan.step),
-            interval(ratio(best[0].seconds, plan.seconds), "×"),
-            _recipe(result, plan.run),
-        ]
+        [_who(result, plan.step), interval(ratio(best[0].seconds, plan.seconds), "×"), _recipe(result, plan.run)]
         for plan in best
     ]
     show_html(wrapped_table(rows, ["workers", "speed-up", "at"]), "\n".join(map(", ".join, rows)))

@@ -22,22 +22,22 @@ def allowed_cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def _cgroup_numbers(root: Path, membership: Path, *choices: str) -> Iterator[list[int]]:
+def _cgroup_numbers(*choices: str) -> Iterator[list[int]]:
     """What each choice of files holds, in this process's cgroups and their parents, where it sets a limit."""
-    folders = {root, root / "cpu", root / "memory"}
+    folders = {CGROUPS, CGROUPS / "cpu", CGROUPS / "memory"}
     with suppress(OSError):
-        for line in membership.read_text().splitlines():
+        for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             own = Path(path.lstrip("/"))
-            folders |= {root / controllers / part for part in (own, *own.parents)}
+            folders |= {CGROUPS / controllers / part for part in (own, *own.parents)}
     for folder, files in itertools.product(folders, choices):
         with suppress(OSError, ValueError):  # no such file, or "max"
             yield [int(word) for file in files.split() for word in (folder / file).read_text().split()]
 
 
-def cgroup_quota(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float | None:
+def cgroup_quota() -> float | None:
     """The tightest CPU quota, in cores."""
-    quotas = _cgroup_numbers(root, membership, "cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")
+    quotas = _cgroup_numbers("cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")
     return min((quota / period for quota, period in quotas if quota > 0), default=None)
 
 
@@ -46,8 +46,8 @@ def usable_cores() -> int:
     return max(1, min(cores, int(cgroup_quota() or cores)))
 
 
-def usable_memory_bytes(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
-    limits = _cgroup_numbers(root, membership, "memory.max", "memory.limit_in_bytes")
+def usable_memory_bytes() -> int:
+    limits = _cgroup_numbers("memory.max", "memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *itertools.chain(*limits)])
 
 

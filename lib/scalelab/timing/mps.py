@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from scalelab.timing.environments import Placement, Unavailable, held
+from scalelab.timing.telemetry import gpu_uuids
 
 CONTROL = "nvidia-cuda-mps-control"
 # The shell waits on our pipe, so the daemon is stopped however scalelab ends. $0 is the control program.
@@ -40,7 +41,7 @@ def _control() -> str:
 
 def _first_gpu() -> dict[str, str]:
     """By UUID, because a daemon renumbers the devices that it sees."""
-    return {"CUDA_VISIBLE_DEVICES": f"GPU-{torch.cuda.get_device_properties(0).uuid}"}
+    return {"CUDA_VISIBLE_DEVICES": gpu_uuids(1)[0]}
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import copy
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -81,22 +81,18 @@ def of_one_model(spare: nn.Module, shared: SharedTraining) -> dict[str, str]:
 @contextmanager
 def _comparable(models: list[nn.Module]) -> Iterator[None]:
     """No dropout, no change to BatchNorm's statistics, and no TF32 in cuDNN, whose kernels round differently."""
-    modes = [(part, part.training) for model in models for part in model.modules()]
     cudnn: Any = torch.backends.cudnn  # reading its allow_tf32 raises once a program has used the newer switches
-    tf32 = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
-    fast_attention = torch.backends.mha.get_fastpath_enabled()
-    cudnn.conv.fp32_precision = "ieee"
-    cudnn.rnn.fp32_precision = "ieee"
-    torch.backends.mha.set_fastpath_enabled(False)  # eval mode would take it, and it has no gradient
-    try:
-        for part, _ in modes:
+    attention = torch.backends.mha
+    with ExitStack() as undo:
+        undo.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)  # eval mode would take it, and it has no gradient
+        for kernels in (cudnn.conv, cudnn.rnn):
+            undo.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
+            kernels.fp32_precision = "ieee"
+        for part in nn.ModuleList(models).modules():
+            undo.callback(setattr, part, "training", part.training)
             part.training = False
         yield
-    finally:
-        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = tf32
-        torch.backends.mha.set_fastpath_enabled(fast_attention)
-        for part, training in modes:
-            part.training = training
 
 
 def check_stack(models: list[nn.Module], shared: SharedTraining) -> None:
