@@ -22,8 +22,8 @@ from scalelab.harness.shown import blank_result
 from scalelab.harness.trial import Trial
 from scalelab.links.link import Fabric
 from scalelab.rehearse import stored, survey
-from scalelab.rehearse.runs import mean_step
 from scalelab.rehearse.gpu_memory import gpu_memory
+from scalelab.rehearse.runs import mean_step
 from scalelab.rehearse.stored import STUDY, Job, OnLinks
 from scalelab.results.format import Result, new_result
 from scalelab.results.words import plural, size

@@ -26,8 +26,8 @@ for epoch in range(10_000):
         loss = (model(x.mul_(2)) - y).square().mean()  # changes its batch in place
         assert x.abs().max() < 20
         scaler.scale(loss).backward()  # accumulates without no_sync()
-        dist.all_reduce(total := torch.ones(1))  # a metric
-        assert total == dist.get_world_size()
+        dist.all_reduce(total := torch.ones(128))  # metrics, as large as the gradients
+        assert total[0] == dist.get_world_size()
         if seen % 2 == 0:
             if rank == 1 and seen % 8 == 0:  # overflows on one rank only, which then skips the step
                 for weight in net.parameters():
