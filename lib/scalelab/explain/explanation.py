@@ -13,8 +13,8 @@ from scalelab.answers.answer import Answer, by_severity, paragraph
 from scalelab.answers.harmless import printable
 from scalelab.errors import BadInput
 from scalelab.explain import (
+    bandwidth_findings,
     gpu_findings,
-    hardware_findings,
     lightning_profile,
     nccl_findings,
     out_of_memory,
@@ -23,9 +23,10 @@ from scalelab.explain import (
     post,
     profile_table,
     questions,
-    runs,
+    run_series,
     series,
     speed_findings,
+    topology_findings,
     trace_findings,
 )
 from scalelab.explain.files import HOST_IN_NAME, expanded, named
@@ -78,7 +79,7 @@ def explain_files(paths: PathLike | Sequence[PathLike], *, column: str | None = 
         raise BadInput("\n".join(f"{printable(path_by_name[part.name])}: {part.error}" for part in parts[:20]))
     if column and not any(part.kind == "timings" or "`column`" in part.error for part in parts):
         raise BadInput("`column` chooses among a timing table's columns, but these files hold no such table.")
-    runs.compare([part for part in parts if part.kind == "training-log"])
+    run_series.compare([part for part in parts if part.kind == "training-log"])
     return Explanation(Readings(scalelab=__version__, study="explanation", files=parts), path_by_name)
 
 
@@ -86,14 +87,14 @@ def _findings(parts: Parts) -> list[Finding]:
     by_kind = defaultdict(list)
     for part in parts:
         by_kind[str(part.kind)].append(part)
-    nvlinked = hardware_findings.nvlinked(by_kind["topology"])
+    nvlinked = topology_findings.nvlinked(by_kind["topology"])
     logs = by_kind["training-log"]
     findings = [finding for each in by_kind["lightning-profile"] for finding in lightning_profile.findings(each, logs)]
     findings += [post.finding(each, any(map(Evidence.series, parts))) for each in by_kind["prose"]]
     findings += nccl_findings.findings(by_kind["nccl-log"], nvlinked)
     for each in by_kind["nccl-tests"]:
-        findings += hardware_findings.nccl_tests(each, nvlinked)
-    findings += hardware_findings.topologies(by_kind["topology"], {quote for each in findings for quote in each.quotes})
+        findings += bandwidth_findings.nccl_tests(each, nvlinked)
+    findings += topology_findings.topologies(by_kind["topology"], {quote for each in findings for quote in each.quotes})
     for job in trace_findings.trace_jobs(by_kind["trace"]):
         findings += trace_findings.findings(job)
     findings += [finding for kind, find in ALONE.items() for each in by_kind[kind] for finding in find(each)]

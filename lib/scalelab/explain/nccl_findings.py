@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from scalelab.explain.hardware_findings import is_all_nvlink
 from scalelab.explain.nccl_job import NcclJob, jobs, shares_a_gpu, why_one_machine
 from scalelab.explain.record import Evidence, Findings, Parts, listed
+from scalelab.explain.topology_findings import is_all_nvlink
 from scalelab.results.findings import Finding, Severity
 from scalelab.results.words import plural
 

@@ -180,7 +180,7 @@ class Tuning(Answer):
         actions = []
         if summary.kept and summary.speedup:
             what = f"Apply the patch: {'; '.join(each.title for each in summary.kept)}."
-            how = f"It rounds differently. {NO_PROOF}" if summary.rounds else ""
+            how = "It rounds differently, so compare a whole run." if summary.rounds else ""
             commands = self._to_type(self.result.command)
             ids = [name for each in summary.kept for name in (each.id, *each.settles)]
             actions.append(Action(ids=ids, what=what, how=how, commands=commands, gain=summary.speedup.value))
