@@ -217,6 +217,15 @@ def test_metrics_without_a_time_say_what_to_give(explain):
         explain(table("epoch,step,train_loss", "0,{s},1.0", course()))
 
 
+def test_a_column_of_steps_hides_nothing_else(explain):
+    post = "| step | loss |\n| 1 | 2.0 |\n| 2 | 1.9 |\n\nRuntimeError: CUDA error: out of memory\n"
+    assert found(explain(post)).keys() == {"out-of-memory"}
+    with pytest.raises(BadInput, match="differ"):
+        explain("gpus,steps,time\n1,100,50\n1,100,90\n2,100,30\n")
+    with_config = table("step,_runtime,world_size,step_time", "{s},{t},8,0.5", course())
+    assert (facts(explain(with_config))["workers"], facts(explain(with_config))["step_s"]) == ([8], 0.5)
+
+
 def test_two_runs_are_compared_by_their_steps_or_their_gpus(tmp_path):
     folders = [tmp_path / name for name in ("Jan10_09-20-37_gpu-a", "Jan10_10-20-12_gpu-a", "1gpu", "4gpu")]
     for folder, step_s in zip(folders, (0.5, 0.25, 0.5, 0.8), strict=True):

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -80,10 +81,12 @@ def _read(path: str, column: str | None) -> Parts:
             timing_tables, rest = tables.find(text)
         timed = list(timings.read(timing_tables, column))
 
-        header = all(part.error for part in timed) and metrics.header_of(text)
-        if header:
-            metrics.read_csv(chain([text], (chunk for _, chunk in chunks)), header, training)
-            return runs.read(training, path) or [Evidence(kind="unknown", error=TOO_BRIEF)]
+        compares_workers = any(timings.ONE_COUNT not in part.error for part in timed)
+        header = None if compares_workers else metrics.header_of(text)
+        logged = attempt(_metrics, chain([text], (chunk for _, chunk in chunks)), header, path) if header else []
+        if logged and not logged[0].error:
+            timed = logged
+            rest = ""
 
         readers: list[Any] = [NcclLog(), NcclTests(), Topologies(), GpuLog(), Screens(), OutOfMemory()]
         for line, chunk in chain([(1, text)], chunks):
@@ -97,14 +100,20 @@ def _read(path: str, column: str | None) -> Parts:
     parts.sort(key=lambda part: part.kind == "unknown")
     if training.post.quotes:
         parts.append(training.post)
-    if parts:
-        return parts
+    if parts or logged:
+        return parts or logged
     if timing_tables:
         raise Unreadable(
             f"It looks like a timing table. Line {timing_tables[0].header.line} names no step time, it/s, samples/s "
             "or epoch time. Use a header such as seconds_per_step."
         )
     raise Unreadable(next(reason for sign, reason in NEAR_MISSES.items() if re.search(sign, start)))
+
+
+def _metrics(chunks: Iterable[str], header: metrics.Header, path: str) -> Parts:
+    training = TrainingLog()
+    metrics.read_csv(chunks, header, training)
+    return runs.read(training, path) or [Evidence(kind="unknown", error=TOO_BRIEF)]
 
 
 def _without_passing_mentions(parts: Parts) -> Parts:

@@ -20,6 +20,7 @@ from scalelab.results.words import times
 
 DISAGREE = 1.3  # two measures of one run, such as its rate and its epochs with their evaluations, differ less
 SIZES = (*BATCHES, *SHARING, "accumulation", "steps", "epochs", "samples", "speed-up")
+ONE_COUNT = "has timings for fewer than two worker counts"
 WHOLE_STEP = ("global batch", "accumulation")
 NOT_MEASURED = r"(?i)\b(?:crashed|failed|killed|projected|estimated?|est\.|expected|extrapolated|ideal)\b"
 ALL_SHARE = r"(?i)\b(?:tp|(?:tensor|model|sequence)[ _-]?parallel\w*)\b[ =]{0,3}([1-9]\d{0,5})?"
@@ -117,7 +118,7 @@ def _runs(table: Table, column: Column, per: str) -> tuple[Runs, str]:
     if len(dict(sizes)) < len(sizes) and not table.roles.keys() & {"total", "per node"}:
         raise Unreadable("Its GPU count may be for each node or for all. Name it gpus_per_node or total_gpus.")
     if len(dict(sizes)) < 2:
-        raise Unreadable(f"The table on line {table.header.line} has timings for fewer than two worker counts.")
+        raise Unreadable(f"The table on line {table.header.line} {ONE_COUNT}.")
     return runs, meanings.pop()[0]
 
 
