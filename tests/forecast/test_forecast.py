@@ -248,6 +248,11 @@ def test_the_command_takes_a_number_for_a_link_and_names_its_flags():
     assert str(CliRunner().invoke(cli, f"{options} 16").exception).endswith("give --inter.")
 
 
+def test_a_link_that_is_given_twice_is_refused():
+    options = "forecast --step-s 0.2 --worker-batch 10 --grad-mb 100 --intra nvlink-a100 --intra-gbytes-s 5"
+    assert str(CliRunner().invoke(cli, options).exception) == "Give --intra or --intra-gbytes-s, and not both."
+
+
 @pytest.mark.slow
 def test_the_command_without_torch_and_its_page(tmp_path):
     code = "import sys; sys.modules['torch'] = None; from scalelab.cli import main; main()"
