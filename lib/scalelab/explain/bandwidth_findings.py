@@ -62,6 +62,7 @@ def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Findings:
     remedy = "Run it with NCCL_DEBUG=INFO, and explain that log, to see the transport."
     quotes = evidence.cite("largest")
     severity: Severity = "info"
+    below_its_hardware = _below_its_hardware(facts) if busbw else ""
     if largest_bytes < FULL_RATE_BYTES or not busbw:
         message += " A small message, or one rank alone, does not show the link's bandwidth."
         remedy = RUN_TESTS
@@ -69,8 +70,8 @@ def nccl_tests(evidence: Evidence, nvlinked: Evidence | None) -> Findings:
         message += " The topology shows NVLink, which is far faster."
         severity = "problem"
         quotes += nvlinked.cite("0")
-    elif _below_its_hardware(facts):
-        message += _below_its_hardware(facts)
+    elif below_its_hardware:
+        message += below_its_hardware
         severity = "problem" if facts["hosts"] == 1 else "warning"
     elif busbw < SLOW_GB_S:
         message += " That is slow: even PCIe 3 is usually faster."

@@ -3,10 +3,12 @@
 import csv
 import math
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 
 from scalelab.answers.harmless import printable
 from scalelab.explain.files import Unreadable
+from scalelab.explain.record import Line
 
 NUMBER = re.compile(
     r"(?:\d{1,3}(?:[ '’_]\d{3})+(?!\d)(?:[.,]\d+)?|\d(?:[\d.,]*\d)?|[.,]\d+)(?:[eE][+-]?\d{1,2}(?!\d))?"
@@ -67,6 +69,20 @@ def split(line: str, delimiter: str) -> list[str]:
     else:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     return [" ".join(re.sub(DECORATION, "", cell).split()) for cell in cells]
+
+
+def printed_tables(header: str, row: str, text: str) -> Iterator[tuple[Line, list[tuple[Line, re.Match[str]]]]]:
+    """A program's own, each as its header and its rows. One ends at the first line with words that is no row."""
+    for top in re.finditer(header, text):
+        first = text.count("\n", 0, top.start()) + 1
+        rows = []
+        for number, line in enumerate(text[top.end() :].split("\n", 2000)[1:2000], first + 1):
+            cells = re.fullmatch(row, line[:1000])
+            if cells:
+                rows.append(((number, line), cells))
+            elif re.search(r"\w", line):
+                break
+        yield (first, top[0]), rows
 
 
 @lru_cache(4096)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from scalelab.answers.harmless import printable
-from scalelab.explain.record import Evidence, LoggedRun, Parts
+from scalelab.explain.record import Evidence, Parts
 from scalelab.explain.trace_findings import trace_jobs
 from scalelab.report.plot import GREY, MARKERS, PHASE_COLOURS, Panel, name_rows, panel, x_axis, y_axis
 from scalelab.results.words import plural, size
@@ -81,7 +81,7 @@ def _timings(evidence: Evidence) -> Panel | None:
 
 
 def _paces(files: Parts) -> Panel | None:
-    runs = [LoggedRun.model_validate(run) for each in files for run in each.details.get("runs", [])]
+    runs = [run for each in files for run in each.runs()]
     paced = [(run, run.pace) for run in runs if run.pace and len(run.pace.plot) > 2]
     if not paced:
         return None

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from scalelab.answers.times import long_duration
-from scalelab.explain.record import Evidence, Findings, Line, LoggedRun, Parts, quoted
+from scalelab.explain.cells import printed_tables
+from scalelab.explain.record import Evidence, Findings, Line, Parts, quoted
 from scalelab.explain.trace_findings import LOAD_FASTER
 from scalelab.results.findings import Severity
 from scalelab.results.points import INPUT_BOUND_PCT
@@ -37,15 +38,10 @@ class Row(NamedTuple):
     line: Line
 
 
-def _rows(lines: list[str], first: int) -> Iterator[Row]:
+def _row(line: Line, cells: re.Match[str]) -> Row:
     """Old releases have no count of calls before the total."""
-    for line in enumerate(lines, first):
-        cells = re.fullmatch(ROW, line[1][:1000])
-        if cells:
-            name, mean, *totals = (cell.strip("-_") or "0" for cell in cells.groups() if cell)
-            yield Row(float(totals[:2][-1]), float(mean), name, line)
-        elif re.search(r"\w", line[1]):
-            return
+    name, mean, *totals = (cell.strip("-_") or "0" for cell in cells.groups() if cell)
+    return Row(float(totals[:2][-1]), float(mean), name, line)
 
 
 def _named(pattern: str, rows: list[Row]) -> list[Row]:
@@ -58,9 +54,8 @@ def _total_s(groups: Iterable[str], rows: list[Row]) -> float:
 
 
 def read(text: str) -> Iterator[Evidence]:
-    for header in re.finditer(HEADER, text):
-        first = text.count("\n", 0, header.start()) + 1
-        rows = list(_rows(text[header.end() :].split("\n", 2000)[1:2000], first + 1))
+    for header, lines in printed_tables(HEADER, ROW, text):
+        rows = [_row(*each) for each in lines]
         parts_s = {part: _total_s(groups, rows) for part, groups in PARTS.items()}
         parts_s["training steps"] = _total_s([WHOLE_STEP], rows) or parts_s["training steps"]
         parts_s["hooks"] = sum(row.total_s for row in _named(HOOKS, rows))
@@ -72,7 +67,7 @@ def read(text: str) -> Iterator[Evidence]:
             "steps": sum(round(row.total_s / row.mean_s) for row in steps if row.mean_s),
             "parts_s": parts_s,
         }
-        quotes = {"header": quoted(first, header[0])}
+        quotes = {"header": quoted(*header)}
         for row in _named(PARTS["data loading"][0], rows)[:1]:
             quotes["loader"] = quoted(*row.line)
         if facts["covered_s"]:
@@ -83,7 +78,7 @@ def findings(evidence: Evidence, logs: Parts) -> Findings:
     """Without a row for the total, the progress bar in the same file gives it."""
     facts = evidence.facts
     covered_s = facts["covered_s"]
-    runs = [LoggedRun.model_validate(run) for log in logs if log.name == evidence.name for run in log.details["runs"]]
+    runs = [run for log in logs if log.name == evidence.name for run in log.runs()]
     bar = runs[0].timings.get("step") if len(runs) == 1 else None
     whole_s = facts["total_s"] or (bar and facts["steps"] / bar.per_s)
     covered = f"{number(covered_s)} s"

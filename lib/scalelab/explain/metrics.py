@@ -132,8 +132,8 @@ def header_of(text: str) -> Header | None:
     for at, line in enumerate(lines[:HEADER_WITHIN_LINES]):
         delimiter = max(DELIMITERS, key=line.count)
         cells = split(line, delimiter)
-        has_rows = any(len(split(row, delimiter)) == len(cells) > 1 for row in lines[at + 1 :])
-        if has_rows and _first(STEPS, [cell.rpartition(" - ")[2] for cell in cells]):
+        has_steps = _first(STEPS, [cell.rpartition(" - ")[2] for cell in cells])
+        if has_steps and any(len(split(row, delimiter)) == len(cells) > 1 for row in lines[at + 1 :]):
             return Header(at + 1, delimiter, cells)
     return None
 
@@ -189,10 +189,11 @@ def _read_run(log: TrainingLog, title: str, columns: dict[str, int], cells: dict
             break
         ticks = []  # then it is each step's own time
     values: Values = defaultdict(list)
-    for name in filter(_as_label, columns.keys() - {counter}):
-        for line, step, cell in rows(name, MOST_SPEEDS):
+    for name in columns.keys() - {counter}:
+        label = _as_label(name)
+        for line, step, cell in rows(name, MOST_SPEEDS) if label else []:
             with suppress(Unreadable):
-                values[_as_label(name)].append((line, step, amount(cell, line, mark)))
+                values[label].append((line, step, amount(cell, line, mark)))
     if not ticks and not values:
         raise Unreadable(NO_TIMES)
     _add_run(log, title, ticks, values, "logged step" if counter == "_step" else "step")

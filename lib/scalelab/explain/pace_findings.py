@@ -4,7 +4,6 @@ from scalelab.answers.times import duration, long_duration
 from scalelab.explain.record import Evidence, Findings, LoggedRun, Pace
 from scalelab.explain.trace_findings import LOAD_FASTER
 from scalelab.results.findings import Finding, Quote
-from scalelab.results.points import INPUT_BOUND_PCT
 from scalelab.results.words import number, plural, sentence
 
 STALLING = 0.05  # of the time
@@ -55,10 +54,10 @@ def _of_pace(run: LoggedRun, pace: Pace, subject: str) -> Findings:
 
 
 def of_file(evidence: Evidence, is_alone: bool) -> Findings:
-    runs = list(map(LoggedRun.model_validate, evidence.details["runs"]))
+    runs = evidence.runs()
     for run in runs[:MOST_RUNS]:
         subject = "" if is_alone and len(runs) == 1 else f"in {run.name}, "
-        if run.loading and 100 * run.loading.share > INPUT_BOUND_PCT:
+        if run.loading and run.loading.is_input_bound:
             data_s, step_s, line = run.loading.data_s, run.loading.step_s, run.loading.line
             message = f"data loading is {run.loading.share:.0%} of a step, or {duration(data_s)}"
             remedy = f"{LOAD_FASTER} That gains at most {number(step_s / max(step_s - data_s, step_s / 100), 2)}×."

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from scalelab.explain.cells import printed_tables
 from scalelab.explain.record import Evidence, Findings, quoted
 from scalelab.explain.trace_findings import LOAD_FASTER
 from scalelab.results.points import INPUT_BOUND_PCT
@@ -28,29 +29,21 @@ SUBJECTS = {
 
 
 def read(text: str) -> Iterator[Evidence]:
-    for header in re.finditer(HEADER, text):
-        columns = re.findall(SHARE_COLUMN, re.sub("XPU|Device", "CUDA", header[0]))
-        first = text.count("\n", 0, header.start()) + 1
-        quotes = {"header": quoted(first, header[0])}
+    for header, rows in printed_tables(HEADER, ROW, text):
+        columns = re.findall(SHARE_COLUMN, re.sub("XPU|Device", "CUDA", header[1]))
+        quotes = {"header": quoted(*header)}
         shares: dict[str, Counter[str]] = defaultdict(Counter)
-        rows = 0
-        for number, line in enumerate(text[header.end() :].split("\n", 2000)[1:2000], first + 1):
-            row = re.match(ROW, line[:1000])
-            if not row:
-                if re.search(r"\w", line):
-                    break
-                continue
-            rows += 1
+        for line, row in rows:
             pct: Any = dict(zip(columns, map(float, re.findall(r"(\d+\.\d+)%", row[2])), strict=False))
             for topic, pattern in TOPICS.items():
                 share = pct.get("Self CUDA" if topic == "communication" else "CPU")
                 if share and re.search(pattern, row[1]):
                     # Kernels follow each other, and the other rows may hold each other.
                     shares[topic]["" if topic == "communication" else row[1]] += share
-                    quotes.setdefault(topic, quoted(number, line))
+                    quotes.setdefault(topic, quoted(*line))
         if rows:
             facts = {f"{topic}_pct": max(shares[topic].values(), default=None) for topic in TOPICS}
-            yield Evidence(kind="profile-table", facts={"rows": rows} | facts, quotes=quotes)
+            yield Evidence(kind="profile-table", facts={"rows": len(rows)} | facts, quotes=quotes)
 
 
 def findings(evidence: Evidence) -> Findings:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -61,10 +61,8 @@ def read_file(path: str, column: str | None = None) -> Parts:
 def _read(path: str, column: str | None) -> Parts:
     with files.opened(path) as stream:
         head = stream.peek()
-        training = TrainingLog()
         if re.match(metrics.EVENTS, head):
-            metrics.read_events(stream, training)
-            return runs.read(training, path) or [Evidence(kind="unknown", error=TOO_BRIEF)]
+            return _metrics(path, metrics.read_events, stream)
         encoding = files.encoding_of(head)
         start = head.decode(encoding, "replace").removeprefix("\ufeff")
         if re.match(trace.START, start):
@@ -83,12 +81,14 @@ def _read(path: str, column: str | None) -> Parts:
 
         compares_workers = any(timings.ONE_COUNT not in part.error for part in timed)
         header = None if compares_workers else metrics.header_of(text)
-        logged = attempt(_metrics, chain([text], (chunk for _, chunk in chunks)), header, path) if header else []
+        texts = chain([text], (chunk for _, chunk in chunks))
+        logged = attempt(_metrics, path, metrics.read_csv, texts, header) if header else []
         if logged and not logged[0].error:
             timed = logged
             rest = ""
 
         readers: list[Any] = [NcclLog(), NcclTests(), Topologies(), GpuLog(), Screens(), OutOfMemory()]
+        training = TrainingLog()
         for line, chunk in chain([(1, text)], chunks):
             for reader in readers:
                 reader.feed(line, chunk)
@@ -110,9 +110,9 @@ def _read(path: str, column: str | None) -> Parts:
     raise Unreadable(next(reason for sign, reason in NEAR_MISSES.items() if re.search(sign, start)))
 
 
-def _metrics(chunks: Iterable[str], header: metrics.Header, path: str) -> Parts:
+def _metrics(path: str, read: Callable[..., None], *source: object) -> Parts:
     training = TrainingLog()
-    metrics.read_csv(chunks, header, training)
+    read(*source, training)
     return runs.read(training, path) or [Evidence(kind="unknown", error=TOO_BRIEF)]
 
 

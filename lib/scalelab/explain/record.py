@@ -10,6 +10,7 @@ from scalelab.answers.harmless import printable
 from scalelab.explain.files import Unreadable
 from scalelab.results.findings import Finding, Quote, Severity
 from scalelab.results.format import Record
+from scalelab.results.points import INPUT_BOUND_PCT
 from scalelab.results.privacy import scrub
 
 Kind = Literal[
@@ -59,6 +60,10 @@ class Loading(BaseModel):
     @property
     def share(self) -> float:
         return self.data_s / self.step_s
+
+    @property
+    def is_input_bound(self) -> bool:
+        return 100 * self.share > INPUT_BOUND_PCT
 
 
 class LoggedRun(BaseModel):
@@ -124,6 +129,9 @@ class Evidence(Record):
 
     def series(self) -> list[Series]:
         return [Series.model_validate(each) for each in self.facts.get("series", [])]
+
+    def runs(self) -> list[LoggedRun]:
+        return [LoggedRun.model_validate(each) for each in self.details.get("runs", [])]
 
     @property
     def line(self) -> int | None:

@@ -11,7 +11,6 @@ from scalelab.explain.files import HOST_IN_NAME, Unreadable
 from scalelab.explain.headers import BATCHES
 from scalelab.explain.record import Evidence, Facts, LoggedRun, Numbers, Pace, Parts, Timing, quoted
 from scalelab.explain.training_log import Reading, Section, Track, TrainingLog
-from scalelab.results.points import INPUT_BOUND_PCT
 from scalelab.results.privacy import scrub
 
 NUMBERS = (*BATCHES, "accumulation", "sharing", "shared")
@@ -20,8 +19,6 @@ SUREST_FIRST = ("world", "gpus", "machines", "per node", "replicas", "total batc
 MOST_LINES = 6  # that are quoted for a run's settings
 IN_DOUBT = "On line {}, a comma may mark a fraction or thousands: “{}”. Write it without doubt."
 IN_NAME = rf"(?im)^(?!.*node).*?(?<![a-z\d])(?:(\d{{1,4}})|single|one)[_ -]?(?:x?gpus?(?!\d)|x{GPU_TYPE})"
-
-
 NAMED_BY_A_TRAINER = r"events\.out\.tfevents.*|metrics\.csv"
 
 
@@ -98,7 +95,7 @@ def _run(section: Section, medians: dict[str, Reading]) -> LoggedRun:
     steps = [each.entry.progress[-1] for track in section.tracks.values() for each in track if each.entry.is_bar]
     timings = {quantity: _timing(median) for quantity, median in medians.items()}
     loading = data_time.of(section)
-    if loading and (loading.of_means or 100 * loading.share > INPUT_BOUND_PCT):  # a median would miss the bursts
+    if loading and (loading.of_means or loading.is_input_bound):  # a median would miss the bursts
         timings["step"] = Timing(per_s=1 / loading.step_s, line=loading.line)
     own_pace = _pace(section)
     by_clock = bool(own_pace) and (section.has_metrics or not timings.keys() - {"time"})

@@ -7,14 +7,13 @@ from dataclasses import replace
 from itertools import pairwise, starmap
 
 from scalelab.answers.times import long_duration
-from scalelab.explain import pace_findings
 from scalelab.explain.headers import PREFERENCE
+from scalelab.explain.pace_findings import MOST_RUNS, against_first
 from scalelab.explain.record import Evidence, Findings, LoggedRun, Series
 from scalelab.results.findings import Finding, Quote
 from scalelab.results.points import GOOD_EFFICIENCY
 from scalelab.results.words import number, plural, sentence
 
-MOST_RUNS = 8
 FAR_OVER_LINEAR = 1.3
 NO_GAIN = 1.1  # from one count to the next
 NOUNS = {"machines": "machine", "guessed": "presumed worker"}  # by unit. Only stored explanations hold a guess
@@ -212,7 +211,7 @@ def _compared(evidence: Evidence) -> Findings:
         yield from _verdict(series, ends)
         yield _listed("as-read", "The runs are", "", own, series.measure)
         rest = [run for run in rest if run not in own]
-    yield from pace_findings.against_first(rest)
+    yield from against_first(rest)
     if rest == runs:
         why = evidence.details["reason"] or NO_SECOND_RUN
         remedy = "Give a log for each number of GPUs, with a first line such as “4 GPUs, batch 32 per GPU”."
